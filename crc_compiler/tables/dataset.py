@@ -1,0 +1,295 @@
+"""The arrays that a model is trained on, or applied to."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from crc_compiler.errors import DataError
+from crc_compiler.tables.layout import WAYS_OUT, Layout, Roles, plan
+from crc_compiler.tables.matching import locate
+from crc_compiler.tables.spelling import folded, listed, plain_number, shown
+from crc_compiler.tables.table import Table
+
+Need = Literal["required", "optional", "ignored"]
+MOST_LEVELS = 1000
+
+
+@dataclass
+class Dataset:
+    """Arrays with one entry a row: numpy's, or Dask's for a folder. A part that was not asked for is None."""
+
+    X: Any  # float64; a CSR matrix for a large sparse LIBSVM file
+    feature_names: list[str]
+    y: Any  # labels that are all numbers are numbers here, so that they sort as such; see `spell_labels`
+    weights: Any
+    groups: Any
+    ids: Any
+    per_row: dict[str, Any]  # of shape (rows,) or (rows, features)
+    lines: Any
+    notes: list[str]
+    layout: dict[str, Any]
+
+
+def training_data(table: Table, roles: Roles) -> Dataset:
+    layout = plan(table, roles)
+    rows = Rows(table, layout, {name: name for name in layout.used})
+    return rows.encode(learn(layout, [rows.summary()], table))
+
+
+def matching_data(
+    table: Table,
+    layout: Mapping[str, Any],
+    roles: Roles | None = None,
+    *,
+    target: Need = "ignored",
+    per_row: Need = "ignored",
+) -> Dataset:
+    """A new table, read as the training table was. `roles` adds to the stored layout, or overrides it."""
+    try:
+        stored = Layout(**layout)
+        table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
+    except TypeError:
+        raise DataError("the model's record of its columns is damaged; fit the model again") from None
+    wanted, where = locate(table, stored, roles or Roles(), {"target": target, "per_row": per_row})
+    return Rows(table, wanted, where).some().encode(wanted)
+
+
+class Summary(NamedTuple):
+    """What training needs to know of one part of the data; parts add up."""
+
+    rows: int
+    levels: dict[str, dict[str, float]]  # column -> spelling -> weight
+    moments: dict[str, tuple[float, float, float]]  # column -> weight, mean, variance
+
+
+class Rows:
+    """The used columns of a table as numbers or categories, less the rows that are dropped."""
+
+    def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):
+        if layout.missing not in ("refuse", "drop", "mean"):
+            raise DataError(f"--missing cannot be {shown(layout.missing)}; choose refuse, drop or mean")
+        self.table, self.layout, self.where = table, layout, where
+        self.coded = [
+            *layout.categories,
+            *([layout.target] if layout.target and layout.labels is not None else []),
+        ]
+        measured = [name for name in layout.features if name not in layout.categories]
+        self.sparse = table.stays_sparse
+        if self.sparse and (layout.categories or layout.na or layout.per_row):
+            raise DataError(
+                f"{table.source} is large and sparse; leave out --categorical, --columns and --na"
+            )
+        others = [*layout.per_row_columns, layout.weight, layout.target if layout.labels is None else None]
+        hints = dict.fromkeys(filter(None, others), "this column must hold numbers")
+        hints |= dict.fromkeys([] if self.sparse else measured, f"the column holds text: {WAYS_OUT}")
+        self.numbers = {name: table.numbers(where[name], hint) for name, hint in hints.items()}
+        texts = filter(None, [*self.coded, layout.group])
+        self.texts = {name: table.text(where[name]).dictionary_encode().to_pandas().array for name in texts}
+        for name in self.numbers.keys() - layout.per_row_columns:
+            self._refuse(
+                {name: np.isinf(self.numbers[name])}, "is not finite; correct it, or list it in --na"
+            )
+        if layout.weight:
+            self._refuse({layout.weight: self.numbers[layout.weight] < 0}, "is a negative weight; correct it")
+        self.kept = self._kept_rows()
+        self.numbers = {name: values[self.kept] for name, values in self.numbers.items()}
+        self.texts = {name: values[self.kept] for name, values in self.texts.items()}
+        self.lines = table.lines[self.kept]
+
+    def _refuse(self, faults: Mapping[str, np.ndarray], problem: str) -> None:
+        if firsts := [(int(rows.argmax()), self.where[name]) for name, rows in faults.items() if rows.any()]:
+            row, name = min(firsts, key=lambda first: first[0])
+            cell = self.table.spelled(name)[row].as_py()
+            raise DataError(
+                f"{self.table.place(row, name)}: {shown(cell) if cell else 'an empty cell'} {problem}"
+            )
+
+    def _kept_rows(self) -> Any:
+        layout, table = self.layout, self.table
+        columns = [*self.numbers.items(), *self.texts.items()]
+        gaps = {name: rows for name, values in columns if (rows := pd.isna(values)).any()}
+        if empty := [
+            self.where[name] for name, rows in gaps.items() if rows.all() and layout.missing == "refuse"
+        ]:
+            raise DataError(
+                f"{table.source}: column {listed(empty)} is missing in every row, from {table.unit} "
+                f"{table.lines[0]} on; fill it in, or use --ignore or --missing"
+            )
+        if layout.missing == "refuse":
+            self._refuse(gaps, "is a missing value; correct it, or use --missing drop or --missing mean")
+        if layout.missing == "mean":
+            bars = [c for used in layout.per_row.values() if isinstance(used, dict) for c in used.values()]
+            if filled := {self.where[n]: gaps.pop(n).sum() for n in [*layout.features, *bars] if n in gaps}:
+                table.note(f"filled in {sum(filled.values())} missing values in column {listed(filled)}")
+        if not gaps:
+            return slice(None)
+        names = listed(self.where[name] for name in gaps)
+        dropped = np.any(list(gaps.values()), axis=0)
+        table.note(
+            f"dropped {dropped.sum()} rows with a missing value in column {names} "
+            f"({table.unit} {listed(table.lines[dropped])}); {(~dropped).sum()} rows are left"
+        )
+        return ~dropped
+
+    def some(self) -> "Rows":
+        if not len(self.lines):
+            raise _none_left(self.table)
+        return self
+
+    def summary(self) -> Summary:
+        weights = self.numbers[self.layout.weight] if self.layout.weight else np.ones(len(self.lines))
+        levels = {
+            c: pd.Series(weights).groupby(self.texts[c], observed=True).sum().to_dict() for c in self.coded
+        }
+        moments = {}
+        for name in self.numbers.keys() & self.layout.features if self.layout.missing == "mean" else ():
+            present = ~np.isnan(self.numbers[name])
+            values, share = self.numbers[name][present], weights[present]
+            if share.sum() > 0:
+                mean = np.average(values, weights=share)
+                moments[name] = (share.sum(), mean, np.average((values - mean) ** 2, weights=share))
+        return Summary(len(self.lines), levels, moments)
+
+    def encode(self, layout: Layout) -> Dataset:
+        """`layout` is this object's own, with levels, labels and means filled in."""
+        table = self.table
+        if self.sparse:
+            X = table.sparse[:, [table.columns[self.where[name]] for name in layout.features]].tocsr()[
+                self.kept
+            ]
+        else:
+            X = _side_by_side([column for name in layout.features for column in self._feature(name, layout)])
+        per_row = {
+            name: self.numbers[used] if isinstance(used, str) else self._error_bars(used, layout)
+            for name, used in layout.per_row.items()
+        }
+        return Dataset(
+            X=X,
+            feature_names=layout.feature_names,
+            y=self._target(layout.target, layout.labels) if layout.target else None,
+            weights=self.numbers[layout.weight] if layout.weight else None,
+            groups=np.asarray(self.texts[layout.group], object) if layout.group else None,
+            ids=np.asarray(table.spelled(self.where[layout.id]))[self.kept] if layout.id else None,
+            per_row=per_row,
+            lines=self.lines,
+            notes=table.notes,
+            layout=dict(vars(layout)),
+        )
+
+    def _feature(self, name: str, layout: Layout) -> list[np.ndarray]:
+        if name not in layout.categories:
+            values = self.numbers[name]
+            return [
+                np.where(np.isnan(values), layout.means[name], values) if name in layout.means else values
+            ]
+        levels, text = layout.categories[name], self.texts[name]
+        codes = np.append(self._positions(name, levels, "so all of its levels are 0 there"), -1)[text.codes]
+        shares = layout.means.get(name, [0.0] * len(levels))
+        return [np.where(text.isna(), share, codes == j) for j, share in enumerate(shares)]
+
+    def _error_bars(self, columns: Mapping[str, str], layout: Layout) -> np.ndarray:
+        bars = []
+        for name in layout.features:
+            if name in layout.categories:
+                bars += [np.zeros(len(self.lines))] * len(layout.categories[name])
+            else:
+                bar = self.numbers[columns[name]]
+                bars.append(
+                    np.where(
+                        np.isnan(bar) | np.isnan(self.numbers[name]), layout.deviations.get(name, 0), bar
+                    )
+                )
+        return _side_by_side(bars)
+
+    def _target(self, name: str, labels: Mapping[str, Any] | None) -> np.ndarray:
+        if labels is None:
+            return self.numbers[name]
+        positions, text = self._positions(name, list(labels), None), self.texts[name]
+        return np.array(list(labels.values()))[positions[text.codes]]
+
+    def _positions(self, name: str, known: Sequence[str], if_new: str | None) -> np.ndarray:
+        """Where each spelling of a column stands in `known`. A new one is -1, or refused without `if_new`."""
+        text = self.texts[name]
+        position = {_identity(level): j for j, level in enumerate(known)} | {
+            level: j for j, level in enumerate(known)
+        }
+        found = np.array([position.get(s, position.get(_identity(s), -1)) for s in text.categories], int)
+        if (new := np.append(found < 0, False)[text.codes]).any():
+            place = self.table.place(np.searchsorted(self.table.lines, self.lines[new][0]), self.where[name])
+            message = f"{place}: training saw no {listed(text[new].unique())}, only {listed(known)}"
+            if if_new is None:
+                raise DataError(f"{message}; correct it, or drop such rows with --na and --missing drop")
+            self.table.notes.append(f"{message}, {if_new}")
+        return found
+
+
+def _side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
+    matrix = np.empty((len(columns[0]), len(columns)))
+    for start in range(0, len(matrix), 4096):  # blocks that fit the cache are several times faster
+        matrix[start : start + 4096] = np.array([column[start : start + 4096] for column in columns]).T
+    return matrix
+
+
+def _identity(spelling: str) -> int | float | str:
+    number = plain_number(spelling.replace("−", "-"))
+    return folded(spelling).rstrip(".") if number is None else number
+
+
+def _none_left(table: Table) -> DataError:
+    return DataError(
+        f"{table.source}: every row has a missing value; leave out the emptiest columns with --ignore"
+    )
+
+
+def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
+    """The layout with the levels, labels and means of all parts. Notes go to `table`."""
+    if not sum(part.rows for part in parts):
+        raise _none_left(table)
+    layout = replace(layout, categories={}, means={}, deviations={})
+    for name in parts[0].levels:
+        weights = _merged_levels(name, (part.levels[name] for part in parts), table)
+        if name == layout.target:
+            numeric = not any(isinstance(_identity(level), str) for level in weights)
+            layout.labels = {level: _identity(level) if numeric else level for level in weights}
+            continue
+        if not 0 < len(weights) <= MOST_LEVELS:
+            raise DataError(
+                f"{table.source}: column {shown(name)} has {len(weights)} categories; use --ignore"
+            )
+        layout.categories[name] = list(weights)
+        if layout.missing == "mean":
+            layout.means[name] = [weight / (sum(weights.values()) or 1) for weight in weights.values()]
+    for name in layout.features if layout.missing == "mean" and not table.stays_sparse else ():
+        if moments := [part.moments[name] for part in parts if name in part.moments]:
+            shares, means, variances = np.array(moments).T
+            layout.means[name] = mean = float(np.average(means, weights=shares))
+            layout.deviations[name] = float(
+                np.sqrt(np.average(variances + (means - mean) ** 2, weights=shares))
+            )
+        elif name not in layout.categories:
+            raise DataError(f"{table.source}: column {shown(name)} has no values, so no mean; use --ignore")
+    return layout
+
+
+def _merged_levels(name: str, parts: Iterable[Mapping[str, float]], table: Table) -> dict[str, float]:
+    """Levels in order, with their weights. 1 and 1.0 are one level; Aa and aa may well be two."""
+    weights: Counter[str] = Counter()
+    for part in parts:
+        weights.update(part)
+    alike: dict[Any, list[str]] = {}
+    for spelling, _ in weights.most_common():
+        alike.setdefault(_identity(spelling), []).append(spelling)
+    for identity, spellings in alike.items():
+        if len(spellings) > 1 and isinstance(identity, str):
+            table.note(
+                f"in column {shown(name)}, {listed(spellings)} count as different; if not, spell them alike"
+            )
+        elif len(spellings) > 1:
+            table.note(f"in column {shown(name)}, {listed(spellings)} are one number, and count as the same")
+            weights[spellings[0]] += sum(weights.pop(other) for other in spellings[1:])
+    numeric = not any(isinstance(identity, str) for identity in alike)
+    return {level: float(weights[level]) for level in sorted(weights, key=_identity if numeric else str)}

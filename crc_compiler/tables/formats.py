@@ -1,0 +1,165 @@
+"""Opening a file, telling its format by its content, and reading each format but CSV."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.files import StrPath
+from crc_compiler.tables.delimited import as_utf8, read_delimited
+from crc_compiler.tables.grid import fill_table, name_columns
+from crc_compiler.tables.header import Row
+from crc_compiler.tables.spelling import folded, listed, shown
+from crc_compiler.tables.table import LIBSVM_TARGET, ReadOptions, Table
+
+UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
+LIBSVM_LINE = re.compile(rb"(?m)^[ \t]*[-+.\deE]+([ \t]+qid:\d+)?([ \t]+\d+:[-+.\deE]+)+[ \t]*(#.*)?$")
+MOST_LIBSVM_FEATURES = 5_000_000
+
+
+def load_table(source: StrPath, options: ReadOptions | None = None, row_group: int | None = None) -> Table:
+    """Read a file, or standard input for `-`, or one row group of a Parquet file."""
+    options = options or ReadOptions()
+    name = "standard input" if source == "-" else str(source)
+    table = Table(name, {}, np.empty(0, int), unit="row", decimal=options.decimal, na=options.na)
+    if row_group is not None:
+        _read_parquet(source, table, row_group)
+        return table
+    data = _content(source, name)
+    if data.startswith(b"PK\3\4"):
+        _read_excel(data, table, options)
+    elif options.sheet is not None:
+        raise DataError(f"{name} is no Excel (.xlsx) file, so it has no sheets; leave out --sheet")
+    elif data.startswith(b"PAR1") and b"\0" in data:
+        _read_parquet(pa.BufferReader(data), table)
+    elif data.startswith(b"\x93NUMPY"):
+        _read_npy(data, table)
+    else:
+        table.unit, data = "line", as_utf8(data, table, options.encoding)
+        first = re.search(rb"(?m)^[ \t]*[^#\s].*\s\d+:.*", data[:1_000_000])
+        is_headless = first and not re.search(rb"(?m)^[ \t]*[^-+#.\d\s]", data[: first.start()])
+        if first and is_headless and not options.sep and LIBSVM_LINE.match(data, first.start()):
+            _read_libsvm(data, table)
+        else:
+            read_delimited(data, table, options)
+    if not len(table.lines) or not table.columns:
+        raise DataError(f"{name} has no rows of data; check how it was saved")
+    return table
+
+
+def _content(source: StrPath, name: str) -> bytes:
+    try:
+        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot read {name}: {getattr(error, 'strerror', error)}; check the path") from None
+    for magic, module in UNPACKERS.items():
+        if re.match(magic, data):
+            with readable_as("a compressed file", name):
+                return module.decompress(data)
+    return data
+
+
+@contextmanager
+def readable_as(kind: str, name: str) -> Iterator[None]:
+    """The libraries raise errors of every type on a damaged file."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(f"cannot read {name} as {kind}: {shown(error)}; save it again, or as CSV") from None
+
+
+def _read_excel(data: bytes, table: Table, options: ReadOptions) -> None:
+    import openpyxl
+
+    def spelled(value: object) -> str:
+        if isinstance(value, float):
+            return repr(value).replace(".", options.decimal or ".")
+        return "" if value is None else str(value).strip()
+
+    with readable_as("an Excel workbook", table.source), warnings.catch_warnings(action="ignore"):
+        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        for sheet in sheets.values():
+            sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
+        title = _sheet_title(sheets, table, options.sheet)
+        grid = [[spelled(value) for value in row] for row in sheets[title].values]
+    width = max(map(len, grid), default=0)
+    fill_table(table, (Row(i, row + [""] * (width - len(row))) for i, row in enumerate(grid, 1)), options)
+
+
+def _sheet_title(sheets: dict[str, Any], table: Table, wanted: str | int | None) -> str:
+    if wanted is None:
+        filled = (t for t, s in sheets.items() if s.sheet_state == "visible" and any(map(any, s.values)))
+        title = next(filled, next(iter(sheets)))
+        if len(sheets) > 1:
+            table.note(f"read the sheet {shown(title)} of {listed(sheets)}; --sheet chooses another")
+        return title
+    known = {str(i): title for i, title in enumerate(sheets, 1)} | {folded(title): title for title in sheets}
+    if folded(str(wanted)) not in known:
+        hint = did_you_mean(str(wanted), sheets) or f"; its sheets are {listed(sheets)}"
+        raise DataError(f"{table.source} has no sheet {shown(wanted)}{hint}")
+    return known[folded(str(wanted))]
+
+
+def _read_parquet(source: Any, table: Table, row_group: int | None = None) -> None:
+    with readable_as("Parquet", table.source), pq.ParquetFile(source) as file:
+        content = file.read() if row_group is None else file.read_row_group(row_group)
+        before = sum(file.metadata.row_group(i).num_rows for i in range(row_group or 0))
+        saved = (content.schema.pandas_metadata or {}).get("index_columns", [])
+    table.lines, table.decimal = before + 1 + np.arange(content.num_rows), None
+    table.index = [name for name in saved if isinstance(name, str)]
+    if content.num_rows and content.num_columns:
+        names = [name.strip() or f"Unnamed: {j}" for j, name in enumerate(content.column_names)]
+        name_columns(table, names, content.columns)
+
+
+def _read_npy(data: bytes, table: Table) -> None:
+    with readable_as("a .npy array of numbers", table.source):
+        array = np.load(io.BytesIO(data), allow_pickle=False)
+        if array.ndim > 2 or array.dtype.kind == "c":
+            raise DataError(
+                f"{table.source} holds a {array.dtype} array of shape {array.shape}; save a real table"
+            )
+        array = np.atleast_1d(array).astype(array.dtype.newbyteorder("="), copy=False)
+        names = array.dtype.names
+        columns = [pa.array(c) for c in ([array[n] for n in names] if names else np.atleast_2d(array.T))]
+    table.lines, table.decimal = 1 + np.arange(len(array)), None
+    if array.size:
+        name_columns(table, names, columns)
+
+
+def _read_libsvm(data: bytes, table: Table) -> None:
+    from sklearn.datasets import load_svmlight_file
+
+    def parsed(lines: list[bytes]) -> Any:
+        try:
+            matrix = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True)[0]
+        except (ValueError, OverflowError):
+            return None
+        return matrix if np.isfinite(matrix.data).all() and matrix.shape[1] <= MOST_LIBSVM_FEATURES else None
+
+    rows = {i: line for i, line in enumerate(data.split(b"\n"), 1) if line.split(b"#", 1)[0].strip()}
+    if (matrix := parsed(list(rows.values()))) is None:
+        number = next(i for i, line in rows.items() if parsed([line]) is None)
+        raise DataError(
+            f"{table.source}, line {number}: {shown(rows[number].decode())} is not LIBSVM; write a "
+            f"label, then INDEX:NUMBER pairs with rising indices below {MOST_LIBSVM_FEATURES:,}"
+        )
+    table.sparse, table.lines, table.named, table.decimal = matrix.tocsc(), np.array(list(rows)), False, None
+    table.columns = {str(j): j for j in range(0 if 0 in matrix.indices else 1, matrix.shape[1])}
+    labels = [line.split(b"#", 1)[0].split(None, 1)[0].decode() for line in rows.values()]
+    table.columns[LIBSVM_TARGET] = pa.array(labels)

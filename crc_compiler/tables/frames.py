@@ -1,0 +1,76 @@
+"""Tables as pandas data frames, for Python users."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from crc_compiler.errors import CRCWarning, DataError
+from crc_compiler.files import StrPath
+from crc_compiler.tables.formats import load_table
+from crc_compiler.tables.grid import counts_rows
+from crc_compiler.tables.spelling import is_number
+from crc_compiler.tables.table import ReadOptions, Table
+
+
+def read_table(
+    source: StrPath,
+    *,
+    sheet: str | int | None = None,
+    na: str | float | Iterable[str | float] = (),
+    header: bool | None = None,
+    sep: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    skip: int = 0,
+) -> pd.DataFrame:
+    """Read CSV, TSV, Excel, Parquet, LIBSVM or .npy from a file, or from standard input for `-`.
+
+    Each keyword is the command line's flag of the same name, and is worked out when left out.
+    Missing values become NaN, identifiers such as 007 stay text, and saved row names become the index.
+    Whatever is skipped or guessed is told in a `CRCWarning`; what cannot be read raises `DataError`.
+    """
+    if header is not None and not isinstance(header, bool):  # pandas' header=0 means the opposite of False
+        raise DataError(f"header must be True, False or None, not {header!r}; to pass over lines, use skip")
+    codes = [str(code) for code in ([na] if isinstance(na, str | int | float) else na)]
+    table = load_table(source, ReadOptions(sheet, codes, header, sep, decimal, encoding, skip))
+    frame = pd.DataFrame({name: _typed(table, name) for name in table.columns}, copy=False)
+    if table.index:
+        only_counts = all(counts_rows(table.try_numbers(name)[0]) for name in table.index)
+        frame = frame.drop(columns=table.index) if only_counts else frame.set_index(table.index)
+    for note in table.notes:
+        warnings.warn(note, CRCWarning, stacklevel=2)
+    return frame
+
+
+def _typed(table: Table, name: str) -> Any:
+    cells = table.cells(name)
+    if pa.types.is_floating(cells.type) or (pa.types.is_integer(cells.type) and table.na):
+        return (
+            pd.arrays.SparseArray(table.numbers(name), fill_value=0)
+            if table.stays_sparse
+            else table.numbers(name)
+        )
+    if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+        return cells.to_pandas()
+    values, others = table.try_numbers(name)
+    if len(others):
+        if len(others) <= np.isfinite(values).sum() or is_number(table.spelled(name)[others[0]].as_py()):
+            try:
+                table.numbers(name)
+            except DataError as error:
+                table.notes.append(f"{error}. The column stays text")
+        return table.text(name).to_pandas()
+    if not np.array_equal(values, np.round(values), equal_nan=True):
+        return values
+    text = table.text(name)
+    if pc.any(
+        pc.match_substring_regex(text, r"^(0\d+|\d{16,})$")
+    ).as_py():  # as numbers they would lose digits
+        return text.to_pandas()
+    is_whole = pc.all(pc.match_substring_regex(text, r"^[-+]?\d{1,15}$"), skip_nulls=False).as_py()
+    return values.astype(np.int64) if is_whole else values

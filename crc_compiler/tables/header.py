@@ -1,0 +1,183 @@
+"""Where the names and the data begin among the first rows of a text file or a sheet."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from crc_compiler.errors import DataError
+from crc_compiler.tables.spelling import is_missing, is_number, shown
+
+HEAD_ROWS = 200
+# A cell such as #N/A or #DIV/0! is a spreadsheet's error, and its row is data.
+COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?])")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def is_comment(self) -> bool:
+        return bool(COMMENT.match(self.cells[0]))
+
+
+class Head(NamedTuple):
+    names: list[str] | None
+    width: int
+    data: list[Row]
+    skipped: list[Row]
+    hash_is_data: bool  # the rows begin with identifiers such as #12
+
+
+def usual_width(rows: list[Row]) -> int:
+    """Titles come first, so the later rows decide."""
+    counts = Counter(len(row.cells) for row in rows[(len(rows) - 1) // 2 :])
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def find_head(rows: list[Row], source: str, header: bool | None) -> Head:
+    """`rows` are the first rows that are not blank."""
+    hash_is_data = not any(is_number(c) for row in rows if not row.is_comment for c in row.cells) and any(
+        re.match(r"#\w", row.cells[0]) and any(map(is_number, row.cells)) for row in rows[-1:]
+    )
+    plain = [row for row in rows if hash_is_data or not row.is_comment]
+    if not plain:
+        raise DataError(f"{source} has no rows of data; check how it was saved")
+    shape = _Shape(plain)
+    start = next((i for i, row in enumerate(plain) if shape.is_typical(row)), len(plain))
+    top = None if header is False else _best_names(plain[:start], shape)
+    if top is None and header is not False and start < len(plain):
+        top = _commented_names(rows, plain[start], shape)
+        if top is None and (header or _numbers_the_columns(plain[start:], source)):
+            top = plain[start]
+    if top is None:
+        data = _from_first_value(plain, start, shape, source, header)
+    else:
+        if not header and top in plain[:start] and shape.numbers_in(top):
+            raise _ambiguous(top, source)
+        data = [row for row in plain if row.line > top.line]
+        while data and data[0] in plain[:start] and shape.is_units(data[0]):
+            data.pop(0)
+    if not data:
+        raise DataError(f"{source} has no rows of data below its header; if it has none, use --no-header")
+    skipped = [row for row in rows if row.line < data[0].line and (top is None or row.line != top.line)]
+    names = None if top is None else _aligned(top, data, shape.width, source)
+    return Head(names, shape.width, data, skipped, hash_is_data)
+
+
+class _Shape:
+    """What a row of data looks like, learnt from the later rows."""
+
+    def __init__(self, rows: list[Row]):
+        self.width = usual_width(rows)
+        full = [row.cells for row in rows if len(row.cells) == self.width]
+        later = [
+            [c for c in cells if not is_missing(c)] for cells in zip(*full[len(full) // 2 :], strict=True)
+        ]
+        self.used = sum(map(bool, later))
+        self.numeric = [
+            j for j, cells in enumerate(later) if cells and 2 * sum(map(is_number, cells)) >= len(cells)
+        ]
+        self.text = {j: Counter(cells[j] for cells in full) for j in {*range(self.width)} - {*self.numeric}}
+
+    def _numeric_cells(self, row: Row) -> list[str]:
+        return [row.cells[j] for j in self.numeric] if len(row.cells) == self.width else []
+
+    def numbers_in(self, row: Row) -> int:
+        return sum(map(is_number, self._numeric_cells(row)))
+
+    def _repeats_a_label(self, row: Row) -> bool:
+        cells = enumerate(row.cells)
+        return any(j in self.text and not is_missing(cell) and self.text[j][cell] > 1 for j, cell in cells)
+
+    def is_typical(self, row: Row) -> bool:
+        if not self.numeric:
+            return self._repeats_a_label(row)
+        cells = self._numeric_cells(row)
+        filled = 2 * sum(map(bool, row.cells)) > self.used
+        return bool(cells) and filled and all(is_number(cell) or is_missing(cell) for cell in cells)
+
+    def is_units(self, row: Row) -> bool:
+        cells = [cell for cell in self._numeric_cells(row) or row.cells if not is_missing(cell)]
+        is_value = any(is_number(cell.lstrip("<>=≤≥~≈ ")) or cell.startswith("#") for cell in cells)
+        return bool(self.numeric and cells) and not is_value and not self._repeats_a_label(row)
+
+
+def _best_names(rows: list[Row], shape: _Shape) -> Row | None:
+    """Names differ from each other more than the cells of a title, of group names or of units do."""
+    fitting = [
+        (i, row)
+        for i, row in enumerate(rows)
+        if len(row.cells) >= shape.width - 1
+        and not any(row.cells[shape.width :])
+        and 2 * sum(map(bool, row.cells)) > shape.used - (row.cells[0] == "")
+    ]
+
+    def merit(candidate: tuple[int, Row]) -> tuple[int, int]:
+        position, row = candidate
+        # Of equals, the first that no blank line parts from the data.
+        return len({cell for cell in row.cells if cell and not is_number(cell)}), row.line - position
+
+    return max(fitting, key=merit)[1] if fitting else None
+
+
+def _commented_names(rows: list[Row], first: Row, shape: _Shape) -> Row | None:
+    """numpy.savetxt writes the header as a comment."""
+    above = [row for row in rows if row.line == first.line - 1 and row.cells[0].startswith("#")]
+    if not above:
+        return None
+    cells = [above[0].cells[0].lstrip("# "), *above[0].cells[1:]]
+    cells = cells[1:] if len(cells) > shape.width and not cells[0] else cells
+    fits = len(cells) == shape.width > 1 and all(cells[1:]) and not any(map(is_number, cells))
+    return Row(above[0].line, cells) if fits else None
+
+
+def _numbers_the_columns(rows: list[Row], source: str) -> bool:
+    """pandas calls unnamed columns 0, 1, 2, ..., which could also be a row of data."""
+    cells = rows[0].cells
+    numbers = [cell for cell in cells if is_number(cell)]
+    if len(rows) < 2 or not numbers or numbers != [str(j) for j in range(len(numbers))]:
+        return False
+    if cells[:2] == ["", "0"] and all(row.cells[0] for row in rows[1:]):
+        return True
+    if len(numbers) > 2 or (len(numbers) == 2 and all("." in cell for cell in rows[1].cells[:2])):
+        raise _ambiguous(rows[0], source)
+    return False
+
+
+def _from_first_value(
+    rows: list[Row], start: int, shape: _Shape, source: str, header: bool | None
+) -> list[Row]:
+    """The data of a file without a header. A broken first row is kept, to be refused by its line."""
+    for i, row in enumerate(rows[:start]):
+        if header is False or shape.numbers_in(row) or any(map(is_number, row.cells[:1])):
+            return rows[i:]
+    if 0 < start < len(rows) and sum(map(bool, rows[start - 1].cells)) > 1:
+        above = rows[start - 1]
+        if above.line + 1 == rows[start].line:
+            raise _misfit(above, shape.width, source)
+    return rows[start:]
+
+
+def _aligned(top: Row, data: list[Row], width: int, source: str) -> list[str]:
+    if len(top.cells) >= width or not any(any(row.cells[width - 1 :]) for row in data):
+        return [*top.cells, ""][:width]
+    # R's write.table gives the column of row names no cell in the header.
+    first = [row.cells[0] for row in data]
+    if len(set(first)) < len(first) or any(is_number(c) and not c.isdigit() for c in first) or width < 3:
+        raise _misfit(top, width, source)
+    return ["", *top.cells]
+
+
+def _misfit(row: Row, width: int, source: str) -> DataError:
+    return DataError(
+        f"{source}, line {row.line}: {sum(map(bool, row.cells))} names stand above rows of {width} cells; "
+        f"name every column, give the separator with --sep, or pass over a title with --skip {row.line}"
+    )
+
+
+def _ambiguous(row: Row, source: str) -> DataError:
+    return DataError(
+        f"{source}, line {row.line}: cannot tell whether {shown(', '.join(row.cells))} is names or data; "
+        "say which with --header or --no-header"
+    )

@@ -1,0 +1,179 @@
+"""Which column of a training table plays which part."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from crc_compiler.errors import DataError
+from crc_compiler.tables.grid import counts_rows
+from crc_compiler.tables.spelling import listed, shown
+from crc_compiler.tables.table import LIBSVM_TARGET, Table
+
+WAYS_OUT = (
+    "leave it out with --ignore, choose columns with --features, or one-hot encode it with --categorical"
+)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the user says about the columns; each field but `labels` is the flag of that name."""
+
+    target: str | None = None
+    labels: bool = True  # False for a regression
+    features: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    columns: Sequence[str] = ()  # NAME=PATTERN
+    weight: str | None = None
+    group: str | None = None
+    id: str | None = None
+    missing: str | None = None  # refuse, drop or mean
+
+
+@dataclass
+class Layout:
+    """What a model remembers of its table. It is stored as a JSON object with these keys."""
+
+    features: list[str]  # columns, before one-hot encoding
+    target: str | None = None
+    labels: dict[str, Any] | None = None  # spelling -> class; None for a regression
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    per_row: dict[str, Any] = field(default_factory=dict)  # a column, or {feature: column}
+    weight: str | None = None
+    group: str | None = None
+    id: str | None = None
+    missing: str = "refuse"
+    means: dict[str, Any] = field(default_factory=dict)  # of a categorical column: each level's share
+    deviations: dict[str, float] = field(default_factory=dict)
+    na: list[str] = field(default_factory=list)
+    order: list[str] = field(default_factory=list)  # every column of the training table
+    named: bool = True
+    libsvm: bool = False
+
+    @property
+    def per_row_columns(self) -> list[str]:
+        return [
+            c for used in self.per_row.values() for c in ([used] if isinstance(used, str) else used.values())
+        ]
+
+    @property
+    def used(self) -> list[str]:
+        singles = [self.target, self.weight, self.group, self.id]
+        return list(dict.fromkeys([*self.features, *self.per_row_columns, *filter(None, singles)]))
+
+    @property
+    def feature_names(self) -> list[str]:
+        levels = self.categories
+        return [n for c in self.features for n in ([f"{c}={v}" for v in levels[c]] if c in levels else [c])]
+
+
+def layout_for(features: Iterable[str] | int, classes: Iterable[Any] | None = None) -> dict[str, Any]:
+    """The layout of a model trained from Python, of which only feature names or a count are known."""
+    names = [str(name) for name in (range(1, features + 1) if isinstance(features, int) else features)]
+    labels = None if classes is None else {str(c): c for c in np.asarray(list(classes)).tolist()}
+    return vars(Layout(names, labels=labels, named=not isinstance(features, int)))
+
+
+def plan(table: Table, roles: Roles) -> Layout:
+    """The parts that the columns of a training table play."""
+    libsvm = table.sparse is not None
+    if roles.target is None and not libsvm:
+        raise DataError(
+            f"name the column to predict with --target; {table.source} has {listed(table.columns, 20)}"
+        )
+    target = LIBSVM_TARGET if libsvm else table.find(roles.target or "")
+    weight, group, row_id = (name and table.find(name) for name in (roles.weight, roles.group, roles.id))
+    patterns, ignored = parse_patterns(roles), table.find_all(roles.ignore)
+    chosen, categorical = table.find_all(roles.features), table.find_all(roles.categorical)
+    taken = {target, *ignored, *(c for p in patterns.values() for c in claimed_by(table, p))}
+    if clash := [name for name in [*chosen, *categorical] if name in taken]:
+        raise DataError(
+            f"{table.source}: {listed(clash)} cannot be a feature and also the target, ignored or per row"
+        )
+    taken.update([*table.index, *filter(None, (weight, group, row_id))])
+    features = list(dict.fromkeys([*(chosen or [n for n in table.columns if n not in taken]), *categorical]))
+    if not features:
+        raise DataError(
+            f"{table.source}: no column is left as a feature; check --ignore, and the separator (--sep)"
+        )
+    measured = [name for name in features if name not in categorical]
+    if not chosen and not libsvm:
+        for name in measured:
+            _check_not_identifier(table, name)
+    return Layout(
+        features,
+        target,
+        labels={} if roles.labels else None,
+        categories={name: [] for name in categorical},
+        per_row={
+            name: resolve_pattern(table, name, p, {f: f for f in measured}) for name, p in patterns.items()
+        },
+        weight=weight,
+        group=group,
+        id=row_id,
+        missing=roles.missing or "refuse",
+        na=list(table.na),
+        order=[] if libsvm else [name for name in table.columns if name not in table.index],
+        named=table.named,
+        libsvm=libsvm,
+    )
+
+
+def parse_patterns(roles: Roles) -> dict[str, str]:
+    patterns = {}
+    for entry in roles.columns:
+        name, _, pattern = (part.strip() for part in entry.partition("="))
+        if not name or pattern in ("", "{}") or name in patterns:
+            raise DataError(
+                f"cannot use --columns {shown(entry)}; give each name once, as in 'sd={{}} error'"
+            )
+        patterns[name] = pattern
+    return patterns
+
+
+def claimed_by(table: Table, pattern: str) -> list[str]:
+    """The columns that a pattern takes, those of the target and of ignored columns too."""
+    if "{}" not in pattern:
+        return table.find_all([pattern])
+    return [found for name in table.columns if (found := table.lookup(pattern.replace("{}", name)))]
+
+
+def resolve_pattern(
+    table: Table, name: str, pattern: str, features: Mapping[str, str]
+) -> str | dict[str, str]:
+    """`features` gives the table's name for each feature that needs a value."""
+    if "{}" in pattern:
+        wanted = {feature: pattern.replace("{}", column) for feature, column in features.items()}
+        if absent := [column for column in wanted.values() if not table.lookup(column)]:
+            raise DataError(
+                f"{table.source} has no column {listed(absent)} for the parameter {shown(name)}; add it "
+                "(0 means exact), or leave its feature out with --ignore"
+            )
+        return {feature: table.find(column) for feature, column in wanted.items()}
+    columns = table.find_all([pattern])
+    if len(columns) not in (1, len(features)):
+        raise DataError(
+            f"--columns gives {len(columns)} columns for {shown(name)}; give one, or one for each of the "
+            f"{len(features)} features {listed(features)}"
+        )
+    return columns[0] if len(columns) == 1 else dict(zip(features, columns, strict=True))
+
+
+def _check_not_identifier(table: Table, name: str) -> None:
+    sample = replace(table, columns={name: table.cells(name)[:2000]})
+    text = sample.spelled(name)
+    if not pc.all(pc.match_substring_regex(text, r"^\d+$")).as_py():
+        return
+    values = sample.try_numbers(name)[0]
+    distinct = len(values) >= 10 and len(np.unique(values)) >= 0.9 * len(values)
+    message = f"column {shown(name)} looks like an identifier"
+    if distinct and pc.any(pc.match_substring_regex(text, r"^0\d")).as_py():
+        raise DataError(f"{table.source}: {message}; {WAYS_OUT}")
+    is_called_so = re.search(r"(?i:(^|[\W_])(id|index|no|nr)\.?$)|[a-z]I[dD]$", name)
+    is_first = name == next(iter(table.columns))
+    if is_called_so or (distinct and (counts_rows(values) or (is_first and values.min() >= 1000))):
+        table.note(f"{message}, but is used as a feature; {WAYS_OUT}")

@@ -1,0 +1,59 @@
+"""How people spell numbers, missing values and names."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
+GROUPING = " '’\u00a0\u202f\u2009"
+
+
+def number_pattern(decimal: str | None) -> str:
+    """A pattern for both `re` and Arrow. While the mark is unknown, 1,234 is no number: it could be two."""
+    mark = re.escape(decimal or ".")
+    grouping = GROUPING + {".": ",", ",": ".", None: ""}[decimal]
+    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})+)"
+    return f"(?i)^[-+−]?(?:(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:e[-+−]?[0-9]+)?|inf|infinity)$"
+
+
+_WITH_POINT, _WITH_COMMA = re.compile(number_pattern(".")), re.compile(number_pattern(","))
+
+
+def is_number(cell: str) -> bool:
+    return bool(_WITH_POINT.match(cell) or _WITH_COMMA.match(cell))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in MISSING
+
+
+def guess_decimal(cells: Iterable[str]) -> str | None:
+    """The mark that most of the unambiguous cells use."""
+    votes = sum(bool(_WITH_POINT.match(cell)) - bool(_WITH_COMMA.match(cell)) for cell in cells)
+    return None if votes == 0 else "." if votes > 0 else ","
+
+
+def plain_number(text: str) -> int | float | None:
+    """The value of a label or a code such as +1, 2.0 or -999."""
+    if re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+        return int(text)
+    if not re.fullmatch(r"[-+]?([0-9]{1,18}\.?|[0-9]*\.[0-9]+)([eE][-+]?[0-9]{1,2})?", text):
+        return None
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+def folded(name: str) -> str:
+    """What two spellings of one name have in common."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def shown(text: object) -> str:
+    """Quoted, short, and safe to print on a terminal."""
+    return repr(text if len(text := str(text)) <= 60 else text[:57] + "...")
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    items = list(names)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(shown(item) if isinstance(item, str) else str(item) for item in items[:most]) + rest

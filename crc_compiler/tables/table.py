@@ -1,0 +1,171 @@
+"""A table as it was saved. Cells stay as spelled until a column is asked for as numbers or as text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.tables.spelling import (
+    MISSING,
+    folded,
+    is_number,
+    listed,
+    number_pattern,
+    plain_number,
+    shown,
+)
+
+LIBSVM_TARGET = "label"
+MOST_DENSE_CELLS = 5_000_000
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user says about a file; None leaves it to be worked out."""
+
+    sheet: str | int | None = None
+    na: Sequence[str] = ()
+    header: bool | None = None
+    sep: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    skip: int = 0
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise DataError(f"the decimal mark cannot be {shown(self.decimal)}; give --decimal . or ,")
+        if self.skip < 0:
+            raise DataError(f"cannot skip {self.skip} lines; give --skip a number from 0 up")
+
+
+@dataclass
+class Table:
+    source: str
+    columns: dict[str, Any]  # Arrow arrays; for a column of `sparse`, its index there
+    lines: np.ndarray
+    named: bool = True  # without a header, the names are the positions "1", "2", ...
+    unit: str = "line"
+    decimal: str | None = None
+    na: Sequence[str] = ()
+    index: Sequence[str] = ()  # columns that only number or name the rows
+    sparse: Any = None  # the features of a LIBSVM file, as a CSC matrix
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def stays_sparse(self) -> bool:
+        cells = len(self.lines) * len(self.columns)
+        return self.sparse is not None and cells > max(MOST_DENSE_CELLS, 2 * self.sparse.nnz)
+
+    def place(self, row: int, name: str) -> str:
+        return f"{self.source}, {self.unit} {self.lines[row]}, column {shown(name)}"
+
+    def note(self, message: str) -> None:
+        self.notes.append(f"{self.source}: {message}")
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in self.columns:
+            spellings.setdefault(folded(name), []).append(name)
+        return spellings
+
+    def lookup(self, name: str) -> str | None:
+        """The column of this name, whatever its letter case and spaces."""
+        found = [name] if name in self.columns else self._spellings.get(folded(name), [])
+        if len(found) > 1:
+            raise DataError(f"{self.source}: {shown(name)} could be {listed(found)}; spell it exactly")
+        return found[0] if found else None
+
+    def find(self, name: str) -> str:
+        """The column that the user means by a name, or by a position from 1."""
+        if found := self.lookup(name):
+            return found
+        names = list(self.columns)
+        by_position = re.fullmatch("[0-9]{1,9}", name) and not any(map(str.isdigit, names))
+        if by_position and 1 <= int(name) <= len(names):
+            return names[int(name) - 1]
+        hint = did_you_mean(name, names[:5000]) or f"; the columns are {listed(names, 20)}"
+        if not self.named:
+            hint += " (no header was found: give a position, or --header if the first row holds names)"
+        raise DataError(f"{self.source} has no column {shown(name)}{hint}")
+
+    def find_all(self, entries: Iterable[str]) -> list[str]:
+        """Each entry is a column, a range of positions such as 2-10, or a list of those with commas."""
+        found: list[str] = []
+        for entry in entries:
+            for part in [entry] if self.lookup(entry) else map(str.strip, entry.split(",")):
+                ends = None if self.lookup(part) else re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", part)
+                span = range(int(ends[1]), int(ends[2]) + 1) if ends else ()
+                found += [self.find(str(each)) for each in span or [part]]
+        return found
+
+    def cells(self, name: str) -> Any:
+        column = self.columns[name]
+        return pa.array(self.sparse[:, [column]].toarray().ravel()) if isinstance(column, int) else column
+
+    def spelled(self, name: str) -> Any:
+        """The cells as text, without stray spaces."""
+        try:
+            text = pc.cast(self.cells(name), pa.string()).fill_null("")
+        except pa.ArrowException:
+            raise DataError(
+                f"{self.source}: column {shown(name)} holds neither numbers nor text; use --ignore"
+            ) from None
+        return pc.utf8_trim_whitespace(text)
+
+    def text(self, name: str) -> Any:
+        """The cells as text, with null for a missing value."""
+        text = self.spelled(name)
+        codes = pa.array([*MISSING, *(code.strip().lower() for code in self.na)])
+        absent = np.asarray(pc.is_in(pc.utf8_lower(text), codes))
+        if self._numeric_codes:
+            absent = absent | np.isin(self._parsed(text), self._numeric_codes)
+        return pc.if_else(absent, None, text)
+
+    def try_numbers(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The values, with NaN where there is none, and the rows that hold something else than a number."""
+        cells = self.cells(name)
+        try:
+            # With a decimal comma, the plain cast would read 1.234 a thousand times too small.
+            if self.decimal != ",":
+                values = np.asarray(pc.cast(cells, pa.float64(), safe=False))
+                if self._numeric_codes:
+                    values = np.where(np.isin(values, self._numeric_codes), np.nan, values)
+                return values, np.empty(0, int)
+        except pa.ArrowException:
+            pass
+        text = self.text(name)
+        values = self._parsed(text)
+        return values, np.flatnonzero(np.isnan(values) & np.asarray(text.is_valid()))
+
+    def numbers(self, name: str, text_hint: str = "") -> np.ndarray:
+        """The values, with NaN for a missing one. `text_hint` is the way out for a column of text."""
+        values, others = self.try_numbers(name)
+        if not len(others):
+            return values
+        cell = self.spelled(name)[others[0]].as_py()
+        fix = "correct it, or count it as missing with --na"
+        if is_number(cell):
+            fix = "it depends on the decimal mark: use one mark throughout, and give --decimal . or ,"
+        elif folded(cell) == folded(name):
+            fix = "the header is repeated here; remove this row"
+        elif text_hint and len(others) > np.isfinite(values).sum():
+            fix = text_hint
+        raise DataError(f"{self.place(others[0], name)}: {shown(cell)} is not a number; {fix}")
+
+    @property
+    def _numeric_codes(self) -> list[float]:
+        codes = (plain_number(code.strip().replace(self.decimal or ".", ".")) for code in self.na)
+        return [code for code in codes if code is not None]
+
+    def _parsed(self, text: Any) -> np.ndarray:
+        text = pc.if_else(pc.match_substring_regex(text, number_pattern(self.decimal)), text, None)
+        text = pc.replace_substring(text, "−", "-")
+        text = pc.replace_substring_regex(text, f"[^-+0-9a-zA-Z{self.decimal or '.'}]", "")
+        return np.asarray(pc.cast(pc.replace_substring(text, ",", "."), pa.float64()))
