@@ -12,7 +12,7 @@ from crc_compiler.errors import DataError
 from crc_compiler.tables.layout import WAYS_OUT, Layout, Roles, plan
 from crc_compiler.tables.matching import locate
 from crc_compiler.tables.spelling import folded, listed, plain_number, shown
-from crc_compiler.tables.table import Table
+from crc_compiler.tables.table import Table, for_each_column
 
 Need = Literal["required", "optional", "ignored"]
 MOST_LEVELS = 1000
@@ -86,7 +86,7 @@ class Rows:
         others = [*layout.per_row_columns, layout.weight, layout.target if layout.labels is None else None]
         hints = dict.fromkeys(filter(None, others), "this column must hold numbers")
         hints |= dict.fromkeys([] if self.sparse else measured, f"the column holds text: {WAYS_OUT}")
-        self.numbers = {name: table.numbers(where[name], hint) for name, hint in hints.items()}
+        self.numbers = for_each_column(lambda name: table.numbers(where[name], hints[name]), hints)
         texts = filter(None, [*self.coded, layout.group])
         self.texts = {name: table.text(where[name]).dictionary_encode().to_pandas().array for name in texts}
         for name in self.numbers.keys() - layout.per_row_columns:

@@ -6,7 +6,8 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ import pyarrow.csv
 
 from crc_compiler.errors import DataError
 from crc_compiler.tables.grid import Body, fill_table
-from crc_compiler.tables.header import COMMENT, HEAD_ROWS, Head, Row, usual_width
+from crc_compiler.tables.header import COMMENT, Head, Row, first_rows, usual_width
 from crc_compiler.tables.spelling import guess_decimal, is_number, shown
 from crc_compiler.tables.table import ReadOptions, Table
 
@@ -74,12 +75,12 @@ def read_delimited(data: bytes, table: Table, options: ReadOptions) -> None:
 
 def _merit(data: bytes, sep: str, skip: int) -> tuple[bool, bool]:
     """Whether `sep` splits the rows, and whether that gives numbers."""
-    rows: list[Row] = []
-    try:
-        found = _rows(data, sep, Table("", {}, np.empty(0)), skip)
-        rows.extend(islice((row for row in found if any(row.cells)), HEAD_ROWS))
-    except DataError:
-        pass  # the rows before the fault are evidence enough
+
+    def readable() -> Iterator[Row]:
+        with suppress(DataError):  # the rows before a fault are evidence enough
+            yield from (row for row in _rows(data, sep, Table("", {}, np.empty(0)), skip) if any(row.cells))
+
+    rows = first_rows(readable())
     rows = [row for row in rows if not row.is_comment] or rows
     splits = usual_width(rows) > 1
     return splits, splits and any(is_number(cell) for row in rows[len(rows) // 2 :] for cell in row.cells)
@@ -115,9 +116,6 @@ def _rows(data: bytes, sep: str, table: Table, skip: int) -> Iterator[Row]:
 
 def _regular_body(data: bytes, sep: str, head: Head) -> Body | None:
     """The data by Arrow's fast reader, provided that each line is one row and none needs a second look."""
-    has_quotes = b'"' in data
-    if (has_quotes and sep != " " and f'{sep} "'.encode() in data) or (sep == " " and b"  " in data):
-        return None
     start, end = 0, len(data)
     for _ in range(head.data[0].line - 1):
         start = data.index(b"\n", start) + 1
@@ -125,13 +123,16 @@ def _regular_body(data: bytes, sep: str, head: Head) -> Body | None:
         sep.encode()
     ):
         end = data.rfind(b"\n", 0, end)
-    if has_quotes and data.count(b'"', start, end) % 2:
+    has_quotes = data.find(b'"', start) >= 0
+    if has_quotes and (data.count(b'"', start, end) % 2 or (sep != " " and f'{sep} "'.encode() in data)):
+        return None
+    if sep == " " and (b"  " in data or b"\t" in data):
         return None
     names = [str(j) for j in range(head.width)]
     try:
         body = pyarrow.csv.read_csv(
             pa.py_buffer(data)[start:end],
-            pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 24),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 22),
             pyarrow.csv.ParseOptions(delimiter=sep, newlines_in_values=has_quotes, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )

@@ -14,7 +14,7 @@ from crc_compiler.files import StrPath
 from crc_compiler.tables.formats import load_table
 from crc_compiler.tables.grid import counts_rows
 from crc_compiler.tables.spelling import is_number
-from crc_compiler.tables.table import ReadOptions, Table
+from crc_compiler.tables.table import ReadOptions, Table, for_each_column
 
 
 def read_table(
@@ -38,7 +38,7 @@ def read_table(
         raise DataError(f"header must be True, False or None, not {header!r}; to pass over lines, use skip")
     codes = [str(code) for code in ([na] if isinstance(na, str | int | float) else na)]
     table = load_table(source, ReadOptions(sheet, codes, header, sep, decimal, encoding, skip))
-    frame = pd.DataFrame({name: _typed(table, name) for name in table.columns}, copy=False)
+    frame = pd.DataFrame(for_each_column(lambda name: _typed(table, name), table.columns), copy=False)
     if table.index:
         only_counts = all(counts_rows(table.try_numbers(name)[0]) for name in table.index)
         frame = frame.drop(columns=table.index) if only_counts else frame.set_index(table.index)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError
-from crc_compiler.tables.header import HEAD_ROWS, Head, Row, find_head
+from crc_compiler.tables.header import Head, Row, find_head, first_rows
 from crc_compiler.tables.spelling import listed, shown
 from crc_compiler.tables.table import ReadOptions, Table
 
@@ -27,7 +27,7 @@ def fill_table(
 ) -> Head:
     """Give `table` its columns. `shortcut` may read the data faster, once it is known where they begin."""
     rows = (row for row in rows if any(row.cells) and row.line > options.skip)
-    first = list(islice(rows, HEAD_ROWS))
+    first = first_rows(rows)
     head = find_head(first, table.source, options.header)
     if head.skipped:
         texts = (
@@ -37,6 +37,8 @@ def fill_table(
         table.note(f"skipped as titles, comments or units: {', '.join(texts)}{more}")
     data = (row for row in chain(first, rows) if row.line >= head.data[0].line)
     columns, table.lines = (shortcut and shortcut(head)) or _collect(table, data, head)
+    if head.width == 1 and len(gaps := np.flatnonzero(np.diff(table.lines) > 1)):
+        table.note(f"skipped {table.unit} {listed(table.lines[gaps] + 1)}; for a missing value, write NA")
     if head.names is None:
         table.note("found no header, so columns are named by position; --header takes the first row as names")
     name_columns(table, head.names, columns)

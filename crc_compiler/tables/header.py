@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from crc_compiler.errors import DataError
@@ -29,6 +31,16 @@ class Head(NamedTuple):
     hash_is_data: bool  # the rows begin with identifiers such as #12
 
 
+def first_rows(rows: Iterator[Row]) -> list[Row]:
+    """Enough rows to judge by, even below a long block of comments."""
+    first = list(islice(rows, HEAD_ROWS))
+    while 0 < len(first) < 25 * HEAD_ROWS and 2 * sum(not row.is_comment for row in first) < HEAD_ROWS:
+        if not (more := list(islice(rows, HEAD_ROWS))):
+            break
+        first += more
+    return first
+
+
 def usual_width(rows: list[Row]) -> int:
     """Titles come first, so the later rows decide."""
     counts = Counter(len(row.cells) for row in rows[(len(rows) - 1) // 2 :])
@@ -53,7 +65,7 @@ def find_head(rows: list[Row], source: str, header: bool | None) -> Head:
     if top is None:
         data = _from_first_value(plain, start, shape, source, header)
     else:
-        if not header and top in plain[:start] and shape.numbers_in(top):
+        if not header and top in plain[:start] and shape.numbers_in(top) and top.cells[:2] != ["", "0"]:
             raise _ambiguous(top, source)
         data = [row for row in plain if row.line > top.line]
         while data and data[0] in plain[:start] and shape.is_units(data[0]):

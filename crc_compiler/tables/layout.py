@@ -89,12 +89,12 @@ def plan(table: Table, roles: Roles) -> Layout:
     weight, group, row_id = (name and table.find(name) for name in (roles.weight, roles.group, roles.id))
     patterns, ignored = parse_patterns(roles), table.find_all(roles.ignore)
     chosen, categorical = table.find_all(roles.features), table.find_all(roles.categorical)
-    taken = {target, *ignored, *(c for p in patterns.values() for c in claimed_by(table, p))}
+    taken = {target, weight, *ignored, *(c for p in patterns.values() for c in claimed_by(table, p))}
     if clash := [name for name in [*chosen, *categorical] if name in taken]:
         raise DataError(
-            f"{table.source}: {listed(clash)} cannot be a feature and also the target, ignored or per row"
+            f"{table.source}: {listed(clash)} cannot be a feature and have another part too; choose one"
         )
-    taken.update([*table.index, *filter(None, (weight, group, row_id))])
+    taken.update([*table.index, group, row_id])
     features = list(dict.fromkeys([*(chosen or [n for n in table.columns if n not in taken]), *categorical]))
     if not features:
         raise DataError(

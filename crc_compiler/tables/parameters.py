@@ -10,7 +10,7 @@ import numpy as np
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.files import StrPath
 from crc_compiler.tables.formats import load_table
-from crc_compiler.tables.spelling import listed
+from crc_compiler.tables.spelling import folded, is_number, listed
 from crc_compiler.tables.table import ReadOptions, Table
 
 
@@ -25,10 +25,17 @@ def read_parameter(
     One row or one column gives a 1-D array, unless `kind` is "matrix" (which samples are too).
     """
     table = load_table(source, options)
-    names = [name for name in table.columns if name not in table.index]
-    row_column = table.index[0] if table.index else None
-    if len(names) > 1 and len(table.try_numbers(names[0])[1]) == len(table.lines):
-        row_column = names.pop(0)
+    texts = [
+        *table.index,
+        *(name for name in table.columns if name not in table.index and _is_text(table, name)),
+    ]
+    names = [name for name in table.columns if name not in texts]
+    known = set(map(folded, features or ()))
+    row_column = max(
+        texts, key=lambda c: len(known & set(map(folded, table.spelled(c).to_pylist()))), default=None
+    )
+    if remarks := [name for name in texts if name != row_column]:
+        table.note(f"left out the text in column {listed(remarks)}")
     if not names:
         raise DataError(f"{table.source} has no column of numbers; check how it was saved")
     values = np.column_stack([table.numbers(name) for name in names])
@@ -53,6 +60,11 @@ def read_parameter(
             (rows if isinstance(columns, slice) else columns),
         )
     return values[rows][:, columns], table.notes
+
+
+def _is_text(table: Table, name: str) -> bool:
+    cells = table.text(name).drop_null().to_pylist()
+    return bool(cells) and not any(map(is_number, cells)) and len(table.try_numbers(name)[1]) > 0
 
 
 def _are_positions(names: Sequence[str]) -> bool:

@@ -1,7 +1,8 @@
 """A table as it was saved. Cells stay as spelled until a column is asked for as numbers or as text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,12 @@ from crc_compiler.tables.spelling import (
 
 LIBSVM_TARGET = "label"
 MOST_DENSE_CELLS = 5_000_000
+
+
+def for_each_column(convert: Callable[[str], Any], names: Collection[str]) -> dict[str, Any]:
+    """Arrow converts one column on one core, but lets other threads run meanwhile."""
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return dict(zip(names, pool.map(convert, names), strict=True))
 
 
 @dataclass(frozen=True)
@@ -150,7 +157,7 @@ class Table:
         if not len(others):
             return values
         cell = self.spelled(name)[others[0]].as_py()
-        fix = "correct it, or count it as missing with --na"
+        fix = "write a plain number, or count it as missing with --na"
         if is_number(cell):
             fix = "it depends on the decimal mark: use one mark throughout, and give --decimal . or ,"
         elif folded(cell) == folded(name):
