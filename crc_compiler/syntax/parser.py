@@ -1,0 +1,226 @@
+"""Parsing with lark, and building the typed tree."""
+
+from __future__ import annotations
+
+import codecs
+import unicodedata
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+from lark.lark import PostLex
+
+from crc_compiler.errors import SpecError
+from crc_compiler.files import StrPath, bundled
+from crc_compiler.syntax import limits, tree
+from crc_compiler.syntax.diagnostics import describe
+from crc_compiler.syntax.tree import Place, Source
+
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_PLAIN = str.maketrans(
+    dict.fromkeys("−–", "-") | dict.fromkeys("×·⋅∗", "*") | dict.fromkeys("≤⩽", "<=")
+    | dict.fromkeys("≥⩾", ">=") | {"÷": "/", "∞": "inf"}
+)  # fmt: skip
+
+
+class _Brackets(PostLex):
+    """Drops line ends inside brackets and on empty lines, and checks that brackets match."""
+
+    always_accept = ("_NL", "RPAR", "RSQB", "RBRACE")
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        def fault(token: Token, message: str) -> SpecError:
+            return SpecError(message, token.line or 1, token.column or 1)
+
+        opened: list[Token] = []
+        previous: Token | None = None
+        try:
+            for token in stream:
+                if token.type == "_NL" and (opened or (previous and previous.type == "_NL")):
+                    continue
+                if token in _CLOSERS:
+                    opened.append(token)
+                    if len(opened) > limits.NESTING:
+                        raise fault(token, _TOO_DEEP)
+                elif token in _CLOSERS.values():
+                    if not opened:
+                        raise fault(token, f"this '{token}' closes nothing; remove it or open a bracket")
+                    if _CLOSERS[opener := opened.pop()] != token:
+                        raise fault(
+                            token, f"'{opener}' must be closed by '{_CLOSERS[opener]}', not '{token}'"
+                        )
+                previous = token
+                yield token
+        except UnexpectedToken as error:
+            # A new statement inside a bracket means that the bracket was left open.
+            if not (opened and previous and error.line > (previous.line or 0) and error.column == 1):
+                raise
+        if opened:
+            raise fault(opened[-1], f"this '{opened[-1]}' is never closed; add '{_CLOSERS[opened[-1]]}'")
+
+
+_TOO_DEEP = f"expressions may nest {limits.NESTING} deep at most; simplify this one"
+_LARK = Lark(
+    bundled("grammar/crc.lark").read_text(encoding="utf-8"),
+    parser="lalr",
+    start=["spec", "expression"],
+    postlex=_Brackets(),
+    propagate_positions=True,
+)
+
+
+def read_text(path: StrPath) -> str:
+    """A spec file's text, in whichever encoding an editor saved it."""
+    try:
+        with Path(path).open("rb") as stream:
+            raw = stream.read(4 * limits.CHARACTERS + 8)
+    except OSError as error:
+        raise SpecError(f"cannot read the spec: {error.strerror}; check the path", file=str(path)) from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def parse_spec(text: str, file: str = "<spec>") -> tuple[tree.Statement, ...]:
+    return _parse(text, file, "spec")
+
+
+def parse_expression(text: str, file: str = "<expression>") -> tree.Node:
+    return _parse(text, file, "expression")[0]
+
+
+def _parse(text: str, file: str, start: str) -> Any:
+    source = Source(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), file)
+    if len(text) > limits.CHARACTERS:
+        raise Place(source, 1, 1).error(
+            f"a spec may hold {limits.CHARACTERS:,} characters at most; pass large arrays as parameters"
+        )
+    try:
+        parsed = _LARK.parse(source.text + "\n", start=start)
+    except (UnexpectedCharacters, UnexpectedToken) as error:
+        raise describe(error, source) from None
+    except SpecError as error:
+        raise Place(source, error.line, error.column).error(error.message) from None
+    return tuple(_Builder(source).build(child, 0) for child in parsed.children)
+
+
+def _plain(token: str) -> str:
+    return unicodedata.normalize("NFKC", token).translate(_PLAIN)
+
+
+def _distinct(names: Sequence[tuple[str, Place]]) -> None:
+    seen = set()
+    for name, place in names:
+        if name in seen:
+            raise place.error(f"'{name}' is given twice; rename or remove one")
+        seen.add(name)
+
+
+class _Builder:
+    """One method for each rule of the grammar, given the place and the finished children."""
+
+    def __init__(self, source: Source):
+        self.source = source
+
+    def build(self, parsed: Any, depth: int) -> Any:
+        if not isinstance(parsed, Tree):
+            return parsed
+        place = Place(self.source, parsed.meta.line, parsed.meta.column)
+        if depth > limits.NESTING:
+            raise place.error(_TOO_DEEP)
+        return getattr(self, parsed.data)(place, *(self.build(c, depth + 1) for c in parsed.children))
+
+    def _name(self, token: Token) -> tree.Name:
+        return tree.Name(Place(self.source, token.line or 1, token.column or 1), _plain(token))
+
+    def param(self, place: Place, name: Token, type: Any, per: Any, default: Any) -> tree.Param:
+        return tree.Param(place, _plain(name), type and self._name(type), per and self._name(per), default)
+
+    def definition(self, place: Place, keyword: str, name: str, arguments: Any, body: Any) -> tree.Definition:
+        return tree.Definition(place, str(keyword), _plain(name), arguments or (), body)
+
+    def let(self, place: Place, name: str, arguments: Any, body: Any) -> tree.Definition:
+        return self.definition(place, "let", name, arguments, body)
+
+    def binding(self, place: Place, name: str, body: Any) -> tree.Definition:
+        return self.definition(place, "where", name, (), body)
+
+    def choice(self, place: Place, keyword: str, body: Any, feature_space: Any = None) -> tree.Choice:
+        return tree.Choice(place, str(keyword), body, bool(feature_space))
+
+    def arguments(self, place: Place, *tokens: Token) -> tuple[str, ...]:
+        names = [self._name(token) for token in tokens]
+        _distinct([(name.name, name.place) for name in names])
+        return tuple(name.name for name in names)
+
+    def where(self, place: Place, body: Any, *bindings: tree.Definition) -> tree.Where:
+        _distinct([(binding.name, binding.place) for binding in bindings])
+        return tree.Where(place, body, bindings)
+
+    def conditional(self, place: Place, then: Any, condition: Any, otherwise: Any) -> tree.Conditional:
+        return tree.Conditional(place, then, condition, otherwise)
+
+    def sum(self, place: Place, *parts: Any) -> tree.Chain:
+        return tree.Chain(place, parts[::2], tuple(map(_plain, parts[1::2])))
+
+    conjunction = comparison = product = sum
+
+    def sign(self, place: Place, sign: str, operand: Any) -> tree.Node:
+        factor = -1 if _plain(sign) == "-" else 1
+        if isinstance(operand, tree.Number):
+            return tree.Number(place, factor * operand.value)
+        return tree.Chain(place, (tree.Number(place, Fraction(factor)), operand), ("*",))
+
+    def raised(self, place: Place, base: Any, exponent: Any) -> tree.Chain:
+        return tree.Chain(place, (base, exponent), ("^",))
+
+    def superscript(self, place: Place, base: Any, digits: str) -> tree.Chain:
+        return self.raised(place, base, self.number(place, digits))
+
+    def index(self, place: Place, owner: Any, position: Any) -> tree.Index:
+        return tree.Index(place, owner, position)
+
+    def slice(self, place: Place, owner: Any, start: Any, stop: Any) -> tree.Slice:
+        return tree.Slice(place, owner, start, stop)
+
+    def field(self, place: Place, owner: Any, name: Token) -> tree.Field:
+        return tree.Field(place, owner, self._name(name))
+
+    def number(self, place: Place, token: str) -> tree.Number:
+        text = _plain(token)
+        digits, _, exponent = text.lower().partition("e")
+        if len(text) > limits.DIGITS or abs(int(exponent or 0)) > 300 or abs(float(text)) > 1e300:
+            raise place.error("this number is out of range; keep it between 1e-300 and 1e300, or write 'inf'")
+        return tree.Number(place, Fraction(digits) * Fraction(10) ** int(exponent or 0))
+
+    def name(self, place: Place, token: Token) -> tree.Name:
+        return self._name(token)
+
+    def call(self, place: Place, name: str, *arguments: Any) -> tree.Call:
+        return tree.Call(place, _plain(name), arguments)
+
+    def minimum(self, place: Place, head: str, body: Any, variable: str, range: Any) -> tree.Minimum:
+        if head != "min":
+            raise place.error("only 'min' takes 'for'; write a maximum as -min(-(…) for t)")
+        return tree.Minimum(place, body, _plain(variable), range or "real")
+
+    def range(self, place: Place, *tokens: str) -> str:
+        written = " ".join(map(_plain, tokens))
+        if written not in (ranges := {"> 0": "positive", ">= 0": "positive", "vector": "vector"}):
+            raise place.error("write 'for t', 'for t > 0' or 'for z: vector'")
+        return ranges[written]
+
+    def list(self, place: Place, *entries: Any) -> tree.List:
+        return tree.List(place, entries)
+
+    def pair(self, place: Place, *parts: Any) -> tuple[str, Place, tree.Node]:
+        *key, value = parts
+        return key[0][1:-1] if key[0].type == "STRING" else _plain("".join(key)), place, value
+
+    def mapping(self, place: Place, *pairs: Any) -> tree.Mapping:
+        _distinct([pair[:2] for pair in pairs])
+        return tree.Mapping(place, {key: value for key, _, value in pairs})

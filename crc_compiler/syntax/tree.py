@@ -1,0 +1,132 @@
+"""The syntax tree. Every node knows where it was written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from crc_compiler.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str = field(repr=False)
+    file: str
+
+
+@dataclass(frozen=True)
+class Place:
+    source: Source
+    line: int
+    column: int
+
+    def error(self, message: str) -> SpecError:
+        return SpecError(message, self.line, self.column, self.source.text, self.source.file)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    place: Place
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Node):
+    value: Fraction
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Node):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Field(Node):
+    owner: Node
+    name: Name
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    name: str
+    arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(Node):
+    """Operands with an operator between each two, all of one precedence."""
+
+    operands: tuple[Node, ...]
+    operators: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional(Node):
+    then: Node
+    condition: Node
+    otherwise: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Node):
+    owner: Node
+    position: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Node):
+    owner: Node
+    start: Node | None
+    stop: Node | None
+
+
+@dataclass(frozen=True, eq=False)
+class List(Node):
+    entries: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping(Node):
+    entries: dict[str, Node]
+
+
+@dataclass(frozen=True, eq=False)
+class Minimum(Node):
+    body: Node
+    variable: str
+    range: str  # real, positive or vector
+
+
+@dataclass(frozen=True, eq=False)
+class Definition(Node):
+    """A `let`, a `where` binding, or a statement with a head such as `discount f(d)`."""
+
+    keyword: str
+    name: str
+    arguments: tuple[str, ...]
+    body: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Where(Node):
+    body: Node
+    bindings: tuple[Definition, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Param(Node):
+    name: str
+    type: Name | None
+    per: Name | None
+    default: Node | None
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(Node):
+    """`noise`, `classify`, `regress`, `intercept` or `kernel`."""
+
+    keyword: str
+    body: Node
+    in_feature_space: bool = False
+
+
+Statement = Param | Definition | Choice

@@ -1,0 +1,1 @@
+"""Formulas as sympy expressions: their operations, their values and their printed forms."""

@@ -1,0 +1,103 @@
+"""Array arithmetic over the extended reals.
+
+Every array has a leading row axis, of length 1 when all rows share it: a number is (rows, 1), a
+vector (rows, n) and a matrix (rows, m, n). A diagonal matrix may be held as its diagonal.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import special
+
+
+def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A product in which 0·∞ = 0: an exact feature has no error, and x·log(x) is 0 at 0."""
+    product = a * b
+    if np.isnan(product.sum()):
+        product = np.where((a == 0) & np.isinf(b) | np.isinf(a) & (b == 0), 0.0, product)
+    return product
+
+
+def aligned(*arrays: np.ndarray) -> list[np.ndarray]:
+    """Numbers and vectors, made ready to broadcast against matrices."""
+    rank = max(array.ndim for array in arrays)
+    return [array if array.ndim == rank else array[:, None] for array in arrays]
+
+
+def shrink_to(array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Undo a number's broadcast along a vector. Rows are never merged."""
+    return array.sum(axis=1, keepdims=True) if like.shape[1] == 1 != array.shape[1] else array
+
+
+def dense(diagonal: np.ndarray) -> np.ndarray:
+    return multiply(diagonal[:, :, None], np.eye(diagonal.shape[1])[None])
+
+
+def apply(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+    if matrix.ndim == 2:
+        return multiply(matrix, x)
+    x = np.broadcast_to(x, (len(x), matrix.shape[2]))
+    return x @ matrix[0].T if len(matrix) == 1 else (matrix @ x[:, :, None])[:, :, 0]
+
+
+def transpose(matrix: np.ndarray) -> np.ndarray:
+    return matrix if matrix.ndim == 2 else matrix.swapaxes(1, 2)
+
+
+def spectrum(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Deviations, and the correlations' eigenpairs: small variances then survive beside large ones."""
+    deviations = np.sqrt(np.abs(np.einsum("rii->ri", covariance)))
+    scale = np.where(deviations > 0, deviations, 1.0)
+    values, vectors = np.linalg.eigh(covariance / scale[:, :, None] / scale[:, None, :])
+    return scale, np.where(np.abs(values) > 1e-13 * values.shape[1], values, 0.0), vectors
+
+
+def root(covariance: np.ndarray) -> np.ndarray:
+    if covariance.ndim == 2:
+        return np.sqrt(covariance)
+    scale, values, vectors = spectrum(covariance)
+    full = np.sqrt(np.maximum(values, 0))[:, :, None] * vectors.swapaxes(1, 2)
+    # A triangular factor has half the entries, which the cone solver repays.
+    return np.linalg.qr(full, mode="r") * scale[:, None, :]
+
+
+def norm(x: np.ndarray, p: np.ndarray) -> np.ndarray:
+    if (p == 2).all():
+        return np.sqrt(np.einsum("ri,ri->r", x, x))[:, None]
+    peak = np.abs(x).max(axis=1, keepdims=True, initial=0)
+    ratios = np.abs(x) / np.where((peak > 0) & (peak < np.inf), peak, 1)
+    return np.where(np.isinf(p), peak, peak * (ratios**p).sum(axis=1, keepdims=True) ** (1 / p))
+
+
+def norm_gradient(x: np.ndarray, p: np.ndarray, size: np.ndarray) -> np.ndarray:
+    ratios = x / np.where(size > 0, size, 1)
+    if (p == 2).all():
+        return ratios
+    slopes = np.sign(x) * np.abs(ratios) ** (p - 1)
+    return slopes / np.where(np.isinf(p), np.maximum(np.abs(slopes).sum(axis=1, keepdims=True), 1), 1)
+
+
+def quantile(x: np.ndarray, p: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    x, weights = np.broadcast_arrays(x, weights)
+    order = np.argsort(x, axis=1)
+    reached = np.cumsum(np.take_along_axis(weights, order, axis=1), axis=1) >= p - 1e-12
+    return np.take_along_axis(np.take_along_axis(x, order, axis=1), reached.argmax(axis=1)[:, None], axis=1)
+
+
+def centred(draws: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    weights = probabilities[:, :, None]
+    return np.where(weights > 0, draws - (weights * draws).sum(axis=1, keepdims=True), 0.0)
+
+
+def log_sinhc(x: np.ndarray) -> np.ndarray:
+    size = np.abs(x)
+    series = x**2 / 6 - x**4 / 180 + x**6 / 2835
+    return np.where(size < 0.03, series, size + np.log(-np.expm1(-2 * size) / (2 * size)))
+
+
+def langevin(x: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(x) < 0.03, x / 3 - x**3 / 45 + 2 * x**5 / 945, 1 / np.tanh(x) - 1 / x)
+
+
+def student_density(x: np.ndarray, nu: np.ndarray) -> np.ndarray:
+    return np.exp(-(nu + 1) / 2 * np.log1p(x**2 / nu) - special.betaln(nu / 2, 0.5)) / np.sqrt(nu)

@@ -1,0 +1,75 @@
+"""Minimise many convex functions of one variable at once, bracketing each from both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+Probe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # a point to its value and slope
+
+_ACCURACY = 1e-13
+_FAR = 1e100
+_STARTS = [sign * 2.0**power for power in (0, -1, 1, 2, -3, 4, -8, 8, 20, -25, 50) for sign in (1, -1)]
+
+
+@dataclass
+class Bracket:
+    """The minimiser lies between `low` and `high`, whose slopes cancel when `low` has weight `share`."""
+
+    low: np.ndarray
+    high: np.ndarray
+    share: np.ndarray
+    best: np.ndarray
+    unbounded: np.ndarray
+
+
+def minimise(probe: Probe, positive: bool) -> Bracket:
+    def at(t: np.ndarray) -> np.ndarray:
+        value, slope = probe(t)
+        value = np.where(np.isnan(value) | np.isnan(slope) | (positive & (t <= 0)), np.inf, value)
+        return np.stack(np.broadcast_arrays(t, value, slope))
+
+    start = at(np.full((1, 1), float(positive)))
+    for guess in _STARTS:
+        if not (lost := start[1] == np.inf).any():
+            break
+        start = np.where(lost, at(np.where(lost, guess, start[0])), start)
+
+    # Each end is (point, value, slope). An end outside the domain has value ∞.
+    nowhere = np.zeros_like(start) + np.inf
+    settled = ~np.isfinite(start[1]) | (start[2] == 0)
+    low = np.where(settled | (start[2] < 0), start, nowhere * np.array([-1, 1, 1])[:, None, None])
+    high = np.where(settled | (start[2] > 0), start, nowhere)
+    if positive:
+        low[0] = np.maximum(low[0], 0)
+    reach = 1.0
+    for step in range(300):
+        near = np.where(low[1] <= high[1], low, high)
+        width, open_ended = high[0] - low[0], np.isinf(high[0] - low[0])
+        inside = np.isfinite(low[1] + high[1] + low[2] + high[2])
+        crossing = low[0] + (low[1] - high[1] + high[2] * width) / (high[2] - low[2])
+        span = np.where(inside, np.abs(crossing - near[0]), np.where(open_ended, 1 + np.abs(near[0]), width))
+        size = np.abs(near[1]) + np.minimum(np.abs(near[0]), 1) * 1e-3 + 1e-6
+        unbounded = open_ended & (np.abs(near[0]) > _FAR)
+        done = settled | unbounded | (np.abs(near[2]) * span <= _ACCURACY * size)
+        done |= width <= 4e-16 * np.abs(near[0])
+        if done.all():
+            break
+        # The secant is quick where the function is smooth, and the tangents' crossing at a kink.
+        secant = low[0] - low[2] * width / (high[2] - low[2])
+        middle = low[0] + width * np.where(positive & (low[0] == 0), 0.1, 0.5)
+        t = (crossing, secant, crossing, secant, middle)[step % 5]
+        t = np.where(inside & (t > low[0]) & (t < high[0]), t, middle)
+        if (remote := ~open_ended & (low[0] * high[0] > 0) & (width > 1e3 * np.abs(near[0]))).any():
+            t = np.where(remote, np.sign(low[0]) * np.sqrt(low[0] * high[0]), t)
+        outward = np.where(np.isinf(high[0]), low[0] + reach, high[0] - reach)
+        reach = min(reach * (3 if step < 8 else reach**0.2), 1e120)
+        new = at(np.where(done, near[0], np.where(open_ended, outward, t)))
+        right = np.where(new[1] < np.inf, new[2] >= 0, new[0] > near[0])
+        low, high = np.where(done | right, low, new), np.where(~done & right, new, high)
+
+    share = np.where(inside & (high[2] > low[2]), high[2] / (high[2] - low[2]), low[1] <= high[1])
+    low_t, high_t = np.where(share > 0, low[0], near[0]), np.where(share < 1, high[0], near[0])
+    return Bracket(low_t, high_t, share, near[0], unbounded)

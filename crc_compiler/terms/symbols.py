@@ -1,0 +1,106 @@
+"""Symbols that know their shape.
+
+A vector is an ordinary commutative symbol, because arithmetic acts by entry. A random variable is a
+vector over `OUTCOMES`, whose sum is its expectation, so one set of rules serves both.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+Term = Any  # a sympy expression
+Shape = tuple[Term, ...]
+
+_serial = itertools.count(1)
+
+
+class Var(sp.Symbol):
+    """A real symbol: a variable if it has a serial number, else a parameter."""
+
+    dims: Shape
+    serial: int
+
+    def __new__(cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False) -> Any:
+        symbol = sp.Symbol.__xnew__(cls, name, **({"positive": True} if positive else {"real": True}))
+        symbol.dims, symbol.serial = tuple(dims), serial
+        return symbol
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (*super()._hashable_content(), sp.Tuple(*self.dims), self.serial)
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.name, self.dims, self.serial, bool(self.is_positive)), {}
+
+
+class Literal(Var):
+    """An array of numbers, named by the way it is written."""
+
+    array: np.ndarray
+
+    def __new__(cls, array: Any) -> Any:
+        array = np.array(array, dtype=float) + 0.0
+        name = str(array.tolist()).replace(".0,", ",").replace(".0]", "]")
+        dims = tuple(map(sp.Integer, array.shape))
+        symbol = super().__new__(cls, name, dims, 0, bool((array > 0).all()))
+        symbol.array = array
+        return symbol
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.array,), {}
+
+
+FEATURES = Var("data.features", positive=True)
+OUTCOMES = Var("outcomes", positive=True)
+
+
+def variable(name: str, dims: Shape = (), positive: bool = False) -> Var:
+    """A new variable, distinct from all others."""
+    return Var(name, dims, next(_serial), positive)
+
+
+@lru_cache(maxsize=50_000)
+def symbols(term: Term) -> frozenset[Var]:
+    """The free symbols of a term."""
+    if isinstance(term, Var):
+        return frozenset([term])
+    found = frozenset().union(*map(symbols, term.args))
+    return found - {term.bound} if hasattr(term, "bound") else found
+
+
+@lru_cache(maxsize=50_000)
+def variables(term: Term) -> frozenset[Var]:
+    return frozenset(symbol for symbol in symbols(term) if symbol.serial)
+
+
+@lru_cache(maxsize=50_000)
+def shape(term: Term) -> Shape:
+    if hasattr(term, "dims"):
+        return tuple(term.dims)
+    return max(map(shape, term.args), key=len, default=())
+
+
+def is_random(term: Term) -> bool:
+    return shape(term) == (OUTCOMES,)
+
+
+def subterms(term: Term) -> Iterator[Term]:
+    """Each distinct subterm, outer ones first."""
+    return iter(dict.fromkeys(sp.preorder_traversal(term)))
+
+
+def split_factor(term: Term, varying: frozenset[Var]) -> tuple[Term, Term]:
+    """`term` as a factor free of `varying`, times the rest."""
+    factors = sp.Mul.make_args(term)
+    fixed = [factor for factor in factors if not symbols(factor) & varying]
+    return sp.Mul(*fixed), sp.Mul(*(factor for factor in factors if factor not in fixed))
+
+
+def exact(value: float) -> Term:
+    """A float as the short decimal that the user most likely typed."""
+    return sp.Rational(repr(float(value))) if np.isfinite(value) else sp.oo * int(np.sign(value))
