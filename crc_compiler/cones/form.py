@@ -1,0 +1,124 @@
+"""A convex function as the least value of an affine term under cone constraints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import sympy as sp
+
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.symbols import Shape, Term, Var, shape, split_factor, symbols, variable, variables
+
+
+class Kind(Enum):
+    """All but NORM act by entry on their parts."""
+
+    ZERO = "equation"  # a = 0
+    NONNEGATIVE = "linear"  # a ≥ 0
+    HYPOT = "second-order (by entry)"  # a ≥ √(b² + c² + …)
+    NORM = "second-order"  # a ≥ ‖b‖₂
+    EXPONENTIAL = "exponential"  # b·exp(a / b) ≤ c
+    POWER = "power"  # a^α · b^(1 − α) ≥ |c|
+
+
+@dataclass(frozen=True)
+class Cone:
+    kind: Kind
+    parts: tuple[Term, ...]
+    alpha: Term = None
+
+    def shapes(self) -> list[Shape]:
+        own = [shape(part) for part in self.parts]
+        return own if self.kind is Kind.NORM else [max(own, key=len)] * len(own)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """`above` ≥ body(x = argument), for a convex body with no cone form: tangents stand in for it.
+
+    It acts by entry when x is a scalar.
+    """
+
+    above: Var
+    argument: Term
+    body: Term
+    x: Var
+
+
+@dataclass(frozen=True)
+class ConeForm:
+    value: Term
+    variables: tuple[Var, ...] = ()
+    cones: tuple[Cone, ...] = ()
+    curves: tuple[Curve, ...] = ()
+    squares: tuple[Term, ...] = ()  # affine terms whose squared entries add to the value
+
+    def scaled(self, t: Term) -> ConeForm:
+        """The perspective t·f(x / t)."""
+
+        def homogeneous(term: Term) -> Term:
+            return term + (t - 1) * constant_part(term)
+
+        cones = tuple(replace(cone, parts=tuple(map(homogeneous, cone.parts))) for cone in self.cones)
+        return replace(self, value=homogeneous(self.value), cones=cones)
+
+    def dual(self, x: Var, s: Term, by_entry: bool = False) -> ConeForm:
+        """The form of the conjugate in x at s, by conic duality."""
+        multipliers: list[Var] = []
+        cones, value = [], -constant_part(self.value)
+        pairings = [(sp.S.NegativeOne, self.value), (s, x)]
+        for cone in self.cones:
+            duals = [variable("y", dims) for dims in cone.shapes()]
+            multipliers += duals
+            cones += _dual_cone(cone, duals)
+            for y, part in zip(duals, cone.parts, strict=True):
+                pairings.append((y, part))
+                value += (y * constant_part(part)) if by_entry else h.total(y * constant_part(part))
+        for z in (x, *self.variables):
+            slope = sp.Add(*(_adjoint(part, weight, z) for weight, part in pairings))
+            cones.append(Cone(Kind.ZERO, (slope,)))
+        return ConeForm(value, tuple(multipliers), tuple(cones))
+
+
+def constant_part(term: Term) -> Term:
+    return term.xreplace(dict.fromkeys(variables(term), sp.S.Zero))
+
+
+def _dual_cone(cone: Cone, y: list[Var]) -> list[Cone]:
+    match cone.kind:
+        case Kind.ZERO:
+            return []
+        case Kind.EXPONENTIAL:
+            return [replace(cone, parts=(y[0] - y[1], -y[0], y[2]))]
+        case Kind.POWER:
+            return [replace(cone, parts=(y[0] / cone.alpha, y[1] / (1 - cone.alpha), y[2]))]
+    return [replace(cone, parts=tuple(y))]
+
+
+def _adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
+    """The gradient in z of Σ weight·term, where the sum runs over `context` or their own entries."""
+    if z not in symbols(term):
+        return sp.S.Zero
+    context = context or shape(weight)
+    if context and not shape(term):
+        weight = h.Sum(weight, context[0])
+    own = shape(term)
+    if term == z:
+        return weight
+    if term.is_Add:
+        return sp.Add(*(_adjoint(part, weight, z, own) for part in term.args))
+    if term.is_Mul:
+        factor, rest = split_factor(term, variables(term))
+        return _adjoint(rest, weight * factor, z, own)
+    if isinstance(term, h.Stack):
+        return sp.Add(*(_adjoint(part, h.Entry(weight, i), z) for i, part in enumerate(term.args)))
+    if isinstance(term, h.Product):
+        return _adjoint(term.args[1], h.Product(h.Transpose(term.args[0]), weight), z)
+    inner, *where = term.args
+    if isinstance(term, h.Sum):
+        return _adjoint(inner, weight, z, shape(inner))
+    if isinstance(term, h.Embed):
+        return _adjoint(inner, h.Slice(weight, *where[:2]), z, (where[1] - where[0],))
+    stop = where[0] + 1 if isinstance(term, h.Entry) else where[1]
+    return _adjoint(inner, h.Embed(weight, where[0], stop, shape(inner)[0]), z)

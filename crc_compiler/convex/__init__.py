@@ -1,0 +1,1 @@
+"""Convex functions: conjugate rules, one-variable calculus, checks, and lowering to cones."""

@@ -1,0 +1,112 @@
+"""What a derivation assumes about the parameters.
+
+Parameters stay symbols. Where sympy cannot tell which of two terms is larger, sample values decide,
+and the outcome is recorded as a condition. Values that break a condition get their own derivation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.evaluate import Evaluator, NotNumeric, Point
+from crc_compiler.terms.symbols import Term, Var, shape, symbols, variables
+
+
+class Undecided(Exception):
+    """A rule cannot go on: it needs a fact that does not hold for every entry and row."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    left: Term
+    right: Term
+    sign: int  # of left − right
+
+    def holds(self, evaluator: Evaluator) -> bool:
+        return _sign(self.left, self.right, evaluator) == self.sign
+
+    def term(self) -> Term:
+        kind = h.Equal if self.sign == 0 else h.AtMost if shape(self.left - self.right) else h.Below
+        return kind(*((self.right, self.left) if self.sign > 0 else (self.left, self.right)), evaluate=False)
+
+
+class Assumptions:
+    def __init__(self, values: Point):
+        self.values = dict(values)
+        self.actual = Evaluator(self.values)
+        self.probe = Evaluator({name: _typical(value) for name, value in self.values.items()})
+        self.conditions: dict[Condition, None] = {}
+        self._free: set[Var] = set()
+
+    def give(self, parameter: Var, value: np.ndarray) -> None:
+        self.values[parameter] = value
+        self.probe.parameters[parameter] = _typical(value)  # type: ignore[index]
+
+    def compare(self, left: Term, right: Term = sp.S.Zero) -> int:
+        """The sign of left − right."""
+        left, right = sp.S(left), sp.S(right)
+        gap = sp.S.Zero if left == right else left - right
+        if gap == 0 or gap.is_extended_positive or gap.is_extended_negative:
+            return 0 if gap == 0 else 1 if gap.is_extended_positive else -1
+        if variables(gap) or symbols(gap) & self._free:
+            simpler = sp.factor(gap) if sp.count_ops(gap) < 40 else gap
+            if simpler == gap:
+                raise Undecided
+            return self.compare(simpler)
+        if (sign := _sign(left, right, self.actual)) is None:
+            raise Undecided
+        if symbols(gap) & self.values.keys() and not (sign == 0 and self._is_identity(left, right)):
+            self.conditions[Condition(left, right, sign)] = None
+        return sign
+
+    def number(self, term: Term) -> float:
+        return float(self.along(term, None, np.zeros(1))[0])
+
+    def along(self, term: Term, x: Var | None, points: np.ndarray) -> np.ndarray:
+        """A function of one number, at typical parameter values; nan where it is not real."""
+        try:
+            values = self.probe.value(term, {x: points[:, None]} if x else {})
+        except NotNumeric:
+            values = np.full((1, 1), np.nan)
+        return np.broadcast_to(values[:, 0], points.shape)
+
+    @contextmanager
+    def any_positive(self, name: str) -> Iterator[Var]:
+        """A parameter about which nothing may be assumed but that it is positive."""
+        parameter = Var(f"{name}'{len(self.values)}", positive=True)
+        self.give(parameter, np.full((1, 1), 0.7310585))
+        self._free.add(parameter)
+        yield parameter
+
+    def _is_identity(self, left: Term, right: Term) -> bool:
+        named = sorted(symbols(left - right) & self.values.keys(), key=str)
+        moved = {name: self.values[name] * (1 + 0.003 * (i + 1)) for i, name in enumerate(named)}
+        return _sign(left, right, Evaluator(self.values | moved)) == 0
+
+
+def _sign(left: Term, right: Term, evaluator: Evaluator) -> int | None:
+    """The one sign of all entries and rows. In an array, some may sit on the edge."""
+    try:
+        parts = [evaluator.value(part) for side in (left, -right) for part in sp.Add.make_args(side)]
+    except NotNumeric:
+        return None
+    with np.errstate(invalid="ignore"):
+        gap, size = sum(parts), sum(np.abs(part) for part in parts)
+        signs = np.where(np.isfinite(size) & (np.abs(gap) <= 1e-12 * size), 0, np.sign(gap))
+    found = set(np.unique(signs)) - ({0} if signs.any() else set())
+    return int(found.pop()) if len(found) == 1 and not np.isnan(signs).any() else None
+
+
+def _typical(value: np.ndarray) -> np.ndarray:
+    """One row of a parameter, with an ordinary number for each zero or infinite entry of a vector."""
+    row = value[:1].copy()
+    if row.ndim > 2 or value.size == 1:
+        return row
+    ordinary = np.isfinite(row) & (row != 0)
+    return np.where(ordinary, row, np.median(row[ordinary]) if ordinary.any() else 1.0)

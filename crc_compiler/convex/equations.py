@@ -1,0 +1,192 @@
+"""Equations and limits in one variable. Every solution here is a candidate, to be checked numerically."""
+
+from __future__ import annotations
+
+import numpy as np
+import sympy as sp
+from scipy.optimize import brentq
+
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.budget import within_budget
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.algebra import rewrite
+from crc_compiler.terms.symbols import Term, Var, symbols
+
+_INVERSES = {
+    sp.exp: lambda y: [sp.log(y)],
+    sp.log: lambda y: [sp.exp(y)],
+    sp.sinh: lambda y: [sp.asinh(y)],
+    sp.asinh: lambda y: [sp.sinh(y)],
+    sp.cosh: lambda y: [sp.acosh(y), -sp.acosh(y)],
+    sp.tanh: lambda y: [sp.log((1 + y) / (1 - y)) / 2],
+    sp.atanh: lambda y: [sp.tanh(y)],
+    sp.LambertW: lambda y: [y * sp.exp(y)],
+}
+
+
+def elementary(term: Term) -> Term:
+    """The term in sympy's own functions."""
+
+    def rule(node: Term) -> Term:
+        if isinstance(node, h.LogAddExp):
+            first = node.args[0]
+            return first + sp.log(sp.Add(*(sp.exp(part - first) for part in node.args)))
+        return node.args[0] * sp.log(node.args[0]) if isinstance(node, h.XLogX) else node
+
+    return rewrite(term, rule)
+
+
+def derivative(term: Term, x: Var) -> Term:
+    if any(x in symbols(head) for head in elementary(term).atoms(h.Head)):
+        raise Undecided
+    return sp.powsimp(term.diff(x)) if term.has(sp.Pow) else term.diff(x)
+
+
+def solutions(term: Term, x: Var, target: Term) -> list[Term]:
+    """Values of x at which `term` may equal `target`."""
+    if term == x:
+        return [target]
+    varying = [part for part in term.args if x in symbols(part)]
+    if len(varying) == 1:
+        inner = varying[0]
+        rest = [part for part in term.args if part is not inner]
+        if term.is_Add or term.is_Mul:
+            return solutions(inner, x, target - sp.Add(*rest) if term.is_Add else target / sp.Mul(*rest))
+        if term.is_Pow and inner is term.base:
+            root, mirrored = target ** (1 / term.exp), (-target) ** (1 / term.exp)
+            values = [root, -root, -mirrored] if term.exp.is_integer and term.exp != -1 else [root]
+        elif term.is_Pow:
+            values = [sp.log(target) / sp.log(term.base)]
+        else:
+            values = _INVERSES[type(term)](target) if type(term) in _INVERSES else []
+        return [found for value in values for found in solutions(inner, x, value)]
+    if term.is_Mul and target == 0:
+        return [found for factor in varying for found in solutions(factor, x, target)]
+    return within_budget(lambda: _solve(term, x, target), cold=not term.is_polynomial(x)) or []
+
+
+def _solve(term: Term, x: Var, target: Term) -> list[Term]:
+    # A rational function of x, or of one function of x, needs only the quadratic formula.
+    y = sp.Dummy("y")
+    if found := _lambert(term, x, target):
+        return found
+    term = term.rewrite(sp.cosh, sp.sinh, sp.tanh, sp.exp)
+    inners = sorted(term.atoms(sp.exp, sp.Pow), key=sp.default_sort_key)
+    for inner in [x, *(i for i in inners if x in symbols(i) and not i.as_base_exp()[1].is_Integer)]:
+        equation = (term - target).subs(inner, y)
+        if not equation.has(x) and equation.is_rational_function(y):
+            numerator = sp.Poly(sp.cancel(equation).as_numer_denom()[0], y)
+            roots = sp.roots(numerator, cubics=False, quartics=False, multiple=True)
+            return [found for root in roots for found in solutions(inner, x, root)]
+    if any(x in symbols(f) for f in term.atoms(sp.Function)):  # sympy would only spend the budget
+        return []
+    plain = sp.Dummy("x", real=True)
+    options = {"check": False, "simplify": False, "cubics": False, "quartics": False, "rational": False}
+    return sp.solve((term - target).xreplace({x: plain}), plain, **options)
+
+
+def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
+    """Solutions by both real branches of Lambert's W; sympy's own solver leaves out the second."""
+    y = sp.Dummy("y", positive=True)
+    for inner in sorted((a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)), key=sp.default_sort_key):
+        exponent = inner.args[0] if isinstance(inner, sp.exp) else inner
+        for x_of_y in solutions(exponent, x, y)[:1]:
+            # In y = the exponent, look for a·y + b·exp(y) = c, or for b·y^k·exp(y) = c.
+            moved = sp.expand(
+                term.xreplace({inner: sp.exp(y) if isinstance(inner, sp.exp) else y}).xreplace({x: x_of_y})
+            )
+            constant, rest = moved.as_independent(y, as_Add=True)
+            a, b, c = rest.coeff(y), rest.coeff(sp.exp(y)), target - constant
+            scale, k = b.as_coeff_exponent(y)
+            if not (a + b).has(y) and a != 0 and rest == sp.expand(a * y + b * sp.exp(y)):
+                values = [c / a - sp.LambertW(b / a * sp.exp(c / a), branch) for branch in (0, -1)]
+            elif k != 0 and not scale.has(y) and rest == b * sp.exp(y):
+                values = [k * sp.LambertW((c / scale) ** (1 / k) / k, branch) for branch in (0, -1)]
+            else:
+                continue
+            return [found for value in values for found in solutions(exponent, x, value)]
+    return []
+
+
+def grid(low: float, high: float, count: int = 160) -> np.ndarray:
+    """Increasing points strictly inside an interval, crowded toward its ends."""
+    steps = np.geomspace(1.234e-7, 1.234e7, count)
+    if np.isinf(low) and np.isinf(high):
+        return np.concatenate([-steps[::-1], steps])
+    if np.isinf(low) or np.isinf(high):
+        end = high if np.isinf(low) else low
+        return np.sort(end + (abs(end) or 1) * steps * (-1 if np.isinf(low) else 1))
+    return low + (high - low) * steps / (1 + steps)
+
+
+def interior(low: Term, high: Term) -> Term:
+    if low.is_infinite or high.is_infinite:
+        return (
+            sp.Rational(3, 7)
+            if low.is_infinite and high.is_infinite
+            else high - 1
+            if low.is_infinite
+            else low + 1
+        )
+    return (low + high) / 2
+
+
+def roots(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> list[Term]:
+    """The points strictly between low and high at which a smooth term changes sign, in order."""
+    slope = term.diff(x) if term.is_polynomial(x) else x
+    if x not in symbols(slope):
+        found = [] if assume.compare(slope) == 0 else [-term.xreplace({x: sp.S.Zero}) / slope]
+    else:
+        points = grid(assume.number(low), assume.number(high), 400)
+        values = assume.along(term, x, points)
+        points, values = (
+            points[np.isfinite(values) & (values != 0)],
+            values[np.isfinite(values) & (values != 0)],
+        )
+        changes = np.flatnonzero(np.sign(values[:-1]) != np.sign(values[1:]))
+        parametric = bool(symbols(term) - {x})
+        candidates = solutions(term, x, sp.S.Zero) if len(changes) or parametric else []
+        found = [
+            c for c in candidates if not c.has(sp.zoo, sp.nan) and _is_root(term, x, assume.number(c), assume)
+        ]
+        for a, b in zip(points[changes], points[changes + 1], strict=True):
+            if not any(a <= assume.number(c) <= b for c in found):
+                if parametric or len(changes) > 8:
+                    raise Undecided
+                root = brentq(lambda t: assume.along(term, x, np.array([t]))[0], a, b, xtol=1e-300)
+                found.append(sp.Float(root, 17))
+    ordered: list[Term] = []
+    for root in sorted(found, key=assume.number):
+        if assume.compare(root, (ordered or [low])[-1]) > 0 and assume.compare(root, high) < 0:
+            ordered.append(root)
+    return ordered
+
+
+def _is_root(term: Term, x: Var, at: float, assume: Assumptions) -> bool:
+    if not np.isfinite(at):
+        return False
+    values = np.abs(assume.along(term, x, at + (abs(at) or 1) * np.array([0, 1e-3, -1e-3])))
+    return bool(values[0] <= 1e-6 * np.nanmax(values[1:], initial=0))
+
+
+def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term:
+    """The limit of a smooth term as x nears `end` from above (side 1) or below (side −1)."""
+    value = term.xreplace({x: end})
+    if not value.has(sp.nan, sp.zoo, sp.oo, -sp.oo, sp.AccumBounds):
+        return value
+    if value in (sp.oo, -sp.oo):
+        return value
+    # An infinite limit shows in the numbers, for a fraction of what sympy's limit costs.
+    reach = 10.0 ** np.array([3, 6, 9, 12])
+    at = assume.number(end)
+    near = assume.along(term, x, -side * reach**4 if np.isinf(at) else at + side * (abs(at) or 1) / reach)
+    with np.errstate(invalid="ignore"):
+        steps = np.abs(np.diff(near))
+    if np.isinf(near[-1]) or (steps[0] > 1e-6 and (steps[1:] > 0.9 * steps[:-1]).all()):
+        return sp.oo * int(np.sign(near[-1]))
+    y = sp.Dummy("y", positive=True)
+    moved = elementary(term).xreplace({x: -side * y if end.is_infinite else end + side / y})
+    value = within_budget(lambda: sp.limit(moved, y, sp.oo), cold=True)
+    if value is None or value.has(sp.Limit, sp.nan, sp.zoo, sp.I, sp.sign):
+        raise Undecided
+    return sp.oo * int(np.sign(assume.number(value))) if value.has(sp.oo, -sp.oo) else value

@@ -1,0 +1,360 @@
+"""Terms to cone forms. A term that lowers without tangents is thereby proved convex."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.cones.form import Cone, ConeForm, Curve, Kind
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.budget import within_budget
+from crc_compiler.convex.pieces import Pieces
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.algebra import (
+    inner_terms,
+    is_affine,
+    leaves,
+    perspective_base,
+    summands,
+    through,
+)
+from crc_compiler.terms.recognise import recognise
+from crc_compiler.terms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
+
+UP, DOWN = 1, -1
+
+
+def lower(term: Term, assume: Assumptions, tangents: bool = False, squares: bool = False) -> ConeForm | None:
+    """The term's cone form. `tangents` lets convex curves without one stay; `squares` keeps a quadratic whole."""
+    roots = {part: _square_root(part, assume) for part in summands(term)} if squares else {}
+    kept = {part: root for part, root in roots.items() if root is not None}
+    rest = sp.Add(*(part for part in roots if part not in kept)) if kept else term
+    try:
+        return replace(Lowering(assume, tangents).form(rest), squares=tuple(kept.values()))
+    except Undecided:
+        return None
+
+
+def _square_root(part: Term, assume: Assumptions) -> Term | None:
+    factor, rest = split_factor(part, variables(part))
+    if isinstance(rest, h.Sum):
+        inner = _square_root(rest.args[0], assume)
+        return sp.sqrt(factor) * inner if inner is not None and factor.is_positive else None
+    base, power = rest.as_base_exp()
+    if isinstance(base, h.QuadNorm):
+        base = h.Product(h.Root(base.args[1]), base.args[0])
+    elif isinstance(base, h.Norm) and base.args[1] == 2:
+        base = base.args[0]
+    return sp.sqrt(factor) * base if power == 2 and factor.is_positive and is_affine(base) else None
+
+
+@dataclass
+class Lowering:
+    """Each method returns an affine bound on a term, from above (UP) or below, or raises Undecided."""
+
+    assume: Assumptions
+    tangents: bool = False
+    variables: list[Var] = field(default_factory=list)
+    cones: list[Cone] = field(default_factory=list)
+    curves: list[Curve] = field(default_factory=list)
+    ranges: dict[Var, tuple[Term, Term]] = field(default_factory=dict)  # of each piece's own variable
+    tried: set[Term] = field(default_factory=set)
+
+    def form(self, term: Term) -> ConeForm:
+        return ConeForm(self.bound(term, UP), tuple(self.variables), tuple(self.cones), tuple(self.curves))
+
+    def new(self, *like: Term) -> Var:
+        self.variables.append(variable("t", max(map(shape, like), key=len, default=())))
+        return self.variables[-1]
+
+    def require(self, kind: Kind, *parts: Term, alpha: Term = None) -> None:
+        self.cones.append(Cone(kind, tuple(map(sp.S, parts)), alpha))
+
+    def include(self, form: ConeForm) -> Term:
+        self.variables += form.variables
+        self.cones += form.cones
+        return form.value
+
+    def bound(self, term: Term, side: int) -> Term:
+        if is_affine(term):
+            return term
+        return self.first(lambda: self._by_structure(term, side), lambda: side * self._by_pieces(side * term))
+
+    def first(self, *attempts: Callable[[], Term]) -> Term:
+        """The first attempt that succeeds; those before it leave nothing behind."""
+        sizes = [(kept, len(kept)) for kept in (self.variables, self.cones, self.curves)]
+        for attempt in attempts:
+            try:
+                return attempt()
+            except Undecided:
+                for kept, size in sizes:
+                    del kept[size:]  # type: ignore[attr-defined]
+        raise Undecided
+
+    def _by_structure(self, term: Term, side: int) -> Term:
+        if term.is_Add:
+            if self.tangents and len(leaves(term)) == 1:  # a curve is convex as a whole, not part by part
+                return self.include(Lowering(self.assume, ranges=self.ranges).form(side * term)) * side
+            return sp.Add(*(self.bound(part, side) for part in term.args))
+        if term.is_Mul:
+            factor, rest = split_factor(term, variables(term))
+            if rest.is_Mul:
+                raise Undecided
+            return factor * self.bound(rest, side * (self.assume.compare(factor) or 1))
+        if isinstance(term, h.Sum | h.Entry | h.Slice | h.Stack):
+            return term.func(*(self.bound(part, side) for part in term.args))
+        if term.is_Pow:
+            return self._power(*term.args, side)
+        if isinstance(term, h.Extreme) and side == term.direction:
+            t = self.new(term)
+            for part in term.args:
+                self.require(Kind.NONNEGATIVE, side * (t - self.bound(part, side)))
+            return t
+        if isinstance(term, sp.log) and side == DOWN:
+            self.require(Kind.EXPONENTIAL, t := self.new(term), 1, self.bound(term.args[0], DOWN))
+            return t
+        if side == UP and type(term) in _CONVEX:
+            return _CONVEX[type(term)](self, *term.args)
+        raise Undecided
+
+    def exact(self, term: Term) -> Term:
+        if not is_affine(term):
+            raise Undecided
+        return term
+
+    def magnitude(self, term: Term) -> Term:
+        """An affine term that is at least as large in size."""
+        if is_affine(term):
+            return term
+        if isinstance(term, h.Stack):
+            return h.Stack(*map(self.magnitude, term.args))
+        factor, rest = split_factor(term, variables(term))
+        if isinstance(rest, h.Abs):
+            return factor * self.magnitude(rest.args[0])
+        if not rest.is_extended_nonnegative:
+            raise Undecided
+        return factor * self.bound(rest, UP)
+
+    def _sign_on_piece(self, base: Term) -> int:
+        """The sign that a smooth piece's affine base has all along the piece."""
+        if base.is_extended_nonnegative:
+            return 1
+        if (
+            len(found := variables(base)) != 1
+            or (x := next(iter(found))) not in self.ranges
+            or not is_affine(base)
+        ):
+            raise Undecided
+        signs = {self.assume.compare(base.xreplace({x: end})) for end in self.ranges[x]} - {0}
+        if len(signs) != 1:
+            raise Undecided
+        return signs.pop()
+
+    def _power(self, base: Term, k: Term, side: int) -> Term:
+        if variables(k):
+            if variables(base):
+                raise Undecided
+            return self.bound(sp.exp(k * sp.log(base), evaluate=False), side)
+        if k == sp.S.Half and side == UP:
+            return self._hypot(base)
+        t, compare = self.new(base, k), self.assume.compare
+        sign = self._sign_on_piece(base) if k.is_integer and not (k.is_even and k > 0) else 1
+        flip = sign if k.is_odd else 1
+        base, side = sign * base, side * flip
+        if compare(k, 1) == 0:
+            raise Undecided
+        if compare(k, 1) > 0 and side == UP:
+            if not (k.is_integer or base.is_extended_nonnegative):
+                self.require(Kind.NONNEGATIVE, self.exact(base))
+            self._mean(t, sp.S.One, self.magnitude(base), 1 / k)
+        elif compare(k) < 0 and side == UP:
+            self._mean(t, self.bound(base, DOWN), sp.S.One, 1 / (1 - k))
+        elif compare(k, 1) < 0 < compare(k) and side == DOWN:
+            self._mean(self.bound(base, DOWN), sp.S.One, t, k)
+        else:
+            raise Undecided
+        return flip * t
+
+    def _mean(self, a: Term, b: Term, c: Term, alpha: Term) -> None:
+        """a^α·b^(1 − α) ≥ |c|, in the smallest cone that is exact."""
+        if alpha == sp.S.Half:
+            self.require(Kind.HYPOT, a + b, a - b, 2 * c)
+        else:
+            self.require(Kind.POWER, a, b, c, alpha=alpha)
+
+    def _hypot(self, radicand: Term) -> Term:
+        legs = []
+        for part in summands(radicand):
+            factor, rest = split_factor(part, variables(part))
+            if self.assume.compare(factor) < 0 or (rest != 1 and rest.as_base_exp()[1] != 2):
+                raise Undecided
+            legs.append(sp.sqrt(factor) * self.magnitude(rest.as_base_exp()[0]))
+        self.require(Kind.HYPOT, t := self.new(radicand), *legs)
+        return t
+
+    def _abs(self, x: Term) -> Term:
+        return self._by_structure(h.Max(x := self.magnitude(x), -x, evaluate=False), UP)
+
+    def _exp(self, x: Term) -> Term:
+        self.require(Kind.EXPONENTIAL, self.bound(x, UP), 1, t := self.new(x))
+        return t
+
+    def _xlogx(self, x: Term) -> Term:
+        self.require(Kind.EXPONENTIAL, -(t := self.new(x)), self.exact(x), 1)
+        return t
+
+    def _cosh(self, x: Term) -> Term:
+        return (self._exp(x := self.magnitude(x)) + self._exp(-x)) / 2
+
+    def _log_add_exp(self, *parts: Term) -> Term:
+        t = self.new(*parts)
+        self.require(Kind.NONNEGATIVE, 1 - sp.Add(*(self._exp(part - t) for part in parts)))
+        return t
+
+    def _log_sum_exp(self, x: Term, weights: Term) -> Term:
+        t = self.new()
+        self.require(Kind.NONNEGATIVE, 1 - h.total(self._exp(x + sp.log(weights) - t)))
+        return t
+
+    def _largest(self, x: Term) -> Term:
+        self.require(Kind.NONNEGATIVE, (t := self.new()) - self.bound(x, UP))
+        return t
+
+    def _norm(self, x: Term, p: Term) -> Term:
+        if p == sp.oo or self.assume.compare(p, 1) == 0:
+            return self._largest(h.Abs(x)) if p == sp.oo else h.total(self.bound(h.Abs(x), UP))
+        if self.assume.compare(p, 1) < 0:
+            raise Undecided
+        t = self.new()
+        if p == 2:
+            self.require(Kind.NORM, t, self.magnitude(x))
+        else:
+            self.require(Kind.POWER, shares := self.new(x), t, self.magnitude(x), alpha=1 / p)
+            self.require(Kind.ZERO, h.total(shares) - t)
+        return t
+
+    def _quad_norm(self, x: Term, covariance: Term) -> Term:
+        return self._norm(h.Product(h.Root(covariance), self.exact(x)), sp.S(2))
+
+    def _mahalanobis(self, x: Term, covariance: Term) -> Term:
+        self.require(Kind.ZERO, self.exact(x) - h.Product(h.Transpose(h.Root(covariance)), z := self.new(x)))
+        return self._norm(z, sp.S(2))
+
+    def _indicator(self, condition: Term) -> Term:
+        whole = condition.args[0] if isinstance(condition, h.Every) else condition
+        if isinstance(whole, h.Equal):
+            self.require(Kind.ZERO, self.exact(whole.args[0] - whole.args[1]))
+        elif isinstance(whole, h.Comparison):
+            self.require(Kind.NONNEGATIVE, -self.bound(whole.args[0] - whole.args[1], UP))
+        else:
+            raise Undecided
+        return sp.S.Zero
+
+    def _minimize(self, body: Term, bound: Var) -> Term:
+        t = self.new(bound)
+        if bound.is_positive:
+            self.require(Kind.NONNEGATIVE, t)
+
+        def perspective() -> Term:
+            if (base := perspective_base(body, bound)) is None:
+                raise Undecided
+            return self.include(Lowering(self.assume).form(recognise(base)).scaled(t))
+
+        return self.first(lambda: self.bound(body.xreplace({bound: t}), UP), perspective)
+
+    def _conjugate(self, body: Term, x: Var, s: Term) -> Term:
+        # Over x ≥ 0 alone, the conjugate grows with s, so a convex s may be bounded from above.
+        rising = h.Indicator(h.AtMost(0, x)) in sp.Add.make_args(body)
+        s = self.bound(s, UP) if rising else self.exact(s)
+        entries = variable("x", shape(x) or max(shape(s), shape(body), key=len))
+        inner = Lowering(self.assume).form(body.xreplace({x: entries}))
+        return self.include(inner.dual(entries, s, by_entry=not shape(x)))
+
+    def _by_pieces(self, term: Term) -> Term:
+        """Lower a convex function of one quantity, however it is spelled."""
+        varying, r = variables(term), variable("r")
+        if varying <= self.ranges.keys():
+            return self._respelled(term)
+        found = leaves(term)
+        candidates = [i for i in inner_terms(term, varying) if is_affine(i)] if len(found) > 1 else found
+        outers = ((inner, through(term, inner, r, varying)) for inner in candidates if inner != term)
+        inner, outer = next(((i, o) for i, o in outers if o is not None and leaves(o) == [r]), (None, None))
+        if inner is None or not (is_affine(inner) or inner.is_extended_nonnegative):
+            raise Undecided
+        argument = self.bound(inner, UP)
+
+        def curve() -> Term:
+            if not self.tangents:
+                raise Undecided
+            if not is_affine(inner) and np.diff(self.assume.along(outer, r, np.array([0, 1e-6])))[0] < -1e-12:
+                raise Undecided
+            size = r if is_affine(inner) else h.Max(r, 0)
+            self.curves.append(Curve(t := self.new(term), argument, outer.xreplace({r: size}), r))
+            return t
+
+        return self.first(lambda: self._pieces(outer, r, argument, of_size=not is_affine(inner)), curve)
+
+    def _pieces(self, outer: Term, r: Var, argument: Term, of_size: bool) -> Term:
+        """Each piece gets a variable of its own. Rising slopes make them fill up in order."""
+        if any(r in symbols(a) for a in outer.atoms(h.Binder, h.Special, h.Opaque)):
+            raise Undecided
+        pieces = Pieces.of(outer, r, self.assume, sp.S.Zero if of_size else -sp.oo)
+        first = pieces.parts[0]
+        if of_size and (
+            first.low != 0 or (first.high != 0 and self.assume.compare(pieces.slope(first, 0)) < 0)
+        ):
+            raise Undecided
+        value, position = sp.S.Zero, sp.S.Zero
+        for piece in pieces.parts:
+            x = self.new(argument, outer)
+            self.ranges[x] = (piece.low, piece.high)
+            for slack, end in ((x - piece.low, piece.low), (piece.high - x, piece.high)):
+                if not end.is_infinite:
+                    self.require(Kind.NONNEGATIVE, slack)
+            value += self.bound(recognise(piece.body.xreplace({r: x})), UP)
+            position += x
+            if piece is not first:
+                value, position = value - pieces.value(piece, 0), position - piece.low
+        self.require(Kind.ZERO, position - argument)
+        return value
+
+    def _respelled(self, term: Term) -> Term:
+        """A smooth piece may fit the rules once it is multiplied out or split into partial fractions."""
+        (x,) = variables(term)
+        if term in self.tried or len(self.tried) > 40:
+            raise Undecided
+        self.tried.add(term)
+
+        def attempt(respell: Callable[[Term], Term]) -> Term:
+            other = within_budget(lambda: recognise(respell(term)), 50_000)
+            if other is None or other == term or not other.is_Add:
+                raise Undecided
+            return self._by_structure(other, UP)
+
+        if term.is_polynomial(x) and sp.degree(term, x) == 2:
+            a, b = term.diff(x, 2) / 2, term.diff(x).xreplace({x: sp.S.Zero})
+            return self._by_structure(a * x**2, UP) + b * x + term.xreplace({x: sp.S.Zero})
+        return self.first(
+            lambda: attempt(lambda t: sp.expand(t, log=False)), lambda: attempt(lambda t: sp.apart(t, x))
+        )
+
+
+_CONVEX: dict[type, Callable[..., Any]] = {
+    h.Abs: Lowering._abs,
+    sp.exp: Lowering._exp,
+    sp.cosh: Lowering._cosh,
+    h.XLogX: Lowering._xlogx,
+    h.LogAddExp: Lowering._log_add_exp,
+    h.LogSumExp: Lowering._log_sum_exp,
+    h.Largest: Lowering._largest,
+    h.Norm: Lowering._norm,
+    h.QuadNorm: Lowering._quad_norm,
+    h.Mahalanobis: Lowering._mahalanobis,
+    h.Indicator: Lowering._indicator,
+    h.Minimize: Lowering._minimize,
+    h.Conjugate: Lowering._conjugate,
+}

@@ -1,0 +1,179 @@
+"""A function of one number as smooth pieces, and pieces as the formula that a person would write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.equations import derivative, grid, interior, limit, roots
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.symbols import Term, Var, symbols
+
+_MOST_PIECES = 200
+
+
+@dataclass(frozen=True)
+class Piece:
+    low: Term
+    high: Term
+    body: Term
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Adjoining pieces of a convex function of x. It is ∞ outside them."""
+
+    x: Var
+    parts: tuple[Piece, ...]
+    assume: Assumptions
+
+    @classmethod
+    def of(cls, term: Term, x: Var, assume: Assumptions, low: Term = -sp.oo) -> Pieces:
+        """Raises Undecided unless the pieces join up with rising slopes."""
+        every = _split(Piece(sp.S(low), sp.oo, term), x, assume, [_MOST_PIECES])
+        parts: list[Piece] = []
+        for piece in every:
+            if not np.isfinite(assume.number(piece.body.xreplace({x: interior(piece.low, piece.high)}))):
+                continue
+            if parts and parts[-1].high != piece.low:
+                raise Undecided
+            if parts and parts[-1].body == piece.body:
+                piece = replace(piece, low=parts.pop().low)
+            parts.append(piece)
+        if not parts:
+            ends = [p.low for p in every if p.low.is_finite]
+            parts = [Piece(e, e, v) for e in ends if np.isfinite(assume.number(v := term.xreplace({x: e})))]
+            if len(parts) != 1:
+                raise Undecided
+        found = cls(x, tuple(parts), assume)
+        for left, right in pairwise(parts):
+            if assume.compare(found.value(left, 1), found.value(right, 0)) != 0:
+                raise Undecided
+            if assume.compare(found.slope(left, 1), found.slope(right, 0)) > 0:
+                raise Undecided
+        return found
+
+    def value(self, piece: Piece, end: int) -> Term:
+        """The value at the piece's low (0) or high (1) end."""
+        return limit(piece.body, self.x, (piece.low, piece.high)[end], 1 - 2 * end, self.assume)
+
+    def slope(self, piece: Piece, end: int) -> Term:
+        return self.value(replace(piece, body=derivative(piece.body, self.x)), end)
+
+    def is_linear(self, piece: Piece) -> bool:
+        return self.x not in symbols(derivative(piece.body, self.x))
+
+    def between(self, low: Term, high: Term) -> Pieces:
+        compare = self.assume.compare
+        kept = [p for p in self.parts if compare(p.high, low) > 0 and compare(p.low, high) < 0]
+        if not kept:
+            end, piece = (
+                (low, self.parts[-1]) if compare(self.parts[-1].high, low) == 0 else (high, self.parts[0])
+            )
+            return replace(self, parts=(Piece(end, end, piece.body.xreplace({self.x: end})),))
+        kept[0] = replace(kept[0], low=low) if compare(kept[0].low, low) < 0 else kept[0]
+        kept[-1] = replace(kept[-1], high=high) if compare(kept[-1].high, high) > 0 else kept[-1]
+        return replace(self, parts=tuple(kept))
+
+    def formula(self, argument: Term, of_size: bool = False) -> Term:
+        """The function at `argument`; `of_size` says that the argument is never negative."""
+        if not of_size and self._is_even():
+            return self.between(sp.S.Zero, sp.oo).formula(h.Abs(argument), of_size=True)
+        first, last = self.parts[0], self.parts[-1]
+        if first.low == last.high:
+            return first.body + h.Indicator(
+                h.AtMost(argument, 0) if of_size else h.Equal(argument, first.low)
+            )
+        term = self._body().xreplace({self.x: argument})
+        if not first.low.is_infinite and not (of_size and first.low == 0):
+            term += h.Indicator((h.Below if self.value(first, 0) == sp.oo else h.AtMost)(first.low, argument))
+        if not last.high.is_infinite:
+            term += h.Indicator((h.Below if self.value(last, 1) == sp.oo else h.AtMost)(argument, last.high))
+        return term
+
+    def _is_even(self) -> bool:
+        if len(self.parts) == 1 and not self.parts[0].high.is_finite:
+            return False
+        return self.parts[0].low != self.parts[0].high and all(
+            a.low == -b.high and sp.expand(a.body - b.body.xreplace({self.x: -self.x})) == 0
+            for a, b in zip(self.parts, reversed(self.parts), strict=True)
+        )
+
+    def _body(self) -> Term:
+        x, parts = self.x, self.parts
+        if all(map(self.is_linear, parts)) and symbols(parts[0].body) >= {x}:
+            return h.Max(*(piece.body for piece in parts))
+        # Around a flat or single piece, the others may add powers of the distance beyond their start.
+        middle = next((i for i, piece in enumerate(parts) if x not in symbols(piece.body)), 0)
+        ramps = [self._ramp(b.body - a.body, x - b.low) for a, b in pairwise(parts[middle:])]
+        ramps += [self._ramp(a.body - b.body, a.high - x) for a, b in pairwise(parts[: middle + 1])]
+        forms = [] if None in ramps else [parts[middle].body + sp.Add(*ramps)]
+        if len(parts) == 2 and x not in symbols(parts[0].body):
+            scale, rise = sp.factor_terms(parts[1].body - parts[0].body).as_independent(x, as_Add=False)
+            points = grid(self.assume.number(parts[0].low), self.assume.number(parts[0].high), 30)
+            if (
+                scale.is_positive
+                and rise.is_polynomial(x)
+                and (self.assume.along(rise, x, points) <= 0).all()
+            ):
+                forms.append(parts[0].body + scale * h.Max(rise, 0))
+        branches = parts[-1].body
+        for piece in reversed(parts[:-1]):
+            branches = h.If(h.AtMost(x, piece.high), piece.body, branches)
+        return min(forms, key=sp.count_ops, default=branches)
+
+    def _ramp(self, extra: Term, distance: Term) -> Term | None:
+        y = sp.Dummy("y", positive=True)
+        moved = sp.expand(extra.xreplace({self.x: self.x + (y - distance) * distance.diff(self.x)}))
+        ramp = sp.S.Zero
+        for part in sp.Add.make_args(sp.collect(moved, y)):
+            factor, power = part.as_independent(y, as_Add=False)
+            base, exponent = power.as_base_exp()
+            if base != y or self.assume.number(factor) < 0:
+                return None
+            ramp += sp.factor(factor) * h.Max(distance, 0) ** exponent
+        return ramp
+
+
+def _split(
+    piece: Piece, x: Var, assume: Assumptions, allowance: list[int], done: tuple[Term, ...] = ()
+) -> list[Piece]:
+    """Cut at every point where a branch changes, or where a root or logarithm meets its domain's end."""
+    if sp.oo in sp.Add.make_args(piece.body):
+        return [piece]
+    nodes = (n for n in sp.postorder_traversal(piece.body) if n not in done and x in symbols(n))
+    node, switch = next(((n, s) for n in nodes if (s := _switch(n, x)) is not None), (None, None))
+    if node is None:
+        return [piece]
+    allowance[0] -= 1
+    if allowance[0] < 0:
+        raise Undecided
+    found = []
+    for low, high in pairwise([piece.low, *roots(switch, x, piece.low, piece.high, assume), piece.high]):
+        sign = np.sign(assume.number(switch.xreplace({x: interior(low, high)})))
+        body = sp.oo if np.isnan(sign) else piece.body.xreplace({node: _branch(node, int(sign))})
+        found += _split(Piece(low, high, body), x, assume, allowance, (*done, node))
+    return found
+
+
+def _switch(node: Term, x: Var) -> Term | None:
+    """The term whose sign decides how `node` behaves."""
+    if isinstance(node, h.Comparison | h.Extreme):
+        return node.args[0] - node.args[1]
+    if isinstance(node, h.Abs | h.XLogX | sp.log):
+        return node.args[0]
+    if node.is_Pow and x in symbols(node.base) and not (node.exp.is_Integer and node.exp > 0):
+        return None if node.base.is_positive else node.base
+    return None
+
+
+def _branch(node: Term, sign: int) -> Term:
+    if isinstance(node, h.Comparison):
+        return h.TRUE if sign in node.holds else h.FALSE
+    if isinstance(node, h.Extreme):
+        return node.func(node.args[0 if sign * node.direction >= 0 else 1], *node.args[2:])
+    return sign * node.args[0] if isinstance(node, h.Abs) else node
