@@ -1,0 +1,1 @@
+"""A syntax tree to a checked model: names, shapes, parameters and derivations."""

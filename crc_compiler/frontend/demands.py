@@ -1,0 +1,133 @@
+"""What a spec demands of the values that it is given: lengths that agree, and numbers in range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from crc_compiler.syntax import limits
+from crc_compiler.syntax.tree import Place
+from crc_compiler.terms import arrays
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.printing import text
+from crc_compiler.terms.symbols import FEATURES, Term, Var, symbols
+
+
+class Unmet(Exception):
+    """Values that a spec cannot take. It is the spec's fault if they are its own, else the caller's."""
+
+    def __init__(self, message: str, place: Place | None):
+        super().__init__(message)
+        self.place = place
+
+
+def _covariance_fault(value: Array) -> str | None:
+    diagonal = value if value.ndim == 2 else np.einsum("rii->ri", value)
+    if fault := _outside(diagonal, diagonal >= 0, "have no negative variance"):
+        return fault
+    if value.ndim == 2:
+        return None
+    if not np.isfinite(value).all():
+        return "be finite, or diagonal"
+    scale = np.sqrt(diagonal[:, :, None] * diagonal[:, None, :])
+    if (skewed := np.argwhere(np.abs(value - value.swapaxes(1, 2)) > 1e-8 * scale)).size:
+        _, i, j = skewed[0]
+        return f"be symmetric, but its entries [{i}, {j}] and [{j}, {i}] differ"
+    # Rounding, as in a saved file, may push an eigenvalue just below 0.
+    if (least := arrays.spectrum(value)[1].min(axis=1)).min() < -1e-7:
+        row = f" for row {least.argmin()}" if len(value) > 1 else ""
+        return (
+            f"be positive semidefinite, but its correlation matrix has the eigenvalue {least.min():.3g}{row}"
+        )
+    return None
+
+
+def _outside(value: Array, allowed: Array, rule: str) -> str | None:
+    if allowed.all():
+        return None
+    row, *entry = (int(i) for i in np.argwhere(~allowed)[0])
+    where = [f"row {row}"] * (len(value) > 1) + [f"entry {entry[-1]}"] * (value[0].size > 1)
+    return f"{rule}, but is {value[(row, *entry)]:g}" + (f" at {', '.join(where)} (from 0)" if where else "")
+
+
+def _probabilities_fault(value: Array) -> str | None:
+    sums = value.sum(axis=1, keepdims=True)
+    return _outside(value, value >= 0, "hold no negative probability") or _outside(
+        sums, np.abs(sums - 1) <= 1e-8, "have a sum of 1 (divide it by its sum), and that sum"
+    )
+
+
+RANGES: dict[str, Callable[[Array], str | None]] = {
+    "real": lambda x: _outside(x, ~np.isnan(x), "be a number"),
+    "positive": lambda x: _outside(x, x > 0, "be positive"),
+    "nonnegative": lambda x: _outside(x, x >= 0, "be 0 or more"),
+    "scale": lambda x: _outside(x, x >= 0, "be 0 or more, as an error bar"),
+    "probability": lambda x: _outside(x, (x >= 0) & (x <= 1), "lie between 0 and 1"),
+    "norm order": lambda x: _outside(x, x >= 1, "be at least 1, to give a norm"),
+    "covariance": _covariance_fault,
+    "probabilities": _probabilities_fault,
+    "draws": lambda x: (
+        _outside(x, np.isfinite(x), "be finite")
+        or (f"hold {limits.SAMPLES:,} samples at most" if x.shape[1] > limits.SAMPLES else None)
+    ),
+}
+
+
+@dataclass
+class Demands:
+    equal: dict[tuple[Term, Term], Place] = field(default_factory=dict)  # lengths
+    at_least: dict[tuple[Term, Term], Place] = field(default_factory=dict)
+    ranges: dict[tuple[Term, str], Place] = field(default_factory=dict)
+
+    def lengths(self, known: dict[Var, int], wanted: list[Var]) -> dict[Var, int]:
+        """Lengths follow from use. What nothing fixes has the length of a row."""
+        known = dict(known)
+
+        def spread() -> None:
+            for _ in self.equal:
+                for one, other in (*self.equal, *(pair[::-1] for pair in self.equal)):
+                    if one.is_Symbol and one not in known and symbols(other) <= known.keys():
+                        known[one] = int(other.xreplace(known))
+
+        spread()
+        least = [int(need) for _, need in self.at_least if need.is_Integer]
+        for dim in (FEATURES, *wanted):
+            if dim not in known:
+                known[dim] = known.get(FEATURES, max([3, *least]))
+                spread()
+
+        def count(dim: Term) -> str:
+            value, name = dim.xreplace(known), text(dim)
+            if dim == FEATURES:
+                return f"there are {value} features"
+            what = "columns" if name.endswith(".T)") else "entries"
+            return (
+                f"'{name[4:-1].removesuffix('.T')}' has {value} {what}"
+                if dim.is_Symbol
+                else f"a vector here has {value}"
+            )
+
+        for (one, other), place in self.equal.items():
+            if symbols(one + other) <= known.keys() and one.xreplace(known) != other.xreplace(known):
+                raise Unmet(f"lengths must agree, but {count(one)} and {count(other)}", place)
+        for (dim, need), place in self.at_least.items():
+            if symbols(dim + need) <= known.keys() and dim.xreplace(known) < need.xreplace(known):
+                raise Unmet(
+                    f"this position needs {need.xreplace(known)} entries, but {count(dim)}; positions count from 0",
+                    place,
+                )
+        return known
+
+    def check(self, evaluator: Evaluator) -> None:
+        for (term, kind), place in self.ranges.items():
+            if symbols(term) <= evaluator.parameters.keys() | {
+                s for s in symbols(term) if hasattr(s, "array")
+            }:
+                value = evaluator.matrix(term) if kind == "covariance" else evaluator.value(term)
+                if fault := RANGES[kind](value):
+                    name = text(term)
+                    raise Unmet(
+                        f"{name if len(name) < 40 and symbols(term) else 'this value'} must {fault}", place
+                    )

@@ -1,0 +1,109 @@
+"""Kernels, and the discount in feature space that stands for one in input space (Theorem 6)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sympy as sp
+
+from crc_compiler.convex import structure
+from crc_compiler.convex.checks import Refusal
+from crc_compiler.convex.function import Convex
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.algebra import summands
+from crc_compiler.terms.symbols import FEATURES, Term, Var, shape, split_factor, symbols, variable
+
+# Each kernel's arguments: their names in scikit-learn, their kinds, and their defaults.
+_GAMMA = ("gamma", "positive", 1 / FEATURES)
+KERNELS: dict[str, tuple[tuple[str, str, Term], ...]] = {
+    "rbf": (_GAMMA,),
+    "laplacian": (_GAMMA,),
+    "polynomial": (("degree", "positive", sp.S(3)), _GAMMA, ("coef0", "nonnegative", sp.S.One)),
+    "linear": (),
+    "precomputed": (),
+}
+UNITS = Var("data.unit", (FEATURES,))  # what standardising divides the features by
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    arguments: dict[str, Term]
+    in_feature_space: bool
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """The discount h(‖δ‖) in feature space."""
+
+    discount: Convex
+    profile: Term  # h
+    rho: Var
+    floor: Term  # the profile of ‖δ‖ that lies under the stated discount
+    r: Var
+
+
+def is_radial(term: Term, x: Var) -> bool:
+    return x not in symbols(term.xreplace({h.Norm(x, 2): variable("r")}))
+
+
+def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
+    """The best h with h(‖φ(x) − φ(x − δ)‖) ≤ t(‖δ‖) ≤ f(δ), for the RBF (2-norm) or Laplacian (1-norm) kernel."""
+    assume, s = regularizer.assume, regularizer.x
+    u, rho, d = variable("u"), variable("rho"), variable("d", (FEATURES,))
+    # t* is the most that g reaches on a ball of the dual norm.
+    ceiling = _ceiling(regularizer.term.xreplace({s: s / units}), s, h.Abs(u), 2 if name == "rbf" else 1)
+    floor = Convex(ceiling, u, assume).conjugate
+    r = variable("r", positive=True)
+    profile = floor.term.xreplace({floor.x: r})
+    spent = -sp.log(1 - rho**2 / 2) / gamma
+    distance = sp.sqrt(spent) if name == "rbf" else spent
+    reach = h.Indicator(h.Below(rho, sp.sqrt(2)))
+    for limit in summands(profile):  # state a bound on the distance as one on ρ
+        if isinstance(limit, h.Indicator) and limit.args[0].args[0] == r:
+            radius = limit.args[0].args[1]
+            reach = h.Indicator(
+                limit.args[0].func(
+                    rho, sp.sqrt(2 - 2 * sp.exp(-gamma * radius ** (2 if name == "rbf" else 1)))
+                )
+            )
+            lifted = (profile - limit).xreplace({r: distance}) + reach
+            break
+    else:
+        lifted = profile.xreplace({r: distance}) + reach
+    return Lifted(Convex(lifted.xreplace({rho: h.Norm(d, 2)}), d, assume), lifted, rho, profile, r)
+
+
+def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
+    """A bound on g(s) over the ball of radius u: in the 2-norm for order 2, in the largest entry for order 1."""
+    found = structure.as_profile(g, s, sums_too=True)
+    if found is not None and (stretch := _stretch(found.gauge, s, order)) is not None:
+        return found.profile.xreplace({found.r: stretch * u})
+    entry = variable("t")
+    if (body := structure.as_entry_function(g, s, entry)) is not None and not shape(body):
+        return FEATURES * h.Max(body.xreplace({entry: u}), body.xreplace({entry: -u}))
+    if len(parts := summands(g)) > 1:
+        return sp.Add(*(_ceiling(part, s, u, order) for part in parts))
+    raise Refusal(
+        "has no bound by a function of the disturbance's length, so Theorem 6 gives no h; "
+        "state it through norm(d) or mahalanobis(d, S), or add 'in feature space' to the kernel"
+    )
+
+
+def _stretch(gauge: Term, s: Var, order: int) -> Term | None:
+    """A bound on the gauge over the unit ball."""
+    scale, core = split_factor(gauge.args[0], frozenset([s]))
+    if core != s or isinstance(gauge, h.Mahalanobis):
+        return None
+    if isinstance(gauge, h.QuadNorm):
+        matrix = gauge.args[1]
+        if shape(scale):
+            matrix, scale = h.Product(h.Diag(scale), h.Product(matrix, h.Diag(scale))), sp.S.One
+        if order == 2:
+            return h.Abs(scale) * sp.sqrt(h.LargestEigenvalue(matrix))
+        return h.Abs(scale) * sp.sqrt(h.Sum(h.Product(h.Abs(matrix), 1), FEATURES))
+    p = gauge.args[1]
+    if order == 2 and not p.is_number:
+        return None
+    power = p if order == 1 else sp.oo if p >= 2 else 2 * p / (2 - p)  # Hölder's inequality
+    return h.Norm(scale, power) if shape(scale) else h.Abs(scale) * FEATURES ** (1 / power)

@@ -1,0 +1,321 @@
+"""Parameters' values: from the caller or their defaults, checked, and shaped with a row axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.errors import did_you_mean
+from crc_compiler.frontend.demands import RANGES, Demands, Unmet
+from crc_compiler.frontend.elaborate import DATA, Elaborator
+from crc_compiler.syntax import tree
+from crc_compiler.syntax.parser import parse_expression
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.symbols import FEATURES, Literal, Term, Var, shape, symbols
+
+Values = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    symbol: Var
+    type: str
+    per: str | None = None  # row or class
+    default: tree.Node | None = None
+    place: tree.Place | None = None
+
+    @property
+    def name(self) -> str:
+        return self.symbol.name
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is known of the data."""
+
+    features: int | None = None
+    names: Sequence[str] | None = None
+    rows: int | None = None  # without it, a per-row value is one row's
+    classes: Sequence[Any] | None = None  # without them, a per-class value is one class's
+    statistic: Callable[[str], Array] | None = None  # the value of data.std, row.x and the like
+
+
+@dataclass
+class Binder:
+    """Finds the values for one use of a spec. `invent` supplies those that a mere check lacks."""
+
+    parameters: dict[str, Parameter]
+    elaborator: Elaborator
+    given: Mapping[str, Any]
+    setting: Setting
+    invent: Callable[[Parameter], float] | None = None
+    values: Values = field(default_factory=dict)
+    per: dict[str, str] = field(default_factory=dict)  # the values whose leading axis is rows or classes
+    _lengths: dict[Var, int] = field(default_factory=dict)
+    _pending: set[str] = field(default_factory=set)
+
+    def bind(self, needed: Sequence[Var]) -> Values:
+        """The values of these symbols, and of all lengths."""
+        for name in self.given.keys() - self.parameters.keys():
+            hint = did_you_mean(name, self.parameters) or f"; the spec has {', '.join(self.parameters)}"
+            raise Unmet(f"unknown parameter '{name}'{hint}", None)
+        if self.setting.features is not None:
+            self._lengths[FEATURES] = self.setting.features
+        wanted = [self.parameters[symbol.name] for symbol in needed if symbol.name in self.parameters]
+        for parameter in sorted(wanted, key=lambda p: not isinstance(p.default, tree.List | tree.Mapping)):
+            self._value(parameter.symbol)
+        demands = self.elaborator.demands
+        dims = [s for pair in demands.equal for dim in pair for s in symbols(dim)]
+        dims += [
+            s
+            for symbol in needed
+            for s in (symbol, *symbol.dims)
+            if s.is_Symbol and s.name.startswith("len(")
+        ]
+        self._lengths = demands.lengths(self._lengths, dims)
+        self.values |= {dim.name: np.full((1, 1), float(size)) for dim, size in self._lengths.items()}
+        for symbol in needed:
+            self.values[symbol.name] = self._filled(symbol)
+        demands.check(Evaluator({symbol: self.values[symbol.name] for symbol in (*needed, *self._lengths)}))
+        return self.values
+
+    def _filled(self, symbol: Var) -> Array:
+        """The value, with a number repeated for every entry of a vector or a diagonal."""
+        value = self._value(symbol)
+        if not symbol.dims or value.shape[1] > 1 or value.ndim > 2:
+            return value
+        sizes = [self._lengths.get(dim, self._features()) for dim in symbol.dims]
+        return np.broadcast_to(value, (len(value), sizes[0]))
+
+    def _features(self) -> int:
+        return self._lengths.get(FEATURES) or self.elaborator.demands.lengths(self._lengths, [])[FEATURES]
+
+    def _value(self, symbol: Var) -> Array:
+        name = symbol.name
+        if name in self._pending:
+            raise Unmet(f"the value of '{name}' depends on itself", None)
+        if name not in self.values:
+            self._pending.add(name)
+            if name in self.parameters:
+                self.values[name] = self._parameter(self.parameters[name])
+            elif symbol in DATA.values():
+                self.values[name] = self._statistic(symbol)
+            else:
+                self.values[name] = np.full((1, 1), float(self._lengths.get(symbol, self._features())))
+            self._pending.discard(name)
+        return self.values[name]
+
+    def _statistic(self, symbol: Var) -> Array:
+        if symbol == FEATURES:
+            return np.full((1, 1), float(self._features()))
+        if self.setting.statistic:
+            self.per |= {symbol.name: "row"} if symbol == DATA["x"] else {}
+            return self.setting.statistic(symbol.name)
+        if not self.invent:
+            raise Unmet(
+                f"there are no data here for {symbol.name}; give the parameter that uses it a value", None
+            )
+        return np.linspace(1.1, 1.9, self._features())[None] if symbol.dims else np.full((1, 1), 100.0)
+
+    def _parameter(self, parameter: Parameter) -> Array:
+        name, raw = parameter.name, self.given.get(parameter.name)
+        place = parameter.place if raw is None else None
+        raw = parameter.default if raw is None else raw
+        if raw is None and self.invent:
+            raw = self._invented(parameter)
+        if raw is None:
+            how = (
+                f"fit(…, {name}=…) or --columns" if parameter.per == "row" else f"{name}=… or --set {name}=…"
+            )
+            raise Unmet(
+                f"the parameter '{name}' has no value; give it with {how}, or a default in the spec", None
+            )
+        try:
+            raw = self._computed(raw, name)
+            if (
+                parameter.per == "class"
+                and isinstance(raw, Mapping)
+                and (self.setting.classes is not None or self.invent)
+            ):
+                self.per[name] = "class"
+                rows = [self._shaped(self._computed(v, name), parameter, False) for v in self._by_class(raw)]
+                value = _stacked(rows, parameter.type == "covariance")[: 1 if self.invent else None]
+            else:
+                value = self._shaped(raw, parameter, parameter.per == "row" and place is None)
+            for kind in ("real", "positive" if name == "C" else parameter.type):
+                if fault := RANGES.get(kind, RANGES["real"])(value):
+                    raise Unmet(f"must {fault}", None)
+        except Unmet as fault:
+            if not str(fault).startswith("must"):
+                raise
+            raise Unmet(f"{'the default of ' * bool(place)}'{name}' {fault}", place) from None
+        if len(value) > 1:
+            self.per.setdefault(name, "row")
+        if (parameter.symbol.dims and value[0].size > 1) or value.ndim > 2:
+            self._lengths |= {
+                dim: size
+                for dim, size in zip(parameter.symbol.dims, value.shape[1:], strict=False)
+                if dim != FEATURES
+            }
+        return value
+
+    def _invented(self, parameter: Parameter) -> Any:
+        assert self.invent
+        if (
+            parameter.type == "vector"
+            and (parameter.symbol, "probabilities") in self.elaborator.demands.ranges
+        ):
+            size = self.elaborator.demands.lengths(self._lengths, [parameter.symbol.dims[0]])[
+                parameter.symbol.dims[0]
+            ]
+            return np.full(size, 1 / size)
+        if parameter.type != "matrix":
+            return self.invent(parameter)
+        sizes = self.elaborator.demands.lengths(self._lengths, list(parameter.symbol.dims))
+        rows, columns = (sizes[dim] for dim in parameter.symbol.dims)
+        return np.eye(rows, columns) + 0.2  # positive definite where it is square
+
+    def _computed(self, raw: Any, name: str) -> Any:
+        """Text and syntax trees as numbers."""
+        if isinstance(raw, str):
+            raw = parse_expression(raw, f"<value of {name}>")
+            self.elaborator.declarations.check_names(raw)
+        if isinstance(raw, tree.Mapping):
+            return raw.entries
+        if not isinstance(raw, tree.Node):
+            return raw
+        own = Elaborator(self.elaborator.declarations, Demands())
+        term = own.term(raw)
+        self.parameters |= mapping_parameters(own)
+        evaluator = Evaluator({s: self._filled(s) for s in _inputs(term, own.demands)})
+        lengths = {
+            dim: size
+            for s, v in evaluator.parameters.items()
+            for dim, size in zip(s.dims, v.shape[1:], strict=False)
+        }
+        own.demands.lengths(lengths, [])
+        own.demands.check(evaluator)
+        evaluator.parameters |= {dim: np.full((1, 1), float(size)) for dim, size in lengths.items()}  # type: ignore[operator]
+        value = (
+            evaluator.matrix(term) if self.parameters[name].type == "covariance" else evaluator.value(term)
+        )
+        return _Rows(value) if len(value) > 1 else value[0] if shape(term) else value[0, 0]
+
+    def _by_class(self, raw: Mapping[Any, Any]) -> list[Any]:
+        if self.setting.classes is None:
+            return list(raw.values())
+        found = {_label(key): value for key, value in raw.items()}
+        labels = [_label(label) for label in self.setting.classes]
+        if missing := [label for label in labels if label not in found]:
+            raise Unmet(
+                f"must have a value for every class, but lacks '{missing[0]}' (it has {', '.join(found)})",
+                None,
+            )
+        return [found[label] for label in labels]
+
+    def _shaped(self, raw: Any, parameter: Parameter, by_row: bool) -> Array:
+        rank = len(parameter.symbol.dims)
+        if isinstance(raw, _Rows):
+            if parameter.per != "row":
+                raise Unmet("must be declared 'per row', because it uses per-row values", None)
+            return raw.values
+        rows = self.setting.rows if by_row else None
+        raw = self._by_name(raw, parameter) if rank else raw
+        try:
+            value = np.asarray(raw.toarray() if hasattr(raw, "toarray") else raw, dtype=float)
+        except (TypeError, ValueError, OverflowError):
+            raise Unmet(f"must be {_EXPECTED[rank]}, but is {str(raw)[:60]!r}", None) from None
+        least = 2 if parameter.type == "matrix" else 0
+        if rows is not None and value.ndim > least and len(value) == rows:
+            if value.ndim == 1 and rank and rows == self.setting.features and not hasattr(raw, "shape"):
+                raise Unmet(
+                    f"must be a ({rows}, {rows}) array, since a flat list could go by rows or by features",
+                    None,
+                )
+        elif rows is not None and (
+            value.ndim > rank or (value.ndim > max(least, 1) and value.shape[0] != value.shape[1])
+        ):
+            raise Unmet(f"must have a value for each of the {rows} rows, but has {len(value)}", None)
+        else:
+            value = value[None]
+        if (not least <= value.ndim - 1 <= rank and value.shape[1:] != (1,)) or not value.size:
+            raise Unmet(
+                f"must be {_EXPECTED[rank] if not least else 'a matrix'}, but has shape {value.shape[1:]}",
+                None,
+            )
+        if value.ndim == 3 and parameter.type == "covariance" and value.shape[1] != value.shape[2]:
+            raise Unmet(f"must be square, but is {value.shape[1]} × {value.shape[2]}", None)
+        if value.ndim == 2 == rank and least:
+            raise Unmet("must be a matrix, with one draw or equation a row", None)
+        if rank and value.shape[1:] == (1,) and len(value) == 1 and np.ndim(raw) == 1:
+            self._lengths[parameter.symbol.dims[0]] = 1
+        return value[:, None] if value.ndim == 1 else value
+
+    def _by_name(self, raw: Any, parameter: Parameter) -> Any:
+        """Mappings, series and frames in the order of the features."""
+        names = self.setting.names
+        if hasattr(raw, "columns") and names is not None and set(raw.columns) & set(names):
+            _require_names(list(raw.columns), names)
+            raw = raw[list(names)]
+            labelled = parameter.type == "covariance" and set(getattr(raw, "index", ())) == set(names)
+            return raw.loc[list(names)] if labelled else raw
+        if hasattr(raw, "index") and hasattr(raw, "to_dict") and not hasattr(raw, "columns"):
+            raw = raw.to_dict() if names is not None and set(raw.index) & set(names) else raw
+        if not isinstance(raw, Mapping):
+            return raw
+        if names is None and not self.invent:
+            raise Unmet("must be a list, because these features have no names; or fit on a data frame", None)
+        _require_names(list(raw), list(raw) if names is None else names)
+        entries = [self._computed(raw[name], parameter.name) for name in (raw if names is None else names)]
+        return np.stack(entries, axis=-1) if all(np.ndim(entry) == 1 for entry in entries) else entries
+
+
+@dataclass(frozen=True)
+class _Rows:
+    values: Array
+
+
+_EXPECTED = (
+    "one number",
+    "a number, a list of numbers or a mapping by feature",
+    "a number, a diagonal or a matrix",
+)
+
+
+def mapping_parameters(elaborator: Elaborator) -> dict[str, Parameter]:
+    return {s.name: Parameter(s, "vector", None, node, node.place) for s, node in elaborator.mappings.items()}
+
+
+def _inputs(term: Term, demands: Demands) -> set[Var]:
+    terms = [term, *(ranged for ranged, _ in demands.ranges)]
+    return {
+        s for t in terms for s in symbols(t) if not isinstance(s, Literal) and not s.name.startswith("len(")
+    }
+
+
+def _require_names(given: list[Any], names: Sequence[str]) -> None:
+    known, offered = set(names), set(given)
+    for name in (name for name in given if name not in known):
+        raise Unmet(f"must name features only, but has '{name}'{did_you_mean(str(name), names)}", None)
+    for name in (name for name in names if name not in offered):
+        raise Unmet(f"must name every feature, but lacks '{name}'; give it 0 if it is exact", None)
+
+
+def _label(label: Any) -> str:
+    """One spelling for 1, 1.0 and "1"."""
+    try:
+        return f"{float(label):.15g}"
+    except (TypeError, ValueError):
+        return str(label)
+
+
+def _stacked(rows: list[Array], covariance: bool) -> Array:
+    if covariance and (full := [row for row in rows if row.ndim == 3]):
+        rows = [row if row.ndim == 3 else row[:, :, None] * np.eye(full[0].shape[1]) for row in rows]
+    try:
+        return np.concatenate(np.broadcast_arrays(*rows))
+    except ValueError:
+        raise Unmet("must have the same shape for every class", None) from None

@@ -1,0 +1,1 @@
+"""Risk measures, divergences and noise laws, turned into convex functions."""

@@ -1,0 +1,292 @@
+"""Noise laws. Each says what it knows in closed form about X = s·δ, and how to draw δ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.terms import arrays
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.symbols import FEATURES, Shape, Term, shape
+
+# How fast a risk may grow and stay finite. A polynomial's growth is its degree.
+EXPONENTIAL, FASTER = 1e6, np.inf
+NODES, DRAWS = 40_001, 10_000
+
+
+@dataclass(frozen=True)
+class Law:
+    """A closed form that a law lacks is None. `x` is `spread(s)`, scaled."""
+
+    arguments: tuple[Term, ...]
+
+    name: ClassVar[str]
+    signature: ClassVar[tuple[str, ...]]
+
+    def bears(self, growth: float, evaluator: Evaluator) -> bool:
+        """Whether the tails keep a risk of this growth finite."""
+        return True
+
+    def spread(self, s: Term) -> Term:
+        """What the law of s·δ depends on."""
+        raise NotImplementedError
+
+    def deviation(self, x: Term) -> Term:
+        return None
+
+    def cumulant(self, x: Term) -> Term:
+        return None
+
+    def worst(self, x: Term) -> Term:
+        return None
+
+    def outcomes(self, x: Term) -> tuple[Term, Term]:
+        """Values of s·δ and their probabilities."""
+        raise NotImplementedError
+
+    def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
+        """One δ for each row."""
+        raise NotImplementedError
+
+
+class Nodes(h.Generated):
+    """Nodes(kind, order, which): a trapezoid rule (0) and its weights (1), dense where the mass is."""
+
+    dims: Shape = (sp.Integer(NODES),)
+
+    def generate(self, *arguments: Array) -> Array:
+        kind, order, which = arguments
+        tau = np.linspace(-1, 1, NODES)[None]
+        if kind.item() == 0:
+            z = np.sinh(4.3 * tau)
+            mass = np.exp(-(z**2) / 2) * np.cosh(4.3 * tau)
+        elif kind.item() == 1:
+            z = np.sinh(angle := np.sinh(6 * tau))
+            mass = np.exp(
+                np.log(np.cosh(angle) * np.cosh(6 * tau)) - (order + 1) / 2 * np.log1p(z**2 / order)
+            )
+        else:
+            z, mass = np.sin(np.pi / 2 * tau), np.abs(np.cos(np.pi / 2 * tau)) ** order
+        return mass / mass.sum(axis=1, keepdims=True) if which.item() else z
+
+
+class Elliptical(Law):
+    """s·δ is ‖s‖_Σ times one standard variable."""
+
+    signature: ClassVar[tuple[str, ...]] = ("covariance",)
+    kind: ClassVar[int]
+
+    def spread(self, s: Term) -> Term:
+        return h.QuadNorm(s, self.arguments[-1])
+
+    @property
+    def order(self) -> Term:
+        return FEATURES
+
+    def quantile(self, p: Term) -> Term:
+        return None
+
+    def tail_mean(self, p: Term) -> Term:
+        """The mean of the worst 1 − p."""
+        return None
+
+    def outcomes(self, x: Term) -> tuple[Term, Term]:
+        return x * Nodes(self.kind, self.order, 0), Nodes(self.kind, self.order, 1)
+
+    def radius(self, random: np.random.Generator, normal: Array, evaluator: Evaluator) -> Array:
+        return np.ones((1, 1))
+
+    def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
+        normal = random.normal(size=(rows, evaluator.length(FEATURES)))
+        factor = arrays.transpose(evaluator.matrix(h.Root(self.arguments[-1])))
+        return arrays.apply(factor, normal * self.radius(random, normal, evaluator))
+
+
+class Gaussian(Elliptical):
+    name, kind = "gaussian", 0
+
+    def bears(self, growth: float, evaluator: Evaluator) -> bool:
+        return growth <= EXPONENTIAL
+
+    def deviation(self, x: Term) -> Term:
+        return x
+
+    def cumulant(self, x: Term) -> Term:
+        return x**2 / 2
+
+    def quantile(self, p: Term) -> Term:
+        return h.NormalQuantile(p)
+
+    def tail_mean(self, p: Term) -> Term:
+        return h.NormalDensity(self.quantile(p)) / (1 - p)
+
+
+class Student(Elliptical):
+    name, kind, signature = "student", 1, ("positive", "covariance")
+
+    @property
+    def order(self) -> Term:
+        return self.arguments[0]
+
+    def bears(self, growth: float, evaluator: Evaluator) -> bool:
+        return bool((evaluator.value(self.order) > max(growth, 1)).all()) and growth < EXPONENTIAL
+
+    def deviation(self, x: Term) -> Term:
+        return x * sp.sqrt(self.order / (self.order - 2))
+
+    def quantile(self, p: Term) -> Term:
+        return h.StudentQuantile(p, self.order)
+
+    def tail_mean(self, p: Term) -> Term:
+        q, nu = self.quantile(p), self.order
+        return h.StudentDensity(q, nu) * (nu + q**2) / ((nu - 1) * (1 - p))
+
+    def radius(self, random: np.random.Generator, normal: Array, evaluator: Evaluator) -> Array:
+        nu = np.broadcast_to(evaluator.value(self.order), (len(normal), 1))
+        return np.sqrt(nu / random.chisquare(nu))
+
+
+class Ellipsoid(Elliptical):
+    name, kind = "ellipsoid", 2
+
+    def deviation(self, x: Term) -> Term:
+        return x / sp.sqrt(FEATURES + 2)
+
+    def worst(self, x: Term) -> Term:
+        return x
+
+    def quantile(self, p: Term) -> Term:
+        q = h.StudentQuantile(p, FEATURES + 1)  # one coordinate of a ball is a rescaled Student variable
+        return q / sp.sqrt(FEATURES + 1 + q**2)
+
+    def radius(self, random: np.random.Generator, normal: Array, evaluator: Evaluator) -> Array:
+        reach = random.random((len(normal), 1)) ** (1 / normal.shape[1])
+        return reach / np.linalg.norm(normal, axis=1, keepdims=True)
+
+
+class Moments(Elliptical):
+    """The worst law with a given covariance. Its draws, for stress tests alone, are Gaussian."""
+
+    name = "moments"
+
+    def bears(self, growth: float, evaluator: Evaluator) -> bool:
+        return growth <= 2
+
+    def deviation(self, x: Term) -> Term:
+        return x
+
+    def quantile(self, p: Term) -> Term:
+        return sp.sqrt(p / (1 - p))
+
+    tail_mean = quantile
+
+
+class Draws(h.Generated):
+    """Draws(kind, features): seeded standard draws, each beside its mirror image so that the mean is 0."""
+
+    dims: Shape = (sp.Integer(DRAWS), FEATURES)
+
+    def generate(self, *arguments: Array) -> Array:
+        kind, features = (int(argument.item()) for argument in arguments)
+        half = INDEPENDENT[kind].standard(np.random.default_rng(0), (DRAWS // 2, features))
+        return np.vstack([half, -half])[None]
+
+
+class Independent(Law):
+    signature = ("scale",)
+    variance: ClassVar[Term]
+
+    @staticmethod
+    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
+        raise NotImplementedError
+
+    def spread(self, s: Term) -> Term:
+        return self.arguments[0] * s
+
+    def deviation(self, x: Term) -> Term:
+        return sp.sqrt(self.variance) * h.Norm(x, 2)
+
+    def worst(self, x: Term) -> Term:
+        return h.Norm(x, 1)
+
+    def outcomes(self, x: Term) -> tuple[Term, Term]:
+        return h.Product(Draws(INDEPENDENT.index(type(self)), FEATURES), x), sp.Rational(1, DRAWS)
+
+    def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
+        return evaluator.value(self.arguments[0]) * self.standard(random, (rows, evaluator.length(FEATURES)))
+
+
+class Uniform(Independent):
+    name, variance = "uniform", sp.Rational(1, 3)
+
+    @staticmethod
+    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
+        return random.uniform(-1, 1, size)
+
+    def cumulant(self, x: Term) -> Term:
+        return h.total(h.LogSinhc(x))
+
+
+class Rademacher(Independent):
+    name, variance = "rademacher", sp.S.One
+
+    @staticmethod
+    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
+        return random.choice([-1.0, 1.0], size)
+
+    def cumulant(self, x: Term) -> Term:
+        return h.total(sp.log(sp.cosh(x)))
+
+
+class Laplace(Independent):
+    name, variance = "laplace", sp.S(2)
+
+    @staticmethod
+    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
+        return random.laplace(size=size)
+
+    def bears(self, growth: float, evaluator: Evaluator) -> bool:
+        return growth < EXPONENTIAL
+
+    def worst(self, x: Term) -> Term:
+        return None
+
+    def cumulant(self, x: Term) -> Term:
+        return h.total(-sp.log(1 - x**2) + h.Indicator(h.Below(h.Abs(x), 1)))
+
+
+class Samples(Law):
+    name, signature = "samples", ("draws", "probabilities")
+
+    @property
+    def probabilities(self) -> Term:
+        return self.arguments[1] if len(self.arguments) > 1 else 1 / shape(self.arguments[0])[0]
+
+    @property
+    def draws(self) -> Term:
+        return h.Centred(self.arguments[0], self.probabilities)
+
+    def spread(self, s: Term) -> Term:
+        return s
+
+    def outcomes(self, x: Term) -> tuple[Term, Term]:
+        return h.Product(self.draws, x), self.probabilities
+
+    def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
+        draws, chances = evaluator.value(self.draws), evaluator.value(self.probabilities)
+        ends = np.cumsum(np.broadcast_to(chances, (len(chances), draws.shape[1])), axis=1)[:, :-1]
+        luck = random.random(rows)
+        picks = (
+            np.searchsorted(ends[0], luck, "right") if len(ends) == 1 else (ends <= luck[:, None]).sum(axis=1)
+        )
+        return draws[np.arange(rows) % len(draws), picks]
+
+
+INDEPENDENT: list[type[Independent]] = [Uniform, Rademacher, Laplace]
+LAWS: dict[str, type[Law]] = {
+    law.name: law for law in (Gaussian, Student, Ellipsoid, Moments, Samples, *INDEPENDENT)
+}

@@ -1,0 +1,213 @@
+"""g(s) = ρ(s·δ): by closed forms where the law has them, else by quadrature or on its outcomes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.checks import Refusal
+from crc_compiler.convex.equations import derivative, solutions
+from crc_compiler.convex.function import Convex
+from crc_compiler.convex.implicit import Solving
+from crc_compiler.convex.steps import Log
+from crc_compiler.risk import laws
+from crc_compiler.risk.measures import cvar_level
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.algebra import degree, distribute, is_affine, rewrite, summands, weigh
+from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.terms.presentation import call
+from crc_compiler.terms.printing import text
+from crc_compiler.terms.recognise import recognise
+from crc_compiler.terms.symbols import Term, Var, is_random, shape, split_factor, symbols, variable, variables
+
+
+@dataclass
+class UnderLaw:
+    """One risk under one law."""
+
+    rho: Convex
+    law: laws.Law
+    log: Log = field(default_factory=Log)
+    sampled: bool = False
+    growth: float = 0  # of the parts whose finiteness depends on the tails
+
+    @property
+    def assume(self) -> Assumptions:
+        return self.rho.assume
+
+    def regularizer(self, s: Var) -> Term:
+        x, law = self.rho.x, self.law
+        elliptical = isinstance(law, laws.Elliptical)
+        for quantile in self.rho.term.atoms(h.Quantile):
+            self._require_convex_quantile(quantile, elliptical)
+        term = rewrite(self.rho.term, self._drop_mean)
+        if isinstance(law, laws.Samples):
+            self.log.add("X = s·δ takes one value for each sample, so this step is exact.")
+            return recognise(self._on_outcomes(term, law.spread(s)))
+        size = variable("u", positive=True) if elliptical else law.spread(s)
+        if elliptical:
+            self.log.add("s·δ is {} times one standard variable.", self.log.equation(size, law.spread(s)))
+        try:
+            result = (
+                self._worst_law(term, size) if isinstance(law, laws.Moments) else self._reduce(term, size)
+            )
+        except Undecided:
+            self._note_growth(term)
+            self.sampled = True
+            self.log.add(
+                f"No exact form exists, so {laws.DRAWS:,} seeded draws stand for the law: an approximation."
+            )
+            result = h.Opaque(self._on_outcomes(term, size), self._label(s))
+        assert x not in symbols(result)
+        return recognise(result.xreplace({size: law.spread(s)}) if elliptical else result)
+
+    def require_finite(self, evaluator: Evaluator) -> None:
+        if not self.law.bears(self.growth, evaluator):
+            need = (
+                "bounded noise" if self.growth > laws.EXPONENTIAL
+                else "exponentially light tails" if self.growth == laws.EXPONENTIAL
+                else f"finite moments of order {max(self.growth, 1):g}"
+            )  # fmt: skip
+            raise Refusal(
+                f"is infinite under {self.law.name} noise, because it needs {need}; "
+                f"use cvar({self.rho.x.name}, p), which needs only a mean, or a law with lighter tails"
+            )
+
+    def _require_convex_quantile(self, quantile: Term, elliptical: bool) -> None:
+        advice = f"use cvar({self.rho.x.name}, {text(quantile.args[1])}), its nearest convex bound"
+        if not elliptical or not is_affine(quantile.args[0]):
+            raise Refusal(f"is not convex: a quantile of {self.law.name} noise never is; {advice}")
+        if not isinstance(self.law, laws.Moments) and self.assume.compare(quantile.args[1], sp.S.Half) < 0:
+            raise Refusal(f"is not convex, and below the mean, for a quantile under 0.5; {advice}")
+
+    def _drop_mean(self, node: Term) -> Term:
+        if isinstance(node, h.Sum) and is_affine(node) and self.rho.x in symbols(node):
+            return node.xreplace({self.rho.x: sp.S.Zero})
+        return node
+
+    def _on_outcomes(self, term: Term, size: Term) -> Term:
+        values, chances = self.law.outcomes(size)
+        return weigh(term, {self.rho.x: values}, chances, shape(values)[0])
+
+    def _label(self, argument: Term) -> Term:
+        return call(f"risk_under_{self.law.name}", argument)
+
+    def _reduce(self, term: Term, size: Term) -> Term:
+        x = self.rho.x
+        if x not in symbols(term):
+            return term
+        if not hasattr(term, "dims"):
+            return term.func(*(self._reduce(part, size) for part in term.args))
+        if (closed := self._closed_form(term, size)) is not None:
+            self.log.add("Exactly, {}", self.log.equation(term, closed))
+            return closed
+        if (
+            not isinstance(self.law, laws.Elliptical)
+            or isinstance(self.law, laws.Moments)
+            or variables(term) != {x}
+        ):
+            raise Undecided
+        self._note_growth(term)
+        self.log.add("{} is a one-dimensional integral, computed by quadrature to about 1e-8.", term)
+        if (power := degree(term, frozenset([x]))) in (None, sp.oo):
+            return h.Opaque(self._on_outcomes(term, size), self._label(size))
+        constant = self._on_outcomes(term, sp.S.One)
+        if symbols(constant):
+            return h.Opaque(constant, self._label(sp.S.One)) * size**power
+        return sp.Float(Solving({}).value(constant).item(), 10) * size**power
+
+    def _closed_form(self, term: Term, size: Term) -> Term | None:
+        x, law = self.rho.x, self.law
+        if isinstance(law, laws.Elliptical) and (level := cvar_level(term, x)) is not None:
+            self._note_growth(term)
+            tail = sp.S.Zero if self.assume.compare(level) == 0 else law.tail_mean(level)
+            return None if tail is None else tail * size
+        if isinstance(term, h.Minimize):
+            try:
+                return self._least(self._reduce(term.args[0], size), term.bound, size)
+            except Undecided:
+                return None
+        if not is_affine(inner := term.args[0]) and degree(inner, frozenset([x])) is None:
+            inner = distribute(inner)
+        offset = inner.xreplace({x: sp.S.Zero})
+        scale = sp.expand((inner - offset) / x)
+        if x in symbols(scale):
+            return None
+        scaled = h.Abs(scale) * size
+        if isinstance(term, h.LogSumExp) and (closed := law.cumulant(scaled)) is not None:
+            return closed + offset + sp.log(term.args[1])
+        self._note_growth(term)
+        if isinstance(term, h.Norm) and term.args[1] == 2 and offset == 0:
+            return law.deviation(scaled)
+        if isinstance(term, h.Quantile) and isinstance(law, laws.Elliptical) and scale.is_positive:
+            return law.quantile(term.args[1]) * scaled + offset
+        closed = law.worst(scaled) if isinstance(term, h.Largest) else None
+        return None if closed is None else closed + offset
+
+    def _least(self, body: Term, t: Var, size: Term) -> Term:
+        """A minimum over t that scales with the size is the size times a constant."""
+        if not shape(size) and degree(body, variables(body)) == 1 and variables(body) == {t, size}:
+            unit = sp.expand(body.xreplace({size: sp.S.One}))
+            for best in solutions(derivative(unit, t), t, sp.S.Zero):
+                if self.assume.number(best) > 0:
+                    value = unit.xreplace({t: best})
+                    return size * min(value, sp.sqrt(sp.factor(sp.expand(value**2))), key=sp.count_ops)
+        return h.Minimize(body, t)
+
+    def _worst_law(self, term: Term, size: Term) -> Term:
+        """The worst law differs between the parts of a sum, so their worst cases do not add up."""
+        x = self.rho.x
+        if isinstance(term, h.Max):
+            return h.Max(*(self._worst_law(part, size) for part in term.args))
+        self._note_growth(term)
+        result, tails, others = sp.S.Zero, [], []
+        for part in summands(term):
+            factor, rest = split_factor(part, variables(part))
+            if (level := cvar_level(rest, x)) is not None:
+                tails.append((factor, level))
+            elif x not in symbols(part.xreplace({h.Norm(x, 2): size})):
+                result += part.xreplace({h.Norm(x, 2): size})
+            else:
+                others.append((factor, rest))
+        if not others:
+            # A mixture of cvars is E[q·X] for one rising q, and its worst case is the deviation of q.
+            lower = lambda p, q: p if p == q or self.assume.compare(p, q) <= 0 else q  # noqa: E731
+            spread = sum(a * b * lower(p, q) / (1 - lower(p, q)) for a, p in tails for b, q in tails)
+            result += size * sp.sqrt(spread)
+        elif len(others) == 1 and not tails and others[0][1] in (h.total(h.Max(x, 0)), h.Norm(x, 1)):
+            result += others[0][0] * size / (2 if isinstance(others[0][1], h.Sum) else 1)
+        elif len(others) == 1 and not tails and isinstance(others[0][1], h.Quantile):
+            result += others[0][0] * self._reduce(others[0][1], size)
+        else:
+            raise Refusal(
+                "has no known worst case over all laws with this covariance; use cvar, a mixture of cvars, "
+                "a quantile or a deviation, or name a law such as gaussian(…)"
+            )
+        self.log.add("Over all laws with this covariance the worst case is, exactly", gives=result)
+        return result
+
+    def _note_growth(self, term: Term) -> None:
+        self.growth = max(self.growth, self._growth(term))
+        self.require_finite(self.assume.actual)
+
+    def _growth(self, term: Term) -> float:
+        """How fast the integrands grow in X."""
+        if self.rho.x not in symbols(term) or isinstance(term, h.Quantile):
+            return 0
+        if isinstance(term, Var):
+            return 1
+        if isinstance(term, h.Largest | h.Indicator):
+            return laws.FASTER
+        inner = max(map(self._growth, term.args))
+        if isinstance(term, sp.exp | sp.cosh | sp.sinh | h.LogSumExp | h.Conjugate) or (
+            term.is_Pow and variables(term.exp)
+        ):
+            return max(inner, laws.EXPONENTIAL) if inner <= 1 or not is_random(term.args[0]) else laws.FASTER
+        if inner >= laws.EXPONENTIAL:
+            return inner
+        if isinstance(term, h.Norm) or (term.is_Pow and is_random(term)):
+            return inner * float(np.abs(self.assume.actual.value(term.args[1])).max())
+        return sum(map(self._growth, term.args)) if term.is_Mul and is_random(term) else inner
