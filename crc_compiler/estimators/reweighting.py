@@ -1,0 +1,51 @@
+"""The spec's values for a fitted model, and the worst case of its noise samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.errors import DataError
+from crc_compiler.frontend.demands import Unmet
+from crc_compiler.frontend.model import blaming_values
+from crc_compiler.frontend.parameters import Setting, Values
+from crc_compiler.risk import measures
+from crc_compiler.risk.laws import Samples
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.terms.symbols import Var
+
+
+def fitted_values(
+    estimator: Any, needed: Sequence[Var], given: dict[str, Any], X: Array | None = None
+) -> Values:
+    """Parameters as the fit saw them. Per-row values in `given` are for the rows X, or for one row."""
+
+    def statistic(name: str) -> Array:
+        if (value := X if name == "row.x" else estimator._statistics.get(name)) is None:
+            raise Unmet(f"{name} is not known here; give the parameter that uses it a value", None)
+        return value
+
+    names, rows = getattr(estimator, "feature_names_in_", None), None if X is None else len(X)
+    values = {name: value for name, value in (estimator._values | given).items() if value is not None}
+    with blaming_values():
+        return estimator._model.binder(
+            values, Setting(estimator.n_features_in_, names, rows, None, statistic)
+        ).bind(needed)
+
+
+def worst_case_weights(estimator: Any, given: dict[str, Any]) -> Array:
+    model = estimator._model
+    if not isinstance(model.law, Samples) or model.fear.keyword not in ("risk", "divergence"):
+        raise DataError("only a risk or a divergence with 'noise ~ samples(…)' has samples to reweight")
+    with blaming_values():
+        bound = model.derive(model.chains, fitted_values(estimator, model.chains.inputs, given))
+    evaluator, law = bound.evaluator(), bound.derived.under_law.law
+    draws, w = evaluator.value(law.draws)[0], np.atleast_2d(estimator.coef_)
+    chances = np.broadcast_to(evaluator.value(law.probabilities), (1, len(draws)))
+    outcomes = np.stack([w @ draws.T, -w @ draws.T], axis=1)
+    weights = measures.evaluate(
+        bound.derived.risk, evaluator.parameters, outcomes.reshape(-1, len(draws)), chances
+    )[1]
+    return weights if len(w) == 1 else weights.reshape(outcomes.shape)

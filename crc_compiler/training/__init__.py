@@ -1,0 +1,1 @@
+"""A model and data to a program, and the routes that solve it with a certificate."""

@@ -1,0 +1,217 @@
+"""Choosing a route, following it, and saying what the result means."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crc_compiler.cones.solve import Solver
+from crc_compiler.convex import checks
+from crc_compiler.errors import DataError, SolveError
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.training.hedge import ByRow, Grouped
+from crc_compiler.training.problem import Point, Problem
+from crc_compiler.training.rows import Rows
+from crc_compiler.training.screened import solve_screened
+from crc_compiler.training.search import Progress, Search, require_feasible
+from crc_compiler.training.setup import Task, build
+from crc_compiler.training.wide import Radial, solve_wide
+
+METHODS = ("auto", "direct", "screened")
+_MANY_FEATURES = 150
+
+
+@dataclass(frozen=True)
+class Options:
+    tol: float = 1e-6
+    method: str = "auto"
+    solver: str = "CLARABEL"
+    deadline: float = np.inf
+    report: Callable[[Progress], None] | None = None
+
+
+@dataclass(frozen=True)
+class Fit:
+    w: Array
+    b: float
+    objective: float
+    gap: float
+    route: str
+    passes: int
+    rounds: int
+    constant_because: str | None = None
+
+
+def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] | None = None) -> Fit:
+    search, route = _solve(task, problem := build(task, rows), options, start)
+    if search.best is None:
+        advice = (
+            "raise max_time"
+            if search.out_of_time
+            else "rescale the data with standardize=True, or loosen a constraint"
+        )
+        raise SolveError(f"the solver found no model with a finite objective; {advice}")
+    _require_optimum(search)
+    cause = _why_constant(task, rows, search, options) if _made_constant(search) else None
+    best = search.best
+    return Fit(
+        best.w, problem.intercept(best), search.upper, search.gap, route, problem.passes, search.rounds, cause
+    )
+
+
+def solve_direct(search: Search) -> None:
+    """All rows in one program. A second solve, centred and scaled by the first, gains the last digits."""
+    problem = search.problem
+    search.rows_kept = problem.rows.count
+    for attempt in range(3):
+        before = search.gap
+        program, unknowns = problem.program(search.best or problem.zero)
+        problem.add_rows(program, unknowns, problem.rows.whole)
+        solver = replace(search.solver, tolerance=search.solver.tolerance / 30**attempt)
+        solution = solver.solve_with_cuts(program, search.scale)
+        require_feasible(solution, complete=not program.curves)
+        search.rounds += 1
+        if solution.value < np.inf:
+            search.try_near(unknowns.at(solution.x))
+            search.bound(solution.bound)
+            search.polish()
+        if search.finished or (attempt and search.gap > before / 2):
+            return
+
+
+def _solve(
+    task: Task, problem: Problem, options: Options, start: tuple[Array, float] | None
+) -> tuple[Search, str]:
+    solver = Solver(options.solver, float(np.clip(options.tol * 1e-3, 1e-12, 1e-8)), options.deadline)
+    search = Search(problem, options.tol, solver, options.report)
+    first = None
+    if start is not None:
+        offset = (problem.scorer.centre + problem.shift) @ start[0]
+        first = next(
+            problem.nearby(np.append(start[0] * np.isfinite(problem.spread), start[1] + offset)), None
+        )
+    used = "direct"
+    for route, follow in _routes(search, options.method, first):
+        if not search.finished or (used == "direct" and search.rounds == 0):
+            follow()
+            used = route
+    hedge = problem.scorer.hedge
+    if not search.finished and isinstance(hedge, Grouped) and not problem.cuts and _smooth_enough(problem):
+        # The cone solver stalled on g's cones; its tangents need none.
+        cuts = replace(
+            problem,
+            scorer=replace(problem.scorer, hedge=replace(hedge, form=task.regularizer()[0].as_one_curve)),
+        )
+        if not hedge.term.has(h.Indicator) or hedge.term.has(h.Centred):
+            search.problem = cuts
+            solve_screened(search, search.best)
+            search.problem, problem.passes, used = problem, cuts.passes, "cuts"
+    return search, used
+
+
+def _smooth_enough(problem: Problem) -> bool:
+    """Whether Newton steps can work: the loss's pieces are known, and no single row bounds w."""
+    hedge = problem.scorer.hedge
+    walls = isinstance(hedge, ByRow) and (
+        hedge.term.has(h.Indicator, h.Conjugate) or not checks.is_explicit(hedge.term)
+    )
+    return problem.scorer.loss.ramps is not None and not walls
+
+
+def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str, Callable[[], None]]]:
+    """The routes to try, in order."""
+    problem = search.problem
+    rows, n, hedge = problem.rows, problem.features, problem.scorer.hedge
+    direct = ("direct", lambda: solve_direct(search))
+    screened = ("screened", lambda: solve_screened(search, start))
+    if rows.distributed:
+        if method == "direct" or not _smooth_enough(problem):
+            raise DataError(
+                "this fit needs all rows in one program, which Dask data cannot give; use method='auto' with a "
+                "piecewise loss and a regularizer that is finite for every row, or load the data into memory"
+            )
+        return [screened]
+    if not _smooth_enough(problem):
+        return [direct]
+    form = getattr(hedge, "form", None)
+    by_tangents = any(curve.x.dims for f in (form, problem.penalty.form) if f for curve in f.curves)
+    if method == "direct":
+        return [("direct", lambda: solve_screened(search, start, keep_all=True)) if by_tangents else direct]
+    fallback = [direct] if rows.count * n < 2_000_000 and not by_tangents else []
+    if n > _MANY_FEATURES and (radial := Radial.of(problem)):
+        return [("wide", lambda: solve_wide(search, radial, start)), *fallback]
+    curved = any(ramp.curved for ramp in problem.scorer.loss.ramps or ())
+    small = rows.count <= (2 * n if curved else 8 * n + 300 * (not isinstance(hedge, ByRow)))
+    if method == "auto" and not by_tangents and (small or n > 2000):
+        return [direct, *([screened] if n <= _MANY_FEATURES else [])]
+    return [screened, *fallback]
+
+
+def _require_optimum(search: Search) -> None:
+    """A loss that never reaches its floor has no best model on separable classes, unless the penalty grows."""
+    problem, best = search.problem, search.best
+    if best is None or problem.scorer.loss.attained or not best.w.any():
+        return
+    far = problem.point(best.w * 1e3, best.c * 1e3)
+    if (
+        far.penalty <= best.penalty
+        and problem.objective(far) < search.upper - 1e-300
+        and search.upper - best.penalty < 1e-3 * search.at_zero
+    ):
+        raise SolveError(
+            "the problem has no optimum: the classes are separable, so this loss keeps falling as w grows; "
+            "use a penalty that grows with w, such as norm(w)^2 / 2"
+        )
+
+
+def _made_constant(search: Search) -> bool:
+    """If w = 0 is as good, take it: the solver's last digits must not decide the predictions."""
+    problem, best = search.problem, search.best
+    assert best is not None
+    finite = np.where(np.isinf(problem.spread), 0, problem.spread)
+    if search.gap > max(search.tol, 1e-4) or np.linalg.norm(best.w * finite) > 1e-3 * problem.unit:
+        return False
+    flat = problem.point(0 * best.w, best.c)
+    objective = problem.objective(flat)
+    if (
+        objective > search.upper + 1e-8 * search.scale
+        or objective - search.lower > max(search.tol, search.gap) * search.scale
+    ):
+        return False
+    search.best, search.upper = flat, objective
+    return True
+
+
+def _why_constant(task: Task, rows: Rows, search: Search, options: Options) -> str:
+    problem = search.problem
+    probes = [
+        problem.point(1e-7 * problem.unit * d / problem.spread, problem.zero.c)
+        for d in checks.sample(problem.features, 12, 0.1)[1:9]
+    ]
+    hedge, threshold = problem.scorer.hedge, 1e-11 * problem.unit
+    # A part that is flat at w = 0 cannot be what holds w there.
+    if (
+        hedge.active
+        and (not isinstance(hedge, Grouped) or any((p.v > threshold).any() for p in probes))
+        and time.monotonic() < options.deadline
+    ):
+        plain = _solve(
+            task, build(task, rows, plain=True), replace(options, method="auto", report=None), None
+        )[0]
+        if plain.best is not None and not _made_constant(plain):
+            return "the discount is so strict that any weight costs more than it gains; assume less noise, or discount it more steeply"
+    if any(p.penalty - problem.zero.penalty > 1e-11 * search.scale for p in probes) and not _is_ridge(
+        problem
+    ):
+        return "the penalty is so strong that any weight costs more than it gains; raise C, or weaken the penalty"
+    if task.model.regression:
+        return "no line fits the target better than a constant does; try other features, standardize=True, or a kernel"
+    return "no line separates the classes better than the commonest label does; try class_weight='balanced', standardize=True, or a kernel"
+
+
+def _is_ridge(problem: Problem) -> bool:
+    return not problem.penalty.form.cones and not problem.penalty.form.curves

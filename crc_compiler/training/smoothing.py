@@ -1,0 +1,182 @@
+"""Losses as smooth pieces and kinks. This one description drives the fast route for every loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.convex.equations import derivative
+from crc_compiler.convex.pieces import Pieces
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.recognise import recognise
+from crc_compiler.terms.symbols import Term, Var
+
+
+@dataclass
+class Local:
+    """A function near some points, with its kinks rounded."""
+
+    exact: Array
+    smooth: Array
+    slope: Array
+    bend: Array  # the curvature of the rounded function
+    tangent: Array  # the value of the line with that slope that lies under the exact function
+
+
+@dataclass(frozen=True)
+class Kinked:
+    """A convex function of one number: `body` is a polynomial's three coefficients, or a term in x."""
+
+    x: Var
+    evaluator: Evaluator
+    bodies: tuple[tuple[float, float, float] | Term, ...]
+    breaks: tuple[float, ...] = ()
+    jumps: tuple[float, ...] = ()  # of the slope, at each break; ∞ ends the domain
+    mirrored: bool = False  # the terms are in −x
+    floor: float = 0.0  # subtracted from every value
+
+    @classmethod
+    def of(cls, pieces: Pieces, evaluator: Evaluator) -> Kinked:
+        def number(term: Term) -> float:
+            return float(evaluator.value(term).item())
+
+        def body(term: Term) -> tuple[float, float, float] | Term:
+            if not (term.is_polynomial(pieces.x) and sp.degree(term, pieces.x) <= 2):
+                return recognise(term)
+            slope = derivative(term, pieces.x)
+            a, b, c = (
+                number(part.xreplace({pieces.x: sp.S.Zero}))
+                for part in (term, slope, slope.diff(pieces.x) / 2)
+            )
+            return a, b, c
+
+        parts = pieces.parts
+        breaks = [number(piece.high) for piece in parts[:-1]]
+        jumps = [
+            number(pieces.slope(b, 0) - pieces.slope(a, 1)) for a, b in zip(parts, parts[1:], strict=False)
+        ]
+        bodies = [body(piece.body) for piece in parts]
+        if not parts[-1].high.is_infinite:
+            breaks, jumps, bodies = [*breaks, number(parts[-1].high)], [*jumps, np.inf], [*bodies, bodies[-1]]
+        return cls(
+            pieces.x, evaluator, tuple(bodies), tuple(breaks), tuple(j if j > 1e-12 else 0.0 for j in jumps)
+        )
+
+    @property
+    def kinks(self) -> list[tuple[float, float]]:
+        return [(at, jump) for at, jump in zip(self.breaks, self.jumps, strict=True) if jump]
+
+    @property
+    def curved(self) -> bool:
+        return any(not isinstance(body, tuple) or body[2] for body in self.bodies)
+
+    def mirror(self) -> Kinked:
+        bodies = tuple((b[0], -b[1], b[2]) if isinstance(b, tuple) else b for b in self.bodies[::-1])
+        breaks = tuple(-at for at in self.breaks[::-1])
+        return replace(self, bodies=bodies, breaks=breaks, jumps=self.jumps[::-1], mirrored=not self.mirrored)
+
+    def rising_from(self, lowest: float) -> Kinked:
+        """Flat up to the minimiser `lowest`, and unchanged after it."""
+        near = [at for at in self.breaks if abs(at - lowest) <= 1e-9 * (1 + abs(at))]
+        lowest = max(near, default=lowest)
+        first = int(np.searchsorted(self.breaks, lowest, "right"))
+        jump = float(self.pieces(np.array([lowest]))[1][0])
+        bodies = ((self.floor, 0.0, 0.0), *self.bodies[first:])
+        jumps = (jump if near and jump > 1e-12 else 0.0, *self.jumps[first:])
+        return replace(self, bodies=bodies, breaks=(lowest, *self.breaks[first:]), jumps=jumps)
+
+    def pieces(self, t: Array, bend: bool = False) -> tuple[Array, Array, Array]:
+        """The exact value and slope, and the curvature within a piece."""
+        which = np.zeros(len(t), dtype=np.intp)
+        for at in self.breaks:
+            which += t >= at
+        table = np.array(
+            [body if isinstance(body, tuple) else (0, 0, 0) for body in self.bodies], dtype=float
+        ).T
+        slope = table[1].take(which)
+        if not self.curved:
+            return (table[0] - self.floor).take(which) + slope * t, slope, np.zeros(len(t))
+        half = table[2].take(which)
+        value, slope, curvature = (
+            table[0].take(which) + (slope + half * t) * t,
+            slope + 2 * half * t,
+            2 * half,
+        )
+        for i, body in enumerate(self.bodies):
+            if not isinstance(body, tuple):
+                rows = slice(None) if len(self.bodies) == 1 else np.flatnonzero(which == i)
+                value[rows], slope[rows] = self._probe(body, t[rows])
+                if bend:
+                    step = 1e-6 * (1 + np.abs(t[rows]))
+                    curvature[rows] = np.nan_to_num(
+                        (self._probe(body, t[rows] + step)[1] - slope[rows]) / step
+                    ).clip(0, 1e12)
+        return value - self.floor, slope, curvature
+
+    def _probe(self, body: Term, t: Array) -> tuple[Array, Array]:
+        sign = -1 if self.mirrored else 1
+        value, slope = self.evaluator.gradient(body, {self.x: sign * t[:, None]}, self.x)
+        return value[:, 0], sign * slope[:, 0]
+
+    def near(self, t: Array, width: float) -> Local:
+        """Each kink becomes a parabola from `width` before it to `width` after."""
+        exact, slope, bend = self.pieces(t, bend=True)
+        smooth, tangent = exact.copy(), exact.copy()
+        for at, jump in self.kinks:
+            wall = np.isinf(jump)  # then the parabola goes on for ever
+            band = np.flatnonzero(t > at - width if wall else np.abs(t - at) < width)
+            past, size = t[band] - at, 1.0 if wall else jump
+            share, sharp = (past + width) / (2 * width), (past >= 0) * (not wall)
+            smooth[band] += size * (width * share**2 - sharp * past)
+            tangent[band] += size * (share - sharp) * past
+            slope[band] += size * (share - sharp)
+            bend[band] += size / (2 * width)
+        return Local(exact, smooth, slope, bend, tangent)
+
+    def distance(self, t: Array, kinks_only: bool = True) -> Array:
+        places = [at for at, _ in self.kinks] if kinks_only else self.breaks
+        return np.min([np.abs(t - at) for at in places], axis=0) if len(places) else np.full(len(t), np.inf)
+
+
+@dataclass
+class RowLoss:
+    """The worse of a row's one or two sides, rounded. Slopes and bends are with respect to each side's argument."""
+
+    exact: Array
+    smooth: Array
+    sides: list[Local]
+    shares: list[Array | float]
+    seam: tuple[Array, Array, list[Array]] | None = None  # rows, bend and direction where the two sides cross
+
+    def as_lower_bound(self) -> RowLoss:
+        whole = sum(self.shares)
+        return replace(self, shares=[share / whole for share in self.shares], seam=None)
+
+    @property
+    def tangent(self) -> Array:
+        return sum(share * side.tangent for share, side in zip(self.shares, self.sides, strict=True))  # type: ignore[return-value]
+
+    @property
+    def slopes(self) -> list[Array]:
+        return [share * side.slope for share, side in zip(self.shares, self.sides, strict=True)]
+
+
+def worse(sides: list[Local], blend: float) -> RowLoss:
+    """The maximum is rounded where the sides differ by less than `blend` of their sum, so 0 rounds nothing."""
+    if len(sides) == 1:
+        return RowLoss(sides[0].exact, sides[0].smooth, sides, [1.0])
+    up, down = sides
+    gap, reach = up.smooth - down.smooth, blend * (up.smooth + down.smooth)
+    smooth, share = np.maximum(up.smooth, down.smooth), (gap > 0).astype(float)
+    shares = [share, 1 - share]
+    band = np.flatnonzero(np.abs(gap) < reach)
+    ratio, reach = gap[band] / reach[band], reach[band]
+    smooth[band] += reach * (1 - np.abs(ratio)) ** 2 / 4
+    for sign, own in zip((1, -1), shares, strict=True):
+        own[band] = (1 + sign * ratio) / 2 + blend * (1 - ratio**2) / 4
+    across = [(sign - blend * ratio) * side.slope[band] for sign, side in zip((1, -1), sides, strict=True)]
+    return RowLoss(
+        np.maximum(up.exact, down.exact), smooth, sides, list(shares), (band, 1 / (2 * reach), across)
+    )
