@@ -1,0 +1,40 @@
+"""Compile a discount function or a risk measure into a robust classifier or regressor.
+
+Names load on first use, so that importing the package costs nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, SpecError
+
+if TYPE_CHECKING:
+    from crc_compiler.api.expression import conjugate
+    from crc_compiler.api.functions import ConvexFunction
+    from crc_compiler.api.spec import Spec, compile, load
+    from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
+    from crc_compiler.tables import read_table
+
+__version__ = "0.1.0"
+__all__ = [
+    "CRCClassifier", "CRCError", "CRCRegressor", "CRCWarning", "ConvexFunction", "DataError", "SolveError",
+    "Spec", "SpecError", "compile", "conjugate", "load", "load_model", "read_table",
+]  # fmt: skip
+
+_HOMES = {
+    "Spec": "api.spec", "compile": "api.spec", "load": "api.spec", "conjugate": "api.expression",
+    "ConvexFunction": "api.functions", "CRCClassifier": "estimators", "CRCRegressor": "estimators",
+    "load_model": "estimators", "read_table": "tables",
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'crc_compiler' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"crc_compiler.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,137 @@
+"""An explanation as sections of steps, and its text, LaTeX, Markdown and JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from crc_compiler.convex.steps import Step
+from crc_compiler.terms import printing
+from crc_compiler.terms.symbols import Term
+
+# Letters in sentences that plain LaTeX cannot set.
+_SIGNS = {
+    "δ": r"\delta", "ρ": r"\rho", "α": r"\alpha", "λ": r"\lambda", "τ": r"\tau", "ξ": r"\xi", "φ": r"\varphi",
+    "Φ": r"\Phi", "Σ": r"\Sigma", "ω": r"\omega", "κ": r"\kappa", "·": r"\cdot", "−": "-", "≥": r"\geq",
+    "≤": r"\leq", "‖": r"\|", "ᵢ": "_i", "²": "^2", "³": "^3", "½": r"\frac12", "∞": r"\infty", "₊": "_+",
+    "₋": "_-", "₂": "_2", "<": "<", ">": ">", "…": r"\ldots", "×": r"\times", "√": r"\surd",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Display:
+    """A formula that is no term, written both ways."""
+
+    text: str
+    latex: str
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str
+    title: str
+    steps: list[Step]
+    head: Display | None = None  # such as g(s)
+    formula: Term = None
+
+
+def as_text(term: Term) -> str:
+    return term.text if isinstance(term, Display) else printing.text(term)
+
+
+def as_latex(term: Term) -> str:
+    return term.latex if isinstance(term, Display) else printing.latex(term)
+
+
+def sentence(step: Step, prose: Callable[[str], str], formula: Callable[[Term], str]) -> str:
+    """The step's sentence with its terms, less the formula that it gives."""
+    parts = step.sentence.split("{}")
+    return "".join(
+        prose(part) + (formula(step.terms[i]) if i < len(step.terms) else "") for i, part in enumerate(parts)
+    )
+
+
+def _escaped(prose: str) -> str:
+    prose = re.sub(r"[\\{}$&#^_%~]", lambda m: rf"\symbol{{{ord(m.group())}}}", prose)
+    return re.sub(f"[{''.join(_SIGNS)}]", lambda m: f"${_SIGNS[m.group()]}$", prose).replace("$$", " ")
+
+
+class Explanation(str):
+    """The derivation as text. It also typesets itself in a notebook, and gives LaTeX and JSON."""
+
+    sections: list[Section]
+    facts: dict[str, Any]
+
+    def __new__(cls, sections: list[Section], facts: dict[str, Any]) -> Explanation:
+        lines: list[str] = []
+        for section in sections:
+            lines += ["", section.title, "-" * len(section.title)]
+            if section.head:
+                lines.append(f"    {section.head.text} = {as_text(section.formula)}")
+            for step in section.steps:
+                indent = "  " * step.depth
+                said = sentence(step, str, lambda term: as_text(term).replace(" ", "\0"))
+                filled = textwrap.fill(
+                    said + ":" * (step.gives is not None),
+                    100,
+                    initial_indent=indent,
+                    subsequent_indent=indent,
+                    break_long_words=False,
+                    break_on_hyphens=False,
+                )
+                lines.append(filled.replace("\0", " "))
+                lines += (
+                    [textwrap.indent(as_text(step.gives), indent + "    ")] if step.gives is not None else []
+                )
+        explanation = super().__new__(cls, "\n".join(lines[1:]))
+        explanation.sections, explanation.facts = sections, facts
+        return explanation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Explanation, (self.sections, self.facts)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _typeset(self, title: str, display: str, prose: Callable[[str], str]) -> str:
+        blocks = []
+        for section in self.sections:
+            blocks.append(title % prose(section.title))
+            if section.head:
+                blocks.append(display % f"{section.head.latex} = {as_latex(section.formula)}")
+            for step in section.steps:
+                blocks.append(
+                    sentence(step, prose, lambda term: f"${as_latex(term)}$") + ":" * (step.gives is not None)
+                )
+                blocks += [display % as_latex(step.gives)] if step.gives is not None else []
+        return "\n\n".join(blocks)
+
+    def latex(self) -> str:
+        """A fragment for a document that loads amsmath and amssymb."""
+        return self._typeset(r"\subsection*{%s}", r"\[ %s \]", _escaped)
+
+    def _repr_markdown_(self) -> str:
+        return self._typeset(
+            "#### %s",
+            "$$%s$$",
+            lambda prose: re.sub(r"[\\`*_<>&$\[\]]", lambda m: f"&#{ord(m.group())};", prose),
+        )
+
+    def json(self) -> str:
+        def both(term: Term) -> dict[str, str]:
+            return {"text": as_text(term), "latex": as_latex(term)}
+
+        def described(step: Step) -> dict[str, Any]:
+            gives = {} if step.gives is None else {"gives": both(step.gives)}
+            return {"sentence": sentence(step, str, as_text), "depth": step.depth, **gives}
+
+        sections = {
+            section.key: (both(section.formula) if section.head else {})
+            | {"steps": [described(s) for s in section.steps]}
+            for section in self.sections
+        }
+        return json.dumps(self.facts | sections, indent=2, ensure_ascii=False)

@@ -1,0 +1,239 @@
+"""What `explain` says: the chain from the stated function to the program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import sympy as sp
+
+from crc_compiler.api.document import Display, Explanation, Section, as_latex, as_text
+from crc_compiler.cones.form import ConeForm, Kind
+from crc_compiler.convex.function import Convex, Route
+from crc_compiler.convex.lowering import lower
+from crc_compiler.convex.steps import Log, Step
+from crc_compiler.frontend.chain import Chain
+from crc_compiler.frontend.model import Model
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.risk import measures
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.presentation import call
+from crc_compiler.terms.symbols import Var, symbols
+
+_WAYS = {
+    Route.CLOSED_FORM: "closed form: g has a formula with a cone form.",
+    Route.DUALITY: "conic duality: g's cone form is the dual of the discount's.",
+    Route.CUTS: "cuts: neither g nor f has a cone form, so tangents of g are added until the gap closes.",
+}
+
+
+def explain(model: Model, given: dict[str, Any]) -> Explanation:
+    values = model.generic(given)
+    bound = model.derive(model.chains, values, lambda chain: (chain.discount, chain.regularizer.lowered))
+    chain: Chain = bound.derived
+    g, sections = chain.regularizer, []
+    if chain.under_law:
+        sections += _risk_sections(chain)
+    regularizer, discount = _function("regularizer", "g", g), _function("discount", "f", chain.discount)
+    if chain.under_law:
+        discount.steps.insert(
+            0, Step("By Theorem 4.1, f(δ) is the least α(Q) under which the noise has mean δ, and f = g*.")
+        )
+    sections += [discount, regularizer] if chain.keyword == "discount" else [regularizer, discount]
+    if g.term == 0 and chain.keyword == "regularizer":
+        sections = [
+            Section(
+                "regularizer",
+                "Regularizer",
+                [Step("No disturbance is feared: this is the plain model.")],
+                regularizer.head,
+                g.term,
+            )
+        ]
+    elif not chain.under_law:
+        sections.append(_implied_risk())
+    if assumed := _assumptions(model, chain, values):
+        sections.append(Section("conditions", "Conditions", assumed))
+    if model.lifts_discount:
+        lifted = model.derive(model.lifts[False], values).derived
+        sections.append(_kernel_section(model, lifted))
+        g = lifted.discount.conjugate
+    sections.append(_program(model, g, values))
+    facts = {"route": g.lowered[0].value, "convexity": "proved" if chain.stated.proved else "sampled"}
+    return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})  # type: ignore[operator]
+
+
+def _function(key: str, letter: str, function: Convex) -> Section:
+    name = {"ρ": r"\rho", "α": r"\alpha"}.get(letter, letter)
+    head = Display(f"{letter}({function.x.name})", f"{name}({as_latex(function.x)})")
+    steps = list(function.log.steps)
+    if function.source is not None:
+        if function.has_formula:
+            steps.append(Step("The formula was checked numerically against the definition of the conjugate."))
+    elif not steps and not function.term.has(h.Quantile):
+        proof = (
+            "Convexity is proved: it has a cone form."
+            if function.proved
+            else "Convexity was only sampled, not proved: no counterexample was found."
+        )
+        steps.append(Step(proof))
+    return Section(key, key.capitalize(), steps, head, function.term)
+
+
+def _risk_sections(chain: Chain) -> list[Section]:
+    assert chain.under_law
+    rho, law = chain.risk, chain.under_law.law
+    risk = _function("risk", "ρ", rho)
+    noise = Section(
+        "noise", "Noise", [Step("δ = observed − true follows {}.", (call(law.name, *law.arguments),))]
+    )
+    if rho.term.has(h.Quantile):
+        risk.steps.append(
+            Step(
+                "A quantile is not convex, so it is not coherent and has no dual; under this law it still gives a convex regularizer."
+            )
+        )
+        return [risk, noise]
+    if known := measures.known_as(rho):
+        risk.steps.append(Step("This is {}.", (call(known[0], rho.x, *known[1]),)))
+    risk.steps.append(Step(
+        "ρ is not monotone, so it is no risk measure in the strict sense and is not coherent: its dual drops Q ≥ 0. Its regularizer is valid all the same."
+        if not chain.monotone else "ρ is coherent: it scales with the loss." if measures.scales(rho)
+        else "ρ is convex but not coherent: it does not scale with the loss."
+    ))  # fmt: skip
+    divergence = _function("divergence", "α", chain.divergence)
+    divergence.steps.insert(0, Step("ρ(X) is the supremum of E[Q·X] − α(Q), exactly."))
+    return [risk, divergence, noise] if chain.keyword == "risk" else [divergence, risk, noise]
+
+
+def _implied_risk() -> Section:
+    formula = Display("sup over ω of X(ω) − f(δ(ω))", r"\sup_\omega \; X(\omega) - f(\delta(\omega))")
+    note = "By Theorem 4.2 this risk gives the same model, for any noise that reaches every disturbance."
+    return Section("risk", "Risk", [Step(note)], Display("ρ(X)", r"\rho(X)"), formula)
+
+
+def _assumptions(model: Model, chain: Chain, values: Values) -> list[Step]:
+    case: Any = chain.stated.assume
+    fixed = [Log.equation(symbol, value) for symbol, value in case.substitution.items() if value.is_number]
+    ranges = [
+        s
+        for s in case.substitution.values()
+        if isinstance(s, Var) and not s.dims and s.name in model.parameters
+    ]
+    steps = [Step("This derivation is for {}.", (equation,)) for equation in fixed]
+    if ranges:
+        names = ", ".join("{}" for _ in ranges)
+        steps.append(
+            Step(
+                f"The formulas are for positive, finite {names}. At 0 or inf the limit is derived instead.",
+                tuple(ranges),
+            )
+        )
+    shown = {as_text(condition.term()): condition.term() for condition in case.conditions}
+    steps += [
+        Step("They need {}, which is checked at fit time; other values get their own derivation.", (term,))
+        for term in shown.values()
+    ]
+    return steps
+
+
+def _kernel_section(model: Model, lifted: Any) -> Section:
+    g = lifted.discount.conjugate
+    steps = [
+        Step(
+            "The discount is at least this profile of the disturbance's length {}", (lifted.r,), lifted.floor
+        ),
+        Step(
+            "A disturbance of that length moves a row by {} in feature space, which gives h (Theorem 6).",
+            (lifted.rho,),
+        ),
+        Step("In feature space the regularizer is then", gives=g.term),
+        Step("This is safe but conservative: most of a ball in feature space is the image of no input."),
+    ]
+    return Section(
+        "kernel", "Discount in feature space", steps, Display("h(rho)", r"h(\rho)"), lifted.profile
+    )
+
+
+def _cones(form: ConeForm) -> str:
+    kinds = Counter(Kind.NORM if cone.kind is Kind.HYPOT else cone.kind for cone in form.cones)
+    names = [kind.value for kind in Kind if kind in kinds and kind is not Kind.ZERO] + ["tangents"] * bool(
+        form.curves
+    )
+    return ", ".join(["quadratic objective"] * bool(form.squares) + names) or "none"
+
+
+def _program(model: Model, g: Convex, values: Values) -> Section:
+    loss, penalty = (model.derive(cases, values).derived for cases in (model.losses, model.penalties))
+    own = (
+        "ᵢ"
+        if any(
+            s.name == "row.x" or (s.name in model.parameters and model.parameters[s.name].per)
+            for s in symbols(g.term)
+        )
+        else ""
+    )
+    x = ("φ(xᵢ)", r"\varphi(x_i)") if model.kernel else ("xᵢ", "x_i")
+    z = (f"w·{x[0]}" + " + b" * model.intercept, rf"w^\top {x[1]}" + " + b" * model.intercept)
+    G = (f"g{own}", "g_i" if own else "g")
+    with_ends = lambda base, plus, minus: f"max(L({base} + {plus}), L({base} − {minus}))"  # noqa: E731
+    rising = bool(
+        loss.assume.number(loss.term.xreplace({loss.x: sp.Float(1e9)}))
+        <= loss.assume.number(loss.term.xreplace({loss.x: sp.Float(1e8)}))
+    )
+    rows = []
+    for i in (0, 1):
+        y, dot = ("yᵢ", "·") if i == 0 else ("y_i", r"\,")
+        base = f"{y} − ({z[i]})" if model.regression else f"{y}{dot}({z[i]})"
+        up, down = (
+            (f"{G[i]}(w)", f"{G[i]}(−w)")
+            if model.regression
+            else (f"{G[i]}(−{y}{dot}w)", f"{G[i]}({y}{dot}w)")
+        )
+        rows.append(
+            f"L({base})"
+            if g.term == 0
+            else f"L({base} − {down})"
+            if rising and not model.regression
+            else with_ends(base, up, down)
+        )
+    objective = Display(
+        f"minimize  r(w, b) + C·Σᵢ weightᵢ·{rows[0]}",
+        r"\min_{w, b} \; r(w, b) + C \sum_i \mathrm{weight}_i \, "
+        + rows[1].replace("−", "-").replace("max", r"\max"),
+    )
+    route, form = g.lowered
+    forms = [
+        lower(f.term, f.assume, tangents=True, squares=f is penalty) or f.as_one_curve
+        for f in (loss, penalty)
+    ]
+    steps = [
+        Step("Each row pays its worst loss on the interval that g allows (Theorem 1)", gives=objective),
+        Step(
+            "The loss is {}, and the penalty {}.",
+            (
+                Log.equation(call("L", loss.x), loss.term),
+                Log.equation(call("r", penalty.x, model.b), penalty.term),
+            ),
+        ),
+    ]
+    if model.kernel:
+        steps.append(
+            Step(
+                "With the kernel {}, this is the linear model on the rows of a factor of the Gram matrix (Theorem 5).",
+                (call(model.kernel.name, *model.kernel.arguments.values()),),
+            )
+        )
+    if g.term != 0:
+        sharing = (
+            "Rows with equal values share one set of cones."
+            if own
+            else "All rows share g's cones, once for each direction."
+        )
+        steps.append(Step(f"The way to the program is {_WAYS[route]} {sharing}"))
+    steps.append(
+        Step(
+            f"Cones of the regularizer: {_cones(form)}. Of the loss: {_cones(forms[0])}. Of the penalty: {_cones(forms[1])}."
+        )
+    )
+    return Section("program", "Program", steps)

@@ -1,0 +1,155 @@
+"""A compiled spec."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from crc_compiler.api.explain import Explanation, explain
+from crc_compiler.api.functions import ConvexFunction, as_numbers
+from crc_compiler.errors import CRCError, DataError, SolveError
+from crc_compiler.files import StrPath
+from crc_compiler.frontend.demands import RANGES
+from crc_compiler.frontend.model import blaming_values, compile_model
+from crc_compiler.frontend.parameters import Setting
+from crc_compiler.risk import measures
+from crc_compiler.syntax.parser import read_text
+from crc_compiler.terms.heads import Quantile
+from crc_compiler.terms.symbols import symbols
+
+if TYPE_CHECKING:
+    from crc_compiler.estimators import CRCClassifier, CRCRegressor
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plain `cvxpy.Problem`, and its variables. With a kernel, w is in the coordinates of K's factor."""
+
+    problem: Any
+    w: Any
+    b: Any
+
+
+class Spec:
+    """A checked model. `crc.load` and `crc.compile` make one."""
+
+    def __init__(self, text: str, file: str = "<spec>"):
+        if not isinstance(text, str):
+            raise CRCError(f"a spec is text, not {type(text).__name__}; to read a file, use crc.load(path)")
+        self.text, self.file = text, file
+        self._model = compile_model(text, file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self.text, self.file)
+
+    def __repr__(self) -> str:
+        return f"<Spec {self.file}, with parameters {', '.join(self.parameters)}>"
+
+    def _repr_latex_(self) -> str:
+        return self.regularizer._repr_latex_()
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(self._model.parameters)
+
+    @cached_property
+    def regularizer(self) -> ConvexFunction:
+        return ConvexFunction(self._model, self._model.chains, lambda chain: chain.regularizer)
+
+    @cached_property
+    def discount(self) -> ConvexFunction:
+        return ConvexFunction(self._model, self._model.chains, lambda chain: chain.discount)
+
+    def explain(self, **values: Any) -> Explanation:
+        """The derivation. Parameters stay symbols; values choose the case where the form depends on them."""
+        with blaming_values():
+            return explain(self._model, values)
+
+    def risk(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
+        """ρ of a random loss with these outcomes, equally likely unless `probabilities` is given."""
+        return self._of_random("risk", outcomes, probabilities, values)
+
+    def divergence(self, density: Any, /, probabilities: Any = None, **values: Any) -> float:
+        """α of a density dQ/dP with these values; `inf` if it is no density."""
+        return self._of_random("divergence", density, probabilities, values)
+
+    def _of_random(self, which: str, outcomes: Any, probabilities: Any, values: dict[str, Any]) -> float:
+        model, x = self._model, as_numbers(outcomes, "the outcomes")
+        if model.fear.keyword not in ("risk", "divergence"):
+            raise CRCError(
+                f"this spec states no risk or divergence; the {which} that a discount implies depends on the "
+                "disturbance behind each outcome, and explain() shows it"
+            )
+        chances = (
+            np.full(x.shape, 1 / x.size)
+            if probabilities is None
+            else as_numbers(probabilities, "probabilities")
+        )
+        if (
+            fault := RANGES["probabilities"](chances)
+            if chances.shape == x.shape
+            else f"have {x.size} entries"
+        ):
+            raise DataError(f"probabilities must {fault}")
+        with blaming_values():
+            own = {symbol.name for symbol in symbols(model.fear.term)}
+            bound_values = model.binder(values, Setting()).bind(
+                [s for s in model.measures.inputs if s.name in own]
+            )
+            bound = model.derive(model.measures, bound_values, lambda stated: stated.conjugate)
+        function = bound.derived if which == model.fear.keyword else bound.derived.conjugate
+        if function.term.has(Quantile) and which == "divergence":
+            raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
+        possible = chances[0] > 0
+        return (
+            float(
+                measures.evaluate(
+                    function, bound.evaluator().parameters, x[:, possible], chances[:, possible]
+                )[0].item()
+            )
+            + 0.0
+        )
+
+    def estimator(self, **options: Any) -> CRCClassifier | CRCRegressor:
+        """An unfitted estimator, given the spec's parameters and the estimator's options."""
+        from crc_compiler.estimators import CRCClassifier, CRCRegressor
+
+        return (CRCRegressor if self._model.regression else CRCClassifier)(self.text).set_params(**options)
+
+    def program(self, X: Any, y: Any, sample_weight: Any = None, **values: Any) -> Program:
+        """The whole convex program, vectorised and hoisted, in the data's own units."""
+        import cvxpy as cp
+
+        from crc_compiler.cones import to_cvxpy
+        from crc_compiler.training.setup import build
+
+        plan = self.estimator(**values)._plan(X, y, sample_weight, {})
+        if len(plan.positives) > 1 or plan.rows.distributed:
+            raise DataError(
+                "one program takes two classes, in memory; build one for each class against the rest"
+            )
+        with blaming_values():
+            problem = build(plan.task, plan.rows_for(plan.positives[0]), as_written=True)
+        program, unknowns = problem.program(problem.point(np.zeros(problem.features), 0.0), scaled=False)
+        problem.add_rows(program, unknowns, problem.rows.whole)
+        if program.curves:
+            raise SolveError(
+                "this model needs cuts, so no finite cone program is exact; use spec.estimator().fit"
+            )
+        w, b = cp.Variable(problem.features, name="w"), cp.Variable(name="b")
+        x = to_cvxpy.unknowns(program, w, b)
+        constraints = [to_cvxpy.constraint(block, x) for block in program.blocks]
+        return Program(cp.Problem(cp.Minimize(to_cvxpy.objective(program, x)), constraints), w, b)
+
+
+def compile(text: str) -> Spec:
+    """The spec with this text. Raises `SpecError` for any fault in it."""
+    return Spec(text)
+
+
+def load(path: StrPath) -> Spec:
+    """The spec in a `.crc` file."""
+    return Spec(read_text(path), str(path))
