@@ -1,0 +1,48 @@
+"""A Pygments lexer for `.crc` files."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from pygments.lexer import RegexLexer, bygroups, words
+from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
+
+_NAME = r"[^\W\d⁰¹²³⁴-⁹](?:[^\W⁰¹²³⁴-⁹]|[\u0300-\u036f])*"
+_SPACE = r"([^\S\n]+)"
+_CHOICES = ("noise", "classify", "regress", "intercept", "kernel")
+
+
+class CrcLexer(RegexLexer):
+    """Statement words are keywords only at a line's start, as they are to the parser."""
+
+    name = "CRC"
+    aliases: ClassVar[list[str]] = ["crc"]
+    filenames: ClassVar[list[str]] = ["*.crc"]
+
+    tokens: ClassVar[dict[str, list[Any]]] = {
+        "root": [
+            (r"#.*", Comment.Single),
+            (
+                rf"^([^\S\n]*)(param){_SPACE}({_NAME})(?:( *)(:)( *)({_NAME}))?",
+                bygroups(
+                    Whitespace, Keyword, Whitespace, Name.Variable,
+                    Whitespace, Punctuation, Whitespace, Keyword.Type,
+                ),
+            ),
+            (
+                rf"^([^\S\n]*)(let|discount|regularizer|risk|divergence|penalty){_SPACE}({_NAME})",
+                bygroups(Whitespace, Keyword, Whitespace, Name.Function),
+            ),
+            (rf"^([^\S\n]*)({'|'.join(_CHOICES)})\b", bygroups(Whitespace, Keyword)),
+            (r"per[^\S\n]+(?:row|class)\b|in[^\S\n]+feature[^\S\n]+space\b", Keyword),
+            (words(("if", "else", "and", "where", "for"), suffix=r"\b"), Keyword),
+            (r"(?:inf|pi|true|false)\b|∞", Keyword.Constant),
+            (rf"(?:data|row)\.{_NAME}|E(?=\[)|{_NAME}(?=\()", Name.Builtin),
+            (r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-−+]?[0-9]+)?|⁻?[⁰¹²³⁴-⁹]+", Number),
+            (_NAME, Name),
+            (r""""[^"\n]*"|'[^'\n]*'|“[^”\n]*”""", String),
+            (r"[-+*/^@=<>~−–×·⋅∗÷≤≥⩽⩾]", Operator),
+            (r"[()\[\]{},:.]", Punctuation),
+            (r"\n|(?:[^\S\n]|[\u200b\ufeff])+", Whitespace),
+        ]
+    }  # fmt: skip
