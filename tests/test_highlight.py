@@ -1,7 +1,8 @@
+import pkgutil
+import tomllib
 from pathlib import Path
 
 import pytest
-from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Error, Keyword, Name, Number, String
 
 from crc_compiler.syntax.highlight import CrcLexer
@@ -34,5 +35,6 @@ def test_each_kind_of_word():
     assert Error not in dict(found)
 
 
-def test_pygments_finds_it_by_name():
-    assert isinstance(get_lexer_by_name("crc"), CrcLexer)
+def test_the_entry_point_names_the_lexer():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert pkgutil.resolve_name(project["entry-points"]["pygments.lexers"]["crc"]) is CrcLexer
