@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.api.document import Display, Explanation, Section, as_latex, as_text
+from crc_compiler.api.document import Display, Explanation, Section, as_latex
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.convex.function import Convex, Route
 from crc_compiler.convex.lowering import lower
@@ -129,7 +129,7 @@ def _assumptions(model: Model, chain: Chain, values: Values) -> list[Step]:
                 tuple(ranges),
             )
         )
-    shown = {as_text(condition.term()): condition.term() for condition in case.conditions}
+    shown = {condition.essence(): condition.term() for condition in reversed(chain.conditions)}
     steps += [
         Step("They need {}, which is checked at fit time; other values get their own derivation.", (term,))
         for term in shown.values()

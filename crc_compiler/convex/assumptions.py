@@ -31,6 +31,13 @@ class Condition:
     def holds(self, evaluator: Evaluator) -> bool:
         return _sign(self.left, self.right, evaluator) == self.sign
 
+    def essence(self) -> frozenset[Term]:
+        """What it is about, once factors known to be positive are left out."""
+        gap = self.left - self.right
+        factors = sp.Mul.make_args(sp.factor(gap) if sp.count_ops(gap) < 30 else gap)
+        bases = (factor.as_base_exp()[0] for factor in factors if not factor.is_number)
+        return frozenset(base for base in bases if not base.is_positive)
+
     def term(self) -> Term:
         kind = h.Equal if self.sign == 0 else h.AtMost if shape(self.left - self.right) else h.Below
         return kind(*((self.right, self.left) if self.sign > 0 else (self.left, self.right)), evaluate=False)

@@ -133,22 +133,39 @@ def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
         -2, 0.3, (len(points), 1)
     )
     centres, reaches = [points, points], [steps, points * random.uniform(0.01, 1, (len(points), 1))]
+    centres.append((points + np.roll(points, 1, axis=0)) / 2)
+    reaches.append(points - centres[-1])
     if not slow:
         for centre, direction in _seams(f, points[: max(len(points) // 15, 1)]):
-            centres += [centre] * 7
+            partner = np.roll(centre, 1, axis=0)  # a chord between two points of a domain's edge
+            centres += [(centre + partner) / 2] + [centre] * 7
+            reaches.append((centre - partner) / 2 * (1 - 1e-9))
             reaches += [direction * 10.0**-k for k in range(1, 8)]
     centre, reach = np.vstack(centres), np.vstack(reaches)
     left, middle, right = f(centre - reach), f(centre), f(centre + reach)
     with np.errstate(invalid="ignore", over="ignore"):
         size = np.abs(left) + np.abs(right)
         excess = np.where(size < 1e250, middle - (left + right) / 2 - 1e-9 * size - 1e-11, -1)
-    if (failing := np.flatnonzero(excess > 0)).size:
+    failing = np.flatnonzero(excess > 0)
+    if (failing := failing[excess[failing] > 30 * _rounding(f, centre[failing], reach[failing])]).size:
         i = failing[np.argmin(np.abs(np.log(np.linalg.norm(reach[failing], axis=1))))]
         names = ", ".join(part.name for part in f.parts)
         raise Refusal(
             f"is not convex: it is {left[i]:.9g} at {names} = {show(centre[i] - reach[i])} and {right[i]:.9g} at "
             f"{show(centre[i] + reach[i])}, but {middle[i]:.9g} at their midpoint {show(centre[i])}, above their mean"
         )
+
+
+def _rounding(f: _Surface, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """The noise in f near these chords: cancellation can make a convex formula look rough."""
+    if not len(centre):
+        return np.zeros(0)
+    noise = np.zeros(len(centre))
+    for points in (centre - reach, centre, centre + reach):
+        with np.errstate(invalid="ignore"):
+            wobble = np.abs(np.diff([f(points * (1 + k * 1.1e-7)) for k in range(-5, 6)], 2, axis=0))
+        noise += np.median(np.nan_to_num(wobble, posinf=0), axis=0)
+    return noise
 
 
 def _seams(f: _Surface, points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -12,6 +12,7 @@ from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import rewrite
 from crc_compiler.terms.symbols import Term, Var, symbols
 
+_FLATTEST = 0.02  # a flatter power has an inverse whose constant factor overflows
 _INVERSES = {
     sp.exp: lambda y: [sp.log(y)],
     sp.log: lambda y: [sp.exp(y)],
@@ -52,6 +53,8 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         rest = [part for part in term.args if part is not inner]
         if term.is_Add or term.is_Mul:
             return solutions(inner, x, target - sp.Add(*rest) if term.is_Add else target / sp.Mul(*rest))
+        if term.is_Pow and term.exp.is_number and abs(term.exp) < _FLATTEST:
+            return []
         if term.is_Pow and inner is term.base:
             root, mirrored = target ** (1 / term.exp), (-target) ** (1 / term.exp)
             values = [root, -root, -mirrored] if term.exp.is_integer and term.exp != -1 else [root]
@@ -71,7 +74,7 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     if found := _lambert(term, x, target):
         return found
     term = term.rewrite(sp.cosh, sp.sinh, sp.tanh, sp.exp)
-    inners = sorted(term.atoms(sp.exp, sp.Pow), key=sp.default_sort_key)
+    inners = sorted(term.atoms(sp.exp, sp.Pow), key=lambda t: (sp.count_ops(t), sp.default_sort_key(t)))
     for inner in [x, *(i for i in inners if x in symbols(i) and not i.as_base_exp()[1].is_Integer)]:
         equation = (term - target).subs(inner, y)
         if not equation.has(x) and equation.is_rational_function(y):
@@ -102,6 +105,9 @@ def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
                 values = [c / a - sp.LambertW(b / a * sp.exp(c / a), branch) for branch in (0, -1)]
             elif k != 0 and not scale.has(y) and rest == b * sp.exp(y):
                 values = [k * sp.LambertW((c / scale) ** (1 / k) / k, branch) for branch in (0, -1)]
+            elif rest == sp.expand(b * sp.exp(y)) and b.has(y) and not (rate := b.diff(y)).has(y):
+                lead = b.xreplace({y: sp.S.Zero}) / rate
+                values = [sp.LambertW(c / rate * sp.exp(lead), branch) - lead for branch in (0, -1)]
             else:
                 continue
             return [found for value in values for found in solutions(exponent, x, value)]
@@ -171,7 +177,11 @@ def _is_root(term: Term, x: Var, at: float, assume: Assumptions) -> bool:
 
 def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term:
     """The limit of a smooth term as x nears `end` from above (side 1) or below (side −1)."""
-    value = term.xreplace({x: end})
+    value = rewrite(
+        term.xreplace({x: end}),
+        lambda t: (0 if assume.compare(t.exp) > 0 else sp.zoo) * sp.S.One if t.is_Pow and t.base == 0 else t,
+    )
+    value = value.replace(lambda t: t.is_Pow and t.base == sp.oo, lambda t: sp.oo ** assume.compare(t.exp))
     if not value.has(sp.nan, sp.zoo, sp.oo, -sp.oo, sp.AccumBounds):
         return value
     if value in (sp.oo, -sp.oo):

@@ -12,6 +12,7 @@ from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.steps import Log
+from crc_compiler.errors import SolveError
 from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import NotNumeric, Point
 from crc_compiler.terms.presentation import free_name
@@ -55,7 +56,7 @@ class Convex:
             return checks.are_conjugate(
                 self.source.term, self.source.x, self.term, self.x, Solving(parameters)
             )
-        except NotNumeric:
+        except (NotNumeric, SolveError):
             return False
 
     @cached_property

@@ -281,8 +281,11 @@ class Lowering:
             return self._respelled(term)
         found = leaves(term)
         candidates = [i for i in inner_terms(term, varying) if is_affine(i)] if len(found) > 1 else found
-        outers = ((inner, through(term, inner, r, varying)) for inner in candidates if inner != term)
-        inner, outer = next(((i, o) for i, o in outers if o is not None and leaves(o) == [r]), (None, None))
+        # The stand-in keeps the shape, or a sum over its entries would collapse unseen.
+        stand_ins = ((inner, variable("z", shape(inner))) for inner in candidates if inner != term)
+        outers = ((inner, z, through(term, inner, z, varying)) for inner, z in stand_ins)
+        by_entry = ((i, o.xreplace({z: r})) for i, z, o in outers if o is not None and leaves(o) == [z])
+        inner, outer = next(by_entry, (None, None))
         if inner is None or not (is_affine(inner) or inner.is_extended_nonnegative):
             raise Undecided
         argument = self.bound(inner, UP)

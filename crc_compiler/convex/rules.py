@@ -9,6 +9,9 @@ import sympy as sp
 
 from crc_compiler.convex import structure
 from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.checks import Refusal, require_convex
+from crc_compiler.convex.implicit import Solving
+from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.pieces import Pieces
 from crc_compiler.convex.scalar import conjugate_pieces
 from crc_compiler.convex.steps import Log
@@ -16,6 +19,8 @@ from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import distribute, inner_terms, is_affine, perspective_base, summands, through
 from crc_compiler.terms.recognise import recognise
 from crc_compiler.terms.symbols import Term, Var, is_random, shape, split_factor, symbols, variable, variables
+
+_DEEPEST = 14  # of rules within rules
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class Goal:
     def parts(self) -> list[Term]:
         return summands(self.f)
 
+    def is_convex(self, part: Term) -> bool:
+        """A part of a convex sum need not be convex itself."""
+        try:
+            if lower(part, self.assume) is None:
+                require_convex(part, self.x, Solving(self.assume.probe.parameters))
+        except Refusal:
+            return False
+        return True
+
     def of(self, f: Term, log: Log, x: Var | None = None, at: Term = None) -> Term:
         """The conjugate of another function, perhaps of another variable, perhaps at another point."""
         x = self.x if x is None else x
@@ -41,7 +55,7 @@ class Goal:
 
 
 def conjugate(goal: Goal) -> Term:
-    for rule in RULES:
+    for rule in RULES if goal.log.depth < _DEEPEST else ():
         try:
             result = rule(goal, goal.log.nested())
         except Undecided:
@@ -64,7 +78,7 @@ def by_definition(goal: Goal) -> Term:
 
 def _biconjugate(goal: Goal, inner: Log) -> Term | None:
     f = goal.f
-    if isinstance(f, h.Conjugate) and f.args[2] == goal.x and shape(f.bound) == shape(goal.x):
+    if isinstance(f, h.Conjugate) and f.args[2] == goal.x and len(shape(f.bound)) == len(shape(goal.x)):
         result = f.args[0].xreplace({f.bound: goal.y})
         return goal.log.conclude(inner, "A closed convex function is its conjugate's conjugate", gives=result)
     return None
@@ -107,7 +121,7 @@ def _by_entry(goal: Goal, inner: Log) -> Term | None:
     if not shape(goal.x) or (body := structure.as_entry_function(goal.f, goal.x, entry)) is None:
         return None
     result = conjugate(replace(goal, f=body, x=entry, y=slope, log=inner))
-    result = h.Sum(result.xreplace({slope: goal.y}), goal.x.dims[0])
+    result = structure.summed(result.xreplace({slope: goal.y}), goal.x.dims[0])
     what = "An expectation" if is_random(goal.x) else "A sum by entry"
     return goal.log.conclude(inner, what + " is conjugated under the sign, here of {}", body, gives=result)
 
@@ -206,6 +220,10 @@ def _partial_minimum(goal: Goal, inner: Log) -> Term | None:
     own = sp.Add(*(part for part in summands(body) if x not in symbols(part)))
     coupled = sp.Add(*(part for part in summands(body) if x in symbols(part)))
     z, free = variable(x.name, shape(x)), variable(t.name, shape(t))
+    sides = coupled.args[0].args[0].args if coupled.has(h.Equal) and coupled.has(h.Every) and isinstance(coupled, h.Indicator) else ()
+    for side in (side for side in sides if isinstance(side, h.Product) and side.args[1] == t and x in sides):
+        result = goal.of(own, inner, t, at=h.Product(h.Transpose(side.args[0]), y))
+        return goal.log.conclude(inner, "An image under {} becomes a composition", side.args[0], gives=result)
     for argument in inner_terms(coupled + z, frozenset([x, t])):
         scale, shift = (distribute(argument).coeff(v) for v in (x, t))
         if not is_affine(argument) or scale == 0 or variables(distribute(argument - scale * x - shift * t)):
@@ -250,6 +268,8 @@ def _multiplier(goal: Goal, inner: Log) -> Term | None:
             limit.args[0].args[0] - limit.args[0].args[1],
             sp.Add(*(p for p in goal.parts if p != limit)),
         )
+        if not shape(x) or not goal.is_convex(rest) or not goal.is_convex(excess):
+            continue
         if is_affine(excess) and (slope := structure.slope(excess, x)) is not None:
             t = variable("t", positive=not isinstance(limit.args[0], h.Equal))
             body = goal.of(rest, inner, at=y - t * slope) - t * excess.xreplace({x: sp.S.Zero})
@@ -277,7 +297,7 @@ def _sum(goal: Goal, inner: Log) -> Term | None:
     if len(goal.parts) < 2 or not shape(goal.x):
         return None
     first, *others = structure.grouped(goal.parts, goal.x)
-    if not others:
+    if not others or not all(map(goal.is_convex, (first, *others))):
         return None
     z = variable("z", shape(goal.x))
     body = goal.of(first, inner, at=z) + goal.of(sp.Add(*others), inner, at=goal.y - z)
@@ -293,7 +313,7 @@ def _sum(goal: Goal, inner: Log) -> Term | None:
 def _maximum(goal: Goal, inner: Log) -> Term | None:
     if not isinstance(goal.f, h.Max):
         return None
-    for part in goal.f.args:
+    for part in filter(goal.is_convex, goal.f.args):
         goal.of(part, inner)
     z = variable("z", shape(goal.x))
     result = h.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)

@@ -110,6 +110,10 @@ def _stationary(f: Pieces, piece: Piece, s: Var) -> tuple[Term, Term]:
         if matches(best, points, 1e-5):
             raw = (sign or 1) * y * best - elementary(piece.body).xreplace({x: best})
             at = {y: float(np.median(slopes)) * (sign or 1)}
+            if x not in symbols(power := sp.powsimp(x * slope / piece.body) if piece.body.is_Mul or piece.body.is_Pow else x):
+                # For a power, s·x is that power times f(x).
+                raw = sp.factor(power - 1) * sp.powdenest(piece.body.xreplace({x: best}), force=bool(sign))
+            raw = raw.replace(sp.Abs, lambda x, at=at: x * _sign_at(x, at, assume))
             forms = [recognise(form) for form in _spellings(raw, y, at, assume)]
             special = np.array(
                 [e for e in (0.0, 1e5, -1e5, *ends) if ends[0] <= e <= ends[1] and np.isfinite(e)]
@@ -151,6 +155,8 @@ def _spellings(raw: Term, y: Var, at: dict[Var, float], assume: Assumptions) -> 
                 else t
             ),
         )
+        if not raw.has(sp.log) and any(symbols(p.exp) for p in raw.atoms(sp.Pow)):
+            return []
         radicands = sorted(
             {root.base for root in split.atoms(sp.Pow) if _is_root(root, y)}, key=sp.default_sort_key
         )
@@ -165,19 +171,30 @@ def _spellings(raw: Term, y: Var, at: dict[Var, float], assume: Assumptions) -> 
         plain = _sum_of_logs(moved, {q: np.sqrt(assume.number(inner.xreplace(at)))}, assume)
         return [form.xreplace({q: sp.sqrt(inner)}) for form in (plain, sp.expand(plain))]
 
+    def without_fractions() -> list[Term]:
+        if not raw.has(sp.log, sp.sinh):
+            return []
+        inverted = raw.replace(sp.asinh, lambda t: t.args[0] if isinstance(t, sp.sinh) else sp.asinh(t))
+        inverted = inverted.xreplace({sp.sqrt(sp.sinh(y) ** 2 + 1): sp.cosh(y)})
+        return [inverted, sp.Add(*map(sp.radsimp, sp.Add.make_args(inverted.rewrite(sp.sinh, sp.exp)))).expand(log=False)]
+
     def without_exp_lambert() -> list[Term]:
         """exp(W(z)) is z / W(z), and the exponentials that cancel can then not overflow."""
-        w = next(iter(raw.atoms(sp.LambertW)))
+        w, name = next(iter(raw.atoms(sp.LambertW))), sp.Dummy()
 
         def rule(node: Term) -> Term:
-            k = sp.expand(node.args[0]).coeff(w) if isinstance(node, sp.exp) else 0
-            return sp.powsimp(sp.exp(sp.expand(node.args[0]) - k * w) * (w.args[0] / w) ** k) if k else node
+            k = node.args[0].coeff(name) if isinstance(node, sp.exp) else 0
+            return sp.exp(node.args[0] - k * name) * (w.args[0] / name) ** k if k else node
 
-        name = sp.Dummy()
-        return [sp.collect(sp.expand(rewrite(raw, rule).xreplace({w: name})), name).xreplace({name: w})]
+        plain = sp.powsimp(sp.expand(rewrite(sp.expand(raw.xreplace({w: name})), rule)))
+        return [sp.collect(plain, name).xreplace({name: w})]
 
-    for attempt in (without_exp_lambert,) if raw.has(sp.LambertW) else (merged_powers, rationalised):
+    for attempt in (without_exp_lambert,) if raw.has(sp.LambertW) else (merged_powers, rationalised, without_fractions):
         yield from within_budget(attempt, 150_000) or []
+
+
+def _sign_at(term: Term, at: dict[Var, float], assume: Assumptions) -> int:
+    return -1 if assume.number(sp.S(term.xreplace(at))) < 0 else 1
 
 
 def _is_root(term: Term, y: Var) -> bool:
@@ -187,7 +204,7 @@ def _is_root(term: Term, y: Var) -> bool:
 def _split_factors(term: Term, at: dict[Var, float], assume: Assumptions, each: Any, join: Any) -> Term:
     """A root or logarithm of a positive term, from those of its factors, each made positive."""
     powers = (factor.as_base_exp() for factor in sp.Mul.make_args(sp.factor(term)))
-    return join(*(each(base * int(np.sign(assume.number(base.xreplace(at)))), k) for base, k in powers))
+    return join(*(each(base * _sign_at(base, at, assume), k) for base, k in powers))
 
 
 def _sum_of_logs(term: Term, at: dict[Var, float], assume: Assumptions) -> Term:

@@ -10,11 +10,13 @@ import sympy as sp
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import distribute, is_affine, leaves, rewrite, summands
-from crc_compiler.terms.recognise import as_power_of_norm
+from crc_compiler.terms.recognise import as_power_of_norm, recognise
 from crc_compiler.terms.symbols import (
+    OUTCOMES,
     Literal,
     Term,
     Var,
+    is_random,
     shape,
     split_factor,
     subterms,
@@ -78,6 +80,13 @@ def as_entry_function(f: Term, x: Var, entry: Var) -> Term | None:
     return body.xreplace({x: entry}) if leaves(body) == [x] else None
 
 
+def summed(body: Term, length: Term) -> Term:
+    """Σ body, part by part if every part is then a norm or linear."""
+    parts = [recognise(h.Sum(part, length)) for part in summands(body)]
+    plain = all(is_affine(part) or not any(variables(s) for s in part.atoms(h.Sum)) for part in parts)
+    return sp.Add(*parts) if plain and length != OUTCOMES else h.Sum(body, length)
+
+
 def as_sum_by_entry(condition: Term) -> Term:
     """A function that is at most 0 where the condition holds; a norm's ball is stated by its power."""
     size, radius = condition.args
@@ -108,17 +117,11 @@ def image(dual: Term, v: Var, linear: Term, x: Var, y: Var) -> Term | None:
     scale, core = split_factor(linear, frozenset([x]))
     if core == x:
         return dual.xreplace({v: y / scale})
-    if (
-        not shape(scale := linear.coeff(x))
-        and scale != 0
-        and distribute(linear - scale * (x - h.total(x))) == 0
-        and linear.has(h.Sum)
-    ):
-        if not h.total(x + 1).xreplace({x: sp.S.Zero}) == 1:
-            return None
-        t = variable("t")  # centring, which is its own adjoint
-        return h.Indicator(h.Equal(h.total(y), 0)) + least(dual.xreplace({v: (y - t) / scale}), t)
-    scale, core = split_factor(linear, frozenset([x]))
+    if is_random(x) and (factor := linear.coeff(x)) != 0 and distribute(linear / factor) == x - h.total(x):
+        t, centred = variable("t"), h.Indicator(h.Equal(h.total(y), 0))  # centring is its own adjoint
+        if v not in symbols(dual.xreplace({h.Norm(v, 2): t})):  # the 2-norm is least about the mean
+            return centred + dual.xreplace({v: y / factor})
+        return centred + least(dual.xreplace({v: (y - t) / factor}), t)
     if not isinstance(core, h.Product) or core.args[1] != x:
         return None
     matrix = core.args[0]
@@ -138,6 +141,10 @@ def least(body: Term, t: Var) -> Term:
     linear = sp.Add(*filter(is_affine, parts))
     price = distribute(linear).coeff(t)
     curved = [part for part in parts if not is_affine(part)]
+    if len(curved) == 1 and price.is_positive and isinstance(curved[0], h.Indicator) and linear == price * t:
+        bound = curved[0].args[0].args[0] if curved[0].has(h.Every) else None
+        if isinstance(bound, h.AtMost) and t not in symbols(above := bound.args[0] - bound.args[1] + t):
+            return price * (h.Max(h.Largest(above), 0) if t.is_positive else h.Largest(above))
     if len(curved) == 1 and not t.is_positive and price.is_positive:
         factor, rest = split_factor(curved[0], variables(curved[0]))
         if isinstance(rest, h.Sum):

@@ -26,6 +26,10 @@ class Chain:
     under_law: UnderLaw | None = None
     monotone: bool = True
 
+    def __post_init__(self) -> None:
+        # Lowering adds conditions of its own, which say nothing about the formulas.
+        self.conditions = list(self.stated.assume.conditions)
+
     @classmethod
     def derive(cls, keyword: str, term: Term, x: Var, law: Law | None, assume: Assumptions) -> Chain:
         stated = Convex(measures.on_densities(term, x) if keyword == "divergence" else term, x, assume)

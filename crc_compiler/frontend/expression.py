@@ -32,6 +32,10 @@ def compile_expression(text: str) -> Model:
     return Model(text, declarations, "<expression>").checked()
 
 
+def _is_array(node: tree.Node) -> bool:
+    return isinstance(node, tree.List) or (isinstance(node, tree.Chain) and node.operators == ("@",))
+
+
 def _note_uses(node: tree.Node, local: dict[str, tree.Node | None], rank: int, uses: dict[str, int]) -> None:
     """`rank` is what the place demands. Only d and s inherit it through arithmetic."""
     if isinstance(node, tree.Name):
@@ -63,6 +67,8 @@ def _note_uses(node: tree.Node, local: dict[str, tree.Node | None], rank: int, u
         for i, operator in enumerate(node.operators):
             if operator == "@":
                 ranks[i], ranks[i + 1] = 2, 1
+    elif isinstance(node, tree.Chain) and any(map(_is_array, parts)):
+        ranks = [-1] * len(parts)
     elif isinstance(node, tree.Index | tree.Slice | tree.Field):
         ranks = [2 if isinstance(node, tree.Field) else 1] + [0] * (len(parts) - 1)
     for part, own in zip(parts, ranks, strict=True):

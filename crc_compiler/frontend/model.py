@@ -286,7 +286,7 @@ class Model:
         try:
             return cases.at(values, need)
         except Refusal as refusal:
-            raise Unmet(f"the {formula.keyword} {refusal}", formula.place) from None
+            raise Unmet(f"the {formula.keyword.split()[-1]} {refusal}", formula.place) from None
 
     # Values
 

@@ -120,7 +120,7 @@ def through(term: Term, inner: Term, z: Term, varying: frozenset[Var]) -> Term |
     """`term` with z for `inner`, if it depends on `varying` through `inner` alone."""
     attempts = [lambda: term.xreplace({inner: z})]
     # A sum loses its identity inside a larger one, so solve it for one of its parts.
-    for part in summands(inner) if inner.is_Add else []:
+    for part in summands(inner) if len(variables(inner)) > 1 else []:
         factor, leaf = split_factor(part, varying)
         if leaf != 1 and len(shape(leaf)) == len(shape(inner)):
             solved = {leaf: (z - inner + part) / factor}

@@ -24,6 +24,9 @@ class Head(sp.Function):
     def _eval_evalf(self, prec: int) -> None:
         return None
 
+    def _sympystr(self, printer: Any) -> str:
+        return f"{type(self).__name__}({', '.join(map(printer.doprint, self.args))})"
+
     @property
     def free_symbols(self) -> set[Any]:
         return set(symbols(self))
@@ -107,13 +110,20 @@ class If(Head):
         return None
 
 
+def is_constraint(term: Term) -> bool:
+    """Whether the term is only ever 0 or ∞."""
+    if isinstance(term, Minimize):
+        return all(map(is_constraint, sp.Add.make_args(term.args[0])))
+    return isinstance(term, Indicator)
+
+
 def times(factor: Term, term: Term) -> Term:
     """A product in which a constraint stays a constraint, as it does in the limit of a small factor."""
     if not term.has(Indicator) or factor.is_negative or factor.has(Indicator):
         return factor * term
     if variables(factor) and not factor.is_positive:
         return factor * term
-    return sp.Add(*(t if isinstance(t, Indicator) else factor * t for t in sp.Add.make_args(term)))
+    return sp.Add(*(t if is_constraint(t) else factor * t for t in sp.Add.make_args(term)))
 
 
 # By entry

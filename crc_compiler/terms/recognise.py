@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import sympy as sp
 
 from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import is_affine, rewrite, summands
-from crc_compiler.terms.symbols import Term, shape, split_factor, symbols, variables
+from crc_compiler.terms.symbols import Literal, Term, shape, split_factor, symbols, variables
 
 
 def recognise(term: Term) -> Term:
@@ -20,14 +21,16 @@ def _rule(term: Term) -> Term:
         return h.Abs(term.args[0])
     if isinstance(term, sp.log):
         return _logarithm(term.args[0]) or term
+    if term.is_Add:
+        return _quadratic_form(term) or term
     if term.is_Mul:
         return _product(term)
     if term.is_Pow and term.exp.is_number and not term.exp.is_Integer:
         return _root(term) or term
     if isinstance(term, h.Sum):
         return _sum(term)
-    if isinstance(term, h.AtMost):
-        return _vanishing(term)
+    if isinstance(term, h.Comparison):
+        return _vanishing(_isolated(term))
     if isinstance(term, h.Minimize):
         return _supremum(term) or term
     return term
@@ -41,6 +44,22 @@ def _sum(term: h.Sum) -> Term:
     found = _as_power(term.args[0])
     plain = found and (found[1] == 1 or (found[1] == 2 and factor == 1))
     return (plain and as_power_of_norm(term)) or term
+
+
+def _quadratic_form(term: Term) -> Term | None:
+    """Squares and products of entries, with plain coefficients, as one quad(…) if that is convex."""
+    factors = {part: part.as_coeff_Mul()[1].as_powers_dict() for part in term.args}
+    quadratic = {p: f for p, f in factors.items() if all(isinstance(e, h.Entry) for e in f) and sorted(f.values(), key=str) in ([2], [1, 1])}
+    if not any(len(powers) == 2 for powers in quadratic.values()):
+        return None
+    entries = sorted({entry for powers in quadratic.values() for entry in powers}, key=sp.default_sort_key)
+    matrix = np.zeros((len(entries),) * 2)
+    for part, powers in quadratic.items():
+        places = [entries.index(entry) for entry in powers]
+        matrix[places[0], places[-1]] += float(part.as_coeff_Mul()[0]) / 2
+    if np.linalg.eigvalsh(matrix := matrix + matrix.T).min() < -1e-15 * np.abs(matrix).max():
+        return None
+    return term - sp.Add(*quadratic) + h.QuadNorm(h.Stack(*entries), Literal(matrix)) ** 2
 
 
 def _exponent(term: Term) -> Term | None:
@@ -62,6 +81,8 @@ def _logarithm(x: Term) -> Term | None:
         if isinstance(inner, sp.exp) and weights.is_positive:
             return h.LogSumExp(inner.args[0], weights) + sp.log(factor)
     if rest.is_Add and None not in (exponents := [_exponent(part) for part in summands(rest)]):
+        if all(isinstance(exponent, h.Entry) for exponent in exponents):
+            return h.LogSumExp(h.Stack(*sorted(exponents, key=sp.default_sort_key)), 1) + sp.log(factor)
         return h.LogAddExp(*exponents) + sp.log(factor)
     return None
 
@@ -81,6 +102,21 @@ def _product(term: Term) -> Term:
         ):
             return factor * ratio * h.XLogX(logarithm.args[0])
     return term
+
+
+def _isolated(condition: h.Comparison) -> Term:
+    """a·x + b ≤ c as x ≤ (c − b) / a, for plain numbers."""
+
+    def opened(node: Term) -> Term:
+        affine_sum = isinstance(node, h.Sum) and is_affine(node)
+        return sp.Add(*(h.Sum(part, node.args[1]) for part in summands(node.args[0]))) if affine_sum else node
+
+    parts = summands(sp.Add(*summands(rewrite(condition.args[0] - condition.args[1], opened))))
+    varying = [part for part in parts if variables(part)]
+    if len(varying) != 1 or not (factor := split_factor(varying[0], variables(condition))[0]).is_Rational:
+        return condition
+    sides = varying[0] / factor, sp.expand_mul((varying[0] - sp.Add(*parts)) / factor)
+    return condition.func(*(sides if factor > 0 or isinstance(condition, h.Equal) else sides[::-1]))
 
 
 def _vanishing(condition: Term) -> Term:
@@ -110,7 +146,7 @@ def as_power_of_norm(term: Term) -> Term | None:
     """A sum of like powers, as that power of a norm."""
     if isinstance(term, h.Sum):
         found = _as_power(term.args[0])
-        return h.Norm(*found) ** found[1] if found and (is_affine(found[0]) or found[1] > 1) else None
+        return h.Norm(*found) ** found[1] if found and (is_affine(found[0]) or (found[1] > 1 and found[0].is_extended_nonnegative)) else None
     parts = [_as_power(part) for part in summands(term) if variables(part) or not part.is_positive]
     if shape(term) or len(parts) != len(summands(term)) or None in parts:
         return None
