@@ -1,0 +1,109 @@
+"""All output. Users' text passes through here, so it is never read as markup or as terminal escapes."""
+
+import codecs
+import io
+import re
+import sys
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_PLAIN_SIGNS = {
+    "−": "-", "·": "*", "×": "x", "≤": "<=", "≥": ">=", "‖": "||", "±": "+-", "…": "...", "∞": "inf",
+    "²": "^2", "³": "^3", "ᵢ": "_i", "₂": "_2", "₊": "_+", "₋": "_-", "½": "1/2", "√": "sqrt", "⁻": "^-",
+}  # fmt: skip
+# The estimators' advice names their keywords.
+_AS_FLAGS = {
+    "standardize=True": "--standardize", "raise max_time": "raise --max-time", "larger tol": "larger --tol",
+    "another method": "another --method",
+}  # fmt: skip
+
+
+def _spelled_out(error: Any) -> tuple[str, int]:
+    """For a stream that cannot encode δ, write delta."""
+    sign = error.object[error.start]
+    if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(sign, "")):
+        return greek[2].lower() if greek[1] == "SMALL" else greek[2].title(), error.start + 1
+    return _PLAIN_SIGNS.get(sign, ascii(sign)[1:-1]), error.start + 1
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """Streams that take any letter, and warnings as plain lines, once each."""
+    codecs.register_error("spell-out", _spelled_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="spell-out")
+    seen: set[str] = set()
+
+    def warn(message: object, *_: object) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            say("warning", str(message))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = warn  # type: ignore[assignment]
+        yield
+
+
+def _harmless(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
+
+
+def _print(text: Text, stream: Any) -> None:
+    if stream.isatty():
+        Console(file=stream, soft_wrap=True).print(text)
+    else:
+        print(text.plain, file=stream, flush=True)
+
+
+def show(text: str = "", style: str = "") -> None:
+    _print(Text(_harmless(text), style), sys.stdout)
+
+
+def say(kind: str, message: str) -> None:
+    """An error, a warning or a note."""
+    for keyword, flag in _AS_FLAGS.items():
+        message = message.replace(keyword, flag)
+    _print(Text.assemble((f"{kind}: ", _COLOURS[kind]), _harmless(message)), sys.stderr)
+
+
+def notes(messages: Iterable[str]) -> None:
+    for message in dict.fromkeys(messages):
+        say("note", message)
+
+
+def section(title: str, rows: Sequence[Sequence[str]], numbers_from: int | None = None) -> None:
+    """Aligned columns under a title. Those from `numbers_from` on are set to the right."""
+    cells = [[_harmless(" ".join(cell.split("\n"))) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    show(title, "bold")
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [
+            cell + gap if numbers_from is None or j < numbers_from else gap + cell
+            for j, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        ]
+        show("  " + "  ".join(padded).rstrip())
+
+
+def write(content: str, out: str | None = None) -> None:
+    """A result for programs to read: exactly, in UTF-8, unless a terminal shows it."""
+    from crc_compiler.files import replacing
+
+    if out:
+        with replacing(out) as stream:
+            stream.write(content.encode())
+    elif sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
+        print(_harmless(content), end="", flush=True)
+    else:
+        sys.stdout.buffer.write(content.encode())
+        sys.stdout.buffer.flush()

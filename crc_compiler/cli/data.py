@@ -1,0 +1,145 @@
+"""From tables and flags to an estimator and its arguments."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from crc_compiler import tables
+from crc_compiler.api.spec import Spec
+from crc_compiler.cli import console, settings
+from crc_compiler.cli.options import Columns, Reading, Training, WrongCall, given
+from crc_compiler.errors import DataError
+from crc_compiler.frontend.model import Model
+from crc_compiler.tables import Dataset
+from crc_compiler.tables.dataset import Need
+from crc_compiler.tables.spelling import listed
+
+
+def _roles(model: Model, columns: Columns) -> tables.Roles:
+    patterns = settings.assignments(columns.columns, "--columns", list(model.parameters))
+    for name in (name for name in patterns if model.parameters[name].per != "row"):
+        raise DataError(f"--columns: '{name}' is one value for all rows; declare it 'per row', or use --set")
+    entries = [f"{name}={pattern}" for name, pattern in patterns.items()]
+    return tables.Roles(**given(columns) | {"columns": entries}, labels=not model.regression)
+
+
+def for_training(spec: Spec, source: str, columns: Columns, reading: Reading) -> Dataset:
+    roles, options = _roles(spec._model, columns), tables.ReadOptions(**given(reading))
+    if tables.is_folder(source):
+        data = tables.folder_data(source, roles, options)
+    else:
+        table = tables.load_table(source, options)
+        if roles.target is None and table.sparse is None:
+            raise WrongCall(
+                f"name the column to predict with --target; {source} has {listed(table.columns, 20)}"
+            )
+        data = tables.training_data(table, roles)
+    console.notes(data.notes)
+    labels, rows = data.layout["labels"] or {}, data.X.shape[0]
+    if len(labels) > max(20, rows / 2) or (
+        len(labels) > 2 and any(isinstance(v, float) and v % 1 for v in labels.values())
+    ):
+        raise DataError(
+            f"{source}: the target '{data.layout['target']}' has {len(labels)} different values, which are "
+            "hardly classes; for a regression, add a line such as 'regress absolute' to the spec"
+        )
+    return data
+
+
+def as_in_training(
+    model: Model, layout: Mapping[str, Any], source: str, columns: Columns, reading: Reading, **needs: Need
+) -> Dataset:
+    require_one_file(source)
+    table = tables.load_table(source, tables.ReadOptions(**given(reading)))
+    data = tables.matching_data(table, layout, _roles(model, columns), **needs)
+    console.notes(data.notes)
+    return data
+
+
+def require_one_file(source: str) -> None:
+    if tables.is_folder(source):
+        raise DataError(f"{source} is a folder or a pattern, which only 'crc fit' trains on; give one file")
+
+
+def layout_of(model: Any) -> dict[str, Any]:
+    """A model that was fitted in Python has only its feature names, or their number."""
+    features = getattr(model, "feature_names_in_", model.n_features_in_)
+    return getattr(model, "layout_", None) or tables.layout_for(features, getattr(model, "classes_", None))
+
+
+def features(data: Dataset, model: Any = None) -> Any:
+    """X with its names, uncopied, unless it is sparse or the fitted `model` knows no names."""
+    if not isinstance(data.X, np.ndarray) or not (model is None or hasattr(model, "feature_names_in_")):
+        # The reader has matched the columns already.
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        return data.X
+    return pd.DataFrame(data.X, columns=data.feature_names, copy=False)
+
+
+def with_values(spec: Spec, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:
+    """The values for the estimator. Those with an entry for each row join the data, for folds to split."""
+    rows, shared, own = data.X.shape[0], {}, dict(data.per_row)
+    for name, text in texts.items():
+        if name in own:
+            raise WrongCall(f"'{name}' has columns and a value too; give it one of them")
+        value = settings.value(spec, name, text, data.feature_names, rows)
+        by_row = spec._model.parameters[name].per == "row" and np.shape(value)[:1] == (rows,)
+        (own if by_row else shared)[name] = value
+    return replace(data, per_row=own), shared
+
+
+def estimator(spec: Spec, data: Dataset, training: Training, seed: int) -> Any:
+    options = given(training) | {"verbose": training.verbose or None, "random_state": seed}
+    if training.class_weight and spec._model.regression:
+        raise WrongCall("a regression has no classes; leave out --class-weight, or use --weight COLUMN")
+    if training.n_components and not spec._model.kernel:
+        raise WrongCall("--n-components is for a spec with a kernel; leave it out")
+    if training.class_weight not in (None, "balanced"):
+        options["class_weight"] = _class_weights(options["class_weight"], data.layout["labels"])
+    return spec.estimator(**options)
+
+
+def _class_weights(text: str, labels: Mapping[str, Any]) -> dict[Any, float]:
+    try:
+        pairs = (entry.rsplit("=", 1) for entry in text.split(","))
+        return {labels[label.strip()]: float(weight) for label, weight in pairs}
+    except (KeyError, ValueError):
+        raise WrongCall(
+            f"cannot use --class-weight '{text}'; give balanced, or LABEL=NUMBER,… "
+            f"for the labels {listed(labels)}"
+        ) from None
+
+
+def train(model: Any, data: Dataset) -> Any:
+    X = features(data)
+    if hasattr(X, "dask") and any("{" in v for v in model.get_params().values() if isinstance(v, str)):
+        # Mappings need the features' names. Only then is a frame worth its extra pass over the files.
+        X = X.to_dask_dataframe(columns=data.feature_names)
+    model.fit(X, data.y, data.weights, **data.per_row)
+    model.layout_ = data.layout
+    return model
+
+
+@contextmanager
+def cluster(address: str | None) -> Iterator[None]:
+    """While this lasts, Dask sends its work to the scheduler at `address`."""
+    if address is None:
+        yield
+        return
+    try:
+        from distributed import Client
+
+        client = Client(address, timeout=10)
+    except ImportError:
+        raise DataError("--scheduler needs Dask; install it: pip install 'crc-compiler[dask]'") from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot reach a Dask scheduler at {address} ({error}); check the address") from None
+    with client:
+        if not client.nthreads():
+            console.say("note", f"the scheduler at {address} has no workers yet; waiting for one")
+        yield

@@ -1,0 +1,123 @@
+"""`crc fit`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import crc_compiler as crc
+from crc_compiler.cli import console, settings
+from crc_compiler.cli.options import (
+    AsJson,
+    Columns,
+    OutModel,
+    Reading,
+    Seed,
+    Settings,
+    SpecPath,
+    Training,
+    TrainingColumns,
+    WrongCall,
+    option,
+)
+
+FOLDS = 5
+# Beyond these sizes, cross-validation must be asked for.
+MOST_CELLS, MOST_KERNEL_ROWS = 1_000_000, 2_000
+
+
+def fit(
+    spec_path: SpecPath,
+    source: Annotated[str, typer.Argument(metavar="DATA", help="A table, or a folder or glob of tables.")],
+    columns: TrainingColumns,
+    training: Training,
+    reading: Reading,
+    set: Settings = None,
+    out: OutModel = None,
+    as_json: AsJson = False,
+    cv: Annotated[
+        int | None, option("N", "Folds to cross-validate; 0 for none. 5 on small data.", min=0)
+    ] = None,
+    test: Annotated[str | None, option("FILE", "Also score the model on this table.")] = None,
+    test_sheet: Annotated[str | None, option("NAME", "The Excel sheet of the --test table.")] = None,
+    scheduler: Annotated[str | None, option("ADDRESS", "A Dask scheduler, for a folder or glob.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Train a model, and show its regularizer, coefficients and cross-validated score.
+
+    Example: crc fit model.crc cells.csv --target diagnosis --set alpha=0.5 --out cells.crcmodel
+    """
+    spec = crc.load(spec_path)
+    texts = settings.assignments(set, "--set", spec.parameters)
+    settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
+    from crc_compiler.cli import data, scoring, summary
+    from crc_compiler.tables import is_folder
+
+    in_parts = is_folder(source)
+    if cv == 1 or (cv and in_parts):
+        raise WrongCall("--cv takes 0, or 2 folds or more of one file; for a folder, use --test FILE")
+    if scheduler and not in_parts:
+        raise WrongCall("--scheduler is for a folder or a glob; one file is fitted in memory")
+    with data.cluster(scheduler):
+        rows, values = data.with_values(spec, data.for_training(spec, source, columns, reading), texts)
+        held_out = test and data.as_in_training(
+            spec._model, rows.layout, test, Columns(missing=columns.missing),
+            Reading(**vars(reading) | {"sheet": test_sheet}), target="required", per_row="optional",
+        )  # fmt: skip
+        folds = scoring.folds(rows, cv, seed) if cv else []
+        estimator = data.estimator(spec, rows, training, seed).set_params(**values)
+        model = data.train(estimator, rows)
+        if out:
+            model.save(out)
+        if not as_json:
+            summary.show_model(spec, model, rows, texts)
+        level = scoring.quantile_level(model, rows)
+        names = [scoring.default_scoring(spec._model.regression), *["coverage"] * bool(level)]
+        # Each pass over a folder is costly, so only the promised coverage is worth one.
+        scores = {"training": {name: scoring.score(model, rows, name) for name in names[in_parts:]}}
+    if held_out:
+        scores["test"] = {name: scoring.score(model, held_out, name) for name in names}
+    errors = {}
+    try:
+        if cv is None and not as_json and _is_small(model, rows):
+            folds = scoring.folds(rows, FOLDS, seed)
+        if outcomes := [scoring.try_fold(model, rows, fold, names) for fold in folds]:
+            scoring.pass_on_remarks(outcomes, "in cross-validation")
+            scores["cross_validated"] = {name: scoring.summary(outcomes, name)[0] for name in names}
+            errors = {name: scoring.summary(outcomes, name)[1] for name in names}
+    except crc.DataError as error:  # the fit itself stands
+        console.say("warning", f"no cross-validation: {error}")
+    if as_json:
+        summary.show_json(
+            summary.facts(model, rows) | scores | ({"standard_error": errors} if errors else {})
+        )
+    else:
+        _show_scores(scores, errors, len(folds), level)
+    if out:
+        console.say("note", f"saved the model to {out}")
+
+
+def _is_small(model: Any, rows: Any) -> bool:
+    count, in_parts = rows.X.shape[0], hasattr(rows.X, "dask")
+    small = not in_parts and rows.X.size <= MOST_CELLS and (not model._gram or count <= MOST_KERNEL_ROWS)
+    if not small:
+        how = "--test FILE scores held-out rows" if in_parts else f"--cv {FOLDS} asks for it"
+        console.say("note", f"data this large are not cross-validated; {how}")
+    return small
+
+
+def _show_scores(
+    scores: dict[str, dict[str, float]], errors: dict[str, float], folds: int, level: float | None
+) -> None:
+    lines = []
+    for where, by_name in scores.items():
+        for name, value in by_name.items():
+            style = ".5g" if name == "loss" else ".2%"
+            text = f"{value:{style}}"
+            if where == "cross_validated":
+                text += f" ± {errors[name]:{style.replace('5', '2')}} ({folds} folds, standard error)"
+            if name == "coverage" and where == "training":
+                text += f" of targets lie at or below the prediction; the loss aims at {level:.2%}"
+            lines.append([f"{where.replace('_', '-')} {name}", text])
+    if lines:
+        console.show()
+        console.section("Score", lines)

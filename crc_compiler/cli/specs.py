@@ -1,0 +1,128 @@
+"""The commands that need no data."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import crc_compiler as crc
+from crc_compiler.cli import console, settings
+from crc_compiler.cli.options import OutFile, Settings, SpecPath, WrongCall, option
+from crc_compiler.errors import did_you_mean
+from crc_compiler.files import bundled, replacing
+
+
+class Format(StrEnum):
+    text = "text"
+    latex = "latex"
+    json = "json"
+
+
+FormatOption = Annotated[Format, option(None, "How to write the formulas.")]
+
+
+def _examples() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled("examples/paper.crc").parent.glob("*.crc"))}
+
+
+def init(
+    path: Annotated[str, typer.Argument(metavar="[SPEC]", help="The file to write.")] = "model.crc",
+    example: Annotated[str, option("NAME", "The example to start from.", autocompletion=_examples)] = "paper",
+    list_them: Annotated[bool, option(None, "List the examples instead.", "--list")] = False,
+) -> None:
+    """Write a commented starter spec. It never replaces a file.
+
+    Example: crc init model.crc --example paper
+    """
+    examples = _examples()
+    if list_them:
+        firsts = [
+            (name, file.read_text("utf-8").split("\n")[0].lstrip("# ")) for name, file in examples.items()
+        ]
+        console.section("Examples", firsts)
+        return
+    if example not in examples:
+        hint = did_you_mean(example, examples) or f"; choose from {', '.join(examples)}"
+        raise WrongCall(f"there is no example '{example}'{hint}")
+    if Path(path).is_symlink() or Path(path).exists():
+        raise crc.DataError(f"{path} exists already; give another name, as in 'crc init other.crc'")
+    with replacing(path) as stream:
+        stream.write(examples[example].read_bytes())
+    console.say("note", f"wrote {path}; next, 'crc explain {path}' or 'crc fit {path} DATA --target COLUMN'")
+
+
+def check(paths: Annotated[list[str], typer.Argument(metavar="SPEC...", help=".crc files.")]) -> None:
+    """Check specs: names, types, shapes and convexity.
+
+    Example: crc check model.crc other.crc
+    """
+    faulty = False
+    for path in paths:
+        try:
+            crc.load(path)
+            console.show(f"{path}: ok")
+        except crc.CRCError as error:
+            console.say("error", str(error))
+            faulty = True
+    raise typer.Exit(int(faulty))
+
+
+def explain(
+    spec_path: SpecPath,
+    format: FormatOption = Format.text,
+    only: Annotated[str | None, option("PART", "One part, such as regularizer, discount or program.")] = None,
+    set: Settings = None,
+) -> None:
+    """Show the derivation, from the stated function to the program.
+
+    Example: crc explain model.crc --only regularizer --format latex --set alpha=0
+    """
+    from crc_compiler.api.document import Explanation, as_latex, as_text
+
+    spec = crc.load(spec_path)
+    texts = settings.assignments(set, "--set", spec.parameters)
+    whole = spec.explain(**{name: settings.value(spec, name, text) for name, text in texts.items()})
+    parts = {section.key: section for section in whole.sections}
+    if only and only not in parts:
+        hint = did_you_mean(only, parts) or f"; choose from {', '.join(parts)}"
+        raise WrongCall(f"--only: the derivation of {spec_path} has no part '{only}'{hint}")
+    shown = Explanation([parts[only]], whole.facts) if only else whole
+    formula = parts[only].formula if only else None
+    if format is Format.json:
+        console.write(shown.json() + "\n")
+    elif format is Format.latex:
+        console.write((shown.latex() if formula is None else as_latex(formula)) + "\n")
+    elif formula is not None:
+        console.show(as_text(formula))
+    else:
+        titles = {section.title for section in shown.sections}
+        for line in shown.split("\n"):
+            console.show(line, "bold" if line in titles else "")
+
+
+def conjugate(
+    expression: Annotated[str, typer.Argument(metavar="EXPR", help="A convex expression in d.")],
+    format: FormatOption = Format.text,
+) -> None:
+    """Print the convex conjugate of an expression in d, as an expression in s.
+
+    Example: crc conjugate 'exp(d) - d - 1'
+    """
+    function = crc.conjugate(expression)
+    if not function.has_formula:
+        console.say("note", "no formula was found, so this is the optimisation that defines the conjugate")
+    if format is Format.json:
+        console.write(json.dumps({"text": str(function), "latex": function.latex()}) + "\n")
+    else:
+        console.show(function.latex() if format is Format.latex else str(function))
+
+
+def emit(spec_path: SpecPath, out: OutFile = None) -> None:
+    """Write a stand-alone Python module that needs only numpy, scipy and cvxpy.
+
+    Example: crc emit model.crc --out robust_svm.py
+    """
+    settings.check_output(out, spec_path)
+    console.write(crc.load(spec_path).emit(), out)
