@@ -22,7 +22,7 @@ _PLAIN_SIGNS = {
 # The estimators' advice names their keywords.
 _AS_FLAGS = {
     "standardize=True": "--standardize", "raise max_time": "raise --max-time", "larger tol": "larger --tol",
-    "another method": "another --method",
+    "another method": "another --method", "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
 }  # fmt: skip
 
 

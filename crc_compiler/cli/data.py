@@ -52,10 +52,15 @@ def for_training(spec: Spec, source: str, columns: Columns, reading: Reading) ->
 
 
 def as_in_training(
-    model: Model, layout: Mapping[str, Any], source: str, columns: Columns, reading: Reading, **needs: Need
-) -> Dataset:
+    model: Model, layout: Mapping[str, Any], source: str, columns: Columns, reading: Reading,
+    again: bool = False, **needs: Need,
+) -> Dataset:  # fmt: skip
+    """With `again`, this is the training table, so its identifier and dropped rows are as they were."""
     require_one_file(source)
     table = tables.load_table(source, tables.ReadOptions(**given(reading)))
+    if again:
+        row_id = columns.id or (layout["id"] and table.lookup(layout["id"]))
+        columns = replace(columns, id=row_id, missing=columns.missing or layout["missing"])
     data = tables.matching_data(table, layout, _roles(model, columns), **needs)
     console.notes(data.notes)
     return data
@@ -69,7 +74,8 @@ def require_one_file(source: str) -> None:
 def layout_of(model: Any) -> dict[str, Any]:
     """A model that was fitted in Python has only its feature names, or their number."""
     features = getattr(model, "feature_names_in_", model.n_features_in_)
-    return getattr(model, "layout_", None) or tables.layout_for(features, getattr(model, "classes_", None))
+    layout = getattr(model, "layout_", None) or tables.layout_for(features, getattr(model, "classes_", None))
+    return tables.checked_layout(layout, model.n_features_in_)
 
 
 def features(data: Dataset, model: Any = None) -> Any:
@@ -81,14 +87,14 @@ def features(data: Dataset, model: Any = None) -> Any:
     return pd.DataFrame(data.X, columns=data.feature_names, copy=False)
 
 
-def with_values(spec: Spec, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:
+def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:
     """The values for the estimator. Those with an entry for each row join the data, for folds to split."""
     rows, shared, own = data.X.shape[0], {}, dict(data.per_row)
     for name, text in texts.items():
         if name in own:
             raise WrongCall(f"'{name}' has columns and a value too; give it one of them")
-        value = settings.value(spec, name, text, data.feature_names, rows)
-        by_row = spec._model.parameters[name].per == "row" and np.shape(value)[:1] == (rows,)
+        value = settings.value(model, name, text, data.feature_names, rows)
+        by_row = model.parameters[name].per == "row" and np.shape(value)[:1] == (rows,)
         (own if by_row else shared)[name] = value
     return replace(data, per_row=own), shared
 

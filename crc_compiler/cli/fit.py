@@ -49,7 +49,7 @@ def fit(
     spec = crc.load(spec_path)
     texts = settings.assignments(set, "--set", spec.parameters)
     settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
-    from crc_compiler.cli import data, scoring, summary
+    from crc_compiler.cli import data, scoring, summary, validation
     from crc_compiler.tables import is_folder
 
     in_parts = is_folder(source)
@@ -58,40 +58,37 @@ def fit(
     if scheduler and not in_parts:
         raise WrongCall("--scheduler is for a folder or a glob; one file is fitted in memory")
     with data.cluster(scheduler):
-        rows, values = data.with_values(spec, data.for_training(spec, source, columns, reading), texts)
+        rows, values = data.with_values(spec._model, data.for_training(spec, source, columns, reading), texts)
         held_out = test and data.as_in_training(
             spec._model, rows.layout, test, Columns(missing=columns.missing),
             Reading(**vars(reading) | {"sheet": test_sheet}), target="required", per_row="optional",
         )  # fmt: skip
-        folds = scoring.folds(rows, cv, seed) if cv else []
-        estimator = data.estimator(spec, rows, training, seed).set_params(**values)
-        model = data.train(estimator, rows)
+        folds = validation.folds(rows, cv, seed) if cv else []
+        model = data.train(data.estimator(spec, rows, training, seed).set_params(**values), rows)
         if out:
             model.save(out)
         if not as_json:
-            summary.show_model(spec, model, rows, texts)
+            summary.show_model(model, rows, texts)
         level = scoring.quantile_level(model, rows)
-        names = [scoring.default_scoring(spec._model.regression), *["coverage"] * bool(level)]
-        # Each pass over a folder is costly, so only the promised coverage is worth one.
+        names = [scoring.scoring_name(None, spec._model.regression), *["coverage"] * bool(level)]
+        # A pass over a folder is costly, and only the coverage is worth one.
         scores = {"training": {name: scoring.score(model, rows, name) for name in names[in_parts:]}}
     if held_out:
         scores["test"] = {name: scoring.score(model, held_out, name) for name in names}
-    errors = {}
     try:
         if cv is None and not as_json and _is_small(model, rows):
-            folds = scoring.folds(rows, FOLDS, seed)
-        if outcomes := [scoring.try_fold(model, rows, fold, names) for fold in folds]:
-            scoring.pass_on_remarks(outcomes, "in cross-validation")
-            scores["cross_validated"] = {name: scoring.summary(outcomes, name)[0] for name in names}
-            errors = {name: scoring.summary(outcomes, name)[1] for name in names}
+            folds = validation.folds(rows, FOLDS, seed)
+        if folds:
+            outcomes = validation.run([validation.Trial(model, rows, fold, names) for fold in folds])
+            validation.pass_on_remarks(outcomes, "in cross-validation")
+            for i, key in enumerate(["cross_validated", "standard_error"]):
+                scores[key] = {name: validation.mean_and_error(outcomes, name)[i] for name in names}
     except crc.DataError as error:  # the fit itself stands
         console.say("warning", f"no cross-validation: {error}")
     if as_json:
-        summary.show_json(
-            summary.facts(model, rows) | scores | ({"standard_error": errors} if errors else {})
-        )
+        summary.show_json(summary.facts(model, rows) | scores)
     else:
-        _show_scores(scores, errors, len(folds), level)
+        summary.show_scores(scores, len(folds), level)
     if out:
         console.say("note", f"saved the model to {out}")
 
@@ -103,21 +100,3 @@ def _is_small(model: Any, rows: Any) -> bool:
         how = "--test FILE scores held-out rows" if in_parts else f"--cv {FOLDS} asks for it"
         console.say("note", f"data this large are not cross-validated; {how}")
     return small
-
-
-def _show_scores(
-    scores: dict[str, dict[str, float]], errors: dict[str, float], folds: int, level: float | None
-) -> None:
-    lines = []
-    for where, by_name in scores.items():
-        for name, value in by_name.items():
-            style = ".5g" if name == "loss" else ".2%"
-            text = f"{value:{style}}"
-            if where == "cross_validated":
-                text += f" ± {errors[name]:{style.replace('5', '2')}} ({folds} folds, standard error)"
-            if name == "coverage" and where == "training":
-                text += f" of targets lie at or below the prediction; the loss aims at {level:.2%}"
-            lines.append([f"{where.replace('_', '-')} {name}", text])
-    if lines:
-        console.show()
-        console.section("Score", lines)

@@ -42,6 +42,7 @@ Settings = Annotated[
 OutFile = Annotated[str | None, option("FILE", "Write to this file, not to standard output.")]
 OutModel = Annotated[str | None, option("MODEL", "Save the model to this file.")]
 AsJson = Annotated[bool, option(None, "Print one JSON object.", "--json")]
+NoiseLaw = Annotated[str | None, option("LAW", "In place of the spec's noise, as in 'gaussian(0.1^2)'.")]
 Seed = Annotated[int, option("N", "Seeds folds, noise and Nyström rows.", min=0, max=2**32 - 1)]
 
 
@@ -117,8 +118,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {
         name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
     }
-    flat = [p for name, p in parameters.items() if name not in groups]
-    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    flat = [
+        entry
+        for name, own in parameters.items()
+        for entry in (inspect.signature(groups[name]).parameters.values() if name in groups else [own])
+    ]
 
     def run(**values: Any) -> None:
         for name, group in groups.items():

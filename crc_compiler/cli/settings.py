@@ -14,7 +14,7 @@ from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.files import check_writable
 
 if TYPE_CHECKING:
-    from crc_compiler.api.spec import Spec
+    from crc_compiler.frontend.model import Model
 
 
 def assignments(entries: Iterable[str] | None, flag: str, known: Sequence[str]) -> dict[str, str]:
@@ -32,13 +32,13 @@ def assignments(entries: Iterable[str] | None, flag: str, known: Sequence[str]) 
     return texts
 
 
-def value(spec: Spec, name: str, text: str, features: Sequence[str] | None = None, rows: int = 0) -> Any:
+def value(model: Model, name: str, text: str, features: Sequence[str] | None = None, rows: int = 0) -> Any:
     """The content of an @FILE. Any other text is an expression, which the estimator evaluates."""
     if not text.startswith("@"):
         return text
     from crc_compiler.tables import load_table, read_parameter
 
-    parameter, path = spec._model.parameters[name], os.path.expanduser(text[1:])
+    parameter, path = model.parameters[name], os.path.expanduser(text[1:])
     if parameter.per == "class":
         raise DataError(
             f"'{name}' is per class, which no file gives; write --set '{name}={{LABEL: VALUE, …}}'"

@@ -1,14 +1,16 @@
-"""A fitted model, for people and as JSON."""
+"""A fitted model and its scores, for people and as JSON."""
 
 import json
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from crc_compiler.api.document import as_text
-from crc_compiler.api.spec import Spec
 from crc_compiler.cli import console
+from crc_compiler.frontend.demands import Unmet
 from crc_compiler.tables import Dataset, spell_labels
 
 MOST_COEFFICIENTS = 40
@@ -28,56 +30,87 @@ def facts(model: Any, data: Dataset) -> dict[str, Any]:
 
 
 def show_json(content: dict[str, Any]) -> None:
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(entry) for key, entry in value.items()}
-        if isinstance(value, list):
-            return [finite(entry) for entry in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    console.write(json.dumps(finite(content)) + "\n")
+    """JSON has no NaN or infinity, so they become null."""
+    console.write(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None)) + "\n")
 
 
-def show_model(spec: Spec, model: Any, data: Dataset, texts: dict[str, str]) -> None:
-    found = facts(model, data)
-    console.section("Regularizer", [[_regularizer(spec, model)]])
-    console.show()
+def spelled(texts: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} = {text}" for name, text in texts.items())
+
+
+def show_model(model: Any, data: Dataset, texts: Mapping[str, str]) -> None:
+    console.section("Regularizer", [[_regularizer(model)]])
     lines = [
-        ["data", f"{found['rows']:,} rows, {len(data.feature_names):,} features"],
-        *[["set", ", ".join(f"{name} = {text}" for name, text in texts.items())]] * bool(texts),
+        ["data", f"{data.X.shape[0]:,} × {len(data.feature_names):,} (rows × features)"],
+        *[["values", spelled(texts)]] * bool(texts),
         ["objective", f"{model.objective_:.8g}"],
-        ["gap", f"{model.gap_:.1e} ({model.route_})"],
+        ["gap", f"{model.gap_:.1e} ({model.route_} route)"],
     ]
-    if found["coef"] is None:
-        console.section("Fit", [*lines, ["support vectors", f"{found['support_vectors']:,}"]])
-        return
-    console.section("Fit", lines)
+    is_linear = hasattr(model, "coef_")
     console.show()
-    coef, classes = np.atleast_2d(found["coef"]), found.get("classes", [])
+    console.section("Fit", lines if is_linear else [*lines, ["support vectors", f"{len(model.support_):,}"]])
+    if is_linear:
+        console.show()
+        _show_coefficients(model, data)
+
+
+def _show_coefficients(model: Any, data: Dataset) -> None:
+    coef, classes = np.atleast_2d(model.coef_), spell_labels(getattr(model, "classes_", []), data.layout)
     largest = np.sort(np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:MOST_COEFFICIENTS])
-    named = [(data.feature_names[j], coef[:, j]) for j in largest]
-    rows = [
-        [name, *(f"{w + 0.0:.5g}" for w in row)]
-        for name, row in [*named, ("(intercept)", np.ravel(model.intercept_))]
-    ]
-    title = "Coefficients" + (
-        f" (a positive score is {classes[1]}, a negative one {classes[0]})" if len(classes) == 2 else ""
-    )
+    named = [*((data.feature_names[j], coef[:, j]) for j in largest), ("(intercept)", model.intercept_)]
+    rows = [[name, *(f"{w + 0.0:.5g}" for w in np.ravel(values))] for name, values in named]
+    title = "Coefficients" + (f" (a positive score means {classes[1]})" if len(classes) == 2 else "")
     console.section(title, [["", *classes]] * (len(classes) > 2) + rows, numbers_from=1)
     if len(largest) < coef.shape[1]:
         console.show(f"  These are the {len(largest)} largest of {coef.shape[1]:,}; --json gives all.")
 
 
-def _regularizer(spec: Spec, model: Any) -> str:
+def _regularizer(model: Any) -> str:
     """In the form that holds at the model's values, since an edge value such as 0 has its own."""
-    from crc_compiler.frontend.model import blaming_values
-
-    chains = spec._model.chains
-    values = {name: value for name, value in model._values.items() if value is not None}
-    scalars = {s.name: values[s.name] for s in chains.inputs if not s.dims and s.name in values}
-    try:
-        with blaming_values():
-            g = spec._model.derive(chains, spec._model.derivable(scalars)).derived.regularizer
-    except ValueError:  # a value that only makes sense with the data
-        return f"g(s) = {spec.regularizer}"
+    spec, given = model._model, model._values
+    scalars = {s.name: given[s.name] for s in spec.chains.inputs if not s.dims and s.name in given}
+    values = spec.generic({})
+    with suppress(Unmet):  # a value that only makes sense with the data
+        values = spec.derivable(scalars)
+    g = spec.derive(spec.chains, values).derived.regularizer
     return f"g({g.x.name}) = {as_text(g.term)}"
+
+
+def _score(name: str, value: float, error: float | None = None) -> str:
+    if math.isnan(value):
+        return "failed"
+    digits, error_digits = (".2%", ".2%") if name in ("accuracy", "coverage") else ("#.5g", ".2g")
+    return f"{value:{digits}}" + ("" if error is None else f" ± {error:{error_digits}}")
+
+
+def show_scores(scores: Mapping[str, Mapping[str, float]], folds: int, level: float | None) -> None:
+    """`scores` has the keys that --json gives them."""
+    lines = []
+    for where in ("training", "test", "cross_validated"):
+        for name, value in scores.get(where, {}).items():
+            text = _score(name, value)
+            if where == "cross_validated":
+                text = (
+                    f"{_score(name, value, scores['standard_error'][name])} ({folds} folds, standard error)"
+                )
+            if name == "coverage" and where == "training":
+                text += f" of targets are at or below their prediction; the loss aims at {level:.2%}"
+            lines.append([f"{where.replace('_', '-')} {name}", text])
+    if lines:
+        console.show()
+        console.section("Score", lines)
+
+
+def show_grid(results: list[dict[str, Any]], best: int, name: str, how: str) -> None:
+    rows = [
+        [
+            *result["values"].values(),
+            _score(name, result["score"], result["standard_error"]),
+            "best" * (i == best),
+        ]
+        for i, result in enumerate(results)
+    ]
+    console.section(
+        f"Cross-validation ({how})", [[*results[0]["values"], f"{name} ± standard error", ""], *rows]
+    )
+    console.show()

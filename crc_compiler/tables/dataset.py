@@ -49,11 +49,8 @@ def matching_data(
     per_row: Need = "ignored",
 ) -> Dataset:
     """A new table, read as the training table was. `roles` adds to the stored layout, or overrides it."""
-    try:
-        stored = Layout(**layout)
-        table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
-    except TypeError:
-        raise DataError("the model's record of its columns is damaged; fit the model again") from None
+    stored = Layout(**layout)
+    table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
     wanted, where = locate(table, stored, roles or Roles(), {"target": target, "per_row": per_row})
     return Rows(table, wanted, where).some().encode(wanted)
 

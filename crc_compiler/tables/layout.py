@@ -1,5 +1,6 @@
 """Which column of a training table plays which part."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -76,6 +77,30 @@ def layout_for(features: Iterable[str] | int, classes: Iterable[Any] | None = No
     names = [str(name) for name in (range(1, features + 1) if isinstance(features, int) else features)]
     labels = None if classes is None else {str(c): c for c in np.asarray(list(classes)).tolist()}
     return vars(Layout(names, labels=labels, named=not isinstance(features, int)))
+
+
+def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
+    """A layout from a model file, which must describe this many features."""
+    try:
+        layout = Layout(**stored)
+        texts = [*layout.used, *layout.order, *layout.na, *(layout.labels or {})]
+        texts += [level for levels in layout.categories.values() for level in levels]
+        measured = {name for name in layout.features if name not in layout.categories}
+        numbers = [*layout.deviations.values(), *(layout.means.get(name, 0) for name in measured)]
+        numbers += [share for name in layout.categories for share in layout.means.get(name, ())]
+        if (
+            all(isinstance(text, str) for text in texts)
+            and all(isinstance(label, str | int | float) for label in (layout.labels or {}).values())
+            and all(map(math.isfinite, numbers))
+            and len(layout.feature_names) == features
+            and layout.categories.keys() <= set(layout.features)
+            and all(isinstance(used, str) or used.keys() == measured for used in layout.per_row.values())
+            and (not layout.libsvm or all(map(str.isdecimal, layout.features)))
+        ):
+            return vars(layout)
+    except (AttributeError, OverflowError, TypeError):
+        pass
+    raise DataError("the model's record of its columns is damaged; fit the model again")
 
 
 def plan(table: Table, roles: Roles) -> Layout:
