@@ -5,14 +5,13 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.errors import CRCError, DataError
+from crc_compiler.errors import DataError, SpecError
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.features import Gram
 from crc_compiler.estimators.models import CRCClassifier, CRCRegressor
@@ -36,6 +35,8 @@ def save_model(model: CRCEstimator, path: StrPath) -> None:
         "fitted": _encode({name: vars(model)[name] for name in _FITTED if name in vars(model)}, arrays),
         "kernel": _encode(gram and [gram.name, gram.arguments, gram.scaling], arrays),
     }
+    if not _is_whole(model):
+        raise DataError("this model was changed after its fit, so it could not be loaded again; fit it anew")
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(zipfile.ZipInfo("model.json"), json.dumps(document, indent=1))
         for i, array in enumerate(arrays):
@@ -67,13 +68,13 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return {"objects": _encode(array.tolist(), arrays)}
 
 
-def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
+def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if not isinstance(value, dict):
-        return [_decode(entry, archive) for entry in value] if isinstance(value, list) else value
+        return [_decode(entry, arrays) for entry in value] if isinstance(value, list) else value
     ((tag, content),) = value.items()
     if tag == "array":
-        return _read_array(_read(archive, f"{content}.npy"))
-    content = _decode(content, archive)
+        return arrays.pop(f"{content}.npy")
+    content = _decode(content, arrays)
     if tag == "frame":
         import pandas as pd
 
@@ -114,50 +115,59 @@ def load_model(path: StrPath) -> Any:
 
 
 def _load(stream: Any, path: StrPath) -> CRCEstimator:
-    newer = None
     try:
         with zipfile.ZipFile(stream) as archive:
             document = json.loads(_read(archive, "model.json"))
-            if document["format"] != FORMAT:
-                newer = document["format"] if document["format"] > FORMAT else None
-                raise ValueError("its format is unknown")
-            parameters, fitted, kernel = (
-                _decode(document[part], archive) for part in ("parameters", "fitted", "kernel")
-            )
-        model = _KINDS[document["kind"]](**parameters)
-        vars(model).update({name: fitted[name] for name in _FITTED if name in fitted})
-        model._gram = kernel and Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
-        _require_whole(model)
-        return model
-    except (
-        CRCError, zipfile.BadZipFile, zlib.error, ArithmeticError, AttributeError, EOFError, LookupError,
-        OSError, RuntimeError, SyntaxError, TypeError, ValueError,
-    ) as error:  # fmt: skip
-        if newer:
-            raise DataError(
-                f"{path} has format {newer}, and this version reads up to {FORMAT}; upgrade crc-compiler"
-            ) from None
+            if (version := document["format"]) == FORMAT:
+                names = (name for name in archive.namelist() if name.endswith(".npy"))
+                return _restored(document, {name: _read_array(_read(archive, name)) for name in names})
+        if not version > FORMAT:
+            raise ValueError("its format is unknown")
+        problem = f"has format {version}, and this version reads up to {FORMAT}; upgrade crc-compiler"
+    except SpecError as error:
+        problem = f"holds a spec that is refused (line {error.line}: {error.message}); fit again"
+    except Exception as error:  # zipfile, numpy and json raise errors of every type on damaged input
         reason = str(error).split("\n")[0][:100]
-        raise DataError(
-            f"{path} is damaged, or is no model file ({reason}); restore it from a copy, or fit again"
-        ) from None
+        problem = f"is damaged, or is no model file ({reason}); restore it from a copy, or fit again"
+    raise DataError(f"{path} {problem}")
 
 
-def _require_whole(model: Any) -> None:
+def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
+    parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
+    model = _KINDS[document["kind"]](**parameters)
+    vars(model).update({name: fitted[name] for name in _FITTED if name in fitted})
+    model._gram = None if kernel is None else Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
+    if arrays or not isinstance(model.spec, str) or not _is_whole(model):
+        raise ValueError("its parts do not fit together")
+    return model
+
+
+def _is_whole(model: Any) -> bool:
     """The parts must fit together, or a damaged file could predict without complaint."""
-    features, outputs = model.n_features_in_, len(np.atleast_1d(model.intercept_))
-    weights = np.atleast_2d(model.dual_coef_ if model._gram else model.coef_)
+    spec, gram, features = model._model, model._gram, model.n_features_in_
+    outputs = 1 if spec.regression or len(model.classes_) == 2 else len(model.classes_)
+    weights = np.atleast_2d(model.dual_coef_ if gram else model.coef_)
+    numbers = [weights, model.intercept_, *([model.support_vectors_, *(gram.scaling or ())] if gram else ())]
+    if gram and gram.name == "precomputed":
+        scores = (
+            model.support_.dtype.kind == "i" and 0 <= min(model.support_) <= max(model.support_) < features
+        )
+    else:
+        with np.errstate(all="ignore"):
+            scores = model._score_block(np.zeros((1, features)), checked=True).shape == (1, outputs)
     facts = [
-        model._model.regression == model._regression,
-        bool(model._gram) == bool(model._model.kernel and model._model.kernel.name != "linear"),
-        weights.shape == (outputs, len(model.support_) if model._gram else features),
-        np.isfinite(weights).all() and np.isfinite(model.intercept_).all(),
-        outputs == (1 if model._regression or len(model.classes_) == 2 else len(model.classes_)),
-        model._regression or model.classes_.ndim == 1,
+        scores,
+        spec.regression == model._regression,
+        (gram.name if gram else "linear") == (spec.kernel.name if spec.kernel else "linear"),
+        not gram or gram.arguments.keys() == spec.kernel.arguments.keys(),
+        weights.shape == (outputs, len(model.support_) if gram else features),
+        np.shape(model.intercept_) == (() if spec.regression else (outputs,)),
+        all(np.asarray(part).dtype == float and np.isfinite(part).all() for part in numbers),
+        spec.regression or len(set(model.classes_.tolist())) == len(model.classes_) > 1,
         len(getattr(model, "feature_names_in_", range(features))) == features,
-        model.objective_ + model.gap_ is not None and isinstance(model._statistics, dict),
+        all(isinstance(name, str) for name in getattr(model, "feature_names_in_", ())),
+        isinstance(model.objective_, float) and isinstance(model.gap_, float),
+        all(isinstance(value, np.ndarray) for value in model._statistics.values()),
         isinstance(getattr(model, "layout_", {}), dict),
     ]
-    if not all(facts):
-        raise ValueError("its parts do not fit together")
-    model._score_block(np.zeros((1, features)))
+    return all(facts)
