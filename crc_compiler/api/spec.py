@@ -68,6 +68,16 @@ class Spec:
         with blaming_values():
             return explain(self._model, values)
 
+    def emit(self, **values: Any) -> str:
+        """A Python module that builds this model with only numpy, scipy and cvxpy.
+
+        Values become its defaults, and choose the case where the form depends on them.
+        """
+        from crc_compiler.api.emit import emit
+
+        with blaming_values():
+            return emit(self._model, values)
+
     def risk(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
         """ρ of a random loss with these outcomes, equally likely unless `probabilities` is given."""
         return self._of_random("risk", outcomes, probabilities, values)
