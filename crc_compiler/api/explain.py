@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-import sympy as sp
+import numpy as np
 
 from crc_compiler.api.document import Display, Explanation, Section, as_latex
+from crc_compiler.api.evidence import evidence
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.convex.function import Convex, Route
 from crc_compiler.convex.lowering import lower
@@ -59,6 +60,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
         sections.append(_kernel_section(model, lifted))
         g = lifted.discount.conjugate
     sections.append(_program(model, g, values))
+    sections += evidence(model, chain, values)
     facts = {"route": g.lowered[0].value, "convexity": "proved" if chain.stated.proved else "sampled"}
     return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})  # type: ignore[operator]
 
@@ -177,10 +179,7 @@ def _program(model: Model, g: Convex, values: Values) -> Section:
     z = (f"w·{x[0]}" + " + b" * model.intercept, rf"w^\top {x[1]}" + " + b" * model.intercept)
     G = (f"g{own}", "g_i" if own else "g")
     with_ends = lambda base, plus, minus: f"max(L({base} + {plus}), L({base} − {minus}))"  # noqa: E731
-    rising = bool(
-        loss.assume.number(loss.term.xreplace({loss.x: sp.Float(1e9)}))
-        <= loss.assume.number(loss.term.xreplace({loss.x: sp.Float(1e8)}))
-    )
+    rising = bool(np.diff(loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9])).clip(max=1e300)) <= 0) and np.isfinite(loss.assume.along(loss.term, loss.x, np.array([1e9]))).all()
     rows = []
     for i in (0, 1):
         y, dot = ("yᵢ", "·") if i == 0 else ("y_i", r"\,")

@@ -1,0 +1,212 @@
+"""Theorems 2 and 3 in numbers, and what a fitted model adds to them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from crc_compiler.analysis.noise import Noise
+from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.analysis.theory import ellipsoidal_profile, inverse_values
+from crc_compiler.convex.structure import dual_gauge
+from crc_compiler.errors import CRCError, DataError
+from crc_compiler.frontend.cases import Bound
+from crc_compiler.frontend.model import blaming_values
+from crc_compiler.risk.laws import Gaussian
+from crc_compiler.terms import arrays
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.terms.symbols import symbols, variable
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """Names that end in `_any` hold for any noise with this covariance, the others for Gaussian noise.
+
+    A violation is how far noise pushes a row's score past an end of the interval that the fit allowed for.
+    """
+
+    sizes: Array  # of violation, in units of the score
+    bound: Array | None  # the least chance that a violation is at most each size, known before training
+    bound_any: Array | None
+    fitted_bound: Array  # the same, sharpened by the fitted ‖w‖_Σ
+    fitted_bound_any: Array
+    tight_at: float | None  # the size at which the two meet, if all rows share it
+    deviation: Array  # each row's ‖w‖_Σ, with a column a class if there are more than two
+    confidence: Array | None  # each row's chance of keeping its predicted label
+    confidence_any: Array | None
+    interval: Array | None  # in a regression, where the prediction at each true row lies
+    interval_any: Array | None
+    notes: tuple[str, ...]
+    _sample: Sample = field(repr=False)
+    _noise: Noise = field(repr=False)
+
+    def margin(self, disturbance: Any = 0.0) -> Array:
+        """(1 − f(δ))/‖w‖: how far from the boundary a row with no hinge loss stays under this disturbance."""
+        model = self._sample.model
+        if model._regression:
+            raise CRCError("a regression has no margin; use interval")
+        d = numbers(disturbance, "the disturbance", least=-np.inf)
+        if len(d) not in (1, model.n_features_in_):
+            raise DataError(f"the disturbance must have {model.n_features_in_} entries, but has {len(d)}")
+        bound = derived_chain(self._sample)
+        f = bound.derived.discount
+        cost = bound.evaluator().value(f.term, {f.x: d + np.zeros((1, model.n_features_in_))})
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return ((1 - cost) / np.linalg.norm(model.coef_, axis=1)).squeeze()[()]
+
+    def simulate(self, draws: int = 100, seed: int | None = 0) -> Array:
+        """The share of draws from the noise's own law, over all rows, with a violation of at most each size."""
+        sample, random = self._sample, generator(draws, seed)
+        ends, held = [(w, sign, sample.hedge(w, sign)[0]) for w, sign in _ends(sample)], 0 * self.sizes
+        for _ in range(draws):
+            disturbance = self._noise.draw(random, len(sample))
+            for w, sign, g in ends:
+                violation = sign * arrays.multiply(disturbance, w[None]).sum(axis=1) - g
+                held += sample.weight @ (violation[:, None] <= self.sizes)
+        return held / (draws * len(ends) * sample.weight.sum())
+
+    def __str__(self) -> str:
+        curves = {"size": self.sizes, "bound": self.bound, "bound_any": self.bound_any}
+        curves |= {"fitted_bound": self.fitted_bound, "fitted_bound_any": self.fitted_bound_any}
+        shown = {name: curve[:: len(curve) // 6 or 1] for name, curve in curves.items() if curve is not None}
+        rows = ("".join(f"{value:18.4g}" for value in row) for row in zip(*shown.values(), strict=True))
+        return "\n".join(["".join(f"{name:>18}" for name in shown), *rows, *self.notes])
+
+
+def guarantee(
+    model: Any, X: Any, y: Any = None, sample_weight: Any = None, *, sizes: Any = None, level: float = 0.95,
+    noise: Any = None, **per_row: Any,
+) -> Guarantee:  # fmt: skip
+    """What noise in these rows can do to a linear model's scores. It is no bound on test error.
+
+    `sizes` are the sizes of violation, `level` is the chance that a regression's interval holds, and
+    `noise` replaces the spec's law, as in `stress`. Without y, each row has its predicted label.
+    """
+    sample = Sample.read(model, X, y, sample_weight, per_row)
+    if not hasattr(model, "coef_"):
+        raise CRCError(
+            "Theorems 2 and 3 need a score that is linear in the features, and this model has a kernel; "
+            "use stress() to measure what noise does to it"
+        )
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise DataError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}")
+    law, coef, counted = Noise.of(sample, noise), np.atleast_2d(model.coef_), sample.weight > 0
+    deviation = np.column_stack([np.broadcast_to(law.deviation(w), len(sample)) for w in coef])
+    if sizes is None:
+        finite = deviation[counted][np.isfinite(deviation[counted])]
+        sizes = np.linspace(0, 4 * (finite.max(initial=0) or 1), 41)
+    sizes = numbers(sizes, "sizes")
+
+    reach, touching = np.full(len(sizes), np.inf), []
+    for w, sign in _ends(sample):
+        g, disturbance = sample.hedge(w, sign)
+        pairs = np.unique(np.column_stack([g, np.broadcast_to(law.deviation(w), len(g))])[counted], axis=0)
+        reach = np.minimum(reach, _in_deviations(pairs[:, :1] + sizes, pairs[:, 1:]).min(axis=0))
+        touching.append((sign * (disturbance @ w) - g)[counted])  # t(r*), by Fenchel's equality
+    prior, remark = _prior_reach(sample, law, sizes)
+    shared = prior is not None and np.isfinite(touching).all() and np.ptp(touching) < 1e-9
+    notes = [f"The noise is {law.description}.", *remark]
+    if not isinstance(law.law, Gaussian):
+        notes.append(
+            "This law need not be Gaussian, so only the bounds for any noise are sure to hold for it."
+        )
+    if len(coef) > 1:
+        notes.append(
+            "With more than two classes, confidence is a lower bound: it adds up the rivals' chances."
+        )
+    notes.append("These are statements about noise in the given rows, not a bound on test error.")
+
+    confidence: Any = (None, None)
+    intervals: Any = (None, None)
+    if model._regression:
+        widths = (special.ndtri((1 + level) / 2), 1 / np.sqrt(1 - level))
+        intervals = [sample.scores + deviation * [-width, width] for width in widths]
+    else:
+        confidence = _confidence(sample, law)
+    return Guarantee(
+        sizes, *((None, None) if prior is None else _chances(prior)), *_chances(reach),
+        max(float(np.max(touching)), 0.0) if shared else None,
+        deviation[:, 0] if len(coef) == 1 else deviation, *confidence, *intervals, tuple(notes), sample, law,
+    )  # fmt: skip
+
+
+def numbers(given: Any, name: str, least: float = 0.0) -> Array:
+    try:
+        values = np.atleast_1d(np.asarray(given, dtype=float))
+    except (TypeError, ValueError):
+        values = np.zeros(0)
+    if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= least)).all():
+        kind = "finite numbers" + " from 0" * (least == 0)
+        raise DataError(f"{name} must be a list of {kind}, but is {str(given)[:60]}")
+    return values
+
+
+def generator(draws: Any, seed: Any) -> np.random.Generator:
+    if not isinstance(draws, Integral) or int(draws) < 1:
+        raise DataError(f"draws must be a positive whole number, but is {draws!r}")
+    if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
+        raise DataError(f"seed must be None or a whole number from 0, but is {seed!r}")
+    return np.random.default_rng(None if seed is None else int(seed))
+
+
+def derived_chain(sample: Sample) -> Bound[Any]:
+    with blaming_values():
+        return sample.spec.derive(sample.spec.chains, sample.values, lambda chain: chain.discount)
+
+
+def _ends(sample: Sample) -> list[tuple[Array, Array]]:
+    """Each end of the rows' intervals that a loss cares for: its weights, and each row's direction."""
+    if sample.model._regression:
+        return [(sample.model.coef_, sign * sample.signs[:, 0]) for sign in (1, -1)]
+    return list(zip(sample.model.coef_, sample.signs.T, strict=True))
+
+
+def _in_deviations(distance: Array, deviation: Array) -> Array:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where((deviation == 0) | np.isinf(distance), np.inf, np.maximum(distance, 0) / deviation)
+
+
+def _chances(k: Array) -> tuple[Array, Array]:
+    """Of staying below k standard deviations: for a Gaussian, and by the one-sided Chebyshev inequality."""
+    return special.ndtr(k), 1 - 1 / (1 + np.minimum(k, 1e100) ** 2)
+
+
+def _confidence(sample: Sample, noise: Noise) -> Array:
+    coef, scores = sample.model.coef_, sample.scores
+    label, kept = decided(sample.model, scores), np.ones((2, len(sample)))
+    if len(coef) == 1:
+        coef, scores = np.vstack([0 * coef, coef]), np.hstack([0 * scores, scores])
+    for own in np.unique(label):
+        for rival in (k for k in range(len(coef)) if k != own):
+            k = _in_deviations(scores[:, own] - scores[:, rival], noise.deviation(coef[own] - coef[rival]))
+            kept -= (label == own) * (1 - np.array(_chances(k)))
+    return kept.clip(0)
+
+
+def _prior_reach(sample: Sample, noise: Noise, sizes: Array) -> tuple[Array | None, list[str]]:
+    """t⁻¹ of each size in standard deviations of the noise, for the worst row; or why there is none."""
+    bound, lacking = derived_chain(sample), "No bound holds before training: "
+    f, evaluator = bound.derived.discount, bound.evaluator()
+    if bound.derived.regularizer.term == 0:
+        return None, [lacking + "this is the plain model."]
+    t = ellipsoidal_profile(f.term, f.x)
+    if t is None or t.profile.has(h.Generated):
+        return None, [lacking + "Theorems 2 and 3 need a discount with a formula in one ellipsoidal norm."]
+    s, counted = variable("s", f.x.dims), sample.weight > 0
+    dual, ratios = dual_gauge(t.gauge, f.x, s, f.assume), []
+    for w in np.random.default_rng(0).normal(size=(4, sample.model.n_features_in_)):
+        ratio = _in_deviations(evaluator.value(dual, {s: w[None]})[:, 0], noise.deviation(w))
+        ratios.append(np.broadcast_to(ratio, len(sample))[counted])
+    if not np.allclose(ratios, ratios[0], rtol=1e-9, atol=0):
+        return None, [lacking + "the noise's covariance is no multiple of the discount's Σ."]
+    if all(len(evaluator.parameters[p]) == 1 for p in symbols(t.profile) & evaluator.parameters.keys()):
+        radii, ratio = inverse_values(t, sizes[:, None], evaluator), ratios[0].min()
+    else:
+        radii = np.array([inverse_values(t, size, evaluator)[counted, 0] for size in sizes])
+        ratio = ratios[0]
+    return np.where(np.isinf(ratio), np.inf, radii * np.minimum(ratio, 1e100)).min(axis=1), []

@@ -1,0 +1,112 @@
+"""The noise that an analysis assumes: the caller's, the spec's, or the one that its discount implies."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.analysis.sample import Sample
+from crc_compiler.analysis.theory import ellipsoidal_profile
+from crc_compiler.errors import CRCError, CRCWarning, DataError
+from crc_compiler.frontend.declarations import Declarations, prelude
+from crc_compiler.frontend.model import Model, compile_model
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.risk.laws import Gaussian, Law, Samples
+from crc_compiler.syntax.parser import parse_spec
+from crc_compiler.terms import arrays
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.presentation import call
+from crc_compiler.terms.printing import text
+from crc_compiler.terms.symbols import FEATURES, Literal, Term, Var, shape, split_factor, symbols, variable
+
+_COVARIANCE = Var("covariance'", (FEATURES, FEATURES))
+_STATE_IT = "add a line such as 'noise ~ gaussian(0.1^2)' to the spec, or pass noise='gaussian(0.1^2)'"
+
+
+@dataclass(frozen=True)
+class Noise:
+    """δ is `scale` times a draw from the law."""
+
+    law: Law
+    evaluator: Evaluator
+    description: str
+    scale: Term = sp.S.One
+
+    @classmethod
+    def of(cls, sample: Sample, chosen: Any = None) -> Noise:
+        """`chosen` is a law in the spec's language, or the covariance of a Gaussian."""
+        spec = sample.spec
+        if isinstance(chosen, str):
+            line = f"noise ~ {chosen}"
+            stated = Declarations.of(parse_spec(line, "<noise>"), prelude()).statements["noise"]
+            statements = spec.declarations.statements | {"noise": stated}
+            spec = Model(spec.text, replace(spec.declarations, statements=statements), spec.file)
+        elif chosen is not None:
+            spec = compile_model("param covariance: covariance\nnoise ~ gaussian(covariance)")
+            sample = replace(sample, given={"covariance": chosen})
+        if spec.law is None:
+            return _implied(sample)
+        law = spec.law
+        values = sample.bind([*spec.inputs, *spec.laws.inputs], spec)
+        return cls(law, _evaluator(values, *law.arguments), text(call(law.name, *law.arguments)))
+
+    def draw(self, random: np.random.Generator, rows: int) -> Array:
+        with np.errstate(invalid="ignore"):
+            return self.evaluator.value(self.scale) * self.law.draw(random, rows, self.evaluator)
+
+    def deviation(self, w: Array) -> Array:
+        """‖w‖_Σ, the standard deviation of w·δ: one number for all rows, or one a row."""
+        law, s = self.law, variable("s", (FEATURES,))
+        if not law.bears(2, self.evaluator):
+            raise CRCError(
+                f"the noise {self.description} has no covariance, so Theorems 2 and 3 do not apply; "
+                "use more than 2 degrees of freedom, or stress()"
+            )
+        point = {s: arrays.multiply(w[None], self.evaluator.value(self.scale))}
+        if isinstance(law, Samples):
+            outcomes, chances = (self.evaluator.value(term, point) for term in law.outcomes(s))
+            return np.sqrt((chances * outcomes**2).sum(axis=1))
+        return self.evaluator.value(law.deviation(law.spread(s)), point)[:, 0]
+
+
+def _evaluator(values: Values, *terms: Term) -> Evaluator:
+    named = {s for term in terms for s in symbols(term) if not s.serial and not isinstance(s, Literal)}
+    lengths = {Var(name, positive=True) for name in values if name.startswith(("len(", FEATURES.name))}
+    return Evaluator({s: values[s.name] for s in named | lengths})
+
+
+def _implied(sample: Sample) -> Noise:
+    """Gaussian noise whose covariance is the Σ of the stated discount or regularizer."""
+    spec, fear = sample.spec, sample.spec.fear
+    found = ellipsoidal_profile(fear.term, fear.x)
+    if found is None or (spec.kernel and spec.kernel.in_feature_space and spec.kernel.name != "linear"):
+        raise CRCError(
+            f"the spec states no noise, and has no discount that implies a covariance; {_STATE_IT}"
+        )
+    gauge, of_discount = found.gauge, fear.keyword == "discount"
+    scale, evaluator = split_factor(gauge.args[0], frozenset([fear.x]))[0], _evaluator(sample.values, gauge)
+    covariance = np.ones((1, sample.model.n_features_in_))
+    if isinstance(gauge, h.Ellipsoidal):
+        covariance = evaluator.matrix(gauge.args[1])
+    elif not shape(scale):
+        warnings.warn(
+            f"the spec states no noise, so each feature's is taken to have variance 1; {_STATE_IT}",
+            CRCWarning,
+            stacklevel=4,
+        )
+    if isinstance(gauge, h.QuadNorm if of_discount else h.Mahalanobis):
+        full = covariance if covariance.ndim == 3 else arrays.dense(covariance)
+        if (np.linalg.matrix_rank(full) < full.shape[1]).any():
+            raise DataError(f"the matrix in {text(gauge)} is singular, so it implies no noise; {_STATE_IT}")
+        covariance = np.linalg.inv(full)
+    return Noise(
+        Gaussian((_COVARIANCE,)),
+        Evaluator({**evaluator.parameters, _COVARIANCE: covariance}),
+        f"Gaussian, with the covariance that {text(gauge)} implies",
+        1 / scale if of_discount else scale,
+    )

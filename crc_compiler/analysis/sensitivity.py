@@ -1,0 +1,180 @@
+"""The Bouligand influence function, and the training rows ranked by it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from crc_compiler.analysis.linearised import Linearised
+from crc_compiler.analysis.sample import Sample, dense, read_rows
+from crc_compiler.errors import CRCError, DataError, SolveError
+from crc_compiler.estimators.features import factorise
+from crc_compiler.estimators.plan import Plan
+from crc_compiler.frontend.model import blaming_values
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.training.problem import Point, Problem
+from crc_compiler.training.rows import Rows
+from crc_compiler.training.setup import build
+
+
+@dataclass(frozen=True)
+class Training:
+    """The problems that a fit solved, and its answers to them."""
+
+    sample: Sample
+    plan: Plan
+    anchors: Any  # with a kernel, the rows that its factor was built on
+    solved: list[tuple[Problem, Point]]
+
+    @classmethod
+    def of(cls, model: Any, X: Any, y: Any, weights: Any, per_row: Any, extra: Any = None) -> Training:
+        """Raises DataError for any rows but the fit's own. A kernel's features also span the `extra` rows."""
+        if y is None:
+            raise DataError("influence needs the targets of the training rows; pass y")
+        sample = Sample.read(model, X, y, weights, per_row)
+        plan = model._plan(X, y, weights, per_row, refit=False)
+        block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", None)
+        if plan.gram:
+            anchors = plan.prepared.rows.whole.dense()
+            if extra is not None and (model.n_components or np.inf) >= len(block):
+                anchors = np.vstack([anchors, dense(extra)])
+                factor = factorise(plan.gram, anchors, None, None)
+                block = replace(block, X=factor.L[: len(block)])
+                plan = replace(plan, rows=Rows(block), factor=factor)
+            if not np.isin(model.support_, block.index).all():
+                raise _other_rows()
+            coef = model.dual_coef_ @ block.X[np.searchsorted(block.index, model.support_)]
+        solved, total = [], 0.0
+        for k, w, b in zip(plan.positives, np.atleast_2d(coef), np.atleast_1d(model.intercept_), strict=True):
+            problem = _exact(plan, k)
+            point, objective = problem.settle(np.append(w, b + (problem.scorer.centre + problem.shift) @ w))
+            if point is None:
+                raise _other_rows()
+            solved.append((problem, point))
+            total += objective
+        if not abs(total - model.objective_) <= 1e-6 * abs(model.objective_) + 1e-9 * problem.total_weight:
+            raise _other_rows()
+        return cls(sample, plan, anchors, solved)
+
+    def linearised(self) -> Iterator[Linearised]:
+        return (Linearised(problem, point) for problem, point in self.solved)
+
+    def features(self, X: Any) -> Array:
+        gram, factor = self.plan.gram, self.plan.factor
+        if gram is None or factor is None:
+            return dense(X)
+        if gram.name == "precomputed":
+            columns = dense(X[:, self.plan.rows.whole.index[factor.pivots]])
+        else:
+            columns = gram(X, self.anchors[factor.pivots])
+        return linalg.solve_triangular(factor.L[factor.pivots], columns.T, lower=True).T
+
+
+def _exact(plan: Plan, positive: int | None) -> Problem:
+    """The problem with g's own cones, even where a fit prefers tangents for speed."""
+    with blaming_values():
+        problem = build(plan.task, plan.rows_for(positive))
+        if hasattr(hedge := problem.scorer.hedge, "form"):
+            hedge.form = plan.task.regularizer()[0].lowered[1]
+    return problem
+
+
+def _other_rows() -> DataError:
+    return DataError(
+        "these are not the rows that the model was fitted on: they give another objective; "
+        "pass the same X, y, sample_weight and per-row values as to fit"
+    )
+
+
+def influence(
+    model: Any, X: Any, y: Any, toward: Any, at: Any = None, sample_weight: Any = None, **per_row: Any
+) -> Array:
+    """d score / d ε at the rows `at`, as the training rows P become (1 − ε)P + εQ, with C and `data.*` fixed.
+
+    `toward` is Q: (Xq, yq) for a point or a sample, or (Xq, yq, {…}) with its own `sample_weight` and per-row
+    values. `at` defaults to X. The result has the shape of `decision_function`, or of a regressor's `predict`.
+    """
+    target = _read_toward(model, toward, per_row)
+    training = Training.of(model, X, y, sample_weight, per_row, target.X)
+    sample, block = training.sample, training.plan.prepared.rows.whole
+    weight = target.weight / target.weight.sum() * sample.weight.sum() * sample.values["C"].item()
+    if not model._regression:  # a class's weight is part of its loss
+        totals = [
+            np.bincount(block.kind, w, len(model.classes_))
+            for w in (block.weight, sample.weight[block.index])
+        ]
+        weight = weight * np.divide(*totals, out=np.zeros(len(totals[0])), where=totals[1] > 0)[target.y]
+    features = training.features(sample.X if at is None else read_rows(model, at))
+    columns = []
+    for k, local in enumerate(training.linearised()):
+        design = local.design(training.features(target.X))
+        change = local.replacement(partial(_gradient, target, design, weight, k, training.plan))
+        columns.append(local.design(features) @ change)
+    return columns[0] if len(columns) == 1 else np.column_stack(columns)
+
+
+def _gradient(target: Sample, design: Array, weight: Array, k: int, plan: Plan, point: Point) -> Array:
+    """A subgradient of Q's weighted loss in (w, c)."""
+    loss, slope, disturbance = target.worst(design @ np.append(point.w, point.c), point.w, k, plan.task)
+    for row in np.flatnonzero(np.isinf(loss) & (weight > 0))[:1]:
+        raise SolveError(
+            f"row {row} of toward has an infinite loss, so any weight on it makes the model jump and there is "
+            "no derivative; give it smaller error bars, or refit with it"
+        )
+    counted = weight > 0
+    return (weight * slope)[counted] @ (design - np.pad(disturbance, ((0, 0), (0, 1))))[counted]
+
+
+def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
+    parts = [*toward, {}][:3] if isinstance(toward, tuple | list) and len(toward) in (2, 3) else None
+    if parts is None or parts[1] is None or not isinstance(parts[2], Mapping):
+        raise DataError("toward must be (Xq, yq), or (Xq, yq, {name: values}) with Q's own per-row values")
+    X, y, own = parts[0], parts[1], dict(parts[2])
+    for name in (name for name in per_row if name not in own and per_row[name] is not None):
+        raise DataError(f"the rows of toward need their own '{name}'; pass toward=(Xq, yq, {{'{name}': …}})")
+    if np.ndim(X) == 1:
+        X = X.to_frame().T if hasattr(X, "to_frame") else [X]
+    weights = own.pop("sample_weight", None)
+    target = Sample.read(model, X, [y] if np.ndim(y) == 0 else y, weights, own)
+    if target.spec.kernel and target.spec.kernel.name == "precomputed":
+        raise CRCError(
+            "a precomputed kernel does not give the new rows' products with each other; "
+            "name the kernel in the spec, or use influential_rows"
+        )
+    return target
+
+
+def read_ids(ids: Any, rows: int) -> Array | None:
+    if ids is not None and (ids := np.asarray(ids, dtype=object)).shape != (rows,):
+        raise DataError(f"ids must have one entry for each of the {rows} rows, but has shape {ids.shape}")
+    return ids
+
+
+def influential_rows(
+    model: Any, X: Any, y: Any, ids: Any = None, sample_weight: Any = None, *, at: Any = None, **per_row: Any
+) -> pd.DataFrame:
+    """The training rows, most influential first: `row` (from 0), `id` if `ids` is given, and `influence`.
+
+    That is the root mean square change in the scores, per share of the row's weight that is taken away: a
+    first-order estimate of deleting it. The mean is over the rows `at`, or else the weighted training rows.
+    """
+    training = Training.of(model, X, y, sample_weight, per_row)
+    sample, block = training.sample, training.plan.rows.whole
+    ids = read_ids(ids, len(sample))
+    features = block.dense() if at is None else training.features(read_rows(model, at))
+    share = sample.weight[block.index] if at is None else np.ones(len(features))
+    squares = np.zeros(len(sample))
+    for local in training.linearised():
+        root = np.linalg.qr(local.design(features) * np.sqrt(share / share.sum())[:, None], mode="r")
+        squares[block.index] += ((local.removals() @ root.T) ** 2).sum(axis=1) / len(training.solved)
+    size = np.sqrt(squares)
+    size[size < 1e-9 * size.max()] = 0  # rounding must not rank the rows that have no effect
+    columns = {"row": np.arange(len(sample))} | ({} if ids is None else {"id": ids}) | {"influence": size}
+    table = pd.DataFrame(columns).infer_objects()
+    return table.sort_values("influence", ascending=False, kind="stable", ignore_index=True)
