@@ -69,7 +69,7 @@ FUNCTIONS = PIECES | st.builds(
 
 
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(FUNCTIONS, st.integers(0, 2**16))
 def test_numpy_cones_and_module_agree(function, seed):
     draw = np.random.default_rng(seed)

@@ -222,7 +222,7 @@ class _Writer:
         return list(dict.fromkeys(lines))
 
     def _ranges(self, inputs: list[Var]) -> list[str]:
-        """Checks of the ranges that these symbols settle, and that neither a type nor an earlier check has."""
+        """The ranges that these symbols settle, unless a type or an earlier check covers them."""
         lines, parameters = [], self._parameters()
         for term, kind in [key for key in self.unchecked if self._settled_by(inputs, key[0])]:
             del self.unchecked[term, kind]
@@ -251,7 +251,7 @@ class _Writer:
         return list(dict.fromkeys(lines))
 
     def _zero_checks(self, g: Convex) -> Iterator[str]:
-        """f(0) = 0 and g(0) = 0, which is inf f = 0, where they depend on the parameters and have a formula."""
+        """f(0) = 0 and g(0) = 0, which is inf f = 0, where each is a formula in the parameters."""
         origin = variable("origin", (FEATURES,))
         for letter, function in (("f", g.source), ("g", g)):
             if function and symbols(function.term.xreplace({function.x: sp.S.Zero})):

@@ -1,0 +1,130 @@
+"""The examples and the manual's code blocks run, and what the pages state is current."""
+
+import doctest
+import importlib
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+import pytest
+
+import crc_compiler as crc
+from crc_compiler.cli import main
+from crc_compiler.frontend.builtins import BUILTINS
+from crc_compiler.frontend.declarations import OPTIONS
+from crc_compiler.risk.laws import LAWS
+from crc_compiler.syntax import limits
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPT_ARGUMENTS = {
+    "kernel_classifier.py": ["picture.png"],
+    "quantile_regression.py": ["picture.png"],
+    "section6.py": ["--splits", "2"],
+}
+
+
+def read(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", sorted(paths), ids=lambda path: path.name)
+
+
+def blocks(page):
+    """Each fenced block's language, code and first line."""
+    text = read(page)
+    for found in re.finditer(r"^```(\w*)\n(.*?)^```$", text, re.M | re.S):
+        if found[1] in ("python", "crc") or (found[1] == "sh" and re.search("^crc ", found[2], re.M)):
+            yield found[1], found[2], text.count("\n", 0, found.start(2))
+
+
+def run_command(line):
+    words, target = shlex.split(line, comments=True)[1:], None
+    if words[-2:-1] == [">"]:
+        *words, _, target = words
+    with (
+        open(target, "w", encoding="utf-8") if target else nullcontext(sys.stdout) as out,
+        redirect_stdout(out),
+    ):
+        assert main(words) == 0, line
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@each(page for page in PAGES if any(blocks(page)))
+def test_code_blocks(path, scratch):
+    namespace = {"__name__": "page"}
+    for language, code, line in blocks(path):
+        if language == "python":
+            exec(compile("\n" * line + code, str(path), "exec"), namespace)
+        elif language == "crc":
+            spec = crc.compile(code)
+            for formula in re.findall(r"# derived: g\(s\) = (.*)", code):
+                assert str(spec.regularizer) == formula
+        else:
+            for command in re.findall("^crc .*", code.replace("\\\n", " "), re.M):
+                run_command(command)
+
+
+@each(ROOT.glob("examples/*.crc"))
+def test_example_specs_train(path, capsys):
+    table = ROOT / "examples/data/breast_cancer.csv"
+    assert main(["fit", str(path), str(table), "--target", "diagnosis", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["gap"] <= 1e-6
+    assert any(result["coef"])
+
+
+@each(ROOT.glob("examples/*.py"))
+def test_example_scripts(path, scratch, monkeypatch, capsys):
+    arguments = SCRIPT_ARGUMENTS.get(path.name, [])
+    monkeypatch.setattr(sys, "argv", [path.name, *arguments])
+    runpy.run_path(f"examples/{path.name}", run_name="__main__")
+    assert re.search(r"\d\.\d", capsys.readouterr().out)
+    assert (scratch / "picture.png").exists() == ("picture.png" in arguments)
+
+
+@each(path for path in ROOT.glob("crc_compiler/**/*.py") if ">>> " in read(path))
+def test_docstring_examples(path, scratch):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    result = doctest.testmod(importlib.import_module(name))
+    assert result.attempted
+    assert not result.failed
+
+
+def test_the_table_of_discounts_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_discounts.py"))["page"]
+    assert read("docs/discounts.md") == page(), "run python docs/make_discounts.py"
+
+
+def test_the_reference_is_complete():
+    language = read("docs/language.md")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", language))))
+    assert {*BUILTINS, *LAWS} <= words
+    for name, value in vars(limits).items():
+        assert not name.isupper() or f"| {value:,} |" in language, name
+    assert set(OPTIONS) - {"spec"} <= set(re.findall(r"`(\w+)`", read("docs/python.md")))
+    assert all(f"(docs/{page.name})" in read("README.md") for page in PAGES[1:])
+
+
+@each(PAGES)
+def test_links_lead_somewhere(path):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(path), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", read(target), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
