@@ -83,9 +83,9 @@ def test_help_has_an_example(run, command):
 
 
 def test_help_loads_no_heavy_library():
-    heavy = "{'cvxpy', 'sklearn', 'pandas', 'sympy', 'numpy'}"
-    code = f"import sys, crc_compiler.cli as c; c.main(['fit', '--help']); sys.exit(len({heavy} & {{*sys.modules}}))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+    code = "import sys, crc_compiler.cli as c; c.main(['fit', '--help']); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code]).split())
+    assert b"typer" in loaded and not loaded & {b"cvxpy", b"sklearn", b"pandas", b"sympy", b"numpy"}
 
 
 def test_version_and_completion(run, monkeypatch):
@@ -102,6 +102,7 @@ def test_version_and_completion(run, monkeypatch):
         ("fit paper.crc clean.csv", 2, "--target; clean.csv has"),
         (f"{FIT} --set alpha", 2, "NAME=VALUE"),
         (f"{FIT} --set C=1 --set C=2", 2, "once for each name"),
+        (f"{FIT} --set Sigma=clean.csv", 2, "Sigma=@clean.csv"),
         (f"{FIT} --tol 0", 2, "positive"),
         (f"{FIT} --cv 1", 2, "2 folds"),
         (f"{FIT} --class-weight good=2", 2, "'benign', 'malignant'"),
@@ -289,12 +290,19 @@ def test_a_regression_reports_its_own_loss_and_coverage(run):
         np.average(np.maximum(0.8 * r, -0.2 * r), weights=weight)
     )
     assert found["test"]["coverage"] == pytest.approx(np.mean(r <= 1e-6))
-    assert "the loss aims at 80.00%" in run(line).out
+    assert "the loss alone aims at 80.00%" in run(line).out
 
 
 def test_a_warning_is_one_plain_line(run):
     said = run(f"{FIT} --set alpha=0 --set Sigma=1e9 --cv 0").err
     assert said.startswith("warning: the best model is a constant") and said.count("\n") == 1
+
+
+def test_likely_slips_are_pointed_out(run):
+    pd.concat([CLEAN, X.sum().to_frame().T.assign(diagnosis="Total")]).to_csv("clean.csv", index=False)
+    Path("paper.crc").write_text("")
+    said = run(f"{FIT} --json").err
+    assert "line 74 is the sum" in said and "'Total' is in one row only" in said and "states no model" in said
 
 
 def test_a_kernel_model_has_no_coefficients(run):

@@ -113,12 +113,18 @@ BAD_FILES = {
     "cut short": ((MODELS / "linear.crcmodel").read_bytes()[:-30], "is damaged"),
     "newer": (rewritten("model.json", lambda _: '{"format": 2}'), "format 2.*upgrade"),
     "deep": (rewritten("model.json", lambda _: "[" * 100_000), "is damaged"),
-    "bad spec": (rewritten("model.json", lambda raw: raw.replace(b"let size", b"let")), "spec that is refused"),
+    "bad spec": (
+        rewritten("model.json", lambda raw: raw.replace(b"let size", b"let")),
+        "spec that is refused",
+    ),
     "pickled array": (rewritten("1.npy", lambda _: npy(np.array([{}]))), "is damaged"),
     "short array": (rewritten("1.npy", lambda _: npy(np.ones((1, 2)))), "is damaged"),
     "not finite": (rewritten("1.npy", lambda _: npy(np.full((1, 3), np.nan))), "is damaged"),
-    "huge array": (rewritten("1.npy", lambda raw: raw.replace(b"3), }" + b" " * 11, b"300000000000), }")), "is damaged"),
-}  # fmt: skip
+    "huge array": (
+        rewritten("1.npy", lambda raw: raw.replace(b"3), }" + b" " * 11, b"300000000000), }")),
+        "is damaged",
+    ),
+}
 
 
 @pytest.mark.parametrize("kind", BAD_FILES)

@@ -9,7 +9,7 @@ import typer
 
 from crc_compiler import __version__
 from crc_compiler.cli import applying, console, fit, specs, tune
-from crc_compiler.cli.options import WrongCall, with_groups
+from crc_compiler.cli.options import WrongCall, option, with_groups
 from crc_compiler.errors import CRCError
 
 app = typer.Typer(
@@ -42,7 +42,7 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _before_any_command(
     version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+        bool, option("", "Show the version.", "--version", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
     """Holds the options of `crc` itself."""
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         console.say("error", str(error))
         if error.filename is None and sys.stdout is sys.__stdout__:  # or Python flushes, and fails, again
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except Exception as error:
         if os.environ.get("CRC_TRACEBACK"):
             raise

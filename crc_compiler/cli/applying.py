@@ -57,12 +57,12 @@ def predict(
     sources: Sources,
     columns: Columns,
     reading: Reading,
-    scores: Annotated[bool, option(None, "Add a classifier's scores.", "--scores")] = False,
+    scores: Annotated[bool, option("", "Add a classifier's scores.", "--scores")] = False,
     probabilities: Annotated[
-        bool, option(None, "Add each class's probability (logistic loss).", "--probabilities")
+        bool, option("", "Add each class's probability (logistic loss).", "--probabilities")
     ] = False,
     confidence: Annotated[
-        bool, option(None, "Add the chance that noise leaves the label, or an interval.", "--confidence")
+        bool, option("", "Add the chance that noise leaves the label, or an interval.", "--confidence")
     ] = False,
     level: Annotated[float, option("P", "The chance that a regression's interval holds.")] = 0.95,
     noise: NoiseLaw = None,
@@ -118,6 +118,8 @@ def influence(
 
     model, rows, X = sources.open(columns, reading, out, target="required", per_row="required", again=True)
     ranking = influential_rows(model, X, rows.y, sample_weight=rows.weights, **rows.per_row)[:top]
+    if not ranking["influence"].any():
+        console.say("note", "no small change in one row's weight moves this model, so every influence is 0")
     order = ranking["row"].to_numpy()
     results = {"line": rows.lines[order], "influence": ranking["influence"].to_numpy()}
     _write_table(results, None if rows.ids is None else rows.ids[order], rows, out)

@@ -21,8 +21,10 @@ _PLAIN_SIGNS = {
 }  # fmt: skip
 # The estimators' advice names their keywords.
 _AS_FLAGS = {
-    "standardize=True": "--standardize", "raise max_time": "raise --max-time", "larger tol": "larger --tol",
-    "another method": "another --method", "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
+    "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
+    "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
+    "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
+    "the same X, y, sample_weight and per-row values as to fit": "the table that it was trained on",
 }  # fmt: skip
 
 
@@ -59,6 +61,8 @@ def _harmless(text: str) -> str:
 
 
 def _print(text: Text, stream: Any) -> None:
+    if stream is None:  # closed by the caller, as in `crc check model.crc >&-`
+        return
     if stream.isatty():
         Console(file=stream, soft_wrap=True).print(text)
     else:

@@ -25,7 +25,7 @@ def _roles(model: Model, columns: Columns) -> tables.Roles:
     for name in (name for name in patterns if model.parameters[name].per != "row"):
         raise DataError(f"--columns: '{name}' is one value for all rows; declare it 'per row', or use --set")
     entries = [f"{name}={pattern}" for name, pattern in patterns.items()]
-    return tables.Roles(**given(columns) | {"columns": entries}, labels=not model.regression)
+    return tables.Roles(**given(replace(columns, columns=entries)), labels=not model.regression)
 
 
 def for_training(spec: Spec, source: str, columns: Columns, reading: Reading) -> Dataset:
@@ -68,7 +68,7 @@ def as_in_training(
 
 def require_one_file(source: str) -> None:
     if tables.is_folder(source):
-        raise DataError(f"{source} is a folder or a pattern, which only 'crc fit' trains on; give one file")
+        raise DataError(f"{source} is no file; only 'crc fit' takes a folder or a glob")
 
 
 def layout_of(model: Any) -> dict[str, Any]:
@@ -89,24 +89,26 @@ def features(data: Dataset, model: Any = None) -> Any:
 
 def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:
     """The values for the estimator. Those with an entry for each row join the data, for folds to split."""
-    rows, shared, own = data.X.shape[0], {}, dict(data.per_row)
+    rows, own = data.X.shape[0], dict(data.per_row)
+    shared: dict[str, Any] = {}
     for name, text in texts.items():
         if name in own:
             raise WrongCall(f"'{name}' has columns and a value too; give it one of them")
         value = settings.value(model, name, text, data.feature_names, rows)
-        by_row = model.parameters[name].per == "row" and np.shape(value)[:1] == (rows,)
+        parameter = model.parameters[name]
+        by_row = parameter.per == "row" and parameter.type != "matrix" and np.shape(value)[:1] == (rows,)
         (own if by_row else shared)[name] = value
     return replace(data, per_row=own), shared
 
 
 def estimator(spec: Spec, data: Dataset, training: Training, seed: int) -> Any:
-    options = given(training) | {"verbose": training.verbose or None, "random_state": seed}
+    options: dict[str, Any] = given(training) | {"verbose": training.verbose or None, "random_state": seed}
     if training.class_weight and spec._model.regression:
         raise WrongCall("a regression has no classes; leave out --class-weight, or use --weight COLUMN")
     if training.n_components and not spec._model.kernel:
         raise WrongCall("--n-components is for a spec with a kernel; leave it out")
-    if training.class_weight not in (None, "balanced"):
-        options["class_weight"] = _class_weights(options["class_weight"], data.layout["labels"])
+    if training.class_weight and training.class_weight != "balanced":
+        options["class_weight"] = _class_weights(training.class_weight, data.layout["labels"])
     return spec.estimator(**options)
 
 

@@ -1,5 +1,6 @@
 """`crc fit`."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -46,7 +47,7 @@ def fit(
 
     Example: crc fit model.crc cells.csv --target diagnosis --set alpha=0.5 --out cells.crcmodel
     """
-    spec = crc.load(spec_path)
+    spec = settings.load_spec(spec_path)
     texts = settings.assignments(set, "--set", spec.parameters)
     settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
     from crc_compiler.cli import data, scoring, summary, validation
@@ -61,7 +62,7 @@ def fit(
         rows, values = data.with_values(spec._model, data.for_training(spec, source, columns, reading), texts)
         held_out = test and data.as_in_training(
             spec._model, rows.layout, test, Columns(missing=columns.missing),
-            Reading(**vars(reading) | {"sheet": test_sheet}), target="required", per_row="optional",
+            replace(reading, sheet=test_sheet), target="required", per_row="optional",
         )  # fmt: skip
         folds = validation.folds(rows, cv, seed) if cv else []
         model = data.train(data.estimator(spec, rows, training, seed).set_params(**values), rows)
@@ -97,6 +98,10 @@ def _is_small(model: Any, rows: Any) -> bool:
     count, in_parts = rows.X.shape[0], hasattr(rows.X, "dask")
     small = not in_parts and rows.X.size <= MOST_CELLS and (not model._gram or count <= MOST_KERNEL_ROWS)
     if not small:
-        how = "--test FILE scores held-out rows" if in_parts else f"--cv {FOLDS} asks for it"
-        console.say("note", f"data this large are not cross-validated; {how}")
+        why = (
+            "a folder is scored by --test FILE"
+            if in_parts
+            else f"the table is large; --cv {FOLDS} asks for it"
+        )
+        console.say("note", f"no cross-validation: {why}")
     return small

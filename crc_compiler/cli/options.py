@@ -41,9 +41,9 @@ Settings = Annotated[
 ]
 OutFile = Annotated[str | None, option("FILE", "Write to this file, not to standard output.")]
 OutModel = Annotated[str | None, option("MODEL", "Save the model to this file.")]
-AsJson = Annotated[bool, option(None, "Print one JSON object.", "--json")]
+AsJson = Annotated[bool, option("", "Print one JSON object.", "--json")]
 NoiseLaw = Annotated[str | None, option("LAW", "In place of the spec's noise, as in 'gaussian(0.1^2)'.")]
-Seed = Annotated[int, option("N", "Seeds folds, noise and Nyström rows.", min=0, max=2**32 - 1)]
+Seed = Annotated[int, option("N", "Seeds folds, noise and Nyström rows.", min=0)]
 
 
 class Missing(StrEnum):
@@ -62,7 +62,7 @@ class Method(StrEnum):
 class Reading:
     sheet: Annotated[str | None, _reading("NAME", "The Excel sheet, by name or position.")] = None
     na: Annotated[list[str] | None, _reading("CODE", "A code that means missing, such as -999.")] = None
-    header: Annotated[bool | None, _reading(None, "Whether the first row holds names.")] = None
+    header: Annotated[bool | None, _reading("", "Whether the first row holds names.")] = None
     sep: Annotated[str | None, _reading("CHAR", "The separator; also tab or space.")] = None
     decimal: Annotated[str | None, _reading("MARK", "The decimal mark: . or ,")] = None
     encoding: Annotated[str | None, _reading("NAME", "The text's encoding, such as cp1251.")] = None
@@ -94,9 +94,7 @@ class TrainingColumns(Columns):
 
 @dataclass
 class Training:
-    standardize: Annotated[bool, _training(None, "Scale features and noise together.", "--standardize")] = (
-        False
-    )
+    standardize: Annotated[bool, _training("", "Scale features and noise together.", "--standardize")] = False
     class_weight: Annotated[str | None, _training("WEIGHTS", "balanced, or LABEL=NUMBER,…")] = None
     n_components: Annotated[int | None, _training("N", "Rows in a Nyström kernel model.", min=1)] = None
     tol: Annotated[float, _training("GAP", "The relative gap to reach.", callback=positive)] = 1e-6
@@ -104,7 +102,7 @@ class Training:
     max_time: Annotated[
         float | None, _training("SECONDS", "Stop a fit then, with its best model.", callback=positive)
     ] = None
-    verbose: Annotated[bool, _training(None, "Show each pass and its gap.", "--verbose")] = False
+    verbose: Annotated[bool, _training("", "Show each pass and its gap.", "--verbose")] = False
 
 
 def given(group: Any) -> dict[str, Any]:

@@ -59,4 +59,6 @@ def score(model: Any, data: Dataset, name: str) -> float:
     try:
         return float(scorer(model, X, data.y, **{} if weights is None else {"sample_weight": weights}))
     except (AttributeError, TypeError, ValueError) as error:
-        raise DataError(f"cannot score this model by {name}: {error}; choose another --scoring") from None
+        raise DataError(
+            f"cannot score this model by {name}: {str(error).rstrip('.')}; choose another --scoring"
+        ) from None

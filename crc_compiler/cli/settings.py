@@ -8,13 +8,22 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import crc_compiler as crc
 from crc_compiler.cli import console
 from crc_compiler.cli.options import WrongCall
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.files import check_writable
 
 if TYPE_CHECKING:
+    from crc_compiler.api.spec import Spec
     from crc_compiler.frontend.model import Model
+
+
+def load_spec(path: str) -> Spec:
+    spec = crc.load(path)
+    if not spec._model.declarations.statements:
+        console.say("warning", f"{path} states no model, so it is the plain SVM; see 'crc init' for a start")
+    return spec
 
 
 def assignments(entries: Iterable[str] | None, flag: str, known: Sequence[str]) -> dict[str, str]:
@@ -35,6 +44,8 @@ def assignments(entries: Iterable[str] | None, flag: str, known: Sequence[str]) 
 def value(model: Model, name: str, text: str, features: Sequence[str] | None = None, rows: int = 0) -> Any:
     """The content of an @FILE. Any other text is an expression, which the estimator evaluates."""
     if not text.startswith("@"):
+        if os.path.isfile(text) and os.path.splitext(text)[1][1:].isalpha():
+            raise WrongCall(f"to read '{name}' from a file, write {name}=@{text}")
         return text
     from crc_compiler.tables import load_table, read_parameter
 
@@ -45,9 +56,17 @@ def value(model: Model, name: str, text: str, features: Sequence[str] | None = N
         )
     by_feature = parameter.type in ("vector", "covariance", "matrix")
     kind: Any = parameter.type if by_feature else "vector"
-    if parameter.per == "row" and by_feature and len(load_table(path).lines) == rows:
-        kind = "matrix"
-    content, notes = read_parameter(path, features if by_feature else None, kind)
+    try:
+        if parameter.per == "row" and by_feature:
+            count = len(load_table(path).lines)
+            is_shared = count == 1 or rows != count == len(features or ())
+            kind = kind if is_shared else "matrix"
+        content, notes = read_parameter(path, features if by_feature else None, kind)
+    except DataError as error:
+        remark = " (flags apply to the table, not to an @FILE: change the file)" * (
+            "--" in str(error).replace(path, "")
+        )
+        raise DataError(f"--set {name}: {error}{remark}") from None
     console.notes(notes)
     return content
 

@@ -30,7 +30,7 @@ def _examples() -> dict[str, Path]:
 def init(
     path: Annotated[str, typer.Argument(metavar="[SPEC]", help="The file to write.")] = "model.crc",
     example: Annotated[str, option("NAME", "The example to start from.", autocompletion=_examples)] = "paper",
-    list_them: Annotated[bool, option(None, "List the examples instead.", "--list")] = False,
+    list_them: Annotated[bool, option("", "List the examples instead.", "--list")] = False,
 ) -> None:
     """Write a commented starter spec. It never replaces a file.
 
@@ -61,7 +61,7 @@ def check(paths: Annotated[list[str], typer.Argument(metavar="SPEC...", help=".c
     faulty = False
     for path in paths:
         try:
-            crc.load(path)
+            settings.load_spec(path)
             console.show(f"{path}: ok")
         except crc.CRCError as error:
             console.say("error", str(error))
@@ -81,7 +81,7 @@ def explain(
     """
     from crc_compiler.api.document import Explanation, as_latex, as_text
 
-    spec = crc.load(spec_path)
+    spec = settings.load_spec(spec_path)
     texts = settings.assignments(set, "--set", spec.parameters)
     whole = spec.explain(**{name: settings.value(spec._model, name, text) for name, text in texts.items()})
     parts = {section.key: section for section in whole.sections}
@@ -125,4 +125,4 @@ def emit(spec_path: SpecPath, out: OutFile = None) -> None:
     Example: crc emit model.crc --out robust_svm.py
     """
     settings.check_output(out, spec_path)
-    console.write(crc.load(spec_path).emit(), out)
+    console.write(settings.load_spec(spec_path).emit(), out)

@@ -79,7 +79,7 @@ def _regularizer(model: Any) -> str:
 def _score(name: str, value: float, error: float | None = None) -> str:
     if math.isnan(value):
         return "failed"
-    digits, error_digits = (".2%", ".2%") if name in ("accuracy", "coverage") else ("#.5g", ".2g")
+    digits, error_digits = (".2%", ".2%") if name in ("accuracy", "coverage") else ("#.5g", ".3g")
     return f"{value:{digits}}" + ("" if error is None else f" ± {error:{error_digits}}")
 
 
@@ -94,7 +94,7 @@ def show_scores(scores: Mapping[str, Mapping[str, float]], folds: int, level: fl
                     f"{_score(name, value, scores['standard_error'][name])} ({folds} folds, standard error)"
                 )
             if name == "coverage" and where == "training":
-                text += f" of targets are at or below their prediction; the loss aims at {level:.2%}"
+                text += f" of targets are at or below their prediction; the loss alone aims at {level:.2%}"
             lines.append([f"{where.replace('_', '-')} {name}", text])
     if lines:
         console.show()

@@ -49,7 +49,7 @@ def tune(
 
     Example: crc tune model.crc cells.csv --target diagnosis --grid alpha=0,0.2,1 --out best.crcmodel
     """
-    spec = crc.load(spec_path)
+    spec = settings.load_spec(spec_path)
     fixed = settings.assignments(set, "--set", spec.parameters)
     axes = {
         name: _split(text) for name, text in settings.assignments(grid, "--grid", spec.parameters).items()

@@ -40,7 +40,7 @@ def folds(data: Dataset, count: int, seed: int) -> list[Fold]:
     for what in (what for what, size in sizes.items() if size < count):
         raise DataError(f"{count} folds need {count} {what}, and the table has {sizes[what]}; lower --cv")
     splitter = getattr(model_selection, "Stratified" * by_class + "Group" * (groups is not None) + "KFold")
-    splits = splitter(count, shuffle=True, random_state=seed).split(rows, y, groups)
+    splits = splitter(count, shuffle=True, random_state=seed % 2**32).split(rows, y, groups)
     return [(rows[kept], rows[held]) for kept, held in splits]
 
 
@@ -108,7 +108,7 @@ def run(trials: Sequence[Trial], jobs: int | None = None) -> list[Outcome]:
     return list(
         track(
             outcomes(), "Cross-validating", total=len(trials), console=Console(stderr=True), transient=True,
-            disable=not sys.stderr.isatty(),
+            disable=not (sys.stderr and sys.stderr.isatty()),
         )
     )  # fmt: skip
 

@@ -79,9 +79,9 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         import pandas as pd
 
         return pd.Series(*content[:2]) if content[2] is None else pd.DataFrame(*content)
-    return {"float": float, "mapping": dict, "objects": lambda entries: np.array(entries, dtype=object)}[tag](
-        content
-    )
+    if tag == "objects":
+        return np.array(content, dtype=object)
+    return {"float": float, "mapping": dict}[tag](content)
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
@@ -134,7 +134,7 @@ def _load(stream: Any, path: StrPath) -> CRCEstimator:
 
 def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
     parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
-    model = _KINDS[document["kind"]](**parameters)
+    model: Any = _KINDS[document["kind"]](**parameters)
     vars(model).update({name: fitted[name] for name in _FITTED if name in fitted})
     model._gram = None if kernel is None else Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
     if arrays or not isinstance(model.spec, str) or not _is_whole(model):

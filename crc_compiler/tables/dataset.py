@@ -37,7 +37,18 @@ class Dataset:
 def training_data(table: Table, roles: Roles) -> Dataset:
     layout = plan(table, roles)
     rows = Rows(table, layout, {name: name for name in layout.used})
+    _mention_totals(rows)
     return rows.encode(learn(layout, [rows.summary()], table))
+
+
+def _mention_totals(rows: "Rows") -> None:
+    """A spreadsheet's last row often sums the others, and would be a wild outlier."""
+    columns = [rows.numbers[name] for name in rows.layout.features if name in rows.numbers]
+    if len(rows.lines) > 5 and any(column[-1] for column in columns):
+        last, sums = [column[-1] for column in columns], [np.nansum(column[:-1]) for column in columns]
+        if np.allclose(last, sums, rtol=1e-3, atol=0):
+            where = f"{rows.table.unit} {rows.lines[-1]}"
+            rows.table.note(f"{where} is the sum of the rows above it; if it is a row of totals, remove it")
 
 
 def matching_data(
@@ -252,6 +263,9 @@ def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
         if name == layout.target:
             numeric = not any(isinstance(_identity(level), str) for level in weights)
             layout.labels = {level: _identity(level) if numeric else level for level in weights}
+            lone = [level for level, weight in weights.items() if weight == 1 and not layout.weight]
+            if 0 < len(lone) < len(weights) - 1:
+                table.note(f"the label {listed(lone)} is in one row only; if it is mistyped, correct it")
             continue
         if not 0 < len(weights) <= MOST_LEVELS:
             raise DataError(

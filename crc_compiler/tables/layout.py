@@ -83,22 +83,28 @@ def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
     """A layout from a model file, which must describe this many features."""
     try:
         layout = Layout(**stored)
-        texts = [*layout.used, *layout.order, *layout.na, *(layout.labels or {})]
+        texts = [*layout.used, *layout.order, *layout.na, *(layout.labels or {}), layout.missing]
+        texts += [
+            part for part in (layout.target, layout.weight, layout.group, layout.id) if part is not None
+        ]
         texts += [level for levels in layout.categories.values() for level in levels]
         measured = {name for name in layout.features if name not in layout.categories}
-        numbers = [*layout.deviations.values(), *(layout.means.get(name, 0) for name in measured)]
-        numbers += [share for name in layout.categories for share in layout.means.get(name, ())]
+        shares = {
+            name: layout.means.get(name, [0] * len(levels)) for name, levels in layout.categories.items()
+        }
+        numbers = [*layout.deviations.values(), *(layout.means.get(name, 0.0) for name in measured)]
         if (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(label, str | int | float) for label in (layout.labels or {}).values())
-            and all(map(math.isfinite, numbers))
+            and all(isinstance(number, float) and math.isfinite(number) for number in numbers)
+            and all(len(shares[n]) == len(layout.categories[n]) and math.fsum(shares[n]) < 2 for n in shares)
             and len(layout.feature_names) == features
             and layout.categories.keys() <= set(layout.features)
             and all(isinstance(used, str) or used.keys() == measured for used in layout.per_row.values())
             and (not layout.libsvm or all(map(str.isdecimal, layout.features)))
         ):
             return vars(layout)
-    except (AttributeError, OverflowError, TypeError):
+    except (AttributeError, OverflowError, TypeError, ValueError):
         pass
     raise DataError("the model's record of its columns is damaged; fit the model again")
 
