@@ -51,50 +51,43 @@ class Tangents:
             return False
         if (outside := ~self._usable(value, slope)).any():
             x = self._retreat(x, outside)
-        self.touch(x)
         # Near tangents on both sides leave only a second-order gap, so few rounds are needed.
-        if self.by_entry and self.anchor is not None:
-            for share in (0.3, -0.3, 0.02, -0.02):
-                self.touch(x + share * (self.anchor - x))
-        self.anchor = np.where(self._usable(*self._probe(x)), x, self.anchor)  # type: ignore[arg-type]
+        shares = np.array([0, 0.3, -0.3, 0.02, -0.02] if self.by_entry else [0])[:, None, None]
+        self.touch(x + shares * (self.anchor - x))
+        self.anchor = x
         return True
 
-    def touch(self, x: np.ndarray) -> np.ndarray:
-        """Add the tangents at x, or at the anchor where it has none; return their slopes."""
-        value, slope = self._probe(x)
-        if not (usable := self._usable(value, slope)).all() and self.anchor is not None:
-            x = np.where(usable, x, self.anchor)
-            value, slope = self._probe(x)
-        rise = slope * x
-        intercept = value - (rise if self.by_entry else rise.sum(axis=1, keepdims=True))
-        self.lines.append((slope, intercept))
-        return slope
-
-    def touch_many(self, points: np.ndarray) -> np.ndarray:
-        """`touch` for a stack of points, in one evaluation where the rows share their parameters."""
+    def touch(self, points: np.ndarray) -> np.ndarray:
+        """Add the tangents at a stack of points, and return their slopes. The first stands in where there is none."""
         if self.anchor is None:
             self._begin(np.zeros(points.shape[1:]))
-        if any(len(value) > 1 for value in self.evaluator.parameters.values()):
-            return np.array([self.touch(x) for x in points])
-        value, slope = (
-            a.reshape(*points.shape[:2], -1) for a in self._probe(points.reshape(-1, points.shape[2]))
-        )
-        usable = np.isfinite(value).all(axis=(1, 2)) & np.isfinite(slope).all(axis=(1, 2))
-        self.lines += zip(
-            slope[usable], (value - (slope * points).sum(axis=2, keepdims=True))[usable], strict=True
-        )
-        return np.where(usable[:, None, None], slope, slope[0])
+        values, slopes = self._probe_all(points)
+        with np.errstate(invalid="ignore"):
+            rises = slopes * points
+            intercepts = values - (rises if self.by_entry else rises.sum(axis=2, keepdims=True))
+        usable = self._usable(values, slopes)
+        for slope, intercept, fine in zip(slopes, intercepts, usable, strict=True):
+            if fine.all() or (fine.any() and self.lines):
+                spare = self.lines[0] if self.lines else (0, 0)
+                self.lines.append((np.where(fine, slope, spare[0]), np.where(fine, intercept, spare[1])))
+        return np.where(usable, slopes, slopes[0])
 
     def _begin(self, zero: np.ndarray) -> None:
-        guesses = [zero + guess for guess in ((0, 1, -1, 0.1, -0.1, 10, -10) if self.by_entry else (0,))]
-        self.anchor = zero
-        for x in reversed(guesses):
-            self.anchor = np.where(self._usable(*self._probe(x)), x, self.anchor)
-        for x in guesses:
-            self.touch(x)
+        guesses = zero + np.array([0, 1, -1, 0.1, -0.1, 10, -10] if self.by_entry else [0])[:, None, None]
+        first = self._usable(*self._probe_all(guesses)).argmax(axis=0)
+        self.anchor = np.take_along_axis(guesses, first[None], axis=0)[0]
+        self.touch(np.concatenate([self.anchor[None], guesses[1:]]))
 
     def _probe(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.evaluator.gradient(self.curve.body, {self.curve.x: x}, self.curve.x)
+
+    def _probe_all(self, points: np.ndarray) -> list[np.ndarray]:
+        """In one evaluation, where the rows share their parameters."""
+        if any(len(value) > 1 for value in self.evaluator.parameters.values()):
+            return [np.array(part) for part in zip(*map(self._probe, points), strict=True)]
+        return [
+            part.reshape(*points.shape[:2], -1) for part in self._probe(points.reshape(-1, points.shape[2]))
+        ]
 
     def _usable(self, value: np.ndarray, slope: np.ndarray) -> np.ndarray:
         gentle = np.abs(slope) < _STEEPEST * (1 if self.by_entry else 1e6)

@@ -58,6 +58,9 @@ class Program:
             alpha = None if alpha is None else np.broadcast_to(alpha, size).ravel()
         if kind is Kind.NONNEGATIVE and (loose := entries.constant[:, 0] == np.inf).any():
             entries = entries[~loose]
+        if kind is Kind.EXPONENTIAL and (vanished := entries.constant[:, 0] == -np.inf).any():
+            self.require(Kind.NONNEGATIVE, entries[vanished, 2:])  # an outcome of probability 0
+            entries = entries[~vanished]
         if not (np.isfinite(entries.constant).all() and np.isfinite(entries.weights).all()):
             raise DataError("a formula is infinite or undefined at these parameter values; give finite ones")
         if entries.constant.size:
@@ -65,17 +68,23 @@ class Program:
             self.blocks.append(Block(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
 
     def add(
-        self, form: ConeForm, point: Mapping[Var, Affine], evaluator: Evaluator, cuts: Any = None
+        self,
+        form: ConeForm,
+        point: Mapping[Var, Affine],
+        evaluator: Evaluator,
+        cuts: Any = None,
+        size: float = 1.0,
     ) -> Affine:
         """Add a form's cones at this point, once for each row, and return its value.
 
-        `cuts` is a mapping that keeps each curve's tangents from one program to the next.
+        `cuts` is a mapping that keeps each curve's tangents from one program to the next, and `size` the
+        expected size of the form's own unknowns.
         """
         arrays = (*(a.constant for a in point.values()), *evaluator.parameters.values())
         rows = max(map(len, arrays))
         point = dict(point)
         for z in form.variables:
-            point[z] = self.variable(rows, evaluator.length(z.dims[0]) if z.dims else 1)
+            point[z] = self.variable(rows, evaluator.length(z.dims[0]) if z.dims else 1) * size
         build = _Assembly(self, point, evaluator)
         for cone in form.cones:
             parts = [build.affine(part, cone.kind is Kind.ZERO) for part in cone.parts]

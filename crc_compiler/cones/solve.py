@@ -63,14 +63,16 @@ class Solver:
 
     def solve_with_cuts(self, program: Program, scale: float = 1.0, rounds: int = 60) -> Solution:
         """Solve, adding tangents until the curves are met."""
+        values = [-np.inf] * 3
         for _ in range(rounds):
-            solution = self.solve(program, scale)
+            values.append((solution := self.solve(program, scale)).value)
             if (
                 solution.outcome in (Outcome.INFEASIBLE, Outcome.UNBOUNDED)
                 or time.monotonic() > self.deadline
             ):
                 break
-            if not refine(program, solution, 10 * self.tolerance):
+            stuck = len(values) > 15 and values[-1] - values[-4] < self.tolerance * scale
+            if not refine(program, solution, 10 * self.tolerance) or stuck:
                 break
         return solution
 

@@ -57,7 +57,7 @@ def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator) -> boo
     """Test the definition: g(y) ≥ ⟨y, x⟩ − f(x), with equality at a subgradient, and the same with roles swapped."""
     share = 1 / float(_OUTCOMES) if is_random(x) else 1.0
     pair = [_equally_likely(f, x), _equally_likely(g, y)]
-    evaluator = type(evaluator)(evaluator.parameters, slack=1e-10)
+    evaluator = type(evaluator)(evaluator.parameters, slack=1e-6 if (f + g).has(h.Binder) else 1e-10)
     explicit = is_explicit(f) and is_explicit(g)
     count = 240 if explicit and not (f + g).has(h.Binder) else 24 if explicit else 4
     for (one, u), (other, v) in (pair, pair[::-1]):
@@ -202,7 +202,8 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
         return
     # A convex function that dips anywhere dips near 0, most steeply against a subgradient.
     downhill = -evaluator.gradient(term, {x: np.zeros((1, width))}, x)[1]
-    downhill = np.nan_to_num(downhill / (np.abs(downhill).max() or 1), posinf=1, neginf=-1)
+    downhill = np.nan_to_num(downhill, posinf=1e300, neginf=-1e300)
+    downhill /= np.abs(downhill).max() or 1
     count = 240 if explicit and not term.has(h.Binder) else 4
     points = np.vstack(
         [downhill * 10.0 ** np.arange(0, -9, -1 if explicit else -3)[:, None], sample(width, count)[-count:]]

@@ -125,18 +125,6 @@ def grid(low: float, high: float, count: int = 160) -> np.ndarray:
     return low + (high - low) * steps / (1 + steps)
 
 
-def interior(low: Term, high: Term) -> Term:
-    if low.is_infinite or high.is_infinite:
-        return (
-            sp.Rational(3, 7)
-            if low.is_infinite and high.is_infinite
-            else high - 1
-            if low.is_infinite
-            else low + 1
-        )
-    return (low + high) / 2
-
-
 def roots(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> list[Term]:
     """The points strictly between low and high at which a smooth term changes sign, in order."""
     slope = term.diff(x) if term.is_polynomial(x) else x

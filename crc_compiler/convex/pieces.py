@@ -9,7 +9,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.equations import derivative, grid, interior, limit, roots
+from crc_compiler.convex.equations import derivative, grid, limit, roots
 from crc_compiler.terms import heads as h
 from crc_compiler.terms.symbols import Term, Var, symbols
 
@@ -37,7 +37,7 @@ class Pieces:
         every = _split(Piece(sp.S(low), sp.oo, term), x, assume, [_MOST_PIECES])
         parts: list[Piece] = []
         for piece in every:
-            if not np.isfinite(assume.number(piece.body.xreplace({x: interior(piece.low, piece.high)}))):
+            if not np.isfinite(_inside(piece.body, x, piece.low, piece.high, assume)):
                 continue
             if parts and parts[-1].high != piece.low:
                 raise Undecided
@@ -154,10 +154,17 @@ def _split(
         raise Undecided
     found = []
     for low, high in pairwise([piece.low, *roots(switch, x, piece.low, piece.high, assume), piece.high]):
-        sign = np.sign(assume.number(switch.xreplace({x: interior(low, high)})))
+        sign = np.sign(_inside(switch, x, low, high, assume))
         body = sp.oo if np.isnan(sign) else piece.body.xreplace({node: _branch(node, int(sign))})
         found += _split(Piece(low, high, body), x, assume, allowance, (*done, node))
     return found
+
+
+def _inside(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> float:
+    """The value at a point between low and high; not far out, where it might overflow."""
+    values = assume.along(term, x, points := grid(assume.number(low), assume.number(high), 15))
+    usable = np.flatnonzero(np.isfinite(values) & (values != 0))
+    return float(values[usable[len(usable) // 2] if len(usable) else len(points) // 2])
 
 
 def _switch(node: Term, x: Var) -> Term | None:

@@ -220,7 +220,11 @@ def _partial_minimum(goal: Goal, inner: Log) -> Term | None:
     own = sp.Add(*(part for part in summands(body) if x not in symbols(part)))
     coupled = sp.Add(*(part for part in summands(body) if x in symbols(part)))
     z, free = variable(x.name, shape(x)), variable(t.name, shape(t))
-    sides = coupled.args[0].args[0].args if coupled.has(h.Equal) and coupled.has(h.Every) and isinstance(coupled, h.Indicator) else ()
+    sides = (
+        coupled.args[0].args[0].args
+        if coupled.has(h.Equal) and coupled.has(h.Every) and isinstance(coupled, h.Indicator)
+        else ()
+    )
     for side in (side for side in sides if isinstance(side, h.Product) and side.args[1] == t and x in sides):
         result = goal.of(own, inner, t, at=h.Product(h.Transpose(side.args[0]), y))
         return goal.log.conclude(inner, "An image under {} becomes a composition", side.args[0], gives=result)

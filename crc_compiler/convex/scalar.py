@@ -100,32 +100,50 @@ def _stationary(f: Pieces, piece: Piece, s: Var) -> tuple[Term, Term]:
     sign = 1 if ends[0] >= 0 else -1 if ends[1] <= 0 else 0
     y = Var(s.name, serial=-2, positive=bool(sign))
     back = {y: (sign or 1) * s}
-    values = slopes * points - assume.along(piece.body, x, points)
-
-    def matches(term: Term, expected: np.ndarray, tolerance: float) -> bool:
-        found = assume.along(term.xreplace(back), s, slopes)
-        return bool(np.isclose(found, expected, rtol=tolerance, atol=1e-11).mean() > 0.7)
+    every_point = grid(assume.number(piece.low), assume.number(piece.high), 61)
+    every_slope, every_value = (assume.along(term, x, every_point) for term in (slope, piece.body))
+    with np.errstate(all="ignore"):
+        clear = np.min(
+            [np.abs(every_slope - end) / (abs(end) + 1e-300) for end in ends if np.isfinite(end)] or [1],
+            axis=0,
+        )
+        fair = (
+            (clear > 1e-5)
+            & (np.abs(every_slope) < 3e3 * max(1, np.median(np.abs(slopes))))
+            & np.isfinite(every_value)
+        )
+    every_point, every_slope, every_value = every_point[fair], every_slope[fair], every_value[fair]
+    room = 2e-9 * (np.abs(every_slope * every_point) + np.abs(every_value)) + 1e-11
+    reached = [
+        end
+        for end, at in zip(ends, (piece.low, piece.high), strict=True)
+        if np.isfinite(end) and not at.is_infinite
+    ]
+    anchors = np.array(reached + [0.0] * (ends[0] < 0 < ends[1]))
 
     for best in solutions(slope, x, (sign or 1) * y):
-        if matches(best, points, 1e-5):
+        if (
+            np.isclose(assume.along(best.xreplace(back), s, slopes), points, rtol=1e-5, atol=1e-11).mean()
+            > 0.7
+        ):
             raw = (sign or 1) * y * best - elementary(piece.body).xreplace({x: best})
             at = {y: float(np.median(slopes)) * (sign or 1)}
-            if x not in symbols(power := sp.powsimp(x * slope / piece.body) if piece.body.is_Mul or piece.body.is_Pow else x):
+            if x not in symbols(
+                power := sp.powsimp(x * slope / piece.body) if piece.body.is_Mul or piece.body.is_Pow else x
+            ):
                 # For a power, s·x is that power times f(x).
                 raw = sp.factor(power - 1) * sp.powdenest(piece.body.xreplace({x: best}), force=bool(sign))
             raw = raw.replace(sp.Abs, lambda x, at=at: x * _sign_at(x, at, assume))
             forms = [recognise(form) for form in _spellings(raw, y, at, assume)]
-            special = np.array(
-                [e for e in (0.0, 1e5, -1e5, *ends) if ends[0] <= e <= ends[1] and np.isfinite(e)]
-            )
-
-            def cost(form: Term, special: np.ndarray = special) -> tuple[int, int, str]:
-                undefined = (~np.isfinite(assume.along(form.xreplace(back), s, special))).sum()
-                return int(undefined), sum(1 for _ in sp.preorder_traversal(form)), str(form)
-
-            for form in sorted(forms, key=cost):
-                if matches(form, values, 1e-7):
-                    return best.xreplace(back), form.xreplace(back)
+            forms = [form.xreplace(back) for form in forms]
+            for form in sorted(
+                forms, key=lambda form: (sum(1 for _ in sp.preorder_traversal(form)), str(form))
+            ):
+                # A right formula may still lose its digits, or be 0/0 at 0; then it is of no use.
+                found = assume.along(form, s, every_slope)
+                accurate = np.abs(found - (every_slope * every_point - every_value)) <= room
+                if accurate.all() and np.isfinite(assume.along(form, s, anchors)).all():
+                    return best.xreplace(back), form
     raise Undecided
 
 
@@ -176,7 +194,10 @@ def _spellings(raw: Term, y: Var, at: dict[Var, float], assume: Assumptions) -> 
             return []
         inverted = raw.replace(sp.asinh, lambda t: t.args[0] if isinstance(t, sp.sinh) else sp.asinh(t))
         inverted = inverted.xreplace({sp.sqrt(sp.sinh(y) ** 2 + 1): sp.cosh(y)})
-        return [inverted, sp.Add(*map(sp.radsimp, sp.Add.make_args(inverted.rewrite(sp.sinh, sp.exp)))).expand(log=False)]
+        return [
+            inverted,
+            sp.Add(*map(sp.radsimp, sp.Add.make_args(inverted.rewrite(sp.sinh, sp.exp)))).expand(log=False),
+        ]
 
     def without_exp_lambert() -> list[Term]:
         """exp(W(z)) is z / W(z), and the exponentials that cancel can then not overflow."""
@@ -189,7 +210,9 @@ def _spellings(raw: Term, y: Var, at: dict[Var, float], assume: Assumptions) -> 
         plain = sp.powsimp(sp.expand(rewrite(sp.expand(raw.xreplace({w: name})), rule)))
         return [sp.collect(plain, name).xreplace({name: w})]
 
-    for attempt in (without_exp_lambert,) if raw.has(sp.LambertW) else (merged_powers, rationalised, without_fractions):
+    for attempt in (
+        (without_exp_lambert,) if raw.has(sp.LambertW) else (merged_powers, rationalised, without_fractions)
+    ):
         yield from within_budget(attempt, 150_000) or []
 
 

@@ -255,7 +255,7 @@ def prepare(
             total, mean, spread = (
                 ((totals * factors).sum(), 0, 0)
                 if name == "data.rows"
-                else moments(weighted, name == "data.cov")
+                else moments(weighted.canonical(), name == "data.cov")
             )
             found = {"data.rows": np.full((1, 1), total), "data.cov": np.asarray(spread)[None]}
             statistics[name] = (

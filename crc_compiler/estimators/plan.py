@@ -10,7 +10,7 @@ import numpy as np
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import features
 from crc_compiler.estimators.inputs import Prepared
-from crc_compiler.frontend.kernels import UNITS
+from crc_compiler.frontend.kernels import DIMENSION, UNITS
 from crc_compiler.frontend.model import Model
 from crc_compiler.terms.evaluate import Array, Evaluator
 from crc_compiler.terms.symbols import FEATURES
@@ -63,5 +63,6 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared) -> Plan:
     X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
     factor = features.factorise(gram, X, estimator.n_components, estimator.random_state)
     values = prepared.values | ({UNITS.name: scaling[1][None]} if scaling else {})
+    values[DIMENSION.name] = np.full((1, 1), float(factor.L.shape[1]))
     task = Task(model, values, prepared.per, None, bool(scaling) if model.lifts_discount else None)
     return Plan(task, prepared, Rows(replace(block, X=factor.L)), gram, factor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import sympy as sp
 
 from crc_compiler.convex import structure
@@ -22,6 +23,7 @@ KERNELS: dict[str, tuple[tuple[str, str, Term], ...]] = {
     "linear": (),
     "precomputed": (),
 }
+DIMENSION = Var("len(feature space)", positive=True)
 UNITS = Var("data.unit", (FEATURES,))  # what standardising divides the features by
 
 
@@ -50,7 +52,8 @@ def is_radial(term: Term, x: Var) -> bool:
 def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
     """The best h with h(‖φ(x) − φ(x − δ)‖) ≤ t(‖δ‖) ≤ f(δ), for the RBF (2-norm) or Laplacian (1-norm) kernel."""
     assume, s = regularizer.assume, regularizer.x
-    u, rho, d = variable("u"), variable("rho"), variable("d", (FEATURES,))
+    u, rho, d = variable("u"), variable("rho"), variable("d", (DIMENSION,))
+    assume.give(DIMENSION, np.full((1, 1), 3.0))
     # t* is the most that g reaches on a ball of the dual norm.
     ceiling = _ceiling(regularizer.term.xreplace({s: s / units}), s, h.Abs(u), 2 if name == "rbf" else 1)
     floor = Convex(ceiling, u, assume).conjugate

@@ -28,7 +28,17 @@ from crc_compiler.risk.measures import on_densities
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_spec
 from crc_compiler.terms import heads as h
-from crc_compiler.terms.symbols import FEATURES, OUTCOMES, Term, Var, is_random, shape, symbols, variable
+from crc_compiler.terms.symbols import (
+    FEATURES,
+    OUTCOMES,
+    Term,
+    Var,
+    is_random,
+    shape,
+    subterms,
+    symbols,
+    variable,
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +125,10 @@ class Model:
             raise place.error(
                 f"the {keyword} must be one number, but this has one for each entry; wrap it in {wrap}"
             )
-        return Formula(keyword, term, next(iter(arguments.values())), place)
+        x = next(iter(arguments.values()))
+        if not x.dims and any(shape(part) and x in symbols(part) for part in subterms(term)):
+            raise place.error(f"'{x.name}' is one number here, so it cannot be combined with a vector")
+        return Formula(keyword, term, x, place)
 
     def _loss(self, statement: tree.Choice | None) -> Formula:
         body = statement.body if statement else tree.Name(self._start, "hinge")

@@ -148,6 +148,8 @@ class Binder:
             for kind in ("real", "positive" if name == "C" else parameter.type):
                 if fault := RANGES.get(kind, RANGES["real"])(value):
                     raise Unmet(f"must {fault}", None)
+            if name == "C" and np.isinf(value).any():
+                raise Unmet("must be finite; for a hard margin, define a loss with indicator(m >= 1)", None)
         except Unmet as fault:
             if not str(fault).startswith("must"):
                 raise

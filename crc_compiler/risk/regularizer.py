@@ -8,7 +8,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.checks import Refusal
+from crc_compiler.convex.checks import Refusal, is_explicit
 from crc_compiler.convex.equations import derivative, solutions
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
@@ -47,6 +47,11 @@ class UnderLaw:
         if isinstance(law, laws.Samples):
             self.log.add("X = s·δ takes one value for each sample, so this step is exact.")
             return recognise(self._on_outcomes(term, law.spread(s)))
+        if not is_explicit(term):
+            raise Refusal(
+                f"has no dual formula, so it cannot be told whether it is finite under {law.name} noise; "
+                "write it as E[…] of one function with bounds on Q, or give the noise as samples(D)"
+            )
         size = variable("u", positive=True) if elliptical else law.spread(s)
         if elliptical:
             self.log.add("s·δ is {} times one standard variable.", self.log.equation(size, law.spread(s)))
@@ -193,13 +198,24 @@ class UnderLaw:
         self.growth = max(self.growth, self._growth(term))
         self.require_finite(self.assume.actual)
 
+    def _ends(self, term: Term) -> bool:
+        """Whether a function of X is finite only up to some point, which a finite grid would hide."""
+        if isinstance(term, h.Conjugate):
+            far = np.array([1e8, 1e16])
+            slopes = self.assume.along(term.args[0], term.bound, far) / far
+            return bool(slopes[1] < 1.01 * slopes[0])
+        partial = isinstance(term, sp.log | h.XLogX) or (
+            term.is_Pow and not (term.exp.is_Integer and term.exp > 0)
+        )
+        return partial and is_random(term.args[0]) and not term.args[0].is_extended_nonnegative
+
     def _growth(self, term: Term) -> float:
         """How fast the integrands grow in X."""
         if self.rho.x not in symbols(term) or isinstance(term, h.Quantile):
             return 0
         if isinstance(term, Var):
             return 1
-        if isinstance(term, h.Largest | h.Indicator):
+        if isinstance(term, h.Largest | h.Indicator) or self._ends(term):
             return laws.FASTER
         inner = max(map(self._growth, term.args))
         if isinstance(term, sp.exp | sp.cosh | sp.sinh | h.LogSumExp | h.Conjugate) or (

@@ -38,6 +38,7 @@ _UNARY: dict[Any, tuple[Callable[..., Array], Callable[..., Array]]] = {
     h.Abs: (np.abs, lambda x, y: np.sign(x)),
     h.XLogX: (lambda x: special.xlogy(x, x), lambda x, y: np.log(x) + 1),
     h.LogSinhc: (arrays.log_sinhc, lambda x, y: arrays.langevin(x)),
+    h.Log1p: (np.log1p, lambda x, y: 1 / (1 + x)),
     h.WrightOmega: (special.wrightomega, lambda x, y: y / (1 + y)),
     h.NormalDensity: (lambda x: np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi), lambda x, y: -x * y),
     h.NormalQuantile: (special.ndtri, lambda x, y: np.sqrt(2 * np.pi) * np.exp(y**2 / 2)),
@@ -137,6 +138,8 @@ class Evaluator:
             return self.trace(term.args[0], frame)
         if isinstance(term, sp.LambertW) and len(term.args) == 1 and term.args[0].is_positive:
             return self.trace(h.WrightOmega(sp.expand_log(sp.log(term.args[0]))), frame)
+        if isinstance(term, sp.log) and term.args[0].is_Add and sp.S.One in term.args[0].args:
+            return self.trace(h.Log1p(term.args[0] - 1), frame)
         if isinstance(term, h.Indicator):
             return self._indicator(term.args[0], frame)
         if isinstance(term, h.Root | h.LargestEigenvalue):
@@ -305,7 +308,9 @@ class Evaluator:
             value = reduce(np.fmin, ends, value)
 
         def pull(weight: Array, totals: Gradients) -> None:
-            for end, share in ((found.low, found.share), (found.high, 1 - found.share)):
+            # At a kink of a minimum, only the mixture whose slope in t is 0 gives a subgradient.
+            ends = [(found.low, found.share), (found.high, 1 - found.share)]
+            for end, share in ends if sign > 0 else [(found.best, np.ones((1, 1)))]:
                 if share.any() and (inner := self.trace(body, at(end))[1]):
                     inner(sign * weight * share, totals)
 

@@ -46,6 +46,10 @@ class Comparison(Head):
 
     @classmethod
     def eval(cls, left: Term, right: Term) -> Term:
+        if sp.oo in (left, right) and any(
+            not (s.serial or s.is_positive) for s in symbols(left) | symbols(right)
+        ):
+            return None  # a parameter may yet be given as inf
         gap = sp.S.Zero if left == right else left - right
         known = {-1: gap.is_extended_negative, 0: gap.is_zero, 1: gap.is_extended_positive}
         possible = {sign for sign, fact in known.items() if fact is not False}
@@ -201,6 +205,10 @@ class Special(Head):
 
 class LogSinhc(Special):
     """log(sinh(x) / x)."""
+
+
+class Log1p(Special):
+    """log(1 + x), which keeps its digits near 0."""
 
 
 class WrightOmega(Special):

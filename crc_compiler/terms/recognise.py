@@ -49,7 +49,11 @@ def _sum(term: h.Sum) -> Term:
 def _quadratic_form(term: Term) -> Term | None:
     """Squares and products of entries, with plain coefficients, as one quad(…) if that is convex."""
     factors = {part: part.as_coeff_Mul()[1].as_powers_dict() for part in term.args}
-    quadratic = {p: f for p, f in factors.items() if all(isinstance(e, h.Entry) for e in f) and sorted(f.values(), key=str) in ([2], [1, 1])}
+    quadratic = {
+        p: f
+        for p, f in factors.items()
+        if all(isinstance(e, h.Entry) for e in f) and sorted(f.values(), key=str) in ([2], [1, 1])
+    }
     if not any(len(powers) == 2 for powers in quadratic.values()):
         return None
     entries = sorted({entry for powers in quadratic.values() for entry in powers}, key=sp.default_sort_key)
@@ -146,7 +150,11 @@ def as_power_of_norm(term: Term) -> Term | None:
     """A sum of like powers, as that power of a norm."""
     if isinstance(term, h.Sum):
         found = _as_power(term.args[0])
-        return h.Norm(*found) ** found[1] if found and (is_affine(found[0]) or (found[1] > 1 and found[0].is_extended_nonnegative)) else None
+        return (
+            h.Norm(*found) ** found[1]
+            if found and (is_affine(found[0]) or (found[1] > 1 and found[0].is_extended_nonnegative))
+            else None
+        )
     parts = [_as_power(part) for part in summands(term) if variables(part) or not part.is_positive]
     if shape(term) or len(parts) != len(summands(term)) or None in parts:
         return None

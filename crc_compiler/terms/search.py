@@ -45,13 +45,13 @@ def minimise(probe: Probe, positive: bool) -> Bracket:
     if positive:
         low[0] = np.maximum(low[0], 0)
     reach = 1.0
-    for step in range(300):
+    for step in range(150):
         near = np.where(low[1] <= high[1], low, high)
         width, open_ended = high[0] - low[0], np.isinf(high[0] - low[0])
         inside = np.isfinite(low[1] + high[1] + low[2] + high[2])
         crossing = low[0] + (low[1] - high[1] + high[2] * width) / (high[2] - low[2])
         span = np.where(inside, np.abs(crossing - near[0]), np.where(open_ended, 1 + np.abs(near[0]), width))
-        size = np.abs(near[1]) + np.minimum(np.abs(near[0]), 1) * 1e-3 + 1e-6
+        size = np.abs(near[1]) + np.minimum(np.abs(near[0]), 1) * 1e-3 + 1e-4
         unbounded = open_ended & (np.abs(near[0]) > _FAR)
         done = settled | unbounded | (np.abs(near[2]) * span <= _ACCURACY * size)
         done |= width <= 4e-16 * np.abs(near[0])

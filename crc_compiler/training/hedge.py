@@ -20,7 +20,7 @@ from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import summands
 from crc_compiler.terms.evaluate import Array, Point
 from crc_compiler.terms.symbols import Term, Var, shape, split_factor, symbols, variables
-from crc_compiler.training.rows import Block
+from crc_compiler.training.rows import Block, distinct
 
 MOST_GROUPS = 64
 _CURVATURE_ROWS = 256
@@ -34,6 +34,7 @@ class Hedge:
     s: Var | None = None
     parameters: Point = field(default_factory=dict)
     even: bool = True
+    unit: float = 1.0  # of the score
 
     @property
     def active(self) -> bool:
@@ -82,7 +83,7 @@ class Grouped(Hedge):
 
     def bind(self, program: Program, w: Affine, v: Affine, cuts: dict[Any, Any]) -> None:
         assert self.form and self.s
-        least = program.add(self.form, {self.s: w * self.directions}, self.groups, cuts)
+        least = program.add(self.form, {self.s: w * self.directions}, self.groups, cuts, self.unit)
         program.require(Kind.NONNEGATIVE, v.reshape(-1, 1) - least)
         if self.form.curves:
             program.require(Kind.NONNEGATIVE, v)
@@ -129,7 +130,7 @@ class Factored(Hedge):
     def bind(self, program: Program, w: Affine, v: Affine, cuts: dict[Any, Any]) -> None:
         assert self.s
         parts = [
-            program.add(form, {self.s: w * sign}, self.shared)
+            program.add(form, {self.s: w * sign}, self.shared, size=self.unit)
             for sign in self._signs
             for _, _, form in self.factors
         ]
@@ -195,18 +196,10 @@ class ByRow(Hedge):
         direction = self.direction(block, side)[:, None]
         first, group = distinct([direction, *block.values.values()])
         own = self.evaluator({name: value[first] for name, value in block.values.items()})
-        least = program.add(self.form, {self.s: w * direction[first]}, own)
+        least = program.add(self.form, {self.s: w * direction[first]}, own, size=self.unit)
         if self.form.curves:
             program.require(Kind.NONNEGATIVE, least)
         return least.take(group[:, None])
-
-
-def distinct(arrays: list[Array]) -> tuple[Array, Array]:
-    """The first row of each set of equal rows, and each row's set."""
-    table = np.ascontiguousarray(np.hstack([array.reshape(len(array), -1) for array in arrays]), dtype=float)
-    keys = table.view(np.dtype((np.void, table.shape[1] * 8)))[:, 0]
-    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-    return first, group
 
 
 def factors(term: Term, s: Var, by_row: set[str]) -> list[tuple[Term, Term]] | None:

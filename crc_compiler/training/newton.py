@@ -115,7 +115,7 @@ class Newton:
                 if is_hedge
                 else np.ones(1)
             )
-            slopes = tangents.touch_many(factor[None] * (w + stencil)[:, None, :]) * factor
+            slopes = tangents.touch(factor[None] * (w + stencil)[:, None, :]) * factor
             bends = np.einsum("jgk,g->jk", slopes[1 : n + 1] - slopes[n + 1 :], pulls)
             total = total + bends / np.where(steps > 0, 2 * steps, 1)[:, None]
         return total

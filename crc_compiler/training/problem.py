@@ -195,7 +195,8 @@ class Problem:
             ),
         )
         b = unknowns.all[:, n : n + 1] + (w * r.origin).sum()
-        program.linear.append(program.add(r.form, {r.w: w * r.units, r.b: b}, r.evaluator, self.cuts))
+        size = float(np.median(steps[:n] * r.units)) or 1.0
+        program.linear.append(program.add(r.form, {r.w: w * r.units, r.b: b}, r.evaluator, self.cuts, size))
         self.scorer.hedge.bind(program, w, unknowns.all[:, n + 1 :], self.cuts)
         return program, unknowns
 

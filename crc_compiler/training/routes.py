@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crc_compiler.cones.solve import Solver
+from crc_compiler.cones.solve import Outcome, Solution, Solver
 from crc_compiler.convex import checks
 from crc_compiler.errors import DataError, SolveError
 from crc_compiler.terms import heads as h
@@ -47,6 +47,7 @@ class Fit:
 
 
 def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] | None = None) -> Fit:
+    rows = rows.canonical()
     search, route = _solve(task, problem := build(task, rows), options, start)
     if search.best is None:
         advice = (
@@ -69,7 +70,7 @@ def solve_direct(search: Search) -> None:
     search.rows_kept = problem.rows.count
     for attempt in range(3):
         before = search.gap
-        program, unknowns = problem.program(search.best or problem.zero)
+        program, unknowns = problem.program(search.best if search.best and before < 0.5 else problem.zero)
         problem.add_rows(program, unknowns, problem.rows.whole)
         solver = replace(search.solver, tolerance=search.solver.tolerance / 30**attempt)
         solution = solver.solve_with_cuts(program, search.scale)
@@ -152,16 +153,17 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
 
 
 def _require_optimum(search: Search) -> None:
-    """A loss that never reaches its floor has no best model on separable classes, unless the penalty grows."""
+    """Look far along the best model's ray: there, a problem without an optimum is no worse."""
     problem, best = search.problem, search.best
-    if best is None or problem.scorer.loss.attained or not best.w.any():
+    loss = problem.scorer.loss
+    if best is None or not best.w.any() or (loss.attained and search.gap <= search.tol):
         return
     far = problem.point(best.w * 1e3, best.c * 1e3)
-    if (
-        far.penalty <= best.penalty
-        and problem.objective(far) < search.upper - 1e-300
-        and search.upper - best.penalty < 1e-3 * search.at_zero
-    ):
+    objective = problem.objective(far)
+    if objective < search.upper - 100 * search.scale:
+        require_feasible(Solution(Outcome.UNBOUNDED, best.w), complete=True)
+    left = search.upper - best.penalty - loss.floor * problem.total_weight
+    if not loss.attained and objective <= search.upper and left < 1e-3 * search.at_zero:
         raise SolveError(
             "the problem has no optimum: the classes are separable, so this loss keeps falling as w grows; "
             "use a penalty that grows with w, such as norm(w)^2 / 2"

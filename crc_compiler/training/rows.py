@@ -12,6 +12,7 @@ from scipy import sparse
 
 T = TypeVar("T")
 _BLOCK_ENTRIES = 1 << 20
+_MOST_MERGED = 50_000  # entries
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,22 @@ def join(blocks: Sequence[Block]) -> Block:
     return Block(stack([b.X for b in blocks]), *vectors, values)  # type: ignore[call-arg]
 
 
+def distinct(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each set of equal rows, and each row's set."""
+    table = np.ascontiguousarray(np.hstack([array.reshape(len(array), -1) for array in arrays]), dtype=float)
+    keys = table.view(np.dtype((np.void, table.shape[1] * 8)))[:, 0]
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    return first, group
+
+
+def merged(block: Block) -> Block:
+    """Equal rows as one, with their weights added, in an order that does not depend on the given one."""
+    if not len(block):
+        return block
+    first, group = distinct([block.dense(), block.sign, block.offset, block.kind, *block.values.values()])
+    return replace(block[first], weight=np.bincount(group, block.weight))
+
+
 class Rows:
     """Rows in memory."""
 
@@ -66,6 +83,12 @@ class Rows:
 
     def changed(self, change: Callable[[Block], Block]) -> Rows:
         return Rows(change(self.whole))
+
+    def canonical(self) -> Rows:
+        """Few rows in a form in which a weight gives the very same fit as repeated rows."""
+        if self.distributed or self.count * self.features > _MOST_MERGED:
+            return self
+        return Rows(merged(self.whole[self.whole.weight > 0]))
 
     def sample(self, count: int) -> Block:
         """About `count` rows, weighted to stand for all."""

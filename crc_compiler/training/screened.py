@@ -15,11 +15,11 @@ import numpy as np
 from crc_compiler.cones.form import Kind
 from crc_compiler.cones.solve import Outcome, refine
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.hedge import ByRow, distinct
+from crc_compiler.training.hedge import ByRow
 from crc_compiler.training.newton import Newton, add_summary, warm_start
 from crc_compiler.training.passes import Ranked, Summary, View
 from crc_compiler.training.problem import Point
-from crc_compiler.training.rows import Block, join
+from crc_compiler.training.rows import Block, join, merged
 from crc_compiler.training.search import Search, require_feasible
 
 _ROUNDS, _ROUNDS_WITH_CUTS = 10, 150
@@ -75,23 +75,13 @@ def _split(newton: Newton, kept: Block | None, count: int) -> tuple[Block, Summa
     return singles, rest
 
 
-def _merged(singles: Block) -> Block:
-    """Equal rows as one, with their weights added."""
-    if not len(singles):
-        return singles
-    first, group = distinct(
-        [singles.dense(), singles.sign, singles.offset, singles.kind, *singles.values.values()]
-    )
-    return replace(singles[first], weight=np.bincount(group, singles.weight))
-
-
 def _improve(newton: Newton, singles: Block) -> None:
     """One Newton step in which the single rows are exact."""
     search, scorer = newton.search, newton.problem.scorer
     newton.last = summary = newton.survey(newton.point, newton.rounding)
     if len(singles):
         summary = summary.plus(View(scorer, singles, newton.point, newton.rounding).summary(), -1)
-    if (found := newton.step(summary, _merged(singles))) is None:
+    if (found := newton.step(summary, merged(singles))) is None:
         return None
     before = newton.problem.objective(newton.point)
     for share in (1, 0.3):
@@ -116,7 +106,7 @@ def _bound(newton: Newton, singles: Block, rest: Summary, count: int) -> Block |
         program.require(Kind.NONNEGATIVE, others - program.linear.pop())
         program.require(Kind.NONNEGATIVE, others - floor)
         program.linear.append(others)
-    problem.add_rows(program, unknowns, _merged(singles))
+    problem.add_rows(program, unknowns, merged(singles))
     search.rows_kept = len(singles)
     oracle = any(not tangents.by_entry for tangents, *_ in program.curves)
     solution = search.solver.solve_with_cuts(program, search.scale, rounds=1 if oracle else 40)

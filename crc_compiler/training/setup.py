@@ -23,13 +23,14 @@ from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.terms import heads as h
 from crc_compiler.terms import search
+from crc_compiler.terms.algebra import degree, rewrite
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.terms.printing import text
 from crc_compiler.terms.recognise import recognise
 from crc_compiler.terms.symbols import Term, Var, shape, symbols, variable
 from crc_compiler.training import hedge as hedges
 from crc_compiler.training.problem import Loss, Penalty, Problem, Scorer
-from crc_compiler.training.rows import Block, Rows, moments
+from crc_compiler.training.rows import Block, Rows, distinct, moments
 from crc_compiler.training.smoothing import Kinked
 
 UNIT = Var("unit'", positive=True)
@@ -82,7 +83,7 @@ def build(task: Task, rows: Rows, plain: bool = False, as_written: bool = False)
         )
         spread[exact] = np.inf
         form = regularizer.lowered[1] if as_written else _form(regularizer, parameters)
-        rows, hedge = _hedge(task, regularizer, form, parameters, rows, loss.sides)
+        rows, hedge = _hedge(task, regularizer, form, parameters, rows, loss.sides, unit)
     C = float(task.values["C"].item())
     rows = rows if C == 1 else rows.changed(lambda block: replace(block, weight=C * block.weight))
     origin, units = task.scaling or (np.zeros(n), np.ones(n))
@@ -97,7 +98,7 @@ def loss_structure(loss: Convex, regression: bool) -> tuple[Term, Var, ConeForm,
     e = variable("e")
     term = recognise(loss.term.xreplace({loss.x: e if regression else -e}))
     loss.assume.give(UNIT, np.ones((1, 1)))
-    scaled = recognise(term.xreplace({e: UNIT * e})) if regression else term
+    scaled = rewrite(recognise(term.xreplace({e: UNIT * e})), _in_units) if regression else term
     before = dict(loss.assume.conditions)
     form = (
         lower(scaled, loss.assume)
@@ -114,6 +115,13 @@ def loss_structure(loss: Convex, regression: bool) -> tuple[Term, Var, ConeForm,
         if pieces.parts[0].low.is_infinite and pieces.parts[-1].high.is_infinite:
             return term, e, form, pieces
     return term, e, form, None
+
+
+def _in_units(node: Term) -> Term:
+    """Take the unit out of a maximum, so that the solver's unknown for it is about 1."""
+    if isinstance(node, h.Extreme) and degree(node.args[0], frozenset([UNIT])) != 0:
+        return UNIT * node.func(*(sp.expand_mul(part / UNIT) for part in node.args))
+    return node
 
 
 def _loss(task: Task, unit: float, hedged: bool) -> Loss:
@@ -216,7 +224,13 @@ def _form(g: Convex, parameters: dict[Var, Array]) -> ConeForm:
 
 
 def _hedge(
-    task: Task, g: Convex, form: ConeForm, parameters: dict[Var, Array], rows: Rows, sides: tuple[int, ...]
+    task: Task,
+    g: Convex,
+    form: ConeForm,
+    parameters: dict[Var, Array],
+    rows: Rows,
+    sides: tuple[int, ...],
+    unit: float,
 ) -> tuple[Rows, hedges.Hedge]:
     own = {symbol.name: task.per[symbol.name] for symbol in symbols(g.term) if symbol.name in task.per}
     even = is_even(g)
@@ -226,9 +240,9 @@ def _hedge(
         few = rows.sample(8 * hedges.MOST_GROUPS)
         if (
             not rows.distributed
-            and len(hedges.distinct([few.values[name] for name in own])[0]) <= hedges.MOST_GROUPS // 2
+            and len(distinct([few.values[name] for name in own])[0]) <= hedges.MOST_GROUPS // 2
         ):
-            first, kind = hedges.distinct([rows.whole.values[name] for name in own])
+            first, kind = distinct([rows.whole.values[name] for name in own])
             if len(first) <= hedges.MOST_GROUPS // 2:
                 kinds = {name: rows.whole.values[name][first] for name in own}
                 rows = Rows(replace(rows.whole, kind=kind))
@@ -237,8 +251,8 @@ def _hedge(
         found = hedges.factors(g.term, g.x, set(own)) or []
         forms = [(c, part, lower(part, g.assume)) for c, part in found]
         if forms and all(lowered for *_, lowered in forms):
-            return rows, hedges.Factored(g.term, g.x, light, even, forms)  # type: ignore[arg-type]
-        return rows, hedges.ByRow(g.term, g.x, light, even, form)
+            return rows, hedges.Factored(g.term, g.x, light, even, unit, forms)  # type: ignore[arg-type]
+        return rows, hedges.ByRow(g.term, g.x, light, even, unit, form)
 
     count = max(map(len, kinds.values()), default=1)
 
@@ -256,4 +270,4 @@ def _hedge(
     kind, negative = np.nonzero(used)
     grouped = light | {symbol: kinds[symbol.name][kind] for symbol in light if symbol.name in kinds}
     slots = np.cumsum(used).reshape(used.shape) - 1
-    return rows, hedges.Grouped(g.term, g.x, grouped, even, form, slots, 1.0 - 2 * negative[:, None])
+    return rows, hedges.Grouped(g.term, g.x, grouped, even, unit, form, slots, 1.0 - 2 * negative[:, None])

@@ -141,6 +141,36 @@ class Kinked:
 
 
 @dataclass
+class Tabulated:
+    """A rising function of r ≥ 0 that is dear to evaluate: slopes are interpolated, densely near a centre."""
+
+    term: Term
+    r: Var
+    evaluator: Evaluator
+    kinks = ()
+
+    def centre_on(self, centre: float) -> None:
+        points = np.append(0, centre * np.exp(np.sinh(np.linspace(-13, 13, 401)) * 5e-5))
+        values, slopes = (
+            a[:, 0] for a in self.evaluator.gradient(self.term, {self.r: points[:, None]}, self.r)
+        )
+        finite = np.isfinite(values) & np.isfinite(slopes)
+        self.points, self.slopes = points[finite], np.maximum.accumulate(slopes[finite])
+        self.intercepts = (values - slopes * points)[finite]
+        rises = np.append(0, np.cumsum(np.diff(self.points) * (self.slopes[1:] + self.slopes[:-1]) / 2))
+        middle = np.abs(self.points - centre).argmin()
+        self.values = rises - rises[middle] + values[finite][middle]
+
+    def near(self, t: Array, width: float) -> Local:
+        i = np.clip(np.searchsorted(self.points, t) - 1, 0, len(self.points) - 2)
+        slope, past = np.interp(t, self.points, self.slopes), t - self.points[i]
+        value = self.values[i] + past * (self.slopes[i] + slope) / 2
+        bend = (self.slopes[i + 1] - self.slopes[i]) / (self.points[i + 1] - self.points[i])
+        # A mixture of two tangents lies under the function too.
+        return Local(value, value, slope, bend, np.interp(t, self.points, self.intercepts) + slope * t)
+
+
+@dataclass
 class RowLoss:
     """The worse of a row's one or two sides, rounded. Slopes and bends are with respect to each side's argument."""
 

@@ -24,7 +24,7 @@ from crc_compiler.terms.symbols import split_factor, variables
 from crc_compiler.training.hedge import Grouped
 from crc_compiler.training.problem import Point, Problem
 from crc_compiler.training.search import Search
-from crc_compiler.training.smoothing import Kinked, Local, RowLoss, worse
+from crc_compiler.training.smoothing import Kinked, Local, RowLoss, Tabulated, worse
 
 _MOST_FACTORED = 6000
 
@@ -35,7 +35,7 @@ class Radial:
 
     ridge: Array
     factor: Array
-    profile: Kinked | None
+    profile: Kinked | Tabulated | None
 
     @classmethod
     def of(cls, problem: Problem) -> Radial | None:
@@ -59,7 +59,7 @@ class Radial:
             factor = arrays.multiply(
                 *arrays.aligned(hedge.groups.matrix(h.Root(found.gauge.args[1])), factor)
             )
-        profile = Kinked(found.r, hedge.groups, (found.profile,))
+        profile: Kinked | Tabulated = Tabulated(found.profile, found.r, hedge.groups)
         with suppress(Undecided):
             if not found.profile.has(h.Binder):
                 profile = Kinked.of(
@@ -231,6 +231,7 @@ def _preconditioner(
         else np.column_stack([X - centre, np.full(rows, free)])
     )
     a = a * np.sqrt(bends)[:, None] * diagonal**-0.5
+    a = a.tocsr() if sparse.issparse(a) else a
     gram = a @ a.T if rows <= n else a.T @ a
     gram = gram.toarray() if sparse.issparse(gram) else gram
     gram[np.diag_indices_from(gram)] += 1 + 1e-14 * gram.diagonal().max()
@@ -254,6 +255,8 @@ def solve_wide(search: Search, radial: Radial, start: Point | None = None) -> No
     w, c = point.w, point.c
     while not search.finished and route.width > 1e-11 * search.problem.unit:
         search.rounds += 1
+        if isinstance(radial.profile, Tabulated):
+            radial.profile.centre_on(float(np.sqrt(w @ radial.metric(w))) or search.problem.unit)
         state = _State(route, w, c, route.scores(w))
         route.blend = 0.5 * route.width / max(state.g.smooth.item(), route.width)
         relative = route.width / search.problem.unit
