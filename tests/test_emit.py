@@ -114,6 +114,11 @@ MODELS = {
         {"S": FACTORS @ FACTORS.swapaxes(1, 2)},
     ),
     "by class": ("param c per class = {no: 0, yes: 0.3}\ndiscount f(d) = indicator(norm(d) <= c)", {}),
+    "by row and by class": (
+        "param sd: vector per row\nparam k per class = {no: 0.5, yes: 1}\n"
+        "discount f(d) = indicator(norm(d / sd) <= k)",
+        {"sd": BARS},
+    ),
     "relative errors": ("discount f(d) = indicator(abs(d) <= 0.1 * abs(row.x))\nregress absolute", {}),
     "blocks": ("discount f(d) = indicator(norm(d[0:2]) <= 0.1) + d[-1]^2 + indicator(d[0] <= d[1])", {}),
     "polytope": (
@@ -131,6 +136,7 @@ MODELS = {
         {"nu": 3, "p": 0.8},
     ),
     "kernel": ("param c = 0.05\ndiscount f(d) = norm(d)^2 / c\nkernel rbf(0.3) in feature space", {}),
+    "kernel by duality": ("discount f(d) = 9 * (cosh(norm(d)) - 1)\nkernel rbf(0.3) in feature space", {}),
     "lifted kernel": (BALL + "kernel rbf", {}),
     "kernel regression": (BALL + "kernel polynomial(2) in feature space\nregress absolute", {}),
 }
@@ -179,6 +185,7 @@ def test_values_choose_the_case_and_become_defaults():
         (PAPER, {"Sigma": [1, 2]}, "of size 3 × 3"),
         (PAPER, {"Sigma": [[1, 2, 0], [2, 1, 0], [0, 0, 1]]}, "positive semidefinite"),
         (BY_ROW, {}, "has no value"),
+        ("param a per row = inf\ndiscount f(d) = a * norm(d)", {"a": [np.inf] * 39 + [1]}, "a = inf"),
         (BY_ROW, {"sd": -BARS}, "0 or more"),
         (BY_ROW, {"sd": BARS[:7]}, "of size 3"),
         ("param p = 3\ndiscount f(d) = norm(d)^p", {"p": 0.5}, "holds only for"),

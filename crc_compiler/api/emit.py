@@ -83,7 +83,7 @@ class _Writer:
         g, regularizer = self._regularizer(values)
         loss = model.derive(model.losses, values)
         functions = [regularizer, self._penalty(values), self._loss(loss)]
-        by_row = sorted(s.name for s in symbols(g.term) if self._varies(s))
+        by_row = [s.name for s in model.chains.inputs if self._varies(s)]
         options = {
             "sides": self._sides(loss),
             "by_row": f"[{', '.join(map(string, by_row))}]",
