@@ -118,8 +118,6 @@ def influence(
 
     model, rows, X = sources.open(columns, reading, out, target="required", per_row="required", again=True)
     ranking = influential_rows(model, X, rows.y, sample_weight=rows.weights, **rows.per_row)[:top]
-    if not ranking["influence"].any():
-        console.say("note", "no small change in one row's weight moves this model, so every influence is 0")
     order = ranking["row"].to_numpy()
     results = {"line": rows.lines[order], "influence": ranking["influence"].to_numpy()}
     _write_table(results, None if rows.ids is None else rows.ids[order], rows, out)
