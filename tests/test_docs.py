@@ -22,11 +22,7 @@ from crc_compiler.syntax import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SCRIPT_ARGUMENTS = {
-    "kernel_classifier.py": ["picture.png"],
-    "quantile_regression.py": ["picture.png"],
-    "section6.py": ["--splits", "2"],
-}
+WITH_PICTURE = ("kernel_classifier.py", "quantile_regression.py")
 
 
 def read(path):
@@ -87,13 +83,23 @@ def test_example_specs_train(path, capsys):
     assert any(result["coef"])
 
 
-@each(ROOT.glob("examples/*.py"))
+@each(path for path in ROOT.glob("examples/*.py") if path.name != "section6.py")
 def test_example_scripts(path, scratch, monkeypatch, capsys):
-    arguments = SCRIPT_ARGUMENTS.get(path.name, [])
+    arguments = ["picture.png"] if path.name in WITH_PICTURE else []
     monkeypatch.setattr(sys, "argv", [path.name, *arguments])
     runpy.run_path(f"examples/{path.name}", run_name="__main__")
     assert re.search(r"\d\.\d", capsys.readouterr().out)
-    assert (scratch / "picture.png").exists() == ("picture.png" in arguments)
+    assert (scratch / "picture.png").exists() == bool(arguments)
+
+
+def test_the_experiment_in_small(scratch, monkeypatch, capsys):
+    script = {"__name__": "section6", "__file__": "examples/section6.py"}
+    exec(read("examples/section6.py"), script)
+    del script["TABLES"]["sonar"]  # the slowest
+    monkeypatch.setattr(sys, "argv", ["section6.py", "--splits", "2"])
+    script["main"]()
+    assert "| breast cancer |" in capsys.readouterr().out
+    assert len(list(scratch.glob("section6-*.png"))) == 2
 
 
 @each(path for path in ROOT.glob("crc_compiler/**/*.py") if ">>> " in read(path))

@@ -28,6 +28,7 @@ from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Evaluator
 from crc_compiler.terms.printing import text
 from crc_compiler.terms.symbols import FEATURES, Literal, Term, Var, shape, symbols, variable
+from crc_compiler.training.setup import is_even
 
 _HEADER = '''"""A model emitted by crc-compiler. It needs only numpy, scipy and cvxpy.
 
@@ -87,7 +88,7 @@ class _Writer:
         options = {
             "sides": self._sides(loss),
             "by_row": f"[{', '.join(map(string, by_row))}]",
-            "even": any(f.term.xreplace({f.x: -f.x}) == f.term for f in (g, g.source) if f),
+            "even": is_even(g),
             "regression": model.regression,
             "intercept": model.intercept,
         }
