@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import sympy as sp
 
-from crc_compiler.terms import heads as h
+from crc_compiler.terms.presentation import Defines
 from crc_compiler.terms.symbols import Term
 
 
@@ -39,4 +39,4 @@ class Log:
 
     @staticmethod
     def equation(left: Term, right: Term) -> Term:
-        return h.Equal(sp.S(left), sp.S(right), evaluate=False)
+        return Defines(sp.S(left), sp.S(right))

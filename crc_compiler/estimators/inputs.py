@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.risk.laws import Samples
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.rows import Block, DaskRows, Rows, moments
+
+_STAND_INS = 64
 
 
 @dataclass(frozen=True)
@@ -244,58 +246,53 @@ def prepare(
     if (factors != 1).any():
         rows = rows.changed(lambda block: replace(block, weight=block.weight * factors[block.kind]))
 
-    statistics: Values = dict(frozen or {})
-    weighted = rows
-
-    @cache
-    def statistic(name: str) -> Array:
-        if name == "row.x":
-            return rows.sample(64).X if rows.distributed else rows.whole.dense()
-        if name not in statistics:
-            total, mean, spread = (
-                ((totals * factors).sum(), 0, 0)
-                if name == "data.rows"
-                else moments(weighted.canonical(), name == "data.cov")
-            )
-            found = {"data.rows": np.full((1, 1), total), "data.cov": np.asarray(spread)[None]}
-            statistics[name] = (
-                found[name]
-                if name in found
-                else np.sqrt(spread)[None]
-                if name == "data.std"
-                else np.asarray(mean)[None]
-            )
-        return statistics[name]
-
+    statistics = _Statistics(rows, dict(frozen or {}))
     # Of Dask columns, the extremes and a few rows are enough to check and to derive with.
     stand_ins = {name: _extremes(rows, name) for name in lazy}
-    setting = Setting(
-        features,
-        names,
-        64 if rows.distributed else count,
-        None if classes is None else classes.tolist(),
-        statistic,
-    )
+    row_kinds = np.arange(_STAND_INS) % kinds if rows.distributed else rows.whole.kind
+    labels = None if classes is None else classes.tolist()
     with blaming_values():
-        binder = model.binder(given | stand_ins, setting)
+        binder = model.binder(
+            given | stand_ins, Setting(features, names, len(row_kinds), labels, statistics, row_kinds)
+        )
         values = binder.bind(model.inputs)
-        if estimator.standardize:
-            statistic("data.std"), statistic("data.mean")
         _mention_mean(model, values)
+    for name in [*model.noise_statistics, *["data.std"] * bool(estimator.standardize)]:
+        statistics(name)
     per = {name: how for name, how in binder.per.items() if name in {symbol.name for symbol in model.inputs}}
-    if rows.distributed and (
-        derived := [n for n, how in per.items() if how == "row" and n not in (*lazy, "row.x")]
+    own = {
+        name: ("class", binder.by_class[name]) if name in binder.by_class else ("row", values[name])
+        for name in per.keys() - lazy.keys()
+    }
+    for name in (
+        name for name, (how, _) in own.items() if rows.distributed and how == "row" and name != "row.x"
     ):
-        raise DataError(f"with Dask data, pass the per-row parameter '{derived[0]}' to fit as an array")
-    attach = partial(
-        _attached,
-        {name: (how, values[name]) for name, how in per.items() if name not in lazy},
-        rows.distributed,
-    )
-    rows = rows.changed(attach)
+        raise DataError(f"with Dask data, pass the per-row parameter '{name}' to fit as an array")
+    rows = rows.changed(partial(_attached, own, rows.distributed))
     if not rows.distributed:
         values |= {name: rows.whole.values[name] for name, how in per.items() if how == "row"}
-    return Prepared(rows, classes, values, per, statistics)
+    return Prepared(rows, classes, values, per, statistics.known)
+
+
+@dataclass
+class _Statistics:
+    """data.std and the like, each computed when it is first asked for."""
+
+    rows: Rows
+    known: Values
+
+    def __call__(self, name: str) -> Array:
+        rows = self.rows
+        if name == "row.x":
+            some = rows.sample(_STAND_INS).X if rows.distributed else rows.whole.dense()
+            return some[np.arange(_STAND_INS) % len(some)] if rows.distributed else some
+        if name == "data.rows" and name not in self.known:
+            self.known[name] = np.full((1, 1), sum(rows.map(lambda block: block.weight.sum())))
+        if name not in self.known:
+            _, mean, second = moments(rows.canonical(), name == "data.cov")
+            found = {name: second} if second.ndim == 2 else {"data.mean": mean, "data.std": np.sqrt(second)}
+            self.known |= {key: value[None] for key, value in found.items()}
+        return self.known[name]
 
 
 def _sorted_labels(y: Array) -> Array:

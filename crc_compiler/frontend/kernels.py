@@ -79,6 +79,8 @@ def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
 
 def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
     """A bound on g(s) over the ball of radius u: in the 2-norm for order 2, in the largest entry for order 1."""
+    if s not in symbols(g):
+        return g
     found = structure.as_profile(g, s, sums_too=True)
     if found is not None and (stretch := _stretch(found.gauge, s, order)) is not None:
         return found.profile.xreplace({found.r: stretch * u})

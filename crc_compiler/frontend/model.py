@@ -321,6 +321,12 @@ class Model:
         found = [Var("C"), *(s for cases in parts for s in cases.inputs), *self.kernel_inputs]
         return list(dict.fromkeys(found + [s for s in ranged if s not in self.laws.inputs]))
 
+    @property
+    def noise_statistics(self) -> list[str]:
+        """The `data.*` that a fit keeps for guarantees and stress tests, should only the noise law use them."""
+        fields = (name for name in ("data.rows", "data.std", "data.cov") if name in self.text)
+        return list(fields) if self.law else []
+
     def example(self, given: Mapping[str, Any], attempt: int = 0) -> Values:
         """Values for showing and checking the spec without data: the defaults, and invented ones for the rest."""
         order = list(self.parameters)

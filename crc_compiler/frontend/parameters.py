@@ -41,6 +41,7 @@ class Setting:
     rows: int | None = None  # without it, a per-row value is one row's
     classes: Sequence[Any] | None = None  # without them, a per-class value is one class's
     statistic: Callable[[str], Array] | None = None  # the value of data.std, row.x and the like
+    kinds: Array | None = None  # each row's class
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Binder:
     invent: Callable[[Parameter], float] | None = None
     values: Values = field(default_factory=dict)
     per: dict[str, str] = field(default_factory=dict)  # the values whose leading axis is rows or classes
+    by_class: Values = field(default_factory=dict)
     _lengths: dict[Var, int] = field(default_factory=dict)
     _pending: set[str] = field(default_factory=set)
 
@@ -79,6 +81,10 @@ class Binder:
         self.values |= {dim.name: np.full((1, 1), float(size)) for dim, size in self._lengths.items()}
         for symbol in needed:
             self.values[symbol.name] = self._filled(symbol)
+        self.by_class = {name: self.values[name] for name, how in self.per.items() if how == "class"}
+        if "row" in self.per.values() and self.setting.kinds is not None:  # then all must have the same axis
+            self.values |= {name: table[self.setting.kinds] for name, table in self.by_class.items()}
+            self.per = dict.fromkeys(self.per, "row")
         demands.check(Evaluator({symbol: self.values[symbol.name] for symbol in (*needed, *self._lengths)}))
         return self.values
 

@@ -39,6 +39,10 @@ class Between(h.Head):
     """Between(lower comparison, upper comparison), written as a chain."""
 
 
+class Defines(h.Head):
+    """`left = right`, in a sentence."""
+
+
 def call(name: str, *arguments: Term) -> Term:
     return Call(sp.Symbol(name), *arguments)
 

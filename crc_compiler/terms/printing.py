@@ -11,7 +11,7 @@ from sympy.printing.precedence import PRECEDENCE
 from sympy.printing.str import StrPrinter
 
 from crc_compiler.terms import heads as h
-from crc_compiler.terms.presentation import Between, Branch, Call, call, present
+from crc_compiler.terms.presentation import Between, Branch, Call, Defines, call, present
 from crc_compiler.terms.symbols import OUTCOMES, Literal, Term, Var, is_random, shape, variables
 
 _NAMES = {
@@ -86,6 +86,8 @@ class _Notation:
             return self.words[h.Both].join(map(self._print, expr.args))
         if isinstance(expr, Between):
             return f"{self._relation(expr.args[0])} {self._relation(expr.args[1], tail=True)}"
+        if isinstance(expr, Defines):
+            return f"{self._print(expr.args[0])} = {self._print(expr.args[1])}"
         if isinstance(expr, h.Comparison):
             if variables(expr.args[1]) and not variables(expr.args[0]) and not isinstance(expr, h.Equal):
                 sign = self.words[type(expr)].replace("<", ">").replace("le", "ge")

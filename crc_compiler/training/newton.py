@@ -14,6 +14,7 @@ from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow, Grouped, Hedge
 from crc_compiler.training.passes import Ranked, Rounding, Summary, View
 from crc_compiler.training.problem import Point, Problem, Unknowns
+from crc_compiler.training.radial import Radial
 from crc_compiler.training.rows import Block
 from crc_compiler.training.search import Search, require_feasible
 
@@ -42,14 +43,18 @@ class Newton:
     problem: Problem
     point: Point
     width: float
+    radial: Radial | None
     background: Summary | None = None
     reach: float = 0.1  # the size of recent steps, relative to w
     last: Summary | None = None
+    trust: float = 0.0
+    damping: float = 0.0  # curvature that recent line searches met and the model lacked
+    crowded: bool = False  # many rows sit on a kink, as when the best model is a constant
 
     @property
     def rounding(self) -> Rounding:
         typical = self.last.hedge / self.problem.total_weight if self.last else 0.0
-        return Rounding(self.width, 0.5 * self.width / max(typical, self.width))
+        return Rounding(self.width, 0.5 * self.width / max(typical, self.width), 2e-3 * self.problem.unit)
 
     def differences(self) -> Array:
         """Steps in w over which to measure g's curvature."""
@@ -67,33 +72,37 @@ class Newton:
 
     def step(self, summary: Summary, singles: Block | None = None) -> tuple[Array, float] | None:
         """The least point of the model, and the decrease that the model promises."""
-        problem, n = self.problem, self.problem.features
-        program, unknowns = problem.program(self.point)
+        problem, n, steps = self.problem, self.problem.features, self.problem.steps
         hessian = summary.hessian.copy()
-        hessian[:n, :n] += self._oracle_curvature(program, summary)
-        if isinstance(problem.scorer.hedge, ByRow) or program.curves:
-            hessian = nonnegative_part(hessian, unknowns.steps)
+        if isinstance(problem.scorer.hedge, ByRow):
+            hessian = nonnegative_part(hessian, steps)
         # A little damping keeps the step finite where no row bends the loss.
-        damping = 1e-9 * np.trace(hessian * unknowns.steps**2) / n + 1e-6 * np.linalg.norm(
-            summary.gradient[: n + 1] * unknowns.steps[: n + 1]
-        ) * (singles is None)
+        pull = np.linalg.norm((summary.gradient * steps)[: n + 1]) * (singles is None)
+        damping = 1e-11 * np.trace(hessian * steps**2) / n + 1e-6 * pull + self.damping * (singles is None)
+        hessian += np.diag(damping / np.where(steps > 0, steps, np.inf) ** 2)
+        if (
+            singles is None
+            and self.radial
+            and (found := self.radial.step(self.point.w, summary.gradient, hessian, steps))
+        ):
+            return self.point.vector + found[0], found[1]
+        program, unknowns = problem.program(self.point)
+        if np.any(bend := self._oracle_curvature(program, summary)):
+            hessian[:n, :n] += nonnegative_part(np.asarray(bend), steps[:n])
         add_summary(program, unknowns, replace(summary, hessian=hessian))
-        program.hessian = (0 if program.hessian is None else program.hessian) + damping * np.eye(len(hessian))
         if singles is not None:
             problem.add_rows(program, unknowns, singles)
-        scale = (
-            max(abs(summary.value + self.point.penalty), 1e-9 * self.search.at_zero)
-            if singles is None
-            else self.search.scale
+        value = summary.value + self.point.penalty
+        solution = self._solve(
+            program, max(abs(value), 1e-9 * self.search.at_zero) if singles is None else self.search.scale
         )
-        solution = self._solve(program, scale)
         require_feasible(solution, complete=False)
         if solution.outcome is Outcome.UNBOUNDED or solution.value == np.inf:
             return None
-        return unknowns.at(solution.x), summary.value + self.point.penalty - solution.value
+        return unknowns.at(solution.x), value - solution.value
 
     def _solve(self, program: Program, scale: float) -> Solution:
-        solver = Solver(tolerance=1e-10, deadline=self.search.solver.deadline)
+        solver = Solver(tolerance=self.search.solver.tolerance, deadline=self.search.solver.deadline)
         for _ in range(4 if any(tangents.by_entry for tangents, *_ in program.curves) else 1):
             solution = solver.solve(program, scale, retry=False)
             if solution.value == np.inf or not refine(program, solution, 1e-9):
@@ -120,38 +129,74 @@ class Newton:
             total = total + bends / np.where(steps > 0, 2 * steps, 1)[:, None]
         return total
 
-    def converge(self, accuracy: float, most: int = 30) -> None:
+    def converge(self, accuracy: float, guess: Array | None = None) -> None:
         """Take steps at this width until they promise less than `accuracy` of the objective."""
         rounding = self.rounding
-        self.last = summary = self.survey(self.point, rounding)
+        self.last = self.survey(self.point, rounding)
+        if guess is not None and (point := next(self.problem.nearby(guess), None)):
+            trial = self.survey(point, rounding)
+            if trial.value + point.penalty < self.last.value + self.point.penalty:
+                self.point, self.last = point, trial
         misses = 0
-        for _ in range(most):
-            value = summary.value + self.point.penalty
-            if self.search.out_of_time or (found := self.step(summary)) is None:
+        for _ in range(30):
+            size = max(abs(self.last.value + self.point.penalty), 1e-9 * self.search.at_zero)
+            if self.search.out_of_time or (found := self.step(self.last)) is None:
                 return
             target, promise = found
-            if promise <= accuracy * max(abs(value), 1e-9 * self.search.at_zero):
-                return
-            share, direction = 1.0, target - self.point.vector
-            for _ in range(12):
-                point = next(self.problem.nearby(self.point.vector + share * direction), None)
-                trial = point and self.survey(point, rounding)
-                change = trial.value + point.penalty - value if point and trial else np.inf
-                if change <= -1e-3 * share * promise:
-                    break
-                slope = 2 * promise * share
-                share *= (
-                    float(np.clip(slope / (2 * (change + slope)), 0.05, 0.6)) if np.isfinite(change) else 0.1
-                )
-            else:
-                misses += 1
-                if misses > 2 * bool(self.problem.cuts):  # new tangents may mend the model
+            if promise <= accuracy * size:
+                if not self.damping:
                     return
+                self.damping = 0.0  # it may have hidden what is left to gain
                 continue
-            assert point and trial
-            self.move(point)
-            self.last = summary = trial
+            if (
+                promise <= self.trust * size and not self.damping
+            ):  # so short a step needs no pass to confirm it
+                return self.move(next(self.problem.nearby(target), self.point))
+            misses += not self._search_line(target - self.point.vector, promise, rounding)
+            if misses > 2 * bool(self.problem.cuts):  # new tangents may mend the model
+                return
             self.search.tell()
+
+    def _search_line(self, direction: Array, promise: float, rounding: Rounding) -> bool:
+        """Move along the step, to where the slope has mostly died down. Say whether that lowered the objective."""
+        assert self.last
+        origin, start = self.point.vector, self.last.value + self.point.penalty
+        low, high, share = (0.0, 0.0, -2 * promise), None, 1.0  # each end is (share, change, slope)
+        best: tuple[float, Point, Summary] | None = None
+        for attempt in range(10):
+            point = next(self.problem.nearby(origin + share * direction), self.point)
+            trial = self.survey(point, rounding)
+            change = trial.value + point.penalty - start
+            if change < (best[0] if best else 0):
+                best = change, point, trial
+            if share == 1 and change <= -0.25 * promise:
+                break
+            behind = next(self.problem.nearby(origin + share * (1 - 1e-4) * direction), self.point)
+            slope = (trial.gradient @ (point.vector - behind.vector) + point.penalty - behind.penalty) / (
+                1e-4 * share
+            )
+            if change < 0 and (abs(slope) < promise or (slope < 0 and high is None)):
+                break
+            low, high = (
+                ((share, change, slope), high) if change < 0 and slope < 0 else (low, (share, change, slope))
+            )
+            assert high
+            with np.errstate(all="ignore"):  # where the tangents cross is where a steep wall begins
+                width = high[0] - low[0]
+                crossing = np.float64(low[1] - high[1] + high[2] * width) / (high[2] - low[2])
+                secant = np.float64(-low[2]) * width / (high[2] - low[2])
+            step = secant if attempt % 3 == 2 else crossing
+            share = low[0] + (step if 0 < step < width else width / 10)
+        steps = self.problem.steps
+        taken = np.linalg.norm(
+            ((best[1].vector - origin) if best else share * direction)[steps > 0] / steps[steps > 0]
+        )
+        whole = np.linalg.norm(direction[steps > 0] / steps[steps > 0])
+        self.damping = promise / whole / max(taken, 1e-6 * whole) if taken < 0.2 * whole else self.damping / 8
+        if best:
+            self.move(best[1])
+            self.last = best[2]
+        return best is not None
 
     def move(self, point: Point) -> None:
         spread = np.where(np.isinf(self.problem.spread), 0, self.problem.spread)
@@ -163,20 +208,34 @@ class Newton:
 
     def narrow(self, rows: float, accuracy: float) -> None:
         """Shrink the rounding until it touches few rows, or until shrinking no longer thins them out."""
+        before, earlier, guess = np.inf, None, None
         while not self.search.out_of_time:
-            before = self.last.band if self.last else np.inf
             relative = self.width / self.problem.unit
-            self.converge(max(accuracy, 3e-3 * relative**2 if self.rounds_anything else 0))
+            self.converge(max(accuracy, min(3e-3 * relative**2, 1e-2) if self.rounds_anything else 0), guess)
             assert self.last
-            stuck = self.last.band > 0.7 * before and relative < 1e-2
-            if self.last.band <= rows or stuck or relative < 1e-6:
+            band = self.last.band
+            self.crowded = band > max(rows, 0.7 * before) and relative < 0.1
+            if band <= rows or self.crowded or relative < 1e-6:
                 return
-            self.width /= min(_SHRINK, max(2, 1.5 * self.last.band / rows))
+            width = self.width / min(_SHRINK, max(2, 1.5 * band / rows))
+            # While the same rows stay rounded, the optimum moves in proportion to the width.
+            guess = None
+            if earlier is not None and band > 0.4 * before:
+                guess = self.point.vector + (self.point.vector - earlier[1]) * (width - self.width) / (
+                    self.width - earlier[0]
+                )
+            before, earlier, self.width = band, (self.width, self.point.vector), width
 
     @property
     def rounds_anything(self) -> bool:
         ramps = self.problem.scorer.loss.ramps or ()
         return len(ramps) > 1 or any(ramp.kinks for ramp in ramps)
+
+    def stayed_near(self, before: Point, near: Block) -> bool:
+        """Whether typical rows moved less than the distance that set `near` apart."""
+        views = [View(self.problem.scorer, near, point, self.rounding) for point in (before, self.point)]
+        moved = np.abs(np.subtract(*(view.arguments for view in views)))
+        return bool(len(near) and np.quantile(moved, 0.99) < views[0].distance().max())
 
     def nearest(self, count: int) -> tuple[Block, Summary]:
         """The rows nearest a kink, and the summary of all others."""
@@ -205,26 +264,54 @@ def warm_start(search: Search, start: Point | None) -> Newton:
         program.hessian = np.eye(n)
         require_feasible(solution := search.solver.solve_with_cuts(program), complete=False)
         first = search.try_near(unknowns.at(solution.x)) or problem.zero
-    sample_size, near_size = max(60 * n, 3000), max(150 * n, 6000)
-    newton = Newton(search, problem, first, problem.unit * (0.05 if start else 2.0))
+    count, by_row = problem.rows.count, isinstance(problem.scorer.hedge, ByRow)
+    sample_size, near_size = (
+        max(60 * n, 3000, min(count // 50, 20_000)),
+        max(150 * n, min(count // 16, 60_000)),
+    )
+    newton = Newton(search, problem, first, problem.unit * (0.02 if start else 2.0), Radial.of(problem))
     if start is None:
-        small = (
-            problem.on(problem.rows.sample(sample_size)) if problem.rows.count > 2 * sample_size else problem
-        )
-        if isinstance(problem.scorer.hedge, ByRow):  # a per-row g has its kink at w = 0, so leave it first
+        small = problem.on(problem.rows.sample(sample_size)) if count > 2 * sample_size else problem
+        if problem.scorer.hedge.active and not first.w.any():  # g may have a kink at w = 0, so leave it first
             plain = replace(small, scorer=replace(small.scorer, hedge=Hedge()))
-            (away := Newton(search, plain, first, newton.width)).converge(1e-1)
-            newton.point = away.point
+            (away := Newton(search, plain, plain.zero, newton.width, Radial.of(plain))).converge(1e-1)
+            point = problem.point(away.point.w, away.point.c)
+            newton.point = point if by_row or small.objective(point) < small.objective(first) else first
         if small is not problem:
             newton.problem = small
-            newton.narrow(sample_size / 12, 1e-4)
-            newton.problem, newton.last = problem, newton.last and replace(newton.last, band=np.inf)
-    accuracy = search.tol * 1e-2
-    if problem.rows.count > 3 * near_size and newton.rounds_anything:
-        newton.narrow(near_size / 2.5, 1e-5)
-        if newton.last and newton.last.band < near_size and not isinstance(problem.scorer.hedge, ByRow):
+            newton.narrow(sample_size / 10, 1e-4)
+            newton.problem = problem
+    if (
+        count > 3 * near_size
+        and (start or (newton.last and newton.last.band))
+        and newton.rounds_anything
+        and not by_row
+        and not newton.crowded
+    ):
+        newton.trust = 2e-3
+        newton.converge(1e-5)
+        newton.trust = 0.0
+        if newton.last and 0 < newton.last.band < 5 * near_size:
+            wide_width, band = newton.width, newton.last.band
+            newton.width *= min(1, near_size / 3 / max(band, 1))
             near, background = newton.nearest(near_size)
-            newton.problem, newton.background = problem.on(near), background
-    newton.narrow(3 * n, accuracy)
+            newton.problem, newton.background, before = problem.on(near), background, newton.point
+            newton.narrow(3 * n, search.tol * 1e-2)
+            # The background holds only while its rows stay on their side of every kink.
+            if not newton.stayed_near(before, near):
+                newton.problem, newton.background, newton.point, newton.width = (
+                    problem,
+                    None,
+                    before,
+                    wide_width,
+                )
+    if newton.crowded and newton.background is None:
+        newton.converge(search.tol)
+    elif newton.background is None:
+        # Without kinks, a step squares the error, and the next pass checks it in any case.
+        newton.trust = (
+            0.0 if by_row or problem.cuts or (newton.last and newton.last.band) else 0.1 * np.sqrt(search.tol)
+        )
+        newton.narrow(3 * n, search.tol * 1e-2)
     newton.problem, newton.background = problem, None
     return newton

@@ -19,6 +19,7 @@ from crc_compiler.training.smoothing import Kinked, RowLoss, worse
 class Rounding:
     width: float  # of each kink, in units of the score
     blend: float  # of the seam between a row's two sides
+    margin: float = 0.0  # how far a row must be from a piece's end for its curvature to be relied on
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ class View:
     def _safe_bends(self) -> list[Array]:
         """Half of each piece's curvature, and none near the piece's ends."""
         return [
-            side.bend / 2 * (ramp.distance(t, kinks_only=False) > max(self.rounding.width, 0) * 2)
+            side.own_bend / 2 * (ramp.distance(t, kinks_only=False) > self.rounding.margin)
             if ramp.curved
             else 0 * t
             for ramp, t, side in zip(self.ramps, self.arguments, self.loss.sides, strict=True)

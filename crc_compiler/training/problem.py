@@ -77,7 +77,8 @@ class Scorer:
     centre: Array
 
     def errors(self, block: Block, point: Point) -> Array:
-        return block.offset - block.sign * (block.X @ point.w + (point.c - self.centre @ point.w))
+        scores = block.X @ point.w if point.w.any() else 0.0
+        return block.offset - block.sign * (scores + (point.c - self.centre @ point.w))
 
     def losses(self, block: Block, point: Point) -> Array:
         """Each row's worst loss on its interval, from the formulas as the user wrote them."""
@@ -138,6 +139,13 @@ class Problem:
     def zero(self) -> Point:
         return self.point(np.zeros(self.features), self.level or 0.0)
 
+    @cached_property
+    def steps(self) -> Array:
+        """A typical size for each of (w, c, v); 0 for what is fixed."""
+        return self.unit * np.concatenate(
+            [1 / self.spread, [self.level is not None], np.ones(len(self.zero.v))]
+        )
+
     def objective(self, point: Point) -> float:
         if not _allowed(point):
             return np.inf
@@ -182,10 +190,7 @@ class Problem:
         """The penalty and the hoisted regularizers, with no rows yet."""
         program, n, r = Program(), self.features, self.penalty
         start = np.nan_to_num(origin.vector, posinf=0.0)
-        steps = self.unit * np.concatenate(
-            [1 / self.spread, [self.level is not None], np.ones(len(origin.v))]
-        )
-        steps = steps if scaled else (steps > 0) * 1.0
+        steps = self.steps if scaled else (self.steps > 0) * 1.0
         unknowns = Unknowns(start, steps, program.variable(1, len(start)) * steps + start, n)
         w = unknowns.w
         program.require(

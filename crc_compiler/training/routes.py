@@ -15,11 +15,12 @@ from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow, Grouped
 from crc_compiler.training.problem import Point, Problem
+from crc_compiler.training.radial import Radial
 from crc_compiler.training.rows import Rows
 from crc_compiler.training.screened import solve_screened
 from crc_compiler.training.search import Progress, Search, require_feasible
 from crc_compiler.training.setup import Task, build
-from crc_compiler.training.wide import Radial, solve_wide
+from crc_compiler.training.wide import solve_wide
 
 METHODS = ("auto", "direct", "screened")
 _MANY_FEATURES = 150
@@ -143,7 +144,12 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
     if method == "direct":
         return [("direct", lambda: solve_screened(search, start, keep_all=True)) if by_tangents else direct]
     fallback = [direct] if rows.count * n < 2_000_000 and not by_tangents else []
-    if n > _MANY_FEATURES and (radial := Radial.of(problem)):
+    if (
+        n > _MANY_FEATURES
+        and not isinstance(hedge, ByRow)
+        and (radial := Radial.of(problem))
+        and radial.ridge.all()
+    ):
         return [("wide", lambda: solve_wide(search, radial, start)), *fallback]
     curved = any(ramp.curved for ramp in problem.scorer.loss.ramps or ())
     small = rows.count <= (2 * n if curved else 8 * n + 300 * (not isinstance(hedge, ByRow)))

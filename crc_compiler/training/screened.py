@@ -50,6 +50,9 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
         if search.finished:
             return
         singles = singles if blamed is None else join([singles, blamed])
+        if newton.crowded:  # the crowd was only near the kink, so look closer
+            newton.width /= 5
+            newton.narrow(wanted / 2, search.tol * 1e-2)
         if (blamed is None or len(blamed) or not problem.cuts) and not (oracle and search.rounds % 8):
             wanted = min(2 * wanted, _MOST_SINGLE_ENTRIES // problem.features)
 

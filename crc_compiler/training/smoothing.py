@@ -23,6 +23,7 @@ class Local:
     slope: Array
     bend: Array  # the curvature of the rounded function
     tangent: Array  # the value of the line with that slope that lies under the exact function
+    own_bend: Array | float = 0.0  # the curvature of the piece alone
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,8 @@ class Kinked:
     def near(self, t: Array, width: float) -> Local:
         """Each kink becomes a parabola from `width` before it to `width` after."""
         exact, slope, bend = self.pieces(t, bend=True)
-        smooth, tangent = exact.copy(), exact.copy()
-        for at, jump in self.kinks:
+        smooth, tangent, own_bend = (part.copy() if self.kinks else part for part in (exact, exact, bend))
+        for at, jump in self.kinks if width else ():
             wall = np.isinf(jump)  # then the parabola goes on for ever
             band = np.flatnonzero(t > at - width if wall else np.abs(t - at) < width)
             past, size = t[band] - at, 1.0 if wall else jump
@@ -133,7 +134,7 @@ class Kinked:
             tangent[band] += size * (share - sharp) * past
             slope[band] += size * (share - sharp)
             bend[band] += size / (2 * width)
-        return Local(exact, smooth, slope, bend, tangent)
+        return Local(exact, smooth, slope, bend, tangent, own_bend)
 
     def distance(self, t: Array, kinks_only: bool = True) -> Array:
         places = [at for at, _ in self.kinks] if kinks_only else self.breaks

@@ -6,69 +6,20 @@ It serves a quadratic penalty with a regularizer that is a profile of a 2-norm, 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
-import sympy as sp
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from crc_compiler.convex import structure
-from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.pieces import Pieces
-from crc_compiler.terms import arrays
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.terms.symbols import split_factor, variables
-from crc_compiler.training.hedge import Grouped
-from crc_compiler.training.problem import Point, Problem
+from crc_compiler.training.problem import Point
+from crc_compiler.training.radial import Radial
 from crc_compiler.training.search import Search
-from crc_compiler.training.smoothing import Kinked, Local, RowLoss, Tabulated, worse
+from crc_compiler.training.smoothing import Local, RowLoss, Tabulated, worse
 
-_MOST_FACTORED = 6000
-
-
-@dataclass(frozen=True)
-class Radial:
-    """The penalty Σ ridge·w² / 2, and the regularizer profile(‖factor·w‖)."""
-
-    ridge: Array
-    factor: Array
-    profile: Kinked | Tabulated | None
-
-    @classmethod
-    def of(cls, problem: Problem) -> Radial | None:
-        r, hedge = problem.penalty, problem.scorer.hedge
-        scale, rest = split_factor(r.term, variables(r.term))
-        if rest != h.Norm(r.w, 2) ** 2 or problem.scorer.loss.ramps is None or np.isinf(problem.spread).any():
-            return None
-        ridge = 2 * r.evaluator.value(scale).item() * r.units**2
-        if not hedge.active:
-            return cls(ridge, np.zeros((1, 1)), None)
-        if not isinstance(hedge, Grouped) or len(hedge.directions) > 1 or hedge.s is None:
-            return None
-        found = structure.as_profile(hedge.term, hedge.s, sums_too=True)
-        if found is None or not (isinstance(found.gauge, h.QuadNorm) or found.gauge.args[1] == 2):
-            return None
-        weights, core = split_factor(found.gauge.args[0], frozenset([hedge.s]))
-        if core != hedge.s:
-            return None
-        factor = hedge.groups.value(weights)
-        if isinstance(found.gauge, h.QuadNorm):
-            factor = arrays.multiply(
-                *arrays.aligned(hedge.groups.matrix(h.Root(found.gauge.args[1])), factor)
-            )
-        profile: Kinked | Tabulated = Tabulated(found.profile, found.r, hedge.groups)
-        with suppress(Undecided):
-            if not found.profile.has(h.Binder):
-                profile = Kinked.of(
-                    Pieces.of(found.profile, found.r, Assumptions(hedge.parameters), sp.S.Zero), hedge.groups
-                )
-        return cls(ridge, factor, profile)
-
-    def metric(self, x: Array) -> Array:
-        return arrays.apply(arrays.transpose(self.factor), arrays.apply(self.factor, x[None]))[0]
+_MOST_FACTORED = 4000  # rows or features, whichever are fewer
+_MOST_DENSE = 20_000_000
+_SHRINK = 5.0
 
 
 class _State:
@@ -97,7 +48,8 @@ class _Wide:
         self.search, self.radial, self.block = search, radial, problem.rows.whole
         self.sides = list(zip(loss.sides, loss.ramps or (), strict=True))
         self.centre, self.free = problem.scorer.centre, problem.level is not None
-        self.width, self.blend = 2 * problem.unit, 0.5
+        self.width, self.blend = 1.25 * problem.unit, 0.5
+        self.gram = _Gram(self.block.X, self.centre, self.free)
 
     def scores(self, w: Array) -> Array:
         return self.block.X @ w - self.centre @ w
@@ -134,7 +86,7 @@ class _Wide:
             zg[rows] += weight * along * sum(mix)
             gg[rows] += weight * sum(mix) ** 2
         band = np.flatnonzero(gg)
-        X, zz, zg, on_g = block.X[band], zz[band], zg[band], gg.sum()
+        X, zz, zg, on_g = block.X if len(band) == len(block) else block.X[band], zz[band], zg[band], gg.sum()
         normal, slope, bend = state.pulled / state.u, state.g.slope.item(), state.g.bend.item()
         damping = 1e-7 * np.linalg.norm(gradient) / self.search.problem.unit + 1e-14 * zz.sum()
 
@@ -153,53 +105,46 @@ class _Wide:
             return np.append(in_w, pull.sum() * self.free + (damping + (not self.free)) * step[n])
 
         squares = (radial.factor[0] ** 2).sum(axis=0) if radial.factor.ndim == 3 else radial.factor[0] ** 2
-        inverse = _preconditioner(
-            X, self.centre, zz, radial.ridge + total * slope / state.u * squares, self.free
-        )
+        inverse = self.gram.inverse(band, X, zz, radial.ridge + total * slope / state.u * squares)
         size = (n + 1, n + 1)
-        step = cg(
-            LinearOperator(size, product),
-            -gradient,
-            rtol=accuracy,
-            maxiter=2000,
-            M=LinearOperator(size, inverse),
-        )[0]
+        operator, approximate = (LinearOperator(size, matvec, dtype=float) for matvec in (product, inverse))
+        step = cg(operator, -gradient, rtol=accuracy, maxiter=500, M=approximate)[0]
         return step, -float(gradient @ step)
+
+    def along(self, state: _State, step: Array) -> _State:
+        """The best point on a step. A trial costs no pass, so the line is searched well."""
+        moved = self.scores(step[:-1])
+
+        def at(share: float) -> _State:
+            return _State(
+                self, state.w + share * step[:-1], state.c + share * step[-1], state.scores + share * moved
+            )
+
+        best, share = at(1.0), 1.0
+        while share > 1e-9 and (
+            (shorter := at(share * 0.75)).value < best.value or not best.value < state.value
+        ):
+            best, share = shorter, share * (0.75 if share > 0.01 else 0.3)
+        return best if best.value < state.value else state
 
     def converge(self, state: _State, accuracy: float) -> _State:
         for _ in range(40):
-            step, promise = self.direction(state, 1e-3)
-            if promise <= accuracy * state.value or self.search.out_of_time:
+            step, promise = self.direction(state, 1e-2)
+            state, before = self.along(state, step), state
+            if promise <= accuracy * state.value or state is before or self.search.out_of_time:
                 break
-            moved = self.scores(step[:-1])
-
-            def at(share: float, origin: _State = state, step: Array = step, moved: Array = moved) -> _State:
-                return _State(
-                    self,
-                    origin.w + share * step[:-1],
-                    origin.c + share * step[-1],
-                    origin.scores + share * moved,
-                )
-
-            # A trial costs no pass, so search the line well.
-            best, share = at(1.0), 1.0
-            while share > 1e-12 and (
-                (shorter := at(share * 0.7)).value < best.value or not best.value < state.value
-            ):
-                best, share = shorter, share * 0.7
-            if not best.value < state.value:
-                break
-            state = best
         return state
 
+    def offer(self, vector: Array) -> None:
+        """Offer a model, shrunk into g's domain if it lies outside."""
+        w, profile = vector[:-1], self.radial.profile
+        walls = [at for at, jump in profile.kinks if jump == np.inf] if profile else []
+        size = np.sqrt(w @ self.radial.metric(w))
+        self.search.try_near(np.append(w * (walls[0] / size if walls and size > walls[0] else 1), vector[-1]))
+
     def certify(self, state: _State) -> None:
-        problem, block, loss = self.search.problem, self.block, state.loss.as_lower_bound()
-        w, limit = (
-            state.w,
-            self.radial.profile and [at for at, jump in self.radial.profile.kinks if jump == np.inf],
-        )
-        shrink = min(1, limit[0] / state.u) if limit else 1
-        self.search.try_near(np.append(w * shrink, state.c))
+        problem, block, loss, w = self.search.problem, self.block, state.loss.as_lower_bound(), state.w
+        self.offer(np.append(w, state.c))
         # The bound needs a slope of exactly 0 in c, so mix the heavier side's tangents with the loss's floor.
         pull = (
             block.weight
@@ -217,52 +162,89 @@ class _Wide:
         )
 
 
-def _preconditioner(
-    X: Array, centre: Array, bends: Array, diagonal: Array, free: bool
-) -> Callable[[Array], Array]:
-    """An inverse of diagonal + the bending rows' part, through the smaller of their two Gram matrices."""
-    rows, n = X.shape
-    diagonal = np.append(diagonal, diagonal.mean() if rows else 1.0)
-    if not 0 < min(rows, n) <= _MOST_FACTORED or (sparse.issparse(X) and rows > 1000):
-        return lambda x: x / diagonal
-    a = (
-        sparse.hstack([X, np.full((rows, 1), free)]).tocsr()
-        if sparse.issparse(X)
-        else np.column_stack([X - centre, np.full(rows, free)])
-    )
-    a = a * np.sqrt(bends)[:, None] * diagonal**-0.5
-    a = a.tocsr() if sparse.issparse(a) else a
-    gram = a @ a.T if rows <= n else a.T @ a
-    gram = gram.toarray() if sparse.issparse(gram) else gram
-    gram[np.diag_indices_from(gram)] += 1 + 1e-14 * gram.diagonal().max()
-    factor = linalg.cho_factor(gram, overwrite_a=True, check_finite=False)
+class _Gram:
+    """Inner products of the rows that have bent so far. Successive steps bend nearly the same rows."""
 
-    def inverse(x: Array) -> Array:
-        y = x / np.sqrt(diagonal)
-        y = (
-            y - linalg.cho_solve(factor, a @ y, check_finite=False) @ a
-            if rows <= n
-            else linalg.cho_solve(factor, y, check_finite=False)
-        )
-        return y / np.sqrt(diagonal)
+    def __init__(self, X: Array, centre: Array, free: bool):
+        self.X, self.centre, self.free = X, centre, free
+        self.metric: Array | None = None
 
-    return inverse
+    def _scaled(self, rows: Array) -> Array:
+        assert self.metric is not None
+        part = self.X[rows]
+        part = part.toarray() if sparse.issparse(part) else part
+        part -= self.centre
+        part *= self.metric**-0.5
+        return part
+
+    def inverse(self, band: Array, rows: Array, bends: Array, diagonal: Array) -> Callable[[Array], Array]:
+        """About the inverse of diagonal + Σ bend·aaᵀ, where a is each of `rows` with a 1 for the intercept."""
+        count, n = rows.shape
+        mean = float(diagonal.mean())
+        full = np.append(diagonal, mean)
+        if not 0 < min(count, n) <= _MOST_FACTORED or (sparse.issparse(rows) and count * n > _MOST_DENSE):
+            return lambda x: x / full
+        if count > n:
+            a = np.column_stack(
+                [(rows.toarray() if sparse.issparse(rows) else rows) - self.centre, np.full(count, self.free)]
+            )
+            factor = _factored((a.T * bends) @ a, full)
+            return lambda x: linalg.cho_solve(factor, x, check_finite=False)
+        if self.metric is None or np.abs(np.log(diagonal / mean / self.metric)).max() > 0.1:
+            self.metric, self.known, self.products = diagonal / mean, band[:0], np.zeros((0, 0))
+        kept, new = np.isin(self.known, band), np.setdiff1d(band, self.known)
+        if len(new):
+            if kept.mean() < 0.7 if len(kept) else False:
+                self.known, self.products = self.known[kept], self.products[np.ix_(kept, kept)]
+            added = self._scaled(new)
+            across = (added * self.metric**-0.5) @ self.X[self.known].T - (
+                added @ (self.centre * self.metric**-0.5)
+            )[:, None]
+            self.products = np.block([[self.products, across.T], [across, added @ added.T]])
+            self.known = np.append(self.known, new)
+        order = np.argsort(self.known)
+        places = order[np.searchsorted(self.known, band, sorter=order)]
+        factor = _factored((self.products[np.ix_(places, places)] + self.free) / mean, 1 / (bends + 1e-300))
+        full = np.append(self.metric, 1) * mean
+
+        def by_woodbury(x: Array) -> Array:
+            y = x / full
+            pull = linalg.cho_solve(
+                factor, rows @ y[:n] - self.centre @ y[:n] + self.free * y[n], check_finite=False
+            )
+            return y - np.append(pull @ rows - pull.sum() * self.centre, pull.sum() * self.free) / full
+
+        return by_woodbury
+
+
+def _factored(gram: Array, diagonal: Array) -> tuple[Array, bool]:
+    gram[np.diag_indices_from(gram)] += diagonal + 1e-13 * gram.diagonal()
+    return linalg.cho_factor(gram.T, overwrite_a=True, check_finite=False)
 
 
 def solve_wide(search: Search, radial: Radial, start: Point | None = None) -> None:
     route, point = _Wide(search, radial), start or search.problem.zero
     route.width /= 20 if start else 1
-    w, c = point.w, point.c
+    here, drift = np.append(point.w, point.c), None
     while not search.finished and route.width > 1e-11 * search.problem.unit:
         search.rounds += 1
         if isinstance(radial.profile, Tabulated):
-            radial.profile.centre_on(float(np.sqrt(w @ radial.metric(w))) or search.problem.unit)
-        state = _State(route, w, c, route.scores(w))
-        route.blend = 0.5 * route.width / max(state.g.smooth.item(), route.width)
-        relative = route.width / search.problem.unit
-        state = route.converge(
-            _State(route, w, c, state.scores), 1e-3 * min(relative, 1) * min(search.gap, 1e-1) + 1e-15
+            radial.profile.centre_on(
+                float(np.sqrt(here[:-1] @ radial.metric(here[:-1]))) or search.problem.unit
+            )
+        scores = route.scores(here[:-1])
+        route.blend = (
+            0.5 * route.width / max(_State(route, here[:-1], here[-1], scores).g.smooth.item(), route.width)
         )
+        state = _State(route, here[:-1], here[-1], scores)
+        # While the same rows stay rounded, the optimum moves in proportion to the width.
+        state = state if drift is None else route.along(state, drift / _SHRINK)
+        state = route.converge(
+            state, 1e-2 * min(route.width / search.problem.unit, 1) * min(search.gap, 1e-1) + 1e-15
+        )
+        there = np.append(state.w, state.c)
+        here, drift = there, there - here if search.rounds > 1 else None
+        if drift is not None:
+            route.offer(here + drift / (_SHRINK - 1))
         route.certify(state)
-        w, c = state.w, state.c
-        route.width /= 6
+        route.width /= _SHRINK

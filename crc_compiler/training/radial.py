@@ -1,0 +1,99 @@
+"""The commonest shape of problem, whose Newton steps need no cone solver."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.convex import structure
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.pieces import Pieces
+from crc_compiler.terms import arrays
+from crc_compiler.terms import heads as h
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.terms.symbols import split_factor, variables
+from crc_compiler.training.hedge import Grouped
+from crc_compiler.training.problem import Problem
+from crc_compiler.training.smoothing import Kinked, Tabulated
+
+_as_profile = lru_cache(maxsize=128)(structure.as_profile)
+
+
+@dataclass(frozen=True)
+class Radial:
+    """The penalty Σ ridge·w² / 2, and the hoisted regularizer profile(‖factor·w‖), if there is one."""
+
+    ridge: Array
+    factor: Array
+    profile: Kinked | Tabulated | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> Radial | None:
+        r, hedge = problem.penalty, problem.scorer.hedge
+        scale, rest = split_factor(r.term, variables(r.term))
+        if (rest != h.Norm(r.w, 2) ** 2 and r.term != 0) or np.isinf(problem.spread).any():
+            return None
+        ridge = 2 * r.evaluator.value(scale).item() * r.units**2
+        if not len(problem.zero.v):
+            return cls(ridge, np.zeros((1, 1)), None)
+        if not isinstance(hedge, Grouped) or len(hedge.directions) > 1:
+            return None
+        found = _as_profile(hedge.term, hedge.s, True)
+        if found is None or not (isinstance(found.gauge, h.QuadNorm) or found.gauge.args[1] == 2):
+            return None
+        weights, core = split_factor(found.gauge.args[0], variables(found.gauge))
+        if core != hedge.s:
+            return None
+        factor = hedge.groups.value(weights)
+        if isinstance(found.gauge, h.QuadNorm):
+            root = hedge.groups.matrix(h.Root(found.gauge.args[1]))
+            factor = arrays.multiply(*arrays.aligned(root, factor))
+        if not np.isfinite(factor).all():
+            return None
+        with suppress(Undecided):
+            if not found.profile.has(h.Binder):
+                pieces = Pieces.of(found.profile, found.r, Assumptions(hedge.parameters), sp.S.Zero)
+                return cls(ridge, factor, Kinked.of(pieces, hedge.groups))
+        return cls(ridge, factor, Tabulated(found.profile, found.r, hedge.groups))
+
+    def metric(self, x: Array) -> Array:
+        """factorᵀ·factor applied to a vector, or to each row of a matrix."""
+        image = arrays.apply(self.factor, np.atleast_2d(x))
+        return arrays.apply(arrays.transpose(self.factor), image).reshape(x.shape)
+
+    def step(self, w: Array, gradient: Array, hessian: Array, steps: Array) -> tuple[Array, float] | None:
+        """The Newton step in (w, c, v) and the decrease that it promises; None if a kink of g is in its way."""
+        n, profile = len(w), self.profile
+        chain, curvature = np.eye(len(gradient), n + 1), np.diag(np.append(self.ridge, 0))
+        if profile is not None:
+            pulled = self.metric(w)
+            u = np.sqrt(w @ pulled)
+            if isinstance(profile, Tabulated):
+                profile.centre_on(u or 1.0)
+            local = profile.near(np.array([u]), 0.0)
+            if (u == 0 and local.slope > 0) or not np.isfinite(local.slope + local.bend).all():
+                return None
+            normal, turn = (pulled / u, local.slope / u) if u else (pulled, 0)
+            chain[-1, :n] = local.slope * normal
+            of_g = turn * self.metric(np.eye(n)) + (local.bend - turn) * np.outer(normal, normal)
+            curvature[:n, :n] += max(gradient[-1], 0) * of_g
+        scale = steps[: n + 1]
+        slope = (gradient @ chain + np.append(self.ridge * w, 0)) * scale
+        matrix = (chain.T @ hessian @ chain + curvature) * np.outer(scale, scale) + np.diag(scale == 0)
+        try:
+            step = np.linalg.solve(matrix, -slope)
+        except np.linalg.LinAlgError:
+            return None
+        if profile is not None:
+            target = w + (step * scale)[:n]
+            reached = np.sqrt(target @ self.metric(target))
+            ends = sorted((u, reached))
+            if any(ends[0] <= at * (1 + 1e-9) and at <= ends[1] for at, _ in profile.kinks):
+                return None
+            if local.slope > 0 and target @ pulled <= 0:
+                return None
+        return chain @ (step * scale), -float(slope @ step) / 2
