@@ -28,7 +28,8 @@ def imports(code: str) -> str:
 
 def helpers(code: str) -> str:
     """Every definition that `code` uses, directly or not, in the order of its file."""
-    known, needed, pending = _definitions(), set(), _names(code)
+    known, pending = _definitions(), _names(code)
+    needed: set[str] = set()
     while pending := (pending & known.keys()) - needed:
         needed |= pending
         pending = set().union(*(_names(known[name]) for name in pending))
