@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from crc_compiler.analysis.stressing import Stress, stress
 
 __all__ = [
-    "Guarantee", "Stress", "guarantee", "influence", "influential_rows", "plot_coefficients", "plot_discount",
-    "plot_guarantee", "plot_influence", "plot_percentiles", "plot_regularizer", "plot_stress", "report", "stress",
+    "Guarantee", "Stress", "guarantee", "influence", "influential_rows", "plot_coefficients",
+    "plot_discount", "plot_guarantee", "plot_influence", "plot_percentiles", "plot_regularizer",
+    "plot_stress", "report", "stress",
 ]  # fmt: skip
 _HOMES = {
     "guarantee": "guarantees",

@@ -60,7 +60,7 @@ class Guarantee:
             return ((1 - cost) / np.linalg.norm(model.coef_, axis=1)).squeeze()[()]
 
     def simulate(self, draws: int = 100, seed: int | None = 0) -> Array:
-        """The share of draws from the noise's own law, over all rows, with a violation of at most each size."""
+        """The share of draws from the noise's law, over all rows, with a violation of at most each size."""
         sample, random = self._sample, generator(draws, seed)
         ends, held = [(w, sign, sample.hedge(w, sign)[0]) for w, sign in _ends(sample)], 0 * self.sizes
         for _ in range(draws):

@@ -21,7 +21,7 @@ from crc_compiler.training.passes import Rounding, View
 from crc_compiler.training.problem import Point, Problem
 
 _NEAR = 3e-3  # of the score's unit: about how far a fit within its gap may be from the optimum
-_REMEDY = "a penalty that is strictly convex in both, such as norm(w)^2 / 2 + b^2 / 1000"
+_REMEDY = "a strictly convex penalty, such as r(w, b) = norm(w)^2 / 2 + b^2 / 1000"
 
 
 class Linearised:
@@ -62,7 +62,7 @@ class Linearised:
             raise _unsettled()
         if not self.optimum.is_unique(self.size):
             raise SolveError(
-                f"the best w or b is not unique, or barely so, and there is no influence function; use {_REMEDY}"
+                f"the best w or b is not unique, or barely so, and has no influence function; use {_REMEDY}"
             )
 
     def _solve(self, start: Point, exact: Array, tolerance: float) -> None:
@@ -187,6 +187,7 @@ def _distance(view: View, corners: bool) -> Array:
 
 def _unsettled() -> SolveError:
     return SolveError(
-        "the influence cannot be computed reliably: the optimum is degenerate, or not unique, or on a kink of a "
-        f"function that has no cone form; change C slightly, try standardize=True, or use {_REMEDY}"
+        "the influence cannot be computed reliably: the optimum is degenerate or not unique, or "
+        "a function with no cone form has a kink there or is no function of one number; "
+        f"change C slightly, try standardize=True, or use {_REMEDY}"
     )

@@ -153,10 +153,6 @@ def report(
             *([*map(str, row[:-1]), _number(row[-1])] for row in head.itertuples(index=False)),
         ]
         part.notes.append("Rows count from 0.")
-        if not head["influence"].any():
-            part.notes.append(
-                "No row has any: rows on kinks of the loss hold the model against small changes."
-            )
 
     facts = {
         "rows": f"{len(sample):,}",
@@ -173,8 +169,12 @@ def report(
     page = template.render(
         kind="regressor" if model._regression else "classifier",
         facts=[*facts.items(), *((name, _number(values[name].item())) for name in scalars)],
-        spec=highlighted(sample.spec.text), parts=parts, sections=explanation.sections, math=mathml, sentence=sentence,
-    )  # fmt: skip
+        spec=highlighted(sample.spec.text),
+        parts=parts,
+        sections=explanation.sections,
+        math=mathml,
+        sentence=sentence,
+    )
     with replacing(path) as stream:
         stream.write(page.encode("utf-8", "replace"))
 

@@ -1,4 +1,4 @@
-"""Pictures of the evidence. Each function draws on the axes that it is given, or on new ones, and returns them."""
+"""Pictures of the evidence. Each function draws on the given axes, or on new ones, and returns them."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ def names_of(model: Any, given: Any) -> list[str]:
 
 
 def plot_guarantee(result: Guarantee, ax: Any = None, draws: int = 100) -> Any:
-    """The bounds on each size of violation, under the share that `draws` simulated disturbances a row reach."""
+    """The bounds on each size of violation, and its frequency among `draws` disturbances a row."""
     ax = _axes(ax, "size of violation s", "chance of a violation ≤ s")
     ax.plot(
         result.sizes, result.simulate(draws), ".", color="black", markersize=4, label="simulated", zorder=3

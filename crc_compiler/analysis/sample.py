@@ -136,7 +136,7 @@ class Sample:
         return value[:, 0], slope[:, 0] * (-1 if regression else self.signs[:, k])
 
     def worst(self, scores: Array, w: Array, k: int = 0, task: Task | None = None) -> tuple[Array, ...]:
-        """At the worse end of each row's interval: the loss, its slope, and the disturbance that leads there."""
+        """At the worse end of each row's interval: the loss, its slope, and the disturbance behind it."""
         ends = []
         for direction in (self.signs[:, k], -self.signs[:, k]):
             g, disturbance = self.hedge(w, direction, task)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from scipy import linalg
 
 from crc_compiler.analysis.linearised import Linearised
 from crc_compiler.analysis.sample import Sample, dense, read_rows
-from crc_compiler.errors import CRCError, DataError, SolveError
+from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
 from crc_compiler.estimators.features import factorise
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.frontend.model import blaming_values
@@ -95,10 +96,10 @@ def _other_rows() -> DataError:
 def influence(
     model: Any, X: Any, y: Any, toward: Any, at: Any = None, sample_weight: Any = None, **per_row: Any
 ) -> Array:
-    """d score / d ε at the rows `at`, as the training rows P become (1 − ε)P + εQ, with C and `data.*` fixed.
+    """d score / d ε at the rows `at`, as the training rows P become (1 − ε)P + εQ; C and `data.*` stay.
 
-    `toward` is Q: (Xq, yq) for a point or a sample, or (Xq, yq, {…}) with its own `sample_weight` and per-row
-    values. `at` defaults to X. The result has the shape of `decision_function`, or of a regressor's `predict`.
+    `toward` is Q: (Xq, yq) for a point or a sample, or (Xq, yq, {…}) with its own `sample_weight` and
+    per-row values. `at` defaults to X. The result is shaped like `decision_function`, or a regression's y.
     """
     target = _read_toward(model, toward, per_row)
     training = Training.of(model, X, y, sample_weight, per_row, target.X)
@@ -124,7 +125,7 @@ def _gradient(target: Sample, design: Array, weight: Array, k: int, plan: Plan, 
     loss, slope, disturbance = target.worst(design @ np.append(point.w, point.c), point.w, k, plan.task)
     for row in np.flatnonzero(np.isinf(loss) & (weight > 0))[:1]:
         raise SolveError(
-            f"row {row} of toward has an infinite loss, so any weight on it makes the model jump and there is "
+            f"row {row} of toward has an infinite loss, so any weight on it makes the model jump, with "
             "no derivative; give it smaller error bars, or refit with it"
         )
     counted = weight > 0
@@ -174,7 +175,14 @@ def influential_rows(
         root = np.linalg.qr(local.design(features) * np.sqrt(share / share.sum())[:, None], mode="r")
         squares[block.index] += ((local.removals() @ root.T) ** 2).sum(axis=1) / len(training.solved)
     size = np.sqrt(squares)
-    size[size < 1e-9 * size.max()] = 0  # rounding must not rank the rows that have no effect
+    size[size < 1e-9 * max(size.max(), 1e-3 * local.problem.unit)] = 0  # rounding must not rank rows
+    if not size.any():
+        warnings.warn(
+            "no row has any influence: kinks hold the model against a small change in any one weight, though "
+            "deleting a whole row may move it; a smaller C or a smooth loss gives a ranking",
+            CRCWarning,
+            stacklevel=2,
+        )
     columns = {"row": np.arange(len(sample))} | ({} if ids is None else {"id": ids}) | {"influence": size}
     table = pd.DataFrame(columns).infer_objects()
     return table.sort_values("influence", ascending=False, kind="stable", ignore_index=True)

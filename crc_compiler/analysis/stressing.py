@@ -69,8 +69,8 @@ def stress(
     with np.errstate(invalid="ignore"):
         spread = errors.std(axis=0) / np.sqrt(draws - 1)
     return Stress(
-        law.description, "mean loss" if model._regression else "error rate", scales, errors.mean(axis=0), spread,
-        correct, thresholds, share @ (correct[:, None] >= thresholds), tolerance, _worst(sample),
+        law.description, "mean loss" if model._regression else "error rate", scales, errors.mean(axis=0), 
+        spread, correct, thresholds, share @ (correct[:, None] >= thresholds), tolerance, _worst(sample),
     )  # fmt: skip
 
 
@@ -82,7 +82,7 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
         disturbance = np.where(coef.any(axis=0), disturbance, 0.0)
     for row, column in np.argwhere(~np.isfinite(disturbance))[:1]:
         raise DataError(
-            f"the noise is infinite in row {row}, column {column} (counting from 0); give it a finite error bar"
+            f"the noise is infinite in row {row}, column {column} (from 0); give it a finite error bar"
         )
     if coef is None:
         return {scale: model._score_block(dense(sample.X) - scale * disturbance, True) for scale in scales}

@@ -8,7 +8,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.equations import derivative, grid, solutions
+from crc_compiler.convex.equations import derivative, elementary, grid, solutions
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.pieces import Piece, Pieces
 from crc_compiler.convex.structure import Profile, as_profile
@@ -98,13 +98,15 @@ def _larger(*terms: Term) -> Term:
 def _largest_bend(pieces: Pieces, piece: Piece) -> Term | None:
     """Numbers suggest where the second derivative peaks, and the formula is taken there."""
     x, assume = pieces.x, pieces.assume
-    bend = derivative(derivative(piece.body, x), x)
+    bend = derivative(derivative(elementary(piece.body), x), x)
     if x not in symbols(bend):
         return bend
     low, high = assume.number(piece.low), assume.number(piece.high)
-    peak = np.nanmax(assume.along(bend, x, grid(low, high, 2000).clip(-30, 30)), initial=0)
+    peak = np.nanmax(
+        assume.along(bend, x, grid(low, high, 2000).clip(max(low, -12), min(high, 12))), initial=0
+    )
     for place in (p for p in (sp.S.Zero, sp.S.One, piece.low, piece.high) if p.is_finite):
         value = bend.xreplace({x: place})
-        if low <= assume.number(place) <= high and assume.number(value) >= peak * (1 - 1e-9):
-            return value
+        if low <= assume.number(place) <= high and assume.number(value) >= peak * (1 - 1e-5):
+            return sp.simplify(value) if value.is_number else value
     return None

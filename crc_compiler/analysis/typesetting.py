@@ -32,6 +32,8 @@ def _markup(element: Any) -> Markup:
         for name, value in element.items()
         if name not in ("xmlns", "href")
     )
+    if element.text and unescape(element.text) == "{" and element.get("fence"):
+        attributes += Markup(' class="brace"')
     inside = escape(unescape(element.text or "")) + Markup().join(map(_markup, element))
     return Markup("<{0}{1}>{2}</{0}>").format(element.tag, attributes, inside)
 

@@ -11,13 +11,13 @@ from crc_compiler.analysis.theory import Slopes, ellipsoidal_profile, inverse_fo
 from crc_compiler.api.document import Display, Section
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.budget import within_budget
-from crc_compiler.convex.steps import Log, Step
+from crc_compiler.convex.steps import Step
 from crc_compiler.errors import DataError
 from crc_compiler.files import StrPath
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms.presentation import call, free_name
+from crc_compiler.terms.presentation import free_name
 from crc_compiler.terms.symbols import variable
 
 T = TypeVar("T")
@@ -65,12 +65,13 @@ def _guarantee(model: Model, chain: Chain, values: Values) -> Section:
     violation = (
         "a row's true score passes a given end of its interval by at most s"
         if model.regression
-        else "a row's true margin falls at most s below the one that the fit charged it for (1 − ξ, with the hinge loss)"
+        else "a row's true margin falls at most s below the one that it paid for (with the hinge loss, 1 − ξ)"
     )
     steps = [
         Step(
-            "The discount is {} at {}, and {} is the largest r with t(r) ≤ s.",
-            (Log.equation(call("t", r), t.profile.xreplace({t.r: r})), Log.equation(r, t.gauge), _INVERSE),
+            "{} is the largest r with t(r) ≤ s, where r is {} and the discount's profile t(r) is",
+            (_INVERSE, t.gauge),
+            t.profile.xreplace({t.r: r}),
         ),
         *conditions,
         Step(
@@ -98,8 +99,8 @@ def _quantile(slopes: Slopes) -> Section | None:
     steps = [
         Step("Without a discount, this loss fits the quantile at the level τ, which is {}.", (tau,)),
         Step(
-            "The discount moves the fit above that quantile by {}, which is (2τ − 1)·g(w) for an even g. So it "
-            "covers more than a share τ of the observed rows when τ > ½, and less when τ < ½.",
+            "The discount moves the fit above that quantile by {}. For an even g that is (2τ − 1)·g(w), so "
+            "it covers more than a share τ of the observed rows when τ > ½, and less when τ < ½.",
             (shift,),
         ),
     ]
@@ -108,11 +109,7 @@ def _quantile(slopes: Slopes) -> Section | None:
 
 def _influence(model: Model, slopes: Slopes | None, hedged: bool) -> list[Step]:
     if slopes is None:
-        return [
-            Step(
-                "The loss's Lipschitz constant was not derived, so it is not known whether influence is bounded."
-            )
-        ]
+        return [Step("No Lipschitz constant of the loss was derived, so influence may be unbounded.")]
     kernel = model.kernel.name if model.kernel else "linear"
     steep, bounded = slopes.lipschitz == sp.oo, kernel in ("rbf", "laplacian")
     steps = [
@@ -125,12 +122,13 @@ def _influence(model: Model, slopes: Slopes | None, hedged: bool) -> list[Step]:
     elif kernel == "precomputed":
         verdict = "Influence is bounded if the precomputed kernel is, which the spec does not say."
     elif not bounded:
-        verdict = f"Influence is not bounded, because the {kernel} kernel is not: a row pulls harder the further out x lies."
+        verdict = f"Influence is not bounded, since the {kernel} kernel is not: a far x pulls without limit."
         verdict += " It is bounded in y, at any fixed x." * (model.regression and not steep)
     elif steep:
         verdict = (
-            f"The theorem of Van Messem and Christmann does not apply. Yet labels are ±1 and the {kernel} kernel "
-            "is bounded, so influence is bounded wherever the loss is finite, by a number that depends on the fit."
+            f"The theorem of Van Messem and Christmann does not apply. Yet labels are ±1 and the {kernel} "
+            "kernel is bounded, so influence is bounded where the loss is finite, by a number that depends "
+            "on the fit."
         )
     else:
         verdict = (
@@ -138,7 +136,10 @@ def _influence(model: Model, slopes: Slopes | None, hedged: bool) -> list[Step]:
         )
     steps.append(Step(verdict))
     if not steep and (bounded or kernel == "precomputed"):
-        condition = "Van Messem and Christmann prove this for the default penalty and λ > ½·κ₂·‖Φ‖³, where λ is 1/(2·C·Σ weight) and κ₂ is the loss's largest second derivative"
+        condition = (
+            "Van Messem and Christmann prove this for the default penalty and λ > ½·κ₂·‖Φ‖³, where λ is "
+            "1/(2·C·Σ weight) and κ₂ is the loss's largest second derivative"
+        )
         if slopes.bend is None:
             steps.append(Step(condition + "."))
         elif slopes.bend == 0:
