@@ -136,7 +136,10 @@ MODELS = {
         {"nu": 3, "p": 0.8},
     ),
     "kernel": ("param c = 0.05\ndiscount f(d) = norm(d)^2 / c\nkernel rbf(0.3) in feature space", {}),
-    "kernel by duality": ("discount f(d) = 9 * (cosh(norm(d)) - 1)\nkernel rbf(0.3) in feature space", {}),
+    "kernel by duality": (
+        "discount f(d) = 9 * (norm(d)^2 + norm(d)^4)\nkernel rbf(0.3) in feature space",
+        {},
+    ),
     "lifted kernel": (BALL + "kernel rbf", {}),
     "kernel regression": (BALL + "kernel polynomial(2) in feature space\nregress absolute", {}),
 }

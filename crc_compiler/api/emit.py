@@ -143,10 +143,9 @@ class _Writer:
             self.names[dim] = source if length.is_Symbol else f"np.full((1, 1), {source}, float)"
 
     def _printer(self, arguments: Mapping[Var, str] | None = None) -> Printer:
-        # In feature space a vector is as long as the kernel's factor is wide.
-        vectors = [name for x, name in (arguments or {}).items() if x.dims]
-        width = f"{vectors[0]}.shape[1]" if vectors else "p.features"
-        widths = {dim: width for dim, length in self.lengths.items() if length == FEATURES}
+        widths = {dim: "p.features" for dim, length in self.lengths.items() if length == FEATURES}
+        # An argument tells its own length, which in feature space is the width of the kernel's factor.
+        widths |= {x.dims[0]: f"{name}.shape[1]" for x, name in (arguments or {}).items() if x.dims}
         return Printer(self.names | dict(arguments or {}), widths)
 
     # The three functions
