@@ -45,16 +45,28 @@ def test_each_invalid_spec_is_refused_at_its_line(case):
     "spellings, formula",
     [
         (["a * u", "max(a * u, 0)", "a * u + indicator(u < inf)"], "indicator(norm(s) <= a)"),
-        (["0 if u <= c else inf", "indicator(u <= c)", "inf if u > c else 0", "indicator(u^2 <= c^2)"], "c*norm(s)"),
+        (
+            ["0 if u <= c else inf", "indicator(u <= c)", "inf if u > c else 0", "indicator(u^2 <= c^2)"],
+            "c*norm(s)",
+        ),
         (["a * u^2", "a * sum(d^2)", "a * u * u", "a * dot(d, d)"], "norm(s)^2/(4*a)"),
-        (["a * pos(u - c)", "max(a * u - a * c, 0)", "0 if u < c else a * (u - c)", "a * (max(u, c) - c)"], "c*u if u <= a else inf where u = norm(s)"),
-        (["a * pos(u - c)^2", "a * (u - c)^2 if u >= c else 0", "a * (u - min(u, c))^2"], "c*u + u^2/(4*a) where u = norm(s)"),
-        (["a * u if u <= 1 else inf", "a * u + indicator(u <= 1)", "a * (u + indicator(1 >= u))"], "pos(norm(s) - a)"),
+        (
+            ["a * pos(u - c)", "max(a * u - a * c, 0)", "0 if u < c else a * (u - c)", "a * (max(u, c) - c)"],
+            "c*u if u <= a else inf where u = norm(s)",
+        ),
+        (
+            ["a * pos(u - c)^2", "a * (u - c)^2 if u >= c else 0", "a * (u - min(u, c))^2"],
+            "c*u + u^2/(4*a) where u = norm(s)",
+        ),
+        (
+            ["a * u if u <= 1 else inf", "a * u + indicator(u <= 1)", "a * (u + indicator(1 >= u))"],
+            "pos(norm(s) - a)",
+        ),
         (["a * norm(d, 1) + c * u^2 / 2"], "norm(pos(abs(s) - a))^2/(2*c)"),
         (["u^p / p"], "(p - 1)*norm(s)^(p/(p - 1))/p"),
         (["indicator(d >= 0 and sum(d) == 1)"], "max(s)"),
     ],
-)  # fmt: skip
+)
 def test_the_formula_does_not_depend_on_the_spelling(spellings, formula):
     assert {str(crc.conjugate(f"{spelling} where u = norm(d)")) for spelling in spellings} == {formula}
 
@@ -62,18 +74,38 @@ def test_the_formula_does_not_depend_on_the_spelling(spellings, formula):
 @pytest.mark.parametrize(
     "expression, f, values",
     [
-        ("a * abs(d)^p", lambda d, a, p: a * abs(d) ** p, [{"a": 2, "p": 3}, {"a": 0.5, "p": 1.5}, {"a": 2, "p": 1}]),
-        ("max(a * d, b * d) + d^2", lambda d, a, b: max(a * d, b * d) + d * d, [{"a": 1, "b": 2}, {"a": 2, "b": 0.2}, {"a": 1, "b": 1}]),
-        ("max(a * abs(d), d^2, b)", lambda d, a, b: max(a * abs(d), d * d, b), [{"a": 1, "b": 0.1}, {"a": 0.3, "b": 4}]),
+        (
+            "a * abs(d)^p",
+            lambda d, a, p: a * abs(d) ** p,
+            [{"a": 2, "p": 3}, {"a": 0.5, "p": 1.5}, {"a": 2, "p": 1}],
+        ),
+        (
+            "max(a * d, b * d) + d^2",
+            lambda d, a, b: max(a * d, b * d) + d * d,
+            [{"a": 1, "b": 2}, {"a": 2, "b": 0.2}, {"a": 1, "b": 1}],
+        ),
+        (
+            "max(a * abs(d), d^2, b)",
+            lambda d, a, b: max(a * abs(d), d * d, b),
+            [{"a": 1, "b": 0.1}, {"a": 0.3, "b": 4}],
+        ),
         ("d^2 + exp(-a * d)", lambda d, a: d * d + np.exp(-a * d), [{"a": 0.5}, {"a": 2}]),
         ("d^2 + abs(d)^1.0004", lambda d: d * d + abs(d) ** 1.0004, [{}]),
         ("exp(d) + exp(-d)", lambda d: np.exp(d) + np.exp(-d), [{}]),
         ("d^2 - log(d)", lambda d: d * d - np.log(d) if d > 0 else 1e9 - d, [{}]),
         ("sinh(d)^2", lambda d: np.sinh(d) ** 2, [{}]),
-        ("d * exp(d) if d >= -1 else inf", lambda d: d * np.exp(d) if d >= -1 else 1e3 * (-1 - d) - np.exp(-1), [{}]),
-        ("min((d - t)^2 + t^4 for t)", lambda d: optimize.minimize_scalar(lambda t: (d - t) ** 2 + t**4).fun, [{}]),
+        (
+            "d * exp(d) if d >= -1 else inf",
+            lambda d: d * np.exp(d) if d >= -1 else 1e3 * (-1 - d) - np.exp(-1),
+            [{}],
+        ),
+        (
+            "min((d - t)^2 + t^4 for t)",
+            lambda d: optimize.minimize_scalar(lambda t: (d - t) ** 2 + t**4).fun,
+            [{}],
+        ),
     ],
-)  # fmt: skip
+)
 def test_against_a_numerical_supremum(expression, f, values):
     g = crc.conjugate(expression)
     for own in values:
@@ -87,12 +119,23 @@ def test_against_a_numerical_supremum(expression, f, values):
 PARTS = st.one_of(
     st.builds("{} * norm(d, {})".format, st.sampled_from([0.3, 1, 2]), st.sampled_from([1, 1.5, 2, "inf"])),
     st.builds("{} * norm(d)^{}".format, st.sampled_from([0.5, 2]), st.sampled_from([1.5, 2, 3])),
-    st.builds("indicator(norm(d, {}) <= {})".format, st.sampled_from([1, 2, "inf"]), st.sampled_from([0.7, 2])),
-    st.sampled_from(
-        ["sum(huber(d, 0.5))", "sum(exp(d) - d - 1)", "quad(d, [[2, 0.6], [0.6, 1]])", "pos(norm(d) - 0.5)^2",
-         "norm([[1, 2], [2, 4]] @ d)", "abs(d[0] - d[1])", "sum(pos(d))", "log(sum(exp(d)))", "norm(d - [0.2, -0.1])"]
+    st.builds(
+        "indicator(norm(d, {}) <= {})".format, st.sampled_from([1, 2, "inf"]), st.sampled_from([0.7, 2])
     ),
-)  # fmt: skip
+    st.sampled_from(
+        [
+            "sum(huber(d, 0.5))",
+            "sum(exp(d) - d - 1)",
+            "quad(d, [[2, 0.6], [0.6, 1]])",
+            "pos(norm(d) - 0.5)^2",
+            "norm([[1, 2], [2, 4]] @ d)",
+            "abs(d[0] - d[1])",
+            "sum(pos(d))",
+            "log(sum(exp(d)))",
+            "norm(d - [0.2, -0.1])",
+        ]
+    ),
+)
 FUNCTIONS = st.builds(
     str.format, st.sampled_from(["{}", "{} + {}", "max({}, {})", "infconv({}, {})"]), PARTS, PARTS
 )

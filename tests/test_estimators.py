@@ -90,9 +90,16 @@ def test_weights_can_be_routed_beside_per_row_values():
 
 @pytest.mark.parametrize(
     "convert",
-    [sparse.csr_matrix, sparse.coo_array, np.asfortranarray, lambda X: X.astype(np.float32), lambda X: X.tolist(),
-     lambda X: pd.DataFrame(X, columns=list("abc")), lambda X: pl.DataFrame(X, schema=list("abc"))],
-)  # fmt: skip
+    [
+        sparse.csr_matrix,
+        sparse.coo_array,
+        np.asfortranarray,
+        lambda X: X.astype(np.float32),
+        lambda X: X.tolist(),
+        lambda X: pd.DataFrame(X, columns=list("abc")),
+        lambda X: pl.DataFrame(X, schema=list("abc")),
+    ],
+)
 def test_any_kind_of_table(convert):
     assert fit(PAPER, convert(X), Y).objective_ == pytest.approx(fit(PAPER, X, Y).objective_, rel=1e-6)
 
@@ -161,13 +168,25 @@ def test_bad_data_names_the_place(change, message):
     "spec, peer, loss",
     [
         ("kernel rbf(0.7)", svm.SVC(gamma=0.7, tol=1e-9), lambda y, z: np.maximum(1 - y * z, 0)),
-        ("kernel polynomial(3, 0.5, 1)", svm.SVC(kernel="poly", gamma=0.5, coef0=1, tol=1e-9), lambda y, z: np.maximum(1 - y * z, 0)),
+        (
+            "kernel polynomial(3, 0.5, 1)",
+            svm.SVC(kernel="poly", gamma=0.5, coef0=1, tol=1e-9),
+            lambda y, z: np.maximum(1 - y * z, 0),
+        ),
         ("kernel linear", svm.SVC(kernel="linear", tol=1e-9), lambda y, z: np.maximum(1 - y * z, 0)),
-        ("kernel rbf(0.7)\nregress eps_insensitive(0.2)", svm.SVR(gamma=0.7, epsilon=0.2, tol=1e-9), lambda y, z: np.maximum(abs(y - z) - 0.2, 0)),
-        ("kernel rbf(0.7)\nregress squared\nintercept false", KernelRidge(alpha=0.5, kernel="rbf", gamma=0.7), lambda y, z: (y - z) ** 2),
+        (
+            "kernel rbf(0.7)\nregress eps_insensitive(0.2)",
+            svm.SVR(gamma=0.7, epsilon=0.2, tol=1e-9),
+            lambda y, z: np.maximum(abs(y - z) - 0.2, 0),
+        ),
+        (
+            "kernel rbf(0.7)\nregress squared\nintercept false",
+            KernelRidge(alpha=0.5, kernel="rbf", gamma=0.7),
+            lambda y, z: (y - z) ** 2,
+        ),
     ],
     ids=["rbf", "polynomial", "linear", "svr", "ridge"],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("rows", [60, 260])
 def test_plain_kernel_models_are_scikit_learns(spec, peer, loss, rows):
     X, y = (
@@ -209,9 +228,13 @@ def test_a_discount_in_feature_space_is_theorem_five():
 @pytest.mark.parametrize("name, kernel", [("rbf", rbf_kernel), ("laplacian", laplacian_kernel)])
 @pytest.mark.parametrize(
     "discount",
-    ["indicator(abs(d) <= [0.004, 0.002])", "40 * norm(d)", "3000 * norm(d)^2",
-     "0.01 * u if u <= 1 else inf where u = mahalanobis(d, [[4e-5, 1e-5], [1e-5, 1e-5]])"],
-)  # fmt: skip
+    [
+        "indicator(abs(d) <= [0.004, 0.002])",
+        "40 * norm(d)",
+        "3000 * norm(d)^2",
+        "0.01 * u if u <= 1 else inf where u = mahalanobis(d, [[4e-5, 1e-5], [1e-5, 1e-5]])",
+    ],
+)
 def test_no_input_disturbance_breaks_theorem_six(discount, name, kernel, rows):
     X, y = make_moons(rows, noise=0.2, random_state=0)
     spec = crc.compile(f"discount f(d) = {discount}\nkernel {name}(1.5)")

@@ -75,15 +75,40 @@ def test_units_do_not_matter(loss, power, unit, method):
 @pytest.mark.parametrize(
     "spec, peer, loss, penalty",
     [
-        ("regress eps_insensitive(0.3)", svm.SVR(kernel="linear", epsilon=0.3, tol=1e-9), lambda r: np.maximum(abs(r) - 0.3, 0), None),
-        ("classify squared_hinge\nintercept false", svm.LinearSVC(fit_intercept=False, tol=1e-12), lambda m: np.maximum(1 - m, 0) ** 2, None),
-        ("classify logistic", linear_model.LogisticRegression(tol=1e-12), lambda m: np.logaddexp(0, -m), None),
-        ("regress pinball(0.8)\npenalty r(w) = 2 * norm(w, 1)", linear_model.QuantileRegressor(quantile=0.8, alpha=2 / 200), lambda r: np.maximum(0.8 * r, -0.2 * r), 2),
+        (
+            "regress eps_insensitive(0.3)",
+            svm.SVR(kernel="linear", epsilon=0.3, tol=1e-9),
+            lambda r: np.maximum(abs(r) - 0.3, 0),
+            None,
+        ),
+        (
+            "classify squared_hinge\nintercept false",
+            svm.LinearSVC(fit_intercept=False, tol=1e-12),
+            lambda m: np.maximum(1 - m, 0) ** 2,
+            None,
+        ),
+        (
+            "classify logistic",
+            linear_model.LogisticRegression(tol=1e-12),
+            lambda m: np.logaddexp(0, -m),
+            None,
+        ),
+        (
+            "regress pinball(0.8)\npenalty r(w) = 2 * norm(w, 1)",
+            linear_model.QuantileRegressor(quantile=0.8, alpha=2 / 200),
+            lambda r: np.maximum(0.8 * r, -0.2 * r),
+            2,
+        ),
         ("regress squared", linear_model.Ridge(alpha=0.5), np.square, None),
-        ("regress squared\npenalty r(w) = 80 * norm(w, 1)", linear_model.Lasso(alpha=0.2, tol=1e-12), np.square, 80),
+        (
+            "regress squared\npenalty r(w) = 80 * norm(w, 1)",
+            linear_model.Lasso(alpha=0.2, tol=1e-12),
+            np.square,
+            80,
+        ),
     ],
     ids=lambda value: type(value).__name__,
-)  # fmt: skip
+)
 def test_without_a_discount_it_is_scikit_learn(spec, peer, loss, penalty):
     X, y = data_for(spec, 200, 5)
     w, b = np.ravel(peer.fit(X, y).coef_), np.ravel(peer.intercept_)[0]
@@ -101,11 +126,14 @@ def test_without_a_discount_it_is_scikit_learn(spec, peer, loss, penalty):
         ("indicator(w >= 0)", lambda w, b: (0, [w >= 0])),
         ("indicator(w >= 0.1 and sum(w) == 1)", lambda w, b: (0, [w >= 0.1, cp.sum(w) == 1])),
         ("norm(w)^2 + 30 * abs(b - 1)", lambda w, b: (cp.sum_squares(w) + 30 * cp.abs(b - 1), [])),
-        ("norm(w - [1, 0, 0, 1], 3) + indicator(b <= -1)", lambda w, b: (cp.pnorm(w - np.array([1, 0, 0, 1]), 3), [b <= -1])),
+        (
+            "norm(w - [1, 0, 0, 1], 3) + indicator(b <= -1)",
+            lambda w, b: (cp.pnorm(w - np.array([1, 0, 0, 1]), 3), [b <= -1]),
+        ),
         ("sum(w^2 - w^3 / 2 + w^4 / 10)", None),
         ("norm(w)^2 + w[0]^4 + (w[0] * w[1])^2 + w[1]^4", None),
     ],
-)  # fmt: skip
+)
 def test_any_convex_penalty(penalty, written, method):
     X, y = blobs(200, 4)
     X += 3
@@ -142,21 +170,80 @@ def cvar(outcomes, level):
 
 
 BY_ROW = {
-    "ellipsoid": ("param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)", {"sd": SD}, lambda i, s: cp.norm(cp.multiply(SD[i], s))),
-    "soft": ("param sd: vector per row\ndiscount f(d) = 0.3 * u if u <= 1 else inf where u = mahalanobis(d, sd^2)", {"sd": SD}, lambda i, s: cp.pos(cp.norm(cp.multiply(SD[i], s)) - 0.3)),
-    "bound": ("param sd: vector per row\ndiscount f(d) = 0.3 * norm(d / sd)", {"sd": SD}, lambda i, s: (0, [cp.norm(cp.multiply(SD[i], s)) <= 0.3])),
-    "box": ("param sd: vector per row\ndiscount f(d) = indicator(abs(d) <= sd)", {"sd": SD}, lambda i, s: SD[i] @ cp.abs(s)),
-    "one-sided": ("param sd: vector per row\ndiscount f(d) = indicator(0 <= d <= sd)", {"sd": SD}, lambda i, s: SD[i] @ cp.pos(s)),
-    "squares": ("param sd: vector per row\ndiscount f(d) = sum((d / sd)^2) / 2", {"sd": SD}, lambda i, s: cp.sum_squares(cp.multiply(SD[i], s)) / 2),
-    "cosh": ("param sd: vector per row\nregularizer g(s) = cosh(norm(sd * s)) - 1", {"sd": SD}, lambda i, s: ((cp.exp(t := cp.Variable()) + cp.exp(-t)) / 2 - 1, [cp.norm(cp.multiply(SD[i], s)) <= t])),
-    "radius": ("param c: nonnegative per row\ndiscount f(d) = indicator(norm(d) <= c)", {"c": RADIUS}, lambda i, s: RADIUS[i] * cp.norm(s)),
-    "few radii": ("param c: nonnegative per row\ndiscount f(d) = pos(norm(d) - c)^2", {"c": RADIUS.round(1)}, lambda i, s: RADIUS.round(1)[i] * cp.norm(s) + cp.sum_squares(s) / 4),
-    "covariance": ("param S: covariance per row\ndiscount f(d) = indicator(mahalanobis(d, S) <= 1)", {"S": FACTORS.swapaxes(1, 2) @ FACTORS}, lambda i, s: cp.norm(FACTORS[i] @ s)),
-    "relative": ("discount f(d) = indicator(abs(d) <= 0.05 * abs(row.x))", {}, lambda i, s: 0.05 * np.abs(X[i]) @ cp.abs(s)),
-    "by class": ("param c: nonnegative per class = {-1: 0.4, 1: 0}\ndiscount f(d) = indicator(norm(d, 1) <= c)", {}, lambda i, s: 0.4 * (Y[i] < 0) * cp.norm_inf(s)),
-    "samples": ("param D: matrix per row\nparam p: probability per row\nrisk rho(X) = cvar(X, p)\nnoise ~ samples(D)", {"D": DRAWS, "p": LEVEL}, lambda i, s: cvar(DRAWS[i] @ s, LEVEL[i])),
-    "gaussian": ("param sd: vector per row\nrisk rho(X) = entropic(X, 2)\nnoise ~ gaussian(diag(sd^2))", {"sd": SD}, lambda i, s: cp.sum_squares(cp.multiply(SD[i], s))),
-}  # fmt: skip
+    "ellipsoid": (
+        "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)",
+        {"sd": SD},
+        lambda i, s: cp.norm(cp.multiply(SD[i], s)),
+    ),
+    "soft": (
+        "param sd: vector per row\ndiscount f(d) = 0.3 * u if u <= 1 else inf where u = mahalanobis(d, sd^2)",
+        {"sd": SD},
+        lambda i, s: cp.pos(cp.norm(cp.multiply(SD[i], s)) - 0.3),
+    ),
+    "bound": (
+        "param sd: vector per row\ndiscount f(d) = 0.3 * norm(d / sd)",
+        {"sd": SD},
+        lambda i, s: (0, [cp.norm(cp.multiply(SD[i], s)) <= 0.3]),
+    ),
+    "box": (
+        "param sd: vector per row\ndiscount f(d) = indicator(abs(d) <= sd)",
+        {"sd": SD},
+        lambda i, s: SD[i] @ cp.abs(s),
+    ),
+    "one-sided": (
+        "param sd: vector per row\ndiscount f(d) = indicator(0 <= d <= sd)",
+        {"sd": SD},
+        lambda i, s: SD[i] @ cp.pos(s),
+    ),
+    "squares": (
+        "param sd: vector per row\ndiscount f(d) = sum((d / sd)^2) / 2",
+        {"sd": SD},
+        lambda i, s: cp.sum_squares(cp.multiply(SD[i], s)) / 2,
+    ),
+    "cosh": (
+        "param sd: vector per row\nregularizer g(s) = cosh(norm(sd * s)) - 1",
+        {"sd": SD},
+        lambda i, s: (
+            (cp.exp(t := cp.Variable()) + cp.exp(-t)) / 2 - 1,
+            [cp.norm(cp.multiply(SD[i], s)) <= t],
+        ),
+    ),
+    "radius": (
+        "param c: nonnegative per row\ndiscount f(d) = indicator(norm(d) <= c)",
+        {"c": RADIUS},
+        lambda i, s: RADIUS[i] * cp.norm(s),
+    ),
+    "few radii": (
+        "param c: nonnegative per row\ndiscount f(d) = pos(norm(d) - c)^2",
+        {"c": RADIUS.round(1)},
+        lambda i, s: RADIUS.round(1)[i] * cp.norm(s) + cp.sum_squares(s) / 4,
+    ),
+    "covariance": (
+        "param S: covariance per row\ndiscount f(d) = indicator(mahalanobis(d, S) <= 1)",
+        {"S": FACTORS.swapaxes(1, 2) @ FACTORS},
+        lambda i, s: cp.norm(FACTORS[i] @ s),
+    ),
+    "relative": (
+        "discount f(d) = indicator(abs(d) <= 0.05 * abs(row.x))",
+        {},
+        lambda i, s: 0.05 * np.abs(X[i]) @ cp.abs(s),
+    ),
+    "by class": (
+        "param c: nonnegative per class = {-1: 0.4, 1: 0}\ndiscount f(d) = indicator(norm(d, 1) <= c)",
+        {},
+        lambda i, s: 0.4 * (Y[i] < 0) * cp.norm_inf(s),
+    ),
+    "samples": (
+        "param D: matrix per row\nparam p: probability per row\nrisk rho(X) = cvar(X, p)\nnoise ~ samples(D)",
+        {"D": DRAWS, "p": LEVEL},
+        lambda i, s: cvar(DRAWS[i] @ s, LEVEL[i]),
+    ),
+    "gaussian": (
+        "param sd: vector per row\nrisk rho(X) = entropic(X, 2)\nnoise ~ gaussian(diag(sd^2))",
+        {"sd": SD},
+        lambda i, s: cp.sum_squares(cp.multiply(SD[i], s)),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", BY_ROW)

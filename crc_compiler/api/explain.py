@@ -62,7 +62,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
     sections.append(_program(model, g, values))
     sections += evidence(model, chain, values)
     facts = {"route": g.lowered[0].value, "convexity": "proved" if chain.stated.proved else "sampled"}
-    return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})  # type: ignore[operator]
+    return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})
 
 
 def _function(key: str, letter: str, function: Convex) -> Section:
@@ -92,14 +92,16 @@ def _risk_sections(chain: Chain) -> list[Section]:
     if rho.term.has(h.Quantile):
         risk.steps.append(
             Step(
-                "A quantile is not convex, so it is not coherent and has no dual; under this law it still gives a convex regularizer."
+                "A quantile is not convex, so it is not coherent and has no dual; "
+                "under this law it still gives a convex regularizer."
             )
         )
         return [risk, noise]
     if known := measures.known_as(rho):
         risk.steps.append(Step("This is {}.", (call(known[0], rho.x, *known[1]),)))
     risk.steps.append(Step(
-        "ρ is not monotone, so it is no risk measure in the strict sense and is not coherent: its dual drops Q ≥ 0. Its regularizer is valid all the same."
+        "ρ is not monotone, so it is no risk measure in the strict sense and is not "
+        "coherent: its dual drops Q ≥ 0. Its regularizer is valid all the same."
         if not chain.monotone else "ρ is coherent: it scales with the loss." if measures.scales(rho)
         else "ρ is convex but not coherent: it does not scale with the loss."
     ))  # fmt: skip
@@ -179,7 +181,10 @@ def _program(model: Model, g: Convex, values: Values) -> Section:
     z = (f"w·{x[0]}" + " + b" * model.intercept, rf"w^\top {x[1]}" + " + b" * model.intercept)
     G = (f"g{own}", "g_i" if own else "g")
     with_ends = lambda base, plus, minus: f"max(L({base} + {plus}), L({base} − {minus}))"  # noqa: E731
-    rising = bool(np.diff(loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9])).clip(max=1e300)) <= 0) and np.isfinite(loss.assume.along(loss.term, loss.x, np.array([1e9]))).all()
+    rising = (
+        bool(np.diff(loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9])).clip(max=1e300)) <= 0)
+        and np.isfinite(loss.assume.along(loss.term, loss.x, np.array([1e9]))).all()
+    )
     rows = []
     for i in (0, 1):
         y, dot = ("yᵢ", "·") if i == 0 else ("y_i", r"\,")
@@ -219,7 +224,8 @@ def _program(model: Model, g: Convex, values: Values) -> Section:
     if model.kernel:
         steps.append(
             Step(
-                "With the kernel {}, this is the linear model on the rows of a factor of the Gram matrix (Theorem 5).",
+                "With the kernel {}, this is the linear model on the rows of a factor of the "
+                "Gram matrix (Theorem 5).",
                 (call(model.kernel.name, *model.kernel.arguments.values()),),
             )
         )
@@ -232,7 +238,8 @@ def _program(model: Model, g: Convex, values: Values) -> Section:
         steps.append(Step(f"The way to the program is {_WAYS[route]} {sharing}"))
     steps.append(
         Step(
-            f"Cones of the regularizer: {_cones(form)}. Of the loss: {_cones(forms[0])}. Of the penalty: {_cones(forms[1])}."
+            f"Cones of the regularizer: {_cones(form)}. Of the loss: {_cones(forms[0])}. "
+            f"Of the penalty: {_cones(forms[1])}."
         )
     )
     return Section("program", "Program", steps)

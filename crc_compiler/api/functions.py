@@ -106,7 +106,8 @@ class ConvexFunction:
         route, form = function.lowered
         if route is Route.CUTS:
             raise SolveError(
-                f"{self} has no cone form: neither it nor its conjugate is built from linear, second-order, power "
+                f"{self} has no cone form: neither it nor its conjugate is built from linear, "
+                "second-order, power "
                 "and exponential cones; bound it by tangents from subgradient(), as fit does"
             )
         program = Program()

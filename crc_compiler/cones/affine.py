@@ -36,7 +36,7 @@ class Affine:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.constant.shape  # type: ignore[return-value]
+        return self.constant.shape
 
     def matrix(self, unknowns: int = 0) -> sparse.csr_array:
         size = (self.constant.size, unknowns or self.columns.max(initial=0) + 1)

@@ -58,7 +58,10 @@ class Tangents:
         return True
 
     def touch(self, points: np.ndarray) -> np.ndarray:
-        """Add the tangents at a stack of points, and return their slopes. The first stands in where there is none."""
+        """Add the tangents at a stack of points, and return their slopes.
+
+        The first stands in where there is none.
+        """
         if self.anchor is None:
             self._begin(np.zeros(points.shape[1:]))
         values, slopes = self._probe_all(points)

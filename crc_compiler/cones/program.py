@@ -53,7 +53,7 @@ class Program:
         if kind is Kind.NORM:
             entries = side_by_side(list(parts))
         else:
-            size = np.broadcast_shapes(*(part.shape for part in parts), np.shape(alpha))
+            size = np.broadcast_shapes(*(part.shape for part in parts), () if alpha is None else alpha.shape)
             entries = side_by_side([part.broadcast(size).reshape(-1, 1) for part in parts])
             alpha = None if alpha is None else np.broadcast_to(alpha, size).ravel()
         if kind is Kind.NONNEGATIVE and (loose := entries.constant[:, 0] == np.inf).any():
@@ -66,6 +66,7 @@ class Program:
         if entries.constant.size:
             entries = entries * (1 / entries.row_sizes())  # a cone is the same at any scale; a solver is not
             self.blocks.append(Block(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
+        return None
 
     def add(
         self,
@@ -90,7 +91,7 @@ class Program:
             parts = [build.affine(part, cone.kind is Kind.ZERO) for part in cone.parts]
             self.require(cone.kind, *parts, alpha=None if cone.alpha is None else evaluator.value(cone.alpha))
         for curve in form.curves:
-            argument = build.affine(curve.argument).broadcast(point[curve.above].shape[:1] + (1,))
+            argument = build.affine(curve.argument).broadcast((*point[curve.above].shape[:1], 1))
             tangents = ({} if cuts is None else cuts).setdefault(curve, Tangents(curve, evaluator))
             self.curves.append((tangents, point[curve.above], argument))
         self.squares += map(build.affine, form.squares)

@@ -54,7 +54,9 @@ def _width(x: Var, evaluator: Evaluator) -> int:
 
 
 def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator) -> bool:
-    """Test the definition: g(y) ≥ ⟨y, x⟩ − f(x), with equality at a subgradient, and the same with roles swapped."""
+    """Test the definition: g(y) ≥ ⟨y, x⟩ − f(x), with equality at a subgradient, and the same with
+    roles swapped.
+    """
     share = 1 / float(_OUTCOMES) if is_random(x) else 1.0
     pair = [_equally_likely(f, x), _equally_likely(g, y)]
     evaluator = type(evaluator)(evaluator.parameters, slack=1e-6 if (f + g).has(h.Binder) else 1e-10)
@@ -75,11 +77,12 @@ def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator) -> boo
         )
         pairings = share * points @ slopes.T
         size = np.abs(values) + np.abs(np.diag(pairings)) + (1e-3 if explicit else 1)
+        best = np.full(len(points), np.inf)
         for shrink in (1, 1 - 1e-12, 1 - 1e-7):  # a subgradient may lie a rounding outside the domain
             duals = np.nan_to_num(
                 evaluator.value(other, {v: slopes * shrink})[:, 0], nan=np.inf, posinf=np.inf
             )
-            best = duals if shrink == 1 else np.where(np.isinf(best), duals, best)  # noqa: F821
+            best = np.where(np.isinf(best), duals, best)
             if np.isfinite(best).all():
                 break
         # Far out, a slope rounds to its limit, where the conjugate may rightly be infinite.
@@ -151,8 +154,10 @@ def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
         i = failing[np.argmin(np.abs(np.log(np.linalg.norm(reach[failing], axis=1))))]
         names = ", ".join(part.name for part in f.parts)
         raise Refusal(
-            f"is not convex: it is {left[i]:.9g} at {names} = {show(centre[i] - reach[i])} and {right[i]:.9g} at "
-            f"{show(centre[i] + reach[i])}, but {middle[i]:.9g} at their midpoint {show(centre[i])}, above their mean"
+            f"is not convex: it is {left[i]:.9g} at {names} = {show(centre[i] - reach[i])} "
+            f"and {right[i]:.9g} at "
+            f"{show(centre[i] + reach[i])}, "
+            f"but {middle[i]:.9g} at their midpoint {show(centre[i])}, above their mean"
         )
 
 

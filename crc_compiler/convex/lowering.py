@@ -29,7 +29,10 @@ UP, DOWN = 1, -1
 
 
 def lower(term: Term, assume: Assumptions, tangents: bool = False, squares: bool = False) -> ConeForm | None:
-    """The term's cone form. `tangents` lets convex curves without one stay; `squares` keeps a quadratic whole."""
+    """The term's cone form.
+
+    `tangents` lets convex curves without one stay; `squares` keeps a quadratic whole.
+    """
     roots = {part: _square_root(part, assume) for part in summands(term)} if squares else {}
     kept = {part: root for part, root in roots.items() if root is not None}
     rest = sp.Add(*(part for part in roots if part not in kept)) if kept else term
@@ -92,7 +95,7 @@ class Lowering:
                 return attempt()
             except Undecided:
                 for kept, size in sizes:
-                    del kept[size:]  # type: ignore[attr-defined]
+                    del kept[size:]
         raise Undecided
 
     def _by_structure(self, term: Term, side: int) -> Term:
@@ -108,7 +111,7 @@ class Lowering:
         if isinstance(term, h.Sum | h.Entry | h.Slice | h.Stack):
             return term.func(*(self.bound(part, side) for part in term.args))
         if term.is_Pow:
-            return self._power(*term.args, side)
+            return self._power(term.base, term.exp, side)
         if isinstance(term, h.Extreme) and side == term.direction:
             t = self.new(term)
             for part in term.args:
@@ -286,7 +289,7 @@ class Lowering:
         outers = ((inner, z, through(term, inner, z, varying)) for inner, z in stand_ins)
         by_entry = ((i, o.xreplace({z: r})) for i, z, o in outers if o is not None and leaves(o) == [z])
         inner, outer = next(by_entry, (None, None))
-        if inner is None or not (is_affine(inner) or inner.is_extended_nonnegative):
+        if inner is None or outer is None or not (is_affine(inner) or inner.is_extended_nonnegative):
             raise Undecided
         argument = self.bound(inner, UP)
 

@@ -174,7 +174,9 @@ def _absorb_shift(term: Term) -> Term:
 
 
 def scale_in(body: Term, t: Var) -> Term:
-    """Multiply t into the ramps and bounds of a perspective, so that no x / t is left where it need not be."""
+    """Multiply t into the ramps and bounds of a perspective, so that no x / t is left where it need
+    not be.
+    """
 
     def rule(node: Term) -> Term:
         if isinstance(node, h.Comparison) and node.has(1 / t):

@@ -83,7 +83,8 @@ def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
     if count > MOST_EXACT_ROWS or needed > _memory():
         raise DataError(
             f"an exact kernel model of {count:,} rows needs about {needed / 1e9:.0f} GB, and the limit is "
-            f"{MOST_EXACT_ROWS:,} rows or the machine's memory; set n_components=1000 (--n-components) for a Nyström model"
+            f"{MOST_EXACT_ROWS:,} rows or the machine's memory; "
+            "set n_components=1000 (--n-components) for a Nyström model"
         )
     K = np.array(_dense(X)) if gram.name == "precomputed" else gram(X, X)
     if not np.isfinite(K).all():

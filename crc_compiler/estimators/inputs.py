@@ -25,7 +25,9 @@ _STAND_INS = 64
 
 @dataclass(frozen=True)
 class Prepared:
-    """Rows whose `kind` is their class and whose `offset` is their target, with the spec's values for them."""
+    """Rows whose `kind` is their class and whose `offset` is their target, with the spec's values
+    for them.
+    """
 
     rows: Rows
     classes: Array | None
@@ -79,7 +81,8 @@ def require_finite(X: Any, names: Any, first_row: int = 0) -> None:
         what = "empty (NaN)" if np.isnan(values[column]) else "infinite (inf)"
         name = f"'{names[column]}'" if names is not None else column
         raise DataError(
-            f"X is {what} in row {first_row + row}, column {name} (counting from 0); fill it in or drop the row"
+            f"X is {what} in row {first_row + row}, column {name} (counting from 0); "
+            "fill it in or drop the row"
         )
 
 
@@ -101,7 +104,8 @@ def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
         bad = ~np.isfinite(y) if y.dtype.kind == "f" else pd.isna(y)
         for row in np.flatnonzero(bad)[:1]:
             raise DataError(
-                f"y is empty (NaN) or infinite (inf) in row {first_row + row} (counting from 0); fill it in or drop the row"
+                f"y is empty (NaN) or infinite (inf) in row {first_row + row} (counting from "
+                "0); fill it in or drop the row"
             )
     return y
 
@@ -206,7 +210,10 @@ def prepare(
     given: dict[str, Any],
     frozen: Values | None = None,
 ) -> Prepared:
-    """X comes from `read_features`. `frozen` holds the statistics of an earlier fit, to use in place of these rows'."""
+    """X comes from `read_features`.
+
+    `frozen` holds the statistics of an earlier fit, to use in place of these rows'.
+    """
     names, (count, features) = getattr(estimator, "feature_names_in_", None), X.shape
     lazy = {
         name: value
@@ -234,14 +241,15 @@ def prepare(
         rows = Rows(_block(X, y, weights, 0, classes, False, {}))
 
     kinds = 1 if classes is None else len(classes)
-    totals = sum(rows.map(lambda block: np.bincount(block.kind, block.weight, kinds)))
+    totals = np.sum(rows.map(lambda block: np.bincount(block.kind, block.weight, kinds)), axis=0)
     factors = np.ones(1) if classes is None else _class_factors(estimator.class_weight, classes, totals)
     if not (totals * factors).any():
         raise DataError("all sample weights are zero; give at least one row a positive weight")
     if classes is not None and frozen is None and np.count_nonzero(totals * factors) < 2:
         only = classes[np.argmax(totals * factors)]
         raise DataError(
-            f"y has only one class ({only}) among the rows that count, and a classifier needs 2 classes or more"
+            f"y has only one class ({only}) among the rows that count, "
+            "and a classifier needs 2 classes or more"
         )
     if (factors != 1).any():
         rows = rows.changed(lambda block: replace(block, weight=block.weight * factors[block.kind]))
@@ -350,6 +358,10 @@ def _mention_mean(model: Model, values: Values) -> None:
     if (excess > 0).any():
         row, feature = np.unravel_index(excess.argmax(), excess.shape)
         warnings.warn(
-            f"the noise samples were centred: feature {feature} had the mean {mean[row, feature]:.3g}, against a spread of "
-            f"{spread[row, feature]:.3g}; if that is a real bias, subtract it from the data", CRCWarning, stacklevel=2,
+            "the noise samples were centred: "
+            f"feature {feature} had the mean {mean[row, feature]:.3g}, against a spread of "
+            (
+            f"{spread[row, feature]:.3g}; if that is a real bias, "
+            "subtract it from the data"
+            ), CRCWarning, stacklevel=2,
         )  # fmt: skip

@@ -10,10 +10,10 @@ import numpy as np
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import features
 from crc_compiler.estimators.inputs import Prepared
-from crc_compiler.frontend.kernels import DIMENSION, UNITS
+from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.symbols import FEATURES
+from crc_compiler.terms.symbols import DIMENSION, FEATURES
 from crc_compiler.training.rows import Rows
 from crc_compiler.training.setup import Task
 
@@ -49,7 +49,8 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared) -> Plan:
         return Plan(Task(model, prepared.values, prepared.per, scaling), prepared, rows)
     if rows.distributed:
         raise DataError(
-            "a kernel model needs its rows in memory; call .compute() on the data, and set n_components if they are many"
+            "a kernel model needs its rows in memory; call .compute() on the data, "
+            "and set n_components if they are many"
         )
     if kernel.name == "precomputed" and estimator.standardize:
         raise DataError(

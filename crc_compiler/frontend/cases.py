@@ -1,4 +1,7 @@
-"""One derivation serves all values that meet its conditions. Edge values are substituted and derived again."""
+"""One derivation serves all values that meet its conditions.
+
+Edge values are substituted and derived again.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,17 @@ from crc_compiler.frontend.parameters import Values
 from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array, Evaluator
 from crc_compiler.terms.recognise import recognise
-from crc_compiler.terms.symbols import Literal, Term, Var, exact, shape, symbols, variables
+from crc_compiler.terms.symbols import (
+    DIMENSION,
+    OUTCOMES,
+    Literal,
+    Term,
+    Var,
+    exact,
+    shape,
+    symbols,
+    variables,
+)
 
 T = TypeVar("T")
 _KEPT = 32
@@ -86,7 +99,7 @@ class Cases(Generic[T]):
         found = {
             s for term in self.terms for s in symbols(term) if not s.serial and not isinstance(s, Literal)
         }
-        self.inputs = sorted((s for s in found if s.name != "outcomes"), key=lambda s: s.name)
+        self.inputs = sorted((s for s in found if s not in (OUTCOMES, DIMENSION)), key=lambda s: s.name)
 
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
         """`need` touches the lazy parts that the caller will use, since those add conditions too."""
@@ -110,7 +123,7 @@ class Cases(Generic[T]):
             return False
         before = bound.case.values
         same = bound.case.complete and all(
-            np.array_equal(before.get(s), v) for s, v in evaluator.parameters.items()
+            s in before and np.array_equal(before[s], v) for s, v in evaluator.parameters.items()
         )
         return same or self.recheck(bound.derived, evaluator)
 

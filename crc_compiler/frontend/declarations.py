@@ -104,7 +104,8 @@ class Declarations:
                     "; define it with 'let'" if isinstance(node, tree.Call) else "; declare it with 'param'"
                 )
                 raise error(
-                    f"unknown {'function' if isinstance(node, tree.Call) else 'name'} '{name}'{hint or advice}"
+                    f"unknown {'function' if isinstance(node, tree.Call) else 'name'} "
+                    f"'{name}'{hint or advice}"
                 )
         if isinstance(node, tree.Name) and arity:
             raise error(f"'{name}' is a function; call it, as in {name}(…)")

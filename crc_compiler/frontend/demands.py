@@ -115,7 +115,8 @@ class Demands:
         for (dim, need), place in self.at_least.items():
             if symbols(dim + need) <= known.keys() and dim.xreplace(known) < need.xreplace(known):
                 raise Unmet(
-                    f"this position needs {need.xreplace(known)} entries, but {count(dim)}; positions count from 0",
+                    f"this position needs {need.xreplace(known)} entries, but {count(dim)}; "
+                    "positions count from 0",
                     place,
                 )
         return known

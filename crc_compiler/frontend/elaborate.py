@@ -136,7 +136,8 @@ class Elaborator:
             )
         if kind in (*RANGES, "number", "array", "matrix") and variables(term):
             raise place.error(
-                f"this must be a constant or a parameter, but depends on {min(v.name for v in variables(term))}"
+                "this must be a constant or a parameter, "
+                f"but depends on {min(v.name for v in variables(term))}"
             )
         if kind in RANGES:
             self.demands.ranges.setdefault((term, kind), place)
@@ -244,7 +245,7 @@ class Elaborator:
             return product
         self._by_entry(terms, place)
         if operator == "^":
-            return self._power(*terms, place)
+            return self._power(terms[0], terms[1], place)
         if operator in _COMPARISONS:
             pairs = zip(node.operators, terms, terms[1:], strict=False)
             return Truth(h.Both(*(_COMPARISONS[op](a, b) for op, a, b in pairs)))

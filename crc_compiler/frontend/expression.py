@@ -73,3 +73,4 @@ def _note_uses(node: tree.Node, local: dict[str, tree.Node | None], rank: int, u
         ranks = [2 if isinstance(node, tree.Field) else 1] + [0] * (len(parts) - 1)
     for part, own in zip(parts, ranks, strict=True):
         _note_uses(part, local, own, uses)
+    return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import sympy as sp
 
 from crc_compiler.convex import structure
@@ -12,7 +11,7 @@ from crc_compiler.convex.checks import Refusal
 from crc_compiler.convex.function import Convex
 from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import summands
-from crc_compiler.terms.symbols import FEATURES, Term, Var, shape, split_factor, symbols, variable
+from crc_compiler.terms.symbols import DIMENSION, FEATURES, Term, Var, shape, split_factor, symbols, variable
 
 # Each kernel's arguments: their names in scikit-learn, their kinds, and their defaults.
 _GAMMA = ("gamma", "positive", 1 / FEATURES)
@@ -23,7 +22,6 @@ KERNELS: dict[str, tuple[tuple[str, str, Term], ...]] = {
     "linear": (),
     "precomputed": (),
 }
-DIMENSION = Var("len(feature space)", positive=True)
 UNITS = Var("data.unit", (FEATURES,))  # what standardising divides the features by
 
 
@@ -50,10 +48,11 @@ def is_radial(term: Term, x: Var) -> bool:
 
 
 def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
-    """The best h with h(‖φ(x) − φ(x − δ)‖) ≤ t(‖δ‖) ≤ f(δ), for the RBF (2-norm) or Laplacian (1-norm) kernel."""
+    """The best h with h(‖φ(x) − φ(x − δ)‖) ≤ t(‖δ‖) ≤ f(δ), for the RBF (2-norm) or Laplacian
+    (1-norm) kernel.
+    """
     assume, s = regularizer.assume, regularizer.x
     u, rho, d = variable("u"), variable("rho"), variable("d", (DIMENSION,))
-    assume.give(DIMENSION, np.full((1, 1), 3.0))
     # t* is the most that g reaches on a ball of the dual norm.
     ceiling = _ceiling(regularizer.term.xreplace({s: s / units}), s, h.Abs(u), 2 if name == "rbf" else 1)
     floor = Convex(ceiling, u, assume).conjugate
@@ -78,7 +77,9 @@ def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
 
 
 def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
-    """A bound on g(s) over the ball of radius u: in the 2-norm for order 2, in the largest entry for order 1."""
+    """A bound on g(s) over the ball of radius u: in the 2-norm for order 2, in the largest entry
+    for order 1.
+    """
     if s not in symbols(g):
         return g
     found = structure.as_profile(g, s, sums_too=True)

@@ -14,7 +14,7 @@ from crc_compiler.frontend.elaborate import DATA, Elaborator
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.symbols import FEATURES, Literal, Term, Var, shape, symbols
+from crc_compiler.terms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 
 Values = dict[str, Array]
 
@@ -77,7 +77,7 @@ class Binder:
             for s in (symbol, *symbol.dims)
             if s.is_Symbol and s.name.startswith("len(")
         ]
-        self._lengths = demands.lengths(self._lengths, dims)
+        self._lengths = demands.lengths(self._lengths, [*dims, DIMENSION])
         self.values |= {dim.name: np.full((1, 1), float(size)) for dim, size in self._lengths.items()}
         for symbol in needed:
             self.values[symbol.name] = self._filled(symbol)

@@ -287,6 +287,5 @@ class Samples(Law):
 
 
 INDEPENDENT: list[type[Independent]] = [Uniform, Rademacher, Laplace]
-LAWS: dict[str, type[Law]] = {
-    law.name: law for law in (Gaussian, Student, Ellipsoid, Moments, Samples, *INDEPENDENT)
-}
+_ALL: list[type[Law]] = [Gaussian, Student, Ellipsoid, Moments, Samples, *INDEPENDENT]
+LAWS = {law.name: law for law in _ALL}

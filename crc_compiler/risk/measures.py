@@ -52,7 +52,8 @@ def require_risk(rho: Convex) -> bool:
         for i in np.flatnonzero(np.abs(moved - values - 1) > room)[:1]:
             raise Refusal(
                 f"is not translation invariant: adding 1 to {name} = {show(trials[i])} adds "
-                f"{moved[i] - values[i]:.9g} to it, not 1; for a loss ℓ, try min(t + E[ℓ({name} - t)] for t), "
+                f"{moved[i] - values[i]:.9g} to it, not 1; for a loss ℓ, "
+                f"try min(t + E[ℓ({name} - t)] for t), "
                 f"and for a spread, add E[{name}]"
             )
     if rho.term.has(h.Quantile):

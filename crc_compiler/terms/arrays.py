@@ -58,7 +58,7 @@ def root(covariance: np.ndarray) -> np.ndarray:
     scale, values, vectors = spectrum(covariance)
     full = np.sqrt(np.maximum(values, 0))[:, :, None] * vectors.swapaxes(1, 2)
     # A triangular factor has half the entries, which the cone solver repays.
-    return np.linalg.qr(full, mode="r") * scale[:, None, :]
+    return np.asarray(np.linalg.qr(full, mode="r")) * scale[:, None, :]
 
 
 def norm(x: np.ndarray, p: np.ndarray) -> np.ndarray:

@@ -289,7 +289,7 @@ class Evaluator:
         sign, body = (
             (1, term.args[0]) if isinstance(term, h.Minimize) else (-1, term.args[0] - term.args[2] * t)
         )
-        entries = np.zeros((1, self.length(shape(term)[0]) if shape(term) else 1))
+        entries: Array = np.zeros((1, self.length(shape(term)[0]) if shape(term) else 1))
         for owner in variables(term) if shape(term) else ():
             entries = entries if shape(owner) != shape(term) else frame.point[owner][:1] * 0
         if isinstance(term, h.Conjugate):
@@ -298,10 +298,14 @@ class Evaluator:
             )
         outer = {sub: self.trace(sub, frame) for sub in _parts_without(body, t)}
 
-        def at(values: Array, walls: bool = True) -> Frame:
-            return Frame({**frame.point, t: values + entries}, walls, dict(outer))
+        fixed: dict[Term, Traced] = {sub: (value, None) for sub, (value, _) in outer.items()}
 
-        found = search.minimise(lambda values: self._slope(body, at(values), t), bool(t.is_positive))
+        def at(values: Array, walls: bool = True, known: dict[Term, Traced] = outer) -> Frame:
+            return Frame({**frame.point, t: values + entries}, walls, dict(known))
+
+        found = search.minimise(
+            lambda values: self._slope(body, at(values, True, fixed), t), bool(t.is_positive)
+        )
         value = self.trace(body, at(found.best, frame.walls))[0]
         if not frame.walls and np.isinf(value).any():  # the best point may lie a rounding beyond a wall
             ends = [self.trace(body, at(end, False))[0] for end in (found.low, found.high)]

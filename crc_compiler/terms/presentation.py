@@ -50,7 +50,7 @@ def call(name: str, *arguments: Term) -> Term:
 def present(term: Term) -> tuple[Term, list[tuple[Term, Term]]]:
     """The term in the language's own functions, and the `where` bindings that it uses."""
     term = _rename_bound(term.replace(h.Opaque, lambda _, label: label))
-    bindings = []
+    bindings: list[tuple[Term, Term]] = []
     counts = Counter(sp.preorder_traversal(term))
     for gauge in [g for g in counts if isinstance(g, h.Gauge) and variables(g) and counts[g] > 1]:
         if variables(gauge) <= variables(term) and term.has(gauge) and len(bindings) < 3:
@@ -79,7 +79,7 @@ def _rename_bound(term: Term) -> Term:
 def _abbreviate(term: Term) -> Term:
     """Rewrites that must see the original operations."""
     if isinstance(term, h.If) and isinstance(term.args[0], h.AtMost):
-        (size, corner), inside, outside = term.args[0].args, *term.args[1:]
+        (size, corner), (inside, outside) = term.args[0].args, term.args[1:]
         scale = 2 * inside / size**2
         linear = scale * corner * (size - corner / 2)
         if size.is_extended_nonnegative and not variables(scale) and sp.expand(outside - linear) == 0:

@@ -228,7 +228,10 @@ class _Latex(_Notation, LatexPrinter):
         return r"\begin{cases} " + r" \\ ".join(rows) + r" \end{cases}"
 
     def _write_Minimize(self, body: Term, t: Var) -> str:
-        return rf"\min_{{{self._print(t)}{' > 0' if t.is_positive else ''}}} \left\{{ {self._print(body)} \right\}}"
+        return (
+            rf"\min_{{{self._print(t)}{' > 0' if t.is_positive else ''}}} "
+            rf"\left\{{ {self._print(body)} \right\}}"
+        )
 
     def _write_Entry(self, x: Term, position: Term) -> str:
         return f"{{{self.wrap(x)}}}_{{{self._print(position)}}}"

@@ -158,7 +158,7 @@ def as_power_of_norm(term: Term) -> Term | None:
     parts = [_as_power(part) for part in summands(term) if variables(part) or not part.is_positive]
     if shape(term) or len(parts) != len(summands(term)) or None in parts:
         return None
-    bases, powers = zip(*sorted(parts, key=sp.default_sort_key), strict=True)  # type: ignore[arg-type]
+    bases, powers = zip(*sorted(parts, key=sp.default_sort_key), strict=True)
     return h.Norm(h.Stack(*bases), powers[0]) ** powers[0] if len(set(powers)) == 1 < len(bases) else None
 
 

@@ -56,6 +56,7 @@ class Literal(Var):
 
 
 FEATURES = Var("data.features", positive=True)
+DIMENSION = Var("len(feature space)", positive=True)  # of w: FEATURES, unless there is a kernel
 OUTCOMES = Var("outcomes", positive=True)
 
 

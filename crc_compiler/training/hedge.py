@@ -23,7 +23,7 @@ from crc_compiler.terms.symbols import Term, Var, shape, split_factor, symbols, 
 from crc_compiler.training.rows import Block, distinct
 
 MOST_GROUPS = 64
-_CURVATURE_ROWS = 256
+_CURVATURE_ROWS = 128
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Hedge:
     """No regularizer. `parameters` holds the shared values; a block brings those of its rows."""
 
     term: Term = sp.S.Zero
-    s: Var | None = None
+    s: Term = None
     parameters: Point = field(default_factory=dict)
     even: bool = True
     unit: float = 1.0  # of the score
@@ -87,6 +87,15 @@ class Grouped(Hedge):
         program.require(Kind.NONNEGATIVE, v.reshape(-1, 1) - least)
         if self.form.curves:
             program.require(Kind.NONNEGATIVE, v)
+
+    def slopes(self, points: Array) -> Array:
+        """The gradient of each v at each of these w."""
+        assert self.s
+        stack = points[:, None, :] * self.directions
+        shared = all(len(value) == 1 for value in self.parameters.values())
+        parts = [stack.reshape(-1, points.shape[1])] if shared else stack
+        found = [self.groups.gradient(self.term, {self.s: part}, self.s)[1] for part in parts]
+        return np.reshape(found, stack.shape) * self.directions
 
     def _slot(self, block: Block, side: int) -> Array:
         return self.slots[
@@ -183,13 +192,8 @@ class ByRow(Hedge):
             return np.zeros((len(w), len(w)))
         few = rows[:: max(1, len(rows) // _CURVATURE_ROWS)]
         weights, some, none = pull[few] * pull.sum() / pull[few].sum(), block[few], np.zeros(0)
-        totals = np.array(
-            [
-                weights @ self.at(some, side, w + step, none, True)[1]
-                for step in np.vstack([np.diag(steps), -np.diag(steps)])
-            ]
-        )
-        return (totals[: len(w)] - totals[len(w) :]) / np.where(steps > 0, 2 * steps, 1)[:, None]
+        base, *moved = (weights @ self.at(some, side, at, none, True)[1] for at in (w, *(w + np.diag(steps))))
+        return (moved - base) / np.where(steps > 0, steps, 1)[:, None]
 
     def exactly(self, program: Program, block: Block, side: int, w: Affine, v: Affine) -> Affine:
         assert self.form and self.s

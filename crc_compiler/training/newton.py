@@ -1,4 +1,4 @@
-"""The warm start: Newton steps on the rounded loss, each a tiny cone program with the exact g and penalty."""
+"""Newton steps on the rounded loss. Where g or the penalty has a kink, a step is a tiny cone program."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from crc_compiler.cones.program import Program
 from crc_compiler.cones.solve import Outcome, Solution, Solver, refine
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.hedge import ByRow, Grouped, Hedge
+from crc_compiler.training.hedge import ByRow, Grouped
 from crc_compiler.training.passes import Ranked, Rounding, Summary, View
 from crc_compiler.training.problem import Point, Problem, Unknowns
-from crc_compiler.training.radial import Radial
+from crc_compiler.training.radial import Quadratic, Radial, ridge_of
 from crc_compiler.training.rows import Block
 from crc_compiler.training.search import Search, require_feasible
 
@@ -37,7 +37,9 @@ def nonnegative_part(matrix: Array, steps: Array) -> Array:
 
 @dataclass
 class Newton:
-    """Works on `problem`, which may be a sample of the search's rows, or those near a kink plus a `background`."""
+    """Works on `problem`, which may be a sample of the search's rows, or those near a kink plus a
+    `background`.
+    """
 
     search: Search
     problem: Problem
@@ -48,6 +50,8 @@ class Newton:
     reach: float = 0.1  # the size of recent steps, relative to w
     last: Summary | None = None
     trust: float = 0.0
+    bends: tuple[Array, Array] | None = None  # a point, and g's curvature there
+    rough: bool = False  # g has shown kinks, so steps need its tangents
     damping: float = 0.0  # curvature that recent line searches met and the model lacked
     crowded: bool = False  # many rows sit on a kink, as when the best model is a constant
 
@@ -56,11 +60,11 @@ class Newton:
         typical = self.last.hedge / self.problem.total_weight if self.last else 0.0
         return Rounding(self.width, 0.5 * self.width / max(typical, self.width), 2e-3 * self.problem.unit)
 
-    def differences(self) -> Array:
+    def differences(self, reach: float = 0.0) -> Array:
         """Steps in w over which to measure g's curvature."""
         spread = self.problem.spread
         size = np.linalg.norm(self.point.w * np.where(np.isinf(spread), 0, spread)) / np.sqrt(len(spread))
-        return self.reach * max(size, 1e-3 * self.problem.unit) / spread
+        return (reach or self.reach) * max(size, 1e-3 * self.problem.unit) / spread
 
     def survey(self, point: Point, rounding: Rounding) -> Summary:
         scorer, steps = self.problem.scorer, self.differences()
@@ -80,11 +84,7 @@ class Newton:
         pull = np.linalg.norm((summary.gradient * steps)[: n + 1]) * (singles is None)
         damping = 1e-11 * np.trace(hessian * steps**2) / n + 1e-6 * pull + self.damping * (singles is None)
         hessian += np.diag(damping / np.where(steps > 0, steps, np.inf) ** 2)
-        if (
-            singles is None
-            and self.radial
-            and (found := self.radial.step(self.point.w, summary.gradient, hessian, steps))
-        ):
+        if singles is None and (found := self._smooth_step(summary.gradient, hessian)):
             return self.point.vector + found[0], found[1]
         program, unknowns = problem.program(self.point)
         if np.any(bend := self._oracle_curvature(program, summary)):
@@ -101,6 +101,28 @@ class Newton:
             return None
         return unknowns.at(solution.x), value - solution.value
 
+    def _smooth_step(self, gradient: Array, hessian: Array) -> tuple[Array, float] | None:
+        """A step by linear algebra alone, where the penalty is a ridge and g looks smooth."""
+        problem, hedge, w = self.problem, self.problem.scorer.hedge, self.point.w
+        if (ridge := ridge_of(problem)) is None:
+            return None
+        model = Quadratic(w, gradient, hessian, ridge, problem.steps)
+        if self.radial:
+            return self.radial.step(model)
+        if self.rough or not isinstance(hedge, Grouped) or not problem.by_tangents or not w.any():
+            return None
+        slopes = hedge.slopes(w[None])[0]
+        # Measuring the curvature takes n evaluations of g, so it is kept while w stays close.
+        if self.bends is None or np.linalg.norm(w - self.bends[0]) > 0.3 * np.linalg.norm(w):
+            steps = self.differences(0.1)
+            self.bends = w, (hedge.slopes(w + np.diag(steps)) - slopes) / steps[:, None, None]
+        bend = np.einsum("jgk,g->jk", self.bends[1], np.maximum(gradient[len(w) + 1 :], 0))
+        return (
+            model.step(slopes, nonnegative_part(bend, problem.steps[: len(w)]))
+            if np.isfinite(bend).all()
+            else None
+        )
+
     def _solve(self, program: Program, scale: float) -> Solution:
         solver = Solver(tolerance=self.search.solver.tolerance, deadline=self.search.solver.deadline)
         for _ in range(4 if any(tangents.by_entry for tangents, *_ in program.curves) else 1):
@@ -114,7 +136,7 @@ class Newton:
         problem, total = self.problem, 0.0
         n, hedge, w = problem.features, problem.scorer.hedge, self.point.w
         stencil = np.vstack([0 * w, np.diag(steps := self.differences()), -np.diag(steps)])
-        for tangents, above, argument in program.curves:
+        for tangents, _above, argument in program.curves:
             if tangents.by_entry or argument.shape[1] != n:
                 continue
             is_hedge = isinstance(hedge, Grouped) and tangents.curve.body == hedge.term
@@ -137,15 +159,16 @@ class Newton:
             trial = self.survey(point, rounding)
             if trial.value + point.penalty < self.last.value + self.point.penalty:
                 self.point, self.last = point, trial
-        misses = 0
+        # Below this, a g of many samples is no longer smooth, and the tangents of the rounds take over.
+        misses, accuracy = 0, max(accuracy, 1e-6 * self.problem.by_tangents)
         for _ in range(30):
             size = max(abs(self.last.value + self.point.penalty), 1e-9 * self.search.at_zero)
             if self.search.out_of_time or (found := self.step(self.last)) is None:
-                return
+                return None
             target, promise = found
             if promise <= accuracy * size:
                 if not self.damping:
-                    return
+                    return None
                 self.damping = 0.0  # it may have hidden what is left to gain
                 continue
             if (
@@ -154,11 +177,15 @@ class Newton:
                 return self.move(next(self.problem.nearby(target), self.point))
             misses += not self._search_line(target - self.point.vector, promise, rounding)
             if misses > 2 * bool(self.problem.cuts):  # new tangents may mend the model
-                return
+                return None
             self.search.tell()
+        return None
 
     def _search_line(self, direction: Array, promise: float, rounding: Rounding) -> bool:
-        """Move along the step, to where the slope has mostly died down. Say whether that lowered the objective."""
+        """Move along the step, to where the slope has mostly died down.
+
+        Say whether that lowered the objective.
+        """
         assert self.last
         origin, start = self.point.vector, self.last.value + self.point.penalty
         low, high, share = (0.0, 0.0, -2 * promise), None, 1.0  # each end is (share, change, slope)
@@ -193,6 +220,9 @@ class Newton:
         )
         whole = np.linalg.norm(direction[steps > 0] / steps[steps > 0])
         self.damping = promise / whole / max(taken, 1e-6 * whole) if taken < 0.2 * whole else self.damping / 8
+        self.rough |= (
+            taken < 0.2 * whole and promise > 1e-4 * abs(start) and self.width < 0.02 * self.problem.unit
+        )
         if best:
             self.move(best[1])
             self.last = best[2]
@@ -234,7 +264,7 @@ class Newton:
     def stayed_near(self, before: Point, near: Block) -> bool:
         """Whether typical rows moved less than the distance that set `near` apart."""
         views = [View(self.problem.scorer, near, point, self.rounding) for point in (before, self.point)]
-        moved = np.abs(np.subtract(*(view.arguments for view in views)))
+        moved = np.abs(np.subtract(views[0].arguments, views[1].arguments))
         return bool(len(near) and np.quantile(moved, 0.99) < views[0].distance().max())
 
     def nearest(self, count: int) -> tuple[Block, Summary]:
@@ -253,65 +283,3 @@ class Newton:
         return near, whole.plus(View(scorer, near, point, rounding).summary(steps), -1) if len(
             near
         ) else whole
-
-
-def warm_start(search: Search, start: Point | None) -> Newton:
-    """A point so near the optimum that few rows can still change sides of a kink."""
-    problem, n = search.problem, search.problem.features + 1
-    first = start or search.best or next(problem.nearby(np.append(problem.zero.w, problem.zero.c)), None)
-    if first is None or search.best is None:
-        program, unknowns = problem.program(problem.zero)
-        program.hessian = np.eye(n)
-        require_feasible(solution := search.solver.solve_with_cuts(program), complete=False)
-        first = search.try_near(unknowns.at(solution.x)) or problem.zero
-    count, by_row = problem.rows.count, isinstance(problem.scorer.hedge, ByRow)
-    sample_size, near_size = (
-        max(60 * n, 3000, min(count // 50, 20_000)),
-        max(150 * n, min(count // 16, 60_000)),
-    )
-    newton = Newton(search, problem, first, problem.unit * (0.02 if start else 2.0), Radial.of(problem))
-    if start is None:
-        small = problem.on(problem.rows.sample(sample_size)) if count > 2 * sample_size else problem
-        if problem.scorer.hedge.active and not first.w.any():  # g may have a kink at w = 0, so leave it first
-            plain = replace(small, scorer=replace(small.scorer, hedge=Hedge()))
-            (away := Newton(search, plain, plain.zero, newton.width, Radial.of(plain))).converge(1e-1)
-            point = problem.point(away.point.w, away.point.c)
-            newton.point = point if by_row or small.objective(point) < small.objective(first) else first
-        if small is not problem:
-            newton.problem = small
-            newton.narrow(sample_size / 10, 1e-4)
-            newton.problem = problem
-    if (
-        count > 3 * near_size
-        and (start or (newton.last and newton.last.band))
-        and newton.rounds_anything
-        and not by_row
-        and not newton.crowded
-    ):
-        newton.trust = 2e-3
-        newton.converge(1e-5)
-        newton.trust = 0.0
-        if newton.last and 0 < newton.last.band < 5 * near_size:
-            wide_width, band = newton.width, newton.last.band
-            newton.width *= min(1, near_size / 3 / max(band, 1))
-            near, background = newton.nearest(near_size)
-            newton.problem, newton.background, before = problem.on(near), background, newton.point
-            newton.narrow(3 * n, search.tol * 1e-2)
-            # The background holds only while its rows stay on their side of every kink.
-            if not newton.stayed_near(before, near):
-                newton.problem, newton.background, newton.point, newton.width = (
-                    problem,
-                    None,
-                    before,
-                    wide_width,
-                )
-    if newton.crowded and newton.background is None:
-        newton.converge(search.tol)
-    elif newton.background is None:
-        # Without kinks, a step squares the error, and the next pass checks it in any case.
-        newton.trust = (
-            0.0 if by_row or problem.cuts or (newton.last and newton.last.band) else 0.1 * np.sqrt(search.tol)
-        )
-        newton.narrow(3 * n, search.tol * 1e-2)
-    newton.problem, newton.background = problem, None
-    return newton

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -105,8 +106,8 @@ class View:
         loss, weight = self.loss, self.block.weight
         bends = [share * side.bend for share, side in zip(loss.shares, loss.sides, strict=True)]
         hessian = self._hessian(bends)
-        band = sum(
-            np.count_nonzero((side.smooth != side.exact) * share)
+        band: float = sum(
+            int(np.count_nonzero((side.smooth != side.exact) * share))
             for share, side in zip(loss.shares, loss.sides, strict=True)
         )
         if loss.seam is not None:
@@ -206,7 +207,7 @@ class View:
             total += self._outer(rows, bend[rows], [float(i == k) for k in range(len(bends))])
         return total
 
-    def _outer(self, rows: Array, bend: Array, mix: list[Array] | list[float]) -> Array:
+    def _outer(self, rows: Array, bend: Array, mix: list[Any]) -> Array:
         """Σ weight·bend·aaᵀ over these rows, where a mixes the gradients of the two sides' arguments."""
         block, n = self.block, len(self.point.w)
         root = np.sqrt(block.weight[rows] * bend)

@@ -126,6 +126,12 @@ class Problem:
     def features(self) -> int:
         return len(self.spread)
 
+    @property
+    def by_tangents(self) -> bool:
+        """Whether g or the penalty is known, as a function of all of w, by its tangents alone."""
+        forms = (getattr(self.scorer.hedge, "form", None), self.penalty.form)
+        return any(curve.x.dims for form in forms if form for curve in form.curves)
+
     def intercept(self, point: Point) -> float:
         return 0.0 if self.level is None else float(point.c - (self.scorer.centre + self.shift) @ point.w)
 

@@ -23,6 +23,41 @@ from crc_compiler.training.smoothing import Kinked, Tabulated
 _as_profile = lru_cache(maxsize=128)(structure.as_profile)
 
 
+def ridge_of(problem: Problem) -> Array | None:
+    """The weights of a penalty Σ ridge·w² / 2; None for any other."""
+    r = problem.penalty
+    scale, rest = split_factor(r.term, variables(r.term))
+    if (rest != h.Norm(r.w, 2) ** 2 and r.term != 0) or np.isinf(problem.spread).any():
+        return None
+    return 2 * r.evaluator.value(scale).item() * r.units**2
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """The rows' part near w, as a function of (w, c, v), with a ridge penalty. `steps` scale the unknowns."""
+
+    w: Array
+    gradient: Array
+    hessian: Array
+    ridge: Array
+    steps: Array
+
+    def step(self, slopes: Array, bend: Array | float) -> tuple[Array, float] | None:
+        """The Newton step and the decrease that it promises, given v's slopes and weighted curvature in w."""
+        n = len(self.w)
+        chain, curvature = np.eye(len(self.gradient), n + 1), np.diag(np.append(self.ridge, 0))
+        chain[n + 1 :, :n] = slopes
+        curvature[:n, :n] += bend
+        scale = self.steps[: n + 1]
+        slope = (self.gradient @ chain + np.append(self.ridge * self.w, 0)) * scale
+        matrix = (chain.T @ self.hessian @ chain + curvature) * np.outer(scale, scale) + np.diag(scale == 0)
+        try:
+            step = np.linalg.solve(matrix, -slope)
+        except np.linalg.LinAlgError:
+            return None
+        return (chain @ (step * scale), -float(slope @ step) / 2) if np.isfinite(step).all() else None
+
+
 @dataclass(frozen=True)
 class Radial:
     """The penalty Σ ridge·w² / 2, and the hoisted regularizer profile(‖factor·w‖), if there is one."""
@@ -33,11 +68,9 @@ class Radial:
 
     @classmethod
     def of(cls, problem: Problem) -> Radial | None:
-        r, hedge = problem.penalty, problem.scorer.hedge
-        scale, rest = split_factor(r.term, variables(r.term))
-        if (rest != h.Norm(r.w, 2) ** 2 and r.term != 0) or np.isinf(problem.spread).any():
+        hedge = problem.scorer.hedge
+        if (ridge := ridge_of(problem)) is None:
             return None
-        ridge = 2 * r.evaluator.value(scale).item() * r.units**2
         if not len(problem.zero.v):
             return cls(ridge, np.zeros((1, 1)), None)
         if not isinstance(hedge, Grouped) or len(hedge.directions) > 1:
@@ -65,35 +98,23 @@ class Radial:
         image = arrays.apply(self.factor, np.atleast_2d(x))
         return arrays.apply(arrays.transpose(self.factor), image).reshape(x.shape)
 
-    def step(self, w: Array, gradient: Array, hessian: Array, steps: Array) -> tuple[Array, float] | None:
-        """The Newton step in (w, c, v) and the decrease that it promises; None if a kink of g is in its way."""
-        n, profile = len(w), self.profile
-        chain, curvature = np.eye(len(gradient), n + 1), np.diag(np.append(self.ridge, 0))
-        if profile is not None:
-            pulled = self.metric(w)
-            u = np.sqrt(w @ pulled)
-            if isinstance(profile, Tabulated):
-                profile.centre_on(u or 1.0)
-            local = profile.near(np.array([u]), 0.0)
-            if (u == 0 and local.slope > 0) or not np.isfinite(local.slope + local.bend).all():
-                return None
-            normal, turn = (pulled / u, local.slope / u) if u else (pulled, 0)
-            chain[-1, :n] = local.slope * normal
-            of_g = turn * self.metric(np.eye(n)) + (local.bend - turn) * np.outer(normal, normal)
-            curvature[:n, :n] += max(gradient[-1], 0) * of_g
-        scale = steps[: n + 1]
-        slope = (gradient @ chain + np.append(self.ridge * w, 0)) * scale
-        matrix = (chain.T @ hessian @ chain + curvature) * np.outer(scale, scale) + np.diag(scale == 0)
-        try:
-            step = np.linalg.solve(matrix, -slope)
-        except np.linalg.LinAlgError:
+    def step(self, model: Quadratic) -> tuple[Array, float] | None:
+        """The model's Newton step; None if a kink of g is in its way."""
+        w, n, profile = model.w, len(model.w), self.profile
+        if profile is None:
+            return model.step(np.zeros((0, n)), 0.0)
+        pulled = self.metric(w)
+        u = np.sqrt(w @ pulled)
+        if isinstance(profile, Tabulated):
+            profile.centre_on(u or 1.0)
+        local = profile.near(np.array([u]), 0.0)
+        if (u == 0 and local.slope > 0) or not np.isfinite(local.slope + local.bend).all():
             return None
-        if profile is not None:
-            target = w + (step * scale)[:n]
-            reached = np.sqrt(target @ self.metric(target))
-            ends = sorted((u, reached))
-            if any(ends[0] <= at * (1 + 1e-9) and at <= ends[1] for at, _ in profile.kinks):
-                return None
-            if local.slope > 0 and target @ pulled <= 0:
-                return None
-        return chain @ (step * scale), -float(slope @ step) / 2
+        normal, turn = (pulled / u, local.slope / u) if u else (pulled, 0)
+        bend = turn * self.metric(np.eye(n)) + (local.bend - turn) * np.outer(normal, normal)
+        if (found := model.step(local.slope * normal, max(model.gradient[-1], 0) * bend)) is None:
+            return None
+        target = w + found[0][:n]
+        near, far = sorted((u, np.sqrt(target @ self.metric(target))))
+        crosses = any(near <= at * (1 + 1e-9) and at <= far for at, _ in profile.kinks)
+        return None if crosses or (local.slope > 0 and target @ pulled <= 0) else found

@@ -133,14 +133,14 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
     if rows.distributed:
         if method == "direct" or not _smooth_enough(problem):
             raise DataError(
-                "this fit needs all rows in one program, which Dask data cannot give; use method='auto' with a "
+                "this fit needs all rows in one program, which Dask data cannot give; "
+                "use method='auto' with a "
                 "piecewise loss and a regularizer that is finite for every row, or load the data into memory"
             )
         return [screened]
     if not _smooth_enough(problem):
         return [direct]
-    form = getattr(hedge, "form", None)
-    by_tangents = any(curve.x.dims for f in (form, problem.penalty.form) if f for curve in f.curves)
+    by_tangents = problem.by_tangents
     if method == "direct":
         return [("direct", lambda: solve_screened(search, start, keep_all=True)) if by_tangents else direct]
     fallback = [direct] if rows.count * n < 2_000_000 and not by_tangents else []
@@ -211,14 +211,26 @@ def _why_constant(task: Task, rows: Rows, search: Search, options: Options) -> s
             task, build(task, rows, plain=True), replace(options, method="auto", report=None), None
         )[0]
         if plain.best is not None and not _made_constant(plain):
-            return "the discount is so strict that any weight costs more than it gains; assume less noise, or discount it more steeply"
+            return (
+                "the discount is so strict that any weight costs more than it gains; "
+                "assume less noise, or discount it more steeply"
+            )
     if any(p.penalty - problem.zero.penalty > 1e-11 * search.scale for p in probes) and not _is_ridge(
         problem
     ):
-        return "the penalty is so strong that any weight costs more than it gains; raise C, or weaken the penalty"
+        return (
+            "the penalty is so strong that any weight costs more than it gains; raise C, "
+            "or weaken the penalty"
+        )
     if task.model.regression:
-        return "no line fits the target better than a constant does; try other features, standardize=True, or a kernel"
-    return "no line separates the classes better than the commonest label does; try class_weight='balanced', standardize=True, or a kernel"
+        return (
+            "no line fits the target better than a constant does; try other features, "
+            "standardize=True, or a kernel"
+        )
+    return (
+        "no line separates the classes better than the commonest label does; "
+        "try class_weight='balanced', standardize=True, or a kernel"
+    )
 
 
 def _is_ridge(problem: Problem) -> bool:

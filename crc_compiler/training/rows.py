@@ -31,8 +31,16 @@ class Block:
         return len(self.index)
 
     def __getitem__(self, rows: Any) -> Block:
-        columns = (self.X, self.sign, self.offset, self.weight, self.kind, self.index)
-        return Block(*(column[rows] for column in columns), {k: v[rows] for k, v in self.values.items()})  # type: ignore[call-arg]
+        own = {name: value[rows] for name, value in self.values.items()}
+        return Block(
+            self.X[rows],
+            self.sign[rows],
+            self.offset[rows],
+            self.weight[rows],
+            self.kind[rows],
+            self.index[rows],
+            own,
+        )
 
     def dense(self, rows: Any = slice(None)) -> np.ndarray:
         return self.X[rows].toarray() if sparse.issparse(self.X) else self.X[rows]
@@ -40,12 +48,12 @@ class Block:
 
 def join(blocks: Sequence[Block]) -> Block:
     stack = partial(sparse.vstack, format="csr") if sparse.issparse(blocks[0].X) else np.vstack
-    vectors = (
+    sign, offset, weight, kind, index = (
         np.concatenate([getattr(b, name) for b in blocks])
         for name in ("sign", "offset", "weight", "kind", "index")
     )
     values = {name: np.concatenate([b.values[name] for b in blocks]) for name in blocks[0].values}
-    return Block(stack([b.X for b in blocks]), *vectors, values)  # type: ignore[call-arg]
+    return Block(stack([b.X for b in blocks]), sign, offset, weight, kind, index, values)
 
 
 def distinct(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -138,9 +146,9 @@ def _thinned(block: Block, share: float) -> Block:
 
 def moments(rows: Rows, full: bool = False) -> tuple[float, np.ndarray, np.ndarray]:
     """The total weight, the mean, and the variances or the covariance matrix."""
-    totals = rows.map(lambda b: (b.weight.sum(), b.weight @ b.X, b.dense(slice(1))[0]))
-    weight = sum(total[0] for total in totals)
-    mean = sum(total[1] for total in totals) / weight
+    weights, totals = zip(*rows.map(lambda b: (b.weight.sum(), b.weight @ b.X)), strict=True)
+    weight = float(sum(weights))
+    mean = np.sum(totals, axis=0) / weight
 
     def spread(block: Block) -> tuple[np.ndarray, np.ndarray]:
         if sparse.issparse(block.X) and not full:
@@ -153,7 +161,7 @@ def moments(rows: Rows, full: bool = False) -> tuple[float, np.ndarray, np.ndarr
             centred.T * block.weight
         ) @ centred if full else block.weight @ centred**2
 
-    drift, second = (sum(parts) / weight for parts in zip(*rows.map(spread), strict=True))
+    drift, second = (np.sum(parts, axis=0) / weight for parts in zip(*rows.map(spread), strict=True))
     second = second - (np.outer(drift, drift) if full else drift**2)
     # Rounding leaves a constant column a trace of variance, which must not be mistaken for signal.
     alive = (np.diag(second) if full else second) > (1e-14 * mean) ** 2

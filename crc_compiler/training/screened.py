@@ -13,14 +13,15 @@ from operator import add
 import numpy as np
 
 from crc_compiler.cones.form import Kind
-from crc_compiler.cones.solve import Outcome, refine
+from crc_compiler.cones.solve import Outcome
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
-from crc_compiler.training.newton import Newton, add_summary, warm_start
+from crc_compiler.training.newton import Newton, add_summary
 from crc_compiler.training.passes import Ranked, Summary, View
 from crc_compiler.training.problem import Point
 from crc_compiler.training.rows import Block, join, merged
 from crc_compiler.training.search import Search, require_feasible
+from crc_compiler.training.warm_start import warm_start
 
 _ROUNDS, _ROUNDS_WITH_CUTS = 10, 150
 _MOST_SINGLE_ENTRIES = 20_000_000
@@ -31,13 +32,13 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
     newton = warm_start(search, start)
     wanted = problem.rows.count if keep_all else 5 * (problem.features + 1) + 20
     singles = problem.rows.whole if keep_all else None
-    oracle = any(not tangents.by_entry for tangents in problem.cuts.values())
+    oracle = problem.by_tangents
     bends = (
         oracle
         or isinstance(problem.scorer.hedge, ByRow)
         or any(ramp.curved for ramp in problem.scorer.loss.ramps or ())
     )
-    for search.rounds in range(1, 1 + (_ROUNDS_WITH_CUTS if problem.cuts else _ROUNDS)):
+    for search.rounds in range(1, 1 + (_ROUNDS_WITH_CUTS if oracle or problem.cuts else _ROUNDS)):
         if search.out_of_time:
             search.try_near(newton.point.vector)
             return
@@ -46,7 +47,8 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
             _improve(newton, singles)
             singles, rest = _split(newton, singles, wanted if bends else 0)
         blamed = _bound(newton, singles, rest, wanted // 2)
-        search.polish() if blamed is not None and not len(blamed) and not problem.cuts else None
+        if blamed is not None and not len(blamed) and not problem.cuts:
+            search.polish()
         if search.finished:
             return
         singles = singles if blamed is None else join([singles, blamed])
@@ -95,6 +97,7 @@ def _improve(newton: Newton, singles: Block) -> None:
         if point is not None and objective <= before + 1e-10 * search.scale:
             return newton.move(point)
     newton.reach = max(newton.reach / 2, 1e-6)
+    return None
 
 
 def _bound(newton: Newton, singles: Block, rest: Summary, count: int) -> Block | None:
@@ -111,12 +114,11 @@ def _bound(newton: Newton, singles: Block, rest: Summary, count: int) -> Block |
         program.linear.append(others)
     problem.add_rows(program, unknowns, merged(singles))
     search.rows_kept = len(singles)
-    oracle = any(not tangents.by_entry for tangents, *_ in program.curves)
+    oracle = problem.by_tangents
     solution = search.solver.solve_with_cuts(program, search.scale, rounds=1 if oracle else 40)
     require_feasible(solution, complete=len(singles) == problem.rows.count and not program.curves)
     if solution.outcome is Outcome.UNBOUNDED or solution.value == np.inf:
         return None
-    refine(program, solution, 1e-9) if not oracle else None
     step = unknowns.at(solution.x) - anchor.vector
     bound = solution.bound - curved * step @ rest.hessian @ step / 2
     if not curved:

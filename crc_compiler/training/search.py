@@ -80,7 +80,9 @@ class Search:
         return point
 
     def polish(self) -> None:
-        """With a large C, margins that the solver missed by a rounding cost much; a slight stretch meets them."""
+        """With a large C, margins that the solver missed by a rounding cost much; a slight stretch
+        meets them.
+        """
         if self.best is not None and self.tol < self.gap < 0.1:
             vector = self.best.vector
             for stretch in (1e-10, 1e-9, 1e-8, 1e-7):
@@ -92,7 +94,8 @@ def require_feasible(solution: Solution, complete: bool) -> None:
     """`complete` says that the program held every row and no tangent, so that it is the problem itself."""
     if solution.outcome is Outcome.INFEASIBLE:
         raise SolveError(
-            "no model meets the constraints of the penalty, the regularizer and the loss together; loosen one of them"
+            "no model meets the constraints of the penalty, "
+            "the regularizer and the loss together; loosen one of them"
         )
     if solution.outcome is Outcome.UNBOUNDED and complete:
         raise SolveError(

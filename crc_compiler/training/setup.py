@@ -79,7 +79,7 @@ def build(task: Task, rows: Rows, plain: bool = False, as_written: bool = False)
     hedge = hedges.Hedge()
     if hedged:
         rows, parameters, exact = _without_infinities(
-            regularizer, bound.evaluator().parameters, task.per, rows
+            regularizer, dict(bound.evaluator().parameters), task.per, rows
         )
         spread[exact] = np.inf
         form = regularizer.lowered[1] if as_written else _form(regularizer, parameters)
@@ -190,23 +190,30 @@ def _without_infinities(
         if not len(columns):
             continue
         forced[columns] = True
-        clear = partial(_cleared, columns=columns)
         place = ""
         if per.get(name) == "row":
-            found = rows.map(
-                lambda block, name=name, j=columns[0]: block.index[np.isinf(block.values[name][:, j])][:1]
-            )  # type: ignore[misc]
-            place = f" in row {np.concatenate(found)[0]}"
+            found = rows.map(partial(_first_infinite, name, columns[0]))
+            place = f" in row {np.concatenate(found).min()}"
         if name in per:
-            rows = rows.changed(
-                lambda b, name=name, clear=clear: replace(b, values=b.values | {name: clear(b.values[name])})
-            )  # type: ignore[misc]
-        parameters = parameters | {symbol: clear(value)}
+            rows = rows.changed(partial(_with_cleared, name, columns))
+        parameters = parameters | {symbol: _cleared(value, columns)}
         warnings.warn(
-            f"'{name}' is infinite{place} for feature {', '.join(map(str, columns))} (counting from 0), which forces "
-            "that weight to 0 for the whole model; drop the row, or give it a finite error bar", CRCWarning, stacklevel=2,
+            f"'{name}' is infinite{place} for feature {', '.join(map(str, columns))} "
+            "(counting from 0), which forces "
+            (
+            "that weight to 0 for the whole model; drop the row, "
+            "or give it a finite error bar"
+            ), CRCWarning, stacklevel=2,
         )  # fmt: skip
     return rows, parameters, forced
+
+
+def _first_infinite(name: str, column: int, block: Block) -> Array:
+    return np.sort(block.index[np.isinf(block.values[name][:, column])])[:1]
+
+
+def _with_cleared(name: str, columns: Array, block: Block) -> Block:
+    return replace(block, values=block.values | {name: _cleared(block.values[name], columns)})
 
 
 def _cleared(value: Array, columns: Array) -> Array:

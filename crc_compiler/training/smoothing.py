@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,9 +56,7 @@ class Kinked:
 
         parts = pieces.parts
         breaks = [number(piece.high) for piece in parts[:-1]]
-        jumps = [
-            number(pieces.slope(b, 0) - pieces.slope(a, 1)) for a, b in zip(parts, parts[1:], strict=False)
-        ]
+        jumps = [number(pieces.slope(b, 0) - pieces.slope(a, 1)) for a, b in itertools.pairwise(parts)]
         bodies = [body(piece.body) for piece in parts]
         if not parts[-1].high.is_infinite:
             breaks, jumps, bodies = [*breaks, number(parts[-1].high)], [*jumps, np.inf], [*bodies, bodies[-1]]
@@ -173,7 +172,10 @@ class Tabulated:
 
 @dataclass
 class RowLoss:
-    """The worse of a row's one or two sides, rounded. Slopes and bends are with respect to each side's argument."""
+    """The worse of a row's one or two sides, rounded.
+
+    Slopes and bends are with respect to each side's argument.
+    """
 
     exact: Array
     smooth: Array
@@ -195,7 +197,9 @@ class RowLoss:
 
 
 def worse(sides: list[Local], blend: float) -> RowLoss:
-    """The maximum is rounded where the sides differ by less than `blend` of their sum, so 0 rounds nothing."""
+    """The maximum is rounded where the sides differ by less than `blend` of their sum, so 0 rounds
+    nothing.
+    """
     if len(sides) == 1:
         return RowLoss(sides[0].exact, sides[0].smooth, sides, [1.0])
     up, down = sides

@@ -6,6 +6,7 @@ It serves a quadratic penalty with a regularizer that is a profile of a 2-norm, 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
@@ -77,7 +78,7 @@ class _Wide:
             (slice(None), share * side.bend, np.eye(len(self.sides))[i])
             for i, (share, side) in enumerate(zip(loss.shares, loss.sides, strict=True))
         ]
-        for rows, bend, mix in mixes + ([loss.seam] if loss.seam else []):  # type: ignore[operator]
+        for rows, bend, mix in mixes + ([loss.seam] if loss.seam else []):
             along = block.sign[rows] * sum(
                 -side * part for (side, _), part in zip(self.sides, mix, strict=True)
             )
@@ -177,8 +178,10 @@ class _Gram:
         part *= self.metric**-0.5
         return part
 
-    def inverse(self, band: Array, rows: Array, bends: Array, diagonal: Array) -> Callable[[Array], Array]:
-        """About the inverse of diagonal + Σ bend·aaᵀ, where a is each of `rows` with a 1 for the intercept."""
+    def inverse(self, band: Array, rows: Any, bends: Array, diagonal: Array) -> Callable[[Array], Array]:
+        """About the inverse of diagonal + Σ bend·aaᵀ, where a is each of `rows` with a 1 for the
+        intercept.
+        """
         count, n = rows.shape
         mean = float(diagonal.mean())
         full = np.append(diagonal, mean)

@@ -1,0 +1,163 @@
+"""An estimator's options and its spec's parameters, as scikit-learn's tools see them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.metadata_routing import MetadataRequest
+
+from crc_compiler.errors import CRCError, DataError, did_you_mean
+from crc_compiler.frontend.model import Model, compile_model
+from crc_compiler.training import routes
+
+
+def _positive(value: Any, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and value > 0  # type: ignore[operator]
+
+
+_ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "tol": (_positive, "a positive number"),
+    "method": (lambda v: isinstance(v, str) and v in routes.METHODS, "'auto', 'direct' or 'screened'"),
+    "solver": (lambda v: isinstance(v, str), "the name of a cvxpy solver"),
+    "standardize": (lambda v: isinstance(v, bool | np.bool_), "True or False"),
+    "n_components": (lambda v: v is None or _positive(v, Integral), "None or a positive whole number"),
+    "max_time": (lambda v: v is None or _positive(v), "None or a positive number of seconds"),
+    "random_state": (
+        lambda v: v is None or (isinstance(v, Integral) and int(v) >= 0),
+        "None or a whole number from 0",
+    ),
+}
+
+
+class SpecParameters(BaseEstimator):
+    """Names that come from the spec live in a mapping, because scikit-learn finds names by reading
+    signatures.
+    """
+
+    _regression: bool
+    spec: Any
+    tol: float
+    method: str
+    solver: str
+    standardize: bool
+    n_components: int | None
+    max_time: float | None
+    verbose: bool | None
+    warm_start: bool
+    random_state: int | None
+    _values: dict[str, Any]
+
+    @property
+    def _model(self) -> Model:
+        text = getattr(self.spec, "text", self.spec)
+        if not isinstance(text, str | None):
+            raise DataError(
+                f"spec must be a spec's text or a Spec, but is {self.spec!r}; to read a file, "
+                "use crc.load(path)"
+            )
+        return compile_model(
+            ("regress squared" if self._regression else "") if text is None else text,
+            getattr(self.spec, "file", "<spec>"),
+        )
+
+    def _declared(self) -> Sequence[str]:
+        """The spec's parameter names. A faulty spec is reported by `fit`, as scikit-learn expects."""
+        try:
+            return list(self._model.parameters)
+        except CRCError:
+            return ["C"]
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return super().get_params(deep=False) | dict.fromkeys(self._declared()) | self._values
+
+    def set_params(self, **params: Any) -> Self:
+        options = super().get_params(deep=False)
+        for name in sorted(params, key=lambda name: name != "spec"):
+            if name in options:
+                setattr(self, name, params[name])
+            elif name in self._declared() or name in self._values:
+                self._values = self._values | {name: params[name]}
+            else:
+                known = [*self._declared(), *options]
+                raise DataError(
+                    f"Invalid parameter {name!r}"
+                    + (did_you_mean(name, known) or f"; choose from {', '.join(known)}")
+                )
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if (
+            not name.startswith("_")
+            and not name.endswith("_")
+            and "_values" in self.__dict__
+            and name in (*self._values, *self._declared())
+        ):
+            return self._values.get(name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = (
+            name.startswith("_")
+            or name.endswith("_")
+            or name in self.__dict__
+            or "_values" not in self.__dict__
+        )
+        if own or name not in self._declared():
+            super().__setattr__(name, value)
+        else:
+            self._values = self._values | {name: value}
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        defaults = type(self)().get_params()
+        changed = {
+            k: v for k, v in self.get_params().items() if v is not None and repr(v) != repr(defaults.get(k))
+        }
+        shown = (
+            f"{name}={text if len(text := repr(value)) < 70 else text[:66] + '…' + text[-1]}"
+            for name, value in changed.items()
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _get_metadata_request(self) -> Any:
+        request = deepcopy(super()._get_metadata_request())
+        for name in self._declared():
+            if name != "C" and self._model.parameters[name].per == "row" and name not in request.fit.requests:
+                request.fit.add_request(param=name, alias=True)
+        return request
+
+    def set_fit_request(self, **requests: Any) -> Self:
+        """Say under which names a meta-estimator passes `sample_weight` and per-row parameters.
+
+        Per-row parameters are requested under their own names by default.
+        """
+        request: MetadataRequest = self._get_metadata_request()
+        for name, alias in requests.items():
+            if name not in request.fit.requests:
+                raise TypeError(f"fit takes {', '.join(request.fit.requests)}, not {name!r}")
+            request.fit.add_request(param=name, alias=alias)
+        self._metadata_request = request
+        return self
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # scikit-learn has just put its own here, which knows only the names in the signature.
+        cls.set_fit_request = vars(SpecParameters)["set_fit_request"]  # type: ignore[method-assign]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        with suppress(CRCError):
+            kernel = self._model.kernel
+            tags.input_tags.pairwise = bool(kernel and kernel.name == "precomputed")
+        return tags
+
+    def _check_options(self) -> None:
+        for name, (allowed, wanted) in _ALLOWED.items():
+            if not allowed(getattr(self, name)):
+                raise DataError(f"{name} must be {wanted}, but is {getattr(self, name)!r}")
