@@ -65,7 +65,9 @@ def check_toward_last(text, X, y, own=None, **options):
 @pytest.mark.parametrize("kernel", ["", RBF], ids=["linear", "rbf"])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_every_loss_agrees_with_refits(loss, kernel, discount):
-    check_toward_last(f"{loss}\n{kernel}\n{discount}", *rows(loss), C=1 if kernel else 0.047)
+    check_toward_last(
+        f"{loss}\n{kernel}\n{discount}", *rows(loss), C=1 if kernel else 0.13 if "hinge" in loss else 0.047
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,8 +79,8 @@ def test_every_loss_agrees_with_refits(loss, kernel, discount):
         "discount f(d) = indicator(norm(d, 3) <= 0.2)\nregress huber(1)",
         "penalty r(w) = 6 * norm(w, 1)\nintercept false\nregress huber(1)",
         "penalty r(w, b) = indicator(w >= 0) + b^2\nregress squared",
-        "discount f(d) = 9 * (cosh(norm(d)) - 1)\nregress huber(1)",  # no cone form
-        "risk rho(X) = entropic(X, 2)\nnoise ~ samples([[1, 2, 0], [-3, 0, 1], [2, -2, -1]] / 9)\nregress squared",
+        "risk rho(X) = entropic(X, 1)\nnoise ~ uniform(0.5)\nclassify logistic",  # no cone form
+        "risk rho(X) = entropic(X, 2)\nnoise ~ samples([[1, 2, 0], [-1, -2, 0]] / 9)\nregress squared",
         SD + "discount f(d) = indicator(abs(d) <= sd)\nclassify logistic",
         SD + "discount f(d) = 0.4 * norm(d / sd) if norm(d / sd) <= 1 else inf\nclassify squared_hinge",
     ],
@@ -88,8 +90,9 @@ def test_kinks_and_walls_of_other_parts_agree_with_refits(text):
 
 
 def test_three_weighted_classes_with_repeated_rows():
-    X, y, _ = rows("regress")
-    X, labels = np.vstack([X[:12], X]), np.digitize(np.append(y[:12], y), [-0.5, 0.5])
+    X = rows("regress")[0]
+    X, labels = np.vstack([X[:12], X]), np.append(X[:12].argmax(axis=1), X.argmax(axis=1))
+    labels[-1] = (labels[-1] + 1) % 3
     check_toward_last("penalty r(w, b) = norm(w)^2 + b^2", X, labels, class_weight={0: 2.5, 2: 0.7}, C=0.3)
 
 

@@ -35,7 +35,7 @@ const page = this.contentDocument, all = name => [...page.querySelectorAll(name)
 document.body.textContent = JSON.stringify({
   cells: all('td').map(cell => cell.textContent), injected: all('script, b').length,
   pictures: all('img').map(picture => picture.naturalWidth > 0),
-  formulas: all('math').map(math => math.namespaceURI.endsWith('MathML') && math.getBoundingClientRect().width > 0),
+  formulas: all('math').map(m => m.namespaceURI.endsWith('MathML') && m.getBoundingClientRect().width > 0),
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   fetched: this.contentWindow.performance.getEntriesByType('resource').length,
 })"></iframe>"""
@@ -76,7 +76,8 @@ def test_in_a_browser(page, width, tmp_path):
 
 
 def test_a_loaded_kernel_regression_says_what_does_not_apply(tmp_path):
-    spec = "regress huber(1)\nkernel rbf(0.2) in feature space\ndiscount f(d) = 9 * norm(d)^2\nnoise ~ gaussian(0.01)"
+    spec = "regress huber(1)\nkernel rbf(0.2) in feature space\nnoise ~ gaussian(0.01)\n"
+    spec += "discount f(d) = 9 * norm(d)^2"
     crc.compile(spec).estimator().fit(X, TARGET).save(tmp_path / "m.crcmodel")
     write_report(crc.load_model(tmp_path / "m.crcmodel"), X, TARGET, path := tmp_path / "r.html")
     assert re.findall("Not shown: (.{16})", path.read_text(encoding="utf-8")) == ["Theorems 2 and 3"]

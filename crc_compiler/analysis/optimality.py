@@ -27,7 +27,7 @@ _RIDGE = 1e-11  # lets repeated rows and idle auxiliary unknowns through the fac
 
 Objective = Callable[[Array], tuple[Array, Any]]  # a point to the gradient and the sparse Hessian
 # Entries (cones × width) to each cone's slack, its gradient, and minus its Hessian as diag(d) + c·uuᵀ.
-Slack = Callable[[Array], tuple[Array, Array, Array, Array, Array]]
+Slack = Callable[[Array], tuple[Array, ...]]
 
 
 class Unsettled(Exception):

@@ -144,7 +144,7 @@ def report(
         part.draw("Error against the scale of the noise", plots.plot_stress, results)
         part.draw("Percentile performance", plots.plot_percentiles, results)
 
-    lead = "The root mean square change in the scores when a row is deleted, to first order."
+    lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
     with _part(parts, "Most influential rows", lead) as part:
         head = influential_rows(model, X, y, ids, sample_weight, **per_row).head(15)
         part.draw("The most influential rows", plots.plot_influence, head)
@@ -152,7 +152,9 @@ def report(
             list(head),
             *([*map(str, row[:-1]), _number(row[-1])] for row in head.itertuples(index=False)),
         ]
-        part.notes.append("Rows count from 0.")
+        part.notes.append(
+            "Rows count from 0. This is a derivative: deleting a whole row may do less or more."
+        )
 
     facts = {
         "rows": f"{len(sample):,}",

@@ -165,7 +165,7 @@ def plot_influence(table: Any, ax: Any = None) -> Any:
     head = table.head(_MOST_BARS)
     labels = head["id"] if "id" in head else [f"row {row}" for row in head["row"]]
     return _bars(
-        _axes(ax, "change in the scores without the row", ""),
+        _axes(ax, "influence on the scores", ""),
         list(labels),
         head["influence"].to_numpy()[None],
     )

@@ -40,7 +40,7 @@ class Training:
             raise DataError("influence needs the targets of the training rows; pass y")
         sample = Sample.read(model, X, y, weights, per_row)
         plan = model._plan(X, y, weights, per_row, refit=False)
-        block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", None)
+        block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", np.zeros(0))
         if plan.gram:
             anchors = plan.prepared.rows.whole.dense()
             if extra is not None and (model.n_components or np.inf) >= len(block):
@@ -110,7 +110,7 @@ def influence(
             np.bincount(block.kind, w, len(model.classes_))
             for w in (block.weight, sample.weight[block.index])
         ]
-        weight = weight * np.divide(*totals, out=np.zeros(len(totals[0])), where=totals[1] > 0)[target.y]
+        weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
     features = training.features(sample.X if at is None else read_rows(model, at))
     columns = []
     for k, local in enumerate(training.linearised()):
@@ -133,7 +133,7 @@ def _gradient(target: Sample, design: Array, weight: Array, k: int, plan: Plan, 
 
 
 def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
-    parts = [*toward, {}][:3] if isinstance(toward, tuple | list) and len(toward) in (2, 3) else None
+    parts: Any = [*toward, {}][:3] if isinstance(toward, tuple | list) and len(toward) in (2, 3) else None
     if parts is None or parts[1] is None or not isinstance(parts[2], Mapping):
         raise DataError("toward must be (Xq, yq), or (Xq, yq, {name: values}) with Q's own per-row values")
     X, y, own = parts[0], parts[1], dict(parts[2])
@@ -172,7 +172,7 @@ def influential_rows(
     share = sample.weight[block.index] if at is None else np.ones(len(features))
     squares = np.zeros(len(sample))
     for local in training.linearised():
-        root = np.linalg.qr(local.design(features) * np.sqrt(share / share.sum())[:, None], mode="r")
+        root: Any = np.linalg.qr(local.design(features) * np.sqrt(share / share.sum())[:, None], mode="r")
         squares[block.index] += ((local.removals() @ root.T) ** 2).sum(axis=1) / len(training.solved)
     size = np.sqrt(squares)
     size[size < 1e-9 * max(size.max(), 1e-3 * local.problem.unit)] = 0  # rounding must not rank rows
