@@ -147,7 +147,8 @@ def report(
     lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
     with _part(parts, "Most influential rows", lead) as part:
         head = influential_rows(model, X, y, ids, sample_weight, **per_row).head(15)
-        part.draw("The most influential rows", plots.plot_influence, head)
+        if head["influence"].any():  # otherwise a warning says why, and nothing is shown
+            part.draw("The most influential rows", plots.plot_influence, head)
         part.table = [
             list(head),
             *([*map(str, row[:-1]), _number(row[-1])] for row in head.itertuples(index=False)),
