@@ -175,7 +175,7 @@ def test_the_worst_disturbance_and_singular_covariances():
 
 def test_values_that_break_convexity_are_refused_when_given():
     g = crc.compile("param p: positive = 2\ndiscount f(d) = norm(d)^p").regularizer
-    with pytest.raises(crc.DataError, match="not convex.*midpoint"):
+    with pytest.raises(crc.DataError, match=r"not convex.*midpoint"):
         g([1, 1], p=0.5)
 
 

@@ -49,7 +49,7 @@ class Program:
 
     def require(self, kind: Kind, *parts: Affine, alpha: np.ndarray | None = None) -> None:
         if alpha is not None and (alpha == 0.5).all():
-            return self.require(Kind.HYPOT, parts[0] + parts[1], parts[0] - parts[1], parts[2] * 2.0)
+            kind, parts, alpha = Kind.HYPOT, (parts[0] + parts[1], parts[0] - parts[1], parts[2] * 2.0), None
         if kind is Kind.NORM:
             entries = side_by_side(list(parts))
         else:
@@ -66,7 +66,6 @@ class Program:
         if entries.constant.size:
             entries = entries * (1 / entries.row_sizes())  # a cone is the same at any scale; a solver is not
             self.blocks.append(Block(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
-        return None
 
     def add(
         self,

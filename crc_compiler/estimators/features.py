@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,18 +50,22 @@ class Factor:
 
     L: Array
     pivots: Array
+    products: Callable[[Array], Array] | None = None  # a part of K, if that is quicker than from L
 
     def expansion(self, w: Array, rows: Array | None = None) -> tuple[Array, Array]:
         """Rows and coefficients α with Σ α·L[row] = w, if these rows can give it."""
         if rows is None:
             return self.pivots, linalg.solve_triangular(self.L[self.pivots].T, w, lower=False)
         part = self.L[rows]
-        small = cholesky(part @ part.T)
+        small = cholesky(self.products(rows) if self.products else part @ part.T)
         return rows[small.pivots], linalg.cho_solve((small.L[small.pivots], True), part[small.pivots] @ w)
 
 
 def cholesky(K: Array) -> Factor:
     """Pivoted, so that a singular K and duplicated rows give a thinner L."""
+    upper, failed = linalg.lapack.dpotrf(K.T, lower=0, clean=1)
+    if not failed and upper.diagonal().min() ** 2 > 1e-6 * K.diagonal().max():  # three times as quick
+        return Factor(upper.T, np.arange(len(K)))
     tolerance = 1e-12 * max(K.diagonal().max(), 1e-300)
     packed, order, rank, _ = linalg.lapack.dpstrf(K.T, tol=tolerance, lower=0, overwrite_a=1)
     L = np.zeros((len(K), max(rank, 1)))
@@ -90,7 +95,7 @@ def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
     if not np.isfinite(K).all():
         raise DataError("the kernel overflows on these features; use standardize=True or a smaller gamma")
     if gram.name != "precomputed" and gram.arguments.get("degree", 1) % 1 == 0:
-        return cholesky(K)
+        return replace(cholesky(K), products=lambda rows: gram(X[rows], X[rows]))
     factor, probe = cholesky(K.copy()), np.random.default_rng(0).normal(size=(count, 4))
     if np.abs(K @ probe - factor.L @ (factor.L.T @ probe)).max() > 1e-4 * np.abs(K).max() * np.sqrt(count):
         raise DataError("the kernel matrix must be symmetric and positive semidefinite, and is not")

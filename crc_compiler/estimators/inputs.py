@@ -348,20 +348,12 @@ def _mention_mean(model: Model, values: Values) -> None:
     draws, chances = evaluator.value(law.arguments[0]), evaluator.value(law.probabilities)[:, :, None]
     mean = (chances * draws).sum(axis=1)
     spread = np.sqrt((chances * (draws - mean[:, None]) ** 2).sum(axis=1))
-    # Chance alone moves the mean of many draws by about spread / √count.
-    excess = (
-        np.abs(mean)
-        - spread * min(0.1 + 1e-9, np.inf)
-        - 1e-12
-        - spread * min(4 / np.sqrt(draws.shape[1]), 0.3)
-    )
+    excess = np.abs(mean) - 0.1 * spread - 1e-12
     if (excess > 0).any():
         row, feature = np.unravel_index(excess.argmax(), excess.shape)
-        warnings.warn(
-            "the noise samples were centred: "
-            f"feature {feature} had the mean {mean[row, feature]:.3g}, against a spread of "
-            (
-            f"{spread[row, feature]:.3g}; if that is a real bias, "
-            "subtract it from the data"
-            ), CRCWarning, stacklevel=2,
-        )  # fmt: skip
+        message = (
+            f"the noise samples were centred: feature {feature} had the mean {mean[row, feature]:.3g}, "
+            f"against a spread of {spread[row, feature]:.3g}; "
+            "if that is a real bias, subtract it from the data"
+        )
+        warnings.warn(message, CRCWarning, stacklevel=2)

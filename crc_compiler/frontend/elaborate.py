@@ -37,7 +37,8 @@ DATA = {
     "x": Var("row.x", (FEATURES,)),
 }
 _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
-    "<=": h.AtMost, "<": h.Below, "==": h.Equal, ">=": lambda a, b: h.AtMost(b, a), ">": lambda a, b: h.Below(b, a),
+    "<=": h.AtMost, "<": h.Below, "==": h.Equal,
+    ">=": lambda a, b: h.AtMost(b, a), ">": lambda a, b: h.Below(b, a),
 }  # fmt: skip
 
 

@@ -44,11 +44,10 @@ def _note_uses(node: tree.Node, local: dict[str, tree.Node | None], rank: int, u
             _note_uses(bound, local | {name: None}, rank, uses)
         elif name not in (*local, *CONSTANTS, *FIELDS, "E"):
             uses[name] = max(uses.get(name, 0), max(rank, 0) if name not in ("d", "s") else min(abs(rank), 1))
-        return None
+        return
     if isinstance(node, tree.Where):
-        return _note_uses(
-            node.body, local | {binding.name: binding.body for binding in node.bindings}, rank, uses
-        )
+        _note_uses(node.body, local | {binding.name: binding.body for binding in node.bindings}, rank, uses)
+        return
     if isinstance(node, tree.Minimum):
         local = local | {node.variable: None}
     parts = list(children(node))
@@ -73,4 +72,4 @@ def _note_uses(node: tree.Node, local: dict[str, tree.Node | None], rank: int, u
         ranks = [2 if isinstance(node, tree.Field) else 1] + [0] * (len(parts) - 1)
     for part, own in zip(parts, ranks, strict=True):
         _note_uses(part, local, own, uses)
-    return None
+    return

@@ -164,22 +164,23 @@ class Newton:
         for _ in range(30):
             size = max(abs(self.last.value + self.point.penalty), 1e-9 * self.search.at_zero)
             if self.search.out_of_time or (found := self.step(self.last)) is None:
-                return None
+                return
             target, promise = found
             if promise <= accuracy * size:
                 if not self.damping:
-                    return None
+                    return
                 self.damping = 0.0  # it may have hidden what is left to gain
                 continue
             if (
                 promise <= self.trust * size and not self.damping
             ):  # so short a step needs no pass to confirm it
-                return self.move(next(self.problem.nearby(target), self.point))
+                self.move(next(self.problem.nearby(target), self.point))
+                return
             misses += not self._search_line(target - self.point.vector, promise, rounding)
             if misses > 2 * bool(self.problem.cuts):  # new tangents may mend the model
-                return None
+                return
             self.search.tell()
-        return None
+        return
 
     def _search_line(self, direction: Array, promise: float, rounding: Rounding) -> bool:
         """Move along the step, to where the slope has mostly died down.
@@ -273,7 +274,7 @@ class Newton:
 
         def work(block: Block) -> tuple[Ranked, Summary]:
             view = View(scorer, block, point, rounding)
-            share = min(count, int(4 * count * len(block) / total) + 50)
+            share = min(count, int(1.4 * count * len(block) / total) + 50)
             return Ranked.least(block, view.distance(), share), view.summary(steps)
 
         total = self.problem.rows.count

@@ -152,7 +152,7 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
     ):
         return [("wide", lambda: solve_wide(search, radial, start)), *fallback]
     curved = any(ramp.curved for ramp in problem.scorer.loss.ramps or ())
-    small = rows.count <= (2 * n if curved else 8 * n + 300 * (not isinstance(hedge, ByRow)))
+    small = rows.count <= (2 * n if curved else 8 * n + 500 * (not isinstance(hedge, ByRow)))
     if method == "auto" and not by_tangents and (small or n > 2000):
         return [direct, *([screened] if n <= _MANY_FEATURES else [])]
     return [screened, *fallback]

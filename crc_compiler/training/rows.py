@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 T = TypeVar("T")
-_BLOCK_ENTRIES = 1 << 20
+_BLOCK_ENTRIES = 1 << 19
 _MOST_MERGED = 50_000  # entries
 
 

@@ -87,7 +87,7 @@ def _improve(newton: Newton, singles: Block) -> None:
     if len(singles):
         summary = summary.plus(View(scorer, singles, newton.point, newton.rounding).summary(), -1)
     if (found := newton.step(summary, merged(singles))) is None:
-        return None
+        return
     before = newton.problem.objective(newton.point)
     for share in (1, 0.3):
         point, objective = newton.problem.settle(
@@ -95,9 +95,10 @@ def _improve(newton: Newton, singles: Block) -> None:
         )
         search.offer(point, objective)
         if point is not None and objective <= before + 1e-10 * search.scale:
-            return newton.move(point)
+            newton.move(point)
+            return
     newton.reach = max(newton.reach / 2, 1e-6)
-    return None
+    return
 
 
 def _bound(newton: Newton, singles: Block, rest: Summary, count: int) -> Block | None:

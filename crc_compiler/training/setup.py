@@ -61,7 +61,7 @@ class Task:
 def build(task: Task, rows: Rows, plain: bool = False, as_written: bool = False) -> Problem:
     """`plain` leaves the discount out. `as_written` neither centres the rows nor turns to cuts for speed."""
     model, n = task.model, rows.features
-    sample = rows.sample(5000)
+    sample = rows.sample(5000 if n < 400 or sparse.issparse(rows.sample(1).X) else 500)
     _, mean, variance = moments(Rows(sample))
     centre = mean * (model.intercept and not sparse.issparse(sample.X) and not as_written)
     spread = np.sqrt(variance + (mean - centre) ** 2)
@@ -197,14 +197,11 @@ def _without_infinities(
         if name in per:
             rows = rows.changed(partial(_with_cleared, name, columns))
         parameters = parameters | {symbol: _cleared(value, columns)}
-        warnings.warn(
-            f"'{name}' is infinite{place} for feature {', '.join(map(str, columns))} "
-            "(counting from 0), which forces "
-            (
-            "that weight to 0 for the whole model; drop the row, "
-            "or give it a finite error bar"
-            ), CRCWarning, stacklevel=2,
-        )  # fmt: skip
+        message = (
+            f"'{name}' is infinite{place} for feature {', '.join(map(str, columns))} (counting from 0), "
+            "which forces that weight to 0 for the whole model; drop the row, or give it a finite error bar"
+        )
+        warnings.warn(message, CRCWarning, stacklevel=2)
     return rows, parameters, forced
 
 

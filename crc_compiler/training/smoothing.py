@@ -152,7 +152,8 @@ class Tabulated:
     def centre_on(self, centre: float) -> None:
         points = np.append(0, centre * np.exp(np.sinh(np.linspace(-13, 13, 401)) * 5e-5))
         values, slopes = (
-            a[:, 0] for a in self.evaluator.gradient(self.term, {self.r: points[:, None]}, self.r)
+            np.broadcast_to(a[:, 0], len(points))
+            for a in self.evaluator.gradient(self.term, {self.r: points[:, None]}, self.r)
         )
         finite = np.isfinite(values) & np.isfinite(slopes)
         self.points, self.slopes = points[finite], np.maximum.accumulate(slopes[finite])

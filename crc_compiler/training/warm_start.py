@@ -47,10 +47,11 @@ def warm_start(search: Search, start: Point | None) -> Newton:
         and not newton.crowded
     ):
         newton.trust = 2e-3
-        newton.converge(1e-5)
-        newton.trust = 0.0
-        if newton.last and 0 < newton.last.band < 5 * near_size:
-            wide_width, band = newton.width, newton.last.band
+        if start is None:
+            newton.converge(1e-5)
+        newton.trust, band = 0.0, newton.last.band if newton.last else 1
+        if 0 < band < 5 * near_size:
+            wide_width = newton.width
             newton.width *= min(1, near_size / 3 / max(band, 1))
             near, background = newton.nearest(near_size)
             newton.problem, newton.background, before = problem.on(near), background, newton.point

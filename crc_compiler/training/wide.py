@@ -18,7 +18,7 @@ from crc_compiler.training.radial import Radial
 from crc_compiler.training.search import Search
 from crc_compiler.training.smoothing import Local, RowLoss, Tabulated, worse
 
-_MOST_FACTORED = 4000  # rows or features, whichever are fewer
+_MOST_FACTORED = 2000  # rows or features, whichever are fewer
 _MOST_DENSE = 20_000_000
 _SHRINK = 5.0
 

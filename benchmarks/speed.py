@@ -1,0 +1,275 @@
+"""Training time as a ratio to a peer in the same run.
+
+    python benchmarks/speed.py [--tables FOLDER] [--patience SECONDS] [NAME…]
+
+FOLDER holds letter.csv.gz and shuttle.csv.gz, each with a last column `label`. A peer that needs longer
+than the patience is stopped, and its time is shown as a lower bound.
+"""
+
+import argparse
+import multiprocessing
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+from common import PAPER, Timed, classes, header, row, targets, timed
+from scipy import sparse
+from sklearn import linear_model, svm
+
+import crc_compiler as crc
+
+SETTINGS = argparse.Namespace(tables=None, patience=30.0)
+ACCURACY = 1e-6
+
+
+def ours(spec, X, y, fit_values=None, **options):
+    estimator = crc.compile(spec).estimator(**options)
+    return timed(lambda: estimator.fit(X, y, **(fit_values or {})))
+
+
+def report(work, mine, peer, theirs, target):
+    """`theirs.result` describes what the peer reached; None if it was stopped."""
+    model, stopped = mine.result, theirs.result is None
+    ratio = mine.seconds / theirs.seconds
+    row(
+        work, f"{mine.seconds:.2f} s", f"{model.objective_:.7g} (gap {model.gap_:.0e})", peer,
+        f"{'> ' * stopped}{theirs.seconds:.3g} s", theirs.result or "stopped", f"{'< ' * stopped}{ratio:.2g}",
+        f"{target:.2g}", "yes" if ratio <= target and model.gap_ <= ACCURACY else "not shown" if stopped else "**no**",
+    )  # fmt: skip
+
+
+def patiently(work):
+    """Run a peer in a process that can be stopped."""
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    process = context.Process(target=lambda: results.put(timed(work)))
+    process.start()
+    process.join(SETTINGS.patience + 0.5)
+    if process.is_alive():
+        process.kill()
+        return Timed(SETTINGS.patience, None)
+    return results.get(timeout=5)
+
+
+def to_accuracy(solvers, objective, optimum):
+    """The quickest peer at the loosest tolerance that reaches our accuracy; else the last that was tried.
+
+    One that never reaches it is charged the time that it took, which flatters it.
+    """
+    runs = []
+    for name, solve in solvers.items():
+        for tol in 10.0 ** -np.arange(1, 9):
+            run = patiently(lambda solve=solve, tol=tol: objective(solve(tol)))
+            excess = np.inf if run.result is None else run.result / optimum - 1
+            if excess <= ACCURACY or run.seconds > SETTINGS.patience / 4:
+                break
+        described = None if run.result is None else f"{run.result:.7g} ({max(excess, 0):.0e} above)"
+        runs.append((excess > ACCURACY, run.seconds, name, Timed(run.seconds, described)))
+    return min(runs, key=lambda run: run[:2])[2:]
+
+
+LOSSES = {
+    "classify hinge": ({"name": "svm"}, partial(svm.LinearSVC, loss="hinge"), lambda m: np.maximum(1 - m, 0)),
+    "regress pinball(0.9)": ({"name": "QR", "qt": 0.9}, None, lambda r: np.maximum(0.9 * r, -0.1 * r)),
+    "regress eps_insensitive(0.1)": (
+        {"name": "svr", "epsilon": 0.1}, partial(svm.LinearSVR, epsilon=0.1), lambda r: np.maximum(abs(r) - 0.1, 0),
+    ),
+    "regress huber(1)": ({"name": "huber", "tau": 1.0}, None, lambda r: np.where(abs(r) < 1, r * r / 2, abs(r) - 0.5)),
+    "classify logistic": (None, linear_model.LogisticRegression, lambda m: np.logaddexp(0, -m)),
+    "classify squared_hinge": (None, svm.LinearSVC, lambda m: np.maximum(1 - m, 0) ** 2),
+}  # fmt: skip
+
+
+def against_plain(work, loss, X, y, Sigma, target):
+    """The peers penalise the intercept, so both sides get a column of ones in its place."""
+    from rehline import plqERM_Ridge
+
+    X, spec = np.column_stack([X, np.ones(len(X))]), f"{loss}\nintercept false"
+    rehline, liblinear, value = LOSSES[loss]
+    solvers = {}
+    if rehline:
+        solvers["ReHLine"] = lambda tol: plqERM_Ridge(rehline, C=1.0, tol=tol, max_iter=10**7).fit(X, y).coef_
+    if liblinear:
+        solvers[getattr(liblinear, "func", liblinear).__name__] = lambda tol: np.ravel(
+            liblinear(fit_intercept=False, tol=tol, max_iter=10**7).fit(X, y).coef_
+        )
+
+    def objective(w):
+        return w @ w / 2 + value(y - X @ w if "regress" in loss else y * (X @ w)).sum()
+
+    optimum = ours(spec, X, y, tol=1e-8).result.objective_
+    mine = ours(PAPER + spec, X, y, Sigma=np.append(Sigma, 0))
+    report(work, mine, *to_accuracy(solvers, objective, optimum), target)
+    return mine
+
+
+def losses():
+    X, y, Sigma = classes(100_000, 50)
+    for loss in LOSSES:
+        target = 1 if LOSSES[loss][0] else 2
+        against_plain(
+            f"{loss.split()[1]}, 100,000 × 50", loss, X, targets(X) if "regress" in loss else y, Sigma, target
+        )
+
+
+def tables():
+    if SETTINGS.tables is None:
+        return
+    letter, shuttle = (pd.read_csv(SETTINGS.tables / f"{name}.csv.gz") for name in ("letter", "shuttle"))
+    tasks = {"A–M": letter.label <= "M", "Z": letter.label == "Z", "H": letter.label == "H"}
+    tasks["shuttle"] = shuttle.label == shuttle.label.mode()[0]
+    for scaled in ("raw", "standardised"):
+        runs = {}
+        for name, positive in tasks.items():
+            X = (shuttle if name == "shuttle" else letter).iloc[:, :-1].to_numpy(float)
+            X = X if scaled == "raw" else (X - X.mean(axis=0)) / X.std(axis=0)
+            y = np.where(positive, 1.0, -1.0)
+            runs[name] = against_plain(
+                f"{name}, {scaled}", "classify hinge", X, y, (0.2 * X.std(axis=0)) ** 2, 3
+            )
+        report(f"H, {scaled}", runs["H"], "our Z", Timed(runs["Z"].seconds, "–"), 2)
+
+
+def million():
+    X, y, Sigma = classes(1_000_000, 50)
+    w, mine = np.ones(50), ours(PAPER, X, y, Sigma=Sigma)
+    report("hinge, 1,000,000 × 50", mine, "one `X @ w`", Timed(timed(lambda: X @ w, 10).seconds, "–"), 60)
+    tracemalloc.start()
+    mine.result.fit(X, y)
+    peak = 1 + tracemalloc.get_traced_memory()[1] / X.nbytes
+    tracemalloc.stop()
+    row("its peak memory", "", "", "the data", "", "", f"{peak:.2f}", 1.5, "yes" if peak < 1.5 else "**no**")
+
+
+def written_out(X, y, regularizer, by_row=False):
+    """The program as one would write it in cvxpy; `regularizer` takes w."""
+    w, b, slack = cp.Variable(X.shape[1]), cp.Variable(), cp.Variable(len(y), nonneg=True)
+    if by_row:
+        rows = [
+            label * (x @ w + b) - regularizer(w) >= 1 - xi for x, label, xi in zip(X, y, slack, strict=True)
+        ]
+    else:
+        hedge = cp.Variable((g := regularizer(w)).shape)
+        rows = [cp.multiply(y, X @ w + b) - hedge >= 1 - slack, g <= hedge]
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(w) / 2 + cp.sum(slack)), rows)
+    return f"{problem.solve(solver='CLARABEL'):.7g}"
+
+
+def paper_regularizer(Sigma):
+    return lambda w: cp.pos(cp.norm(cp.multiply(np.sqrt(Sigma), w)) - 0.2)
+
+
+def with_rsome(X, y, Sigma):
+    import ecos
+    from rsome import eco_solver, norm, ro, sumsqr
+
+    model = ro.Model()
+    w, b, slack = model.dvar(X.shape[1]), model.dvar(), model.dvar(len(y))
+    d, size = model.rvar(X.shape[1]), model.rvar()
+    model.min(0.5 * sumsqr(w) + slack.sum())
+    worst = y * (X @ w + b) - y * (d @ w) + 0.2 * size >= 1 - slack
+    model.st(worst.forall(norm(Sigma**-0.5 * d) <= size, size <= 1), slack >= 0)
+    with mock.patch("ecos.solve", partial(ecos.solve, verbose=False)):  # RSOME has no switch for it
+        model.solve(eco_solver, display=False)
+    return f"{model.get():.7g}"
+
+
+def small():
+    X, y, Sigma = classes(1000, 30)
+    ours(PAPER, X, y, Sigma=Sigma)  # imports aside; each text below is new, so it is derived anew
+    mine = timed(lambda: crc.compile(f"{PAPER}# {time.perf_counter()}").estimator(Sigma=Sigma).fit(X, y))
+    by_row = timed(lambda: written_out(X, y, paper_regularizer(Sigma), by_row=True))
+    report("text to result, 1,000 × 30", mine, "cvxpy, a constraint a row", by_row, 1 / 30)
+    report("the same", mine, "RSOME with ECOS", timed(lambda: with_rsome(X, y, Sigma)), 1 / 30)
+
+
+def hoisted():
+    X, y, Sigma = classes(100_000, 50)
+    theirs = timed(lambda: written_out(X, y, paper_regularizer(Sigma)))
+    report("hinge, 100,000 × 50", ours(PAPER, X, y, Sigma=Sigma), "cvxpy, hoisted", theirs, 1 / 100)
+
+
+def error_bars():
+    spec, runs = "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)", []
+    for rows in (100_000, 10_000):
+        X, y, Sigma = classes(rows, 30)
+        sd = np.sqrt(Sigma) * np.random.default_rng(2).uniform(0.5, 1.5, X.shape)
+        runs.append(ours(spec, X, y, {"sd": sd}))
+    theirs = timed(lambda: written_out(X, y, lambda w: cp.norm(cp.multiply(sd, w[None]), axis=1)))
+    report("error bars, 10,000 × 30", runs[1], "cvxpy, vectorised", theirs, 1 / 20)
+    report("error bars, 100,000 × 30", runs[0], "our 10,000", Timed(runs[1].seconds, "–"), 15)
+
+
+def wide():
+    X, y, Sigma = classes(200, 5000)
+    theirs = timed(lambda: written_out(X, y, paper_regularizer(Sigma)))
+    report("wide, 200 × 5,000", ours(PAPER, X, y, Sigma=Sigma), "cvxpy, hoisted", theirs, 1)
+
+
+def thin():
+    random = np.random.default_rng(0)
+    X = sparse.random_array((50_000, 20_000), density=0.002, rng=random, data_sampler=random.normal).tocsr()
+    y = np.sign(X @ random.normal(size=20_000) + 3 * random.normal(size=50_000))
+    Sigma = np.full(20_000, 0.01**2)
+    mine = ours(PAPER, X, y, Sigma=Sigma)
+    SETTINGS.patience, usual = max(SETTINGS.patience, 1.1 * mine.seconds), SETTINGS.patience
+    theirs = patiently(lambda: written_out(X, y, paper_regularizer(Sigma)))
+    SETTINGS.patience = usual
+    report("sparse, 50,000 × 20,000", mine, "cvxpy, hoisted", theirs, 1)
+
+
+def kernel():
+    X, y, _ = classes(5000, 50)
+    mine = ours("discount f(d) = indicator(norm(d) <= 0.05)\nkernel rbf(0.02)", X, y)
+    theirs = timed(lambda: svm.SVC(gamma=0.02).fit(X, y) and "tol 1e-3")
+    report("RBF, 5,000 × 50", mine, "SVC", theirs, 10)
+
+
+def path():
+    X, y, Sigma = classes(100_000, 50)
+    alphas, estimator = np.linspace(0.01, 0.3, 20), crc.CRCClassifier(PAPER, Sigma=Sigma)
+    mine = timed(lambda: estimator.path(X, y, "alpha", alphas)[-1])
+    theirs = timed(lambda: [f"{estimator.set_params(alpha=a).fit(X, y).objective_:.7g}" for a in alphas][-1])
+    report("path of 20 alphas, 100,000 × 50", mine, "20 of our fits", theirs, 1 / 3)
+
+
+def samples():
+    X, y, _ = classes(100_000, 20)
+    draws, plain = 0.1 * np.random.default_rng(3).standard_t(4, (10_000, 20)), ours("", X, y)
+    for risk in ("cvar(X, 0.9)", "entropic(X, 2)"):
+        mine = ours(f"param D: matrix\nrisk rho(X) = {risk}\nnoise ~ samples(D)", X, y, D=draws)
+        theirs = Timed(plain.seconds, f"{plain.result.objective_:.7g}")
+        report(f"{risk}, 10,000 samples, 100,000 × 20", mine, "ours, no discount", theirs, 5)
+
+
+def auto():
+    for rows, features in ((100, 5), (400, 10), (300, 60), (1000, 30), (1000, 140)):
+        X, y, Sigma = classes(rows, features)
+        runs = {method: ours(PAPER, X, y, Sigma=Sigma, method=method) for method in ("direct", "screened")}
+        best = min(runs, key=lambda method: runs[method].seconds)
+        report(
+            f"auto, {rows:,} × {features}",
+            ours(PAPER, X, y, Sigma=Sigma),
+            best,
+            Timed(runs[best].seconds, "–"),
+            1.5,
+        )
+
+
+WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples, auto]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"some of: {' '.join(work.__name__ for work in WORK)}")
+    parser.add_argument("--tables", type=Path)
+    parser.add_argument("--patience", type=float)
+    parser.parse_args(namespace=SETTINGS)
+    header("work", "ours", "our objective", "peer", "its time", "its objective", "ratio", "target", "met")
+    for work in WORK:
+        if work.__name__ in SETTINGS.names or not SETTINGS.names:
+            work()
