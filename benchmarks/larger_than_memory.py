@@ -30,6 +30,7 @@ if __name__ == "__main__":
             model = crc.CRCClassifier(PAPER, Sigma=Sigma).fit(table[names], table["y"])
             print(
                 f"{size / 1e9:.2f} GB on {WORKERS} workers of {LIMIT / 1e9:.1f} GB: "
-                f"{time.perf_counter() - start:.0f} s, {model.n_passes_} solver passes, gap {model.gap_:.0e}, "
+                f"{time.perf_counter() - start:.0f} s, {model.n_passes_} solver passes, "
+                f"gap {model.gap_:.0e}, "
                 f"objective {model.objective_:.3f} (in memory {expected:.3f})"
             )

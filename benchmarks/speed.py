@@ -37,10 +37,16 @@ def report(work, mine, peer, theirs, target):
     model, stopped = mine.result, theirs.result is None
     ratio = mine.seconds / theirs.seconds
     row(
-        work, f"{mine.seconds:.2f} s", f"{model.objective_:.7g} (gap {model.gap_:.0e})", peer,
-        f"{'> ' * stopped}{theirs.seconds:.3g} s", theirs.result or "stopped", f"{'< ' * stopped}{ratio:.2g}",
-        f"{target:.2g}", "yes" if ratio <= target and model.gap_ <= ACCURACY else "not shown" if stopped else "**no**",
-    )  # fmt: skip
+        work,
+        f"{mine.seconds:.2f} s",
+        f"{model.objective_:.7g} (gap {model.gap_:.0e})",
+        peer,
+        f"{'> ' * stopped}{theirs.seconds:.3g} s",
+        theirs.result or "stopped",
+        f"{'< ' * stopped}{ratio:.2g}",
+        f"{target:.2g}",
+        "yes" if ratio <= target and model.gap_ <= ACCURACY else "not shown" if stopped else "**no**",
+    )
 
 
 def patiently(work):
@@ -77,12 +83,18 @@ LOSSES = {
     "classify hinge": ({"name": "svm"}, partial(svm.LinearSVC, loss="hinge"), lambda m: np.maximum(1 - m, 0)),
     "regress pinball(0.9)": ({"name": "QR", "qt": 0.9}, None, lambda r: np.maximum(0.9 * r, -0.1 * r)),
     "regress eps_insensitive(0.1)": (
-        {"name": "svr", "epsilon": 0.1}, partial(svm.LinearSVR, epsilon=0.1), lambda r: np.maximum(abs(r) - 0.1, 0),
+        {"name": "svr", "epsilon": 0.1},
+        partial(svm.LinearSVR, epsilon=0.1),
+        lambda r: np.maximum(abs(r) - 0.1, 0),
     ),
-    "regress huber(1)": ({"name": "huber", "tau": 1.0}, None, lambda r: np.where(abs(r) < 1, r * r / 2, abs(r) - 0.5)),
+    "regress huber(1)": (
+        {"name": "huber", "tau": 1.0},
+        None,
+        lambda r: np.where(abs(r) < 1, r * r / 2, abs(r) - 0.5),
+    ),
     "classify logistic": (None, linear_model.LogisticRegression, lambda m: np.logaddexp(0, -m)),
     "classify squared_hinge": (None, svm.LinearSVC, lambda m: np.maximum(1 - m, 0) ** 2),
-}  # fmt: skip
+}
 
 
 def against_plain(work, loss, X, y, Sigma, target):

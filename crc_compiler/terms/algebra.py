@@ -110,6 +110,8 @@ def leaves(term: Term) -> list[Term]:
     """The largest subterms with variables that are not made by entry from others."""
     if not variables(term):
         return []
+    if isinstance(term, h.Opaque) and not shape(argument := term.args[1].args[-1]):
+        return leaves(argument)
     if hasattr(term, "dims") and not (isinstance(term, h.Conjugate) and not shape(term.bound)):
         return [term]
     inner = term.args[2:] if isinstance(term, h.Conjugate) else term.args

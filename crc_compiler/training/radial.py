@@ -85,7 +85,7 @@ class Radial:
         if isinstance(found.gauge, h.QuadNorm):
             root = hedge.groups.matrix(h.Root(found.gauge.args[1]))
             factor = arrays.multiply(*arrays.aligned(root, factor))
-        if not np.isfinite(factor).all():
+        if not np.isfinite(factor).all() or found.profile.has(h.Opaque):  # too dear to tabulate
             return None
         with suppress(Undecided):
             if not found.profile.has(h.Binder):
