@@ -324,6 +324,18 @@ def test_dask_frames_with_error_bars(spec):
     )
 
 
+def test_columns_of_a_parquet_folder(tmp_path):
+    dask, dd = pytest.importorskip("dask"), pytest.importorskip("dask.dataframe")
+    X, y = blobs(1200, 8)
+    frame = pd.DataFrame(X, columns=list("abcdefgh")).assign(label=np.where(y > 0, "up", "down"))
+    dd.from_pandas(frame, npartitions=12).to_parquet(tmp_path)
+    lazy = dd.read_parquet(tmp_path)
+    with dask.config.set(scheduler="synchronous"):
+        model = fit(PAPER, lazy[list("abcdefgh")], lazy["label"])
+    assert model.classes_.tolist() == ["down", "up"]
+    assert model.objective_ == pytest.approx(fit(PAPER, X, y).objective_, rel=2e-6)
+
+
 def test_deriving_loads_neither_cvxpy_nor_scikit_learn():
     code = (
         "import sys, crc_compiler as crc; assert 'sympy' not in sys.modules;"

@@ -167,45 +167,32 @@ def _cones(form: ConeForm) -> str:
     return ", ".join(["quadratic objective"] * bool(form.squares) + names) or "none"
 
 
+def _objective(model: Model, loss: Convex, g: str | None) -> Display:
+    """`g` is the regularizer's name, if there is one."""
+    score = ("w·φ(xᵢ)" if model.kernel else "w·xᵢ") + " + b" * model.intercept
+    error, sign = (f"yᵢ − ({score})", "") if model.regression else (f"yᵢ·({score})", "yᵢ·")
+    far = loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9]))
+    if g is None:
+        row = f"L({error})"
+    elif model.regression:
+        row = f"max(L({error} + {g}(w)), L({error} − {g}(−w)))"
+    elif far[1] <= far[0] < np.inf:  # a falling loss is worst at the lower end
+        row = f"L({error} − {g}({sign}w))"
+    else:
+        row = f"max(L({error} − {g}({sign}w)), L({error} + {g}(−{sign}w)))"
+    typeset = row.replace("w·", r"w^\top ").replace("max", r"\max")
+    typeset = typeset.translate(str.maketrans({"ᵢ": "_i", "·": r"\,", "−": "-", "φ": r"\varphi"}))
+    return Display(
+        f"minimize  r(w, b) + C·Σᵢ weightᵢ·{row}",
+        r"\min_{w, b} \; r(w, b) + C \sum_i \mathrm{weight}_i \, " + typeset,
+    )
+
+
 def _program(model: Model, g: Convex, values: Values) -> Section:
     loss, penalty = (model.derive(cases, values).derived for cases in (model.losses, model.penalties))
-    own = (
-        "ᵢ"
-        if any(
-            s.name == "row.x" or (s.name in model.parameters and model.parameters[s.name].per)
-            for s in symbols(g.term)
-        )
-        else ""
-    )
-    x = ("φ(xᵢ)", r"\varphi(x_i)") if model.kernel else ("xᵢ", "x_i")
-    z = (f"w·{x[0]}" + " + b" * model.intercept, rf"w^\top {x[1]}" + " + b" * model.intercept)
-    G = (f"g{own}", "g_i" if own else "g")
-    with_ends = lambda base, plus, minus: f"max(L({base} + {plus}), L({base} − {minus}))"  # noqa: E731
-    rising = (
-        bool(np.diff(loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9])).clip(max=1e300)) <= 0)
-        and np.isfinite(loss.assume.along(loss.term, loss.x, np.array([1e9]))).all()
-    )
-    rows = []
-    for i in (0, 1):
-        y, dot = ("yᵢ", "·") if i == 0 else ("y_i", r"\,")
-        base = f"{y} − ({z[i]})" if model.regression else f"{y}{dot}({z[i]})"
-        up, down = (
-            (f"{G[i]}(w)", f"{G[i]}(−w)")
-            if model.regression
-            else (f"{G[i]}(−{y}{dot}w)", f"{G[i]}({y}{dot}w)")
-        )
-        rows.append(
-            f"L({base})"
-            if g.term == 0
-            else f"L({base} − {down})"
-            if rising and not model.regression
-            else with_ends(base, up, down)
-        )
-    objective = Display(
-        f"minimize  r(w, b) + C·Σᵢ weightᵢ·{rows[0]}",
-        r"\min_{w, b} \; r(w, b) + C \sum_i \mathrm{weight}_i \, "
-        + rows[1].replace("−", "-").replace("max", r"\max"),
-    )
+    varying = {"row.x", *(name for name, parameter in model.parameters.items() if parameter.per)}
+    own = any(symbol.name in varying for symbol in symbols(g.term))
+    objective = _objective(model, loss, None if g.term == 0 else "gᵢ" if own else "g")
     route, form = g.lowered
     forms = [
         lower(f.term, f.assume, tangents=True, squares=f is penalty) or f.as_one_curve

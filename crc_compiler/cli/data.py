@@ -144,7 +144,9 @@ def cluster(address: str | None) -> Iterator[None]:
 
         client = Client(address, timeout=10)
     except ImportError:
-        raise DataError("--scheduler needs Dask; install it: pip install 'crc-compiler[dask]'") from None
+        raise DataError(
+            "--scheduler needs Dask; install the extra crc-compiler[dask] (pip install '.[dask]')"
+        ) from None
     except (OSError, ValueError) as error:
         raise DataError(f"cannot reach a Dask scheduler at {address} ({error}); check the address") from None
     with client:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import sympy as sp
@@ -173,12 +173,16 @@ def _rounding(f: _Surface, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
     return noise
 
 
+def _side(f: _Surface, switch: Term, points: np.ndarray) -> np.ndarray:
+    return f(points, switch).max(axis=1) > 0
+
+
 def _seams(f: _Surface, points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """Points where a branch changes, with directions that cross it. A small kink or jump shows only there."""
     found = []
     switches = [n.args[0] - n.args[1] for n in f.term.atoms(h.Comparison, h.Extreme)]
     for switch in sorted(switches + [n.args[0] for n in f.term.atoms(h.Abs)], key=sp.default_sort_key)[:20]:
-        side: Callable[[np.ndarray], np.ndarray] = lambda at, switch=switch: f(at, switch).max(axis=1) > 0  # type: ignore[misc]  # noqa: E731
+        side = partial(_side, f, switch)
         a, b = points, np.roll(points, 1, axis=0)
         crossing = side(a) != side(b)
         a, b = a[crossing], b[crossing]

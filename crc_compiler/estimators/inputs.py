@@ -40,12 +40,27 @@ def is_dask(data: Any) -> bool:
     return type(data).__module__.startswith("dask")
 
 
+def _as_dask_array(data: Any) -> Any:
+    """Frames go by their partitions: Dask's own conversion miscounts those that its optimiser has fused."""
+    import dask
+    import dask.array as da
+
+    if not hasattr(data, "to_dask_array"):
+        return da.asarray(data)
+    parts, head = data.to_delayed(), np.asarray(data._meta)
+    lengths = dask.compute(*map(dask.delayed(len), parts))
+    arrays = zip(map(dask.delayed(np.asarray), parts), lengths, strict=True)
+    return da.concatenate(
+        [da.from_delayed(part, (rows, *head.shape[1:]), head.dtype) for part, rows in arrays]
+    )
+
+
 def read_features(estimator: Any, X: Any, reset: bool) -> Any:
     """X as float64, dense or CSR, or as a Dask array of whole rows."""
     if is_dask(X):
         head = X._meta if hasattr(X, "columns") else np.zeros((0, X.shape[-1]))
         _checked(validate_data, estimator, head, reset=reset, skip_check_array=True)
-        X = X.to_dask_array(lengths=True) if hasattr(X, "columns") else X
+        X = _as_dask_array(X)
         if X.ndim != 2:
             raise DataError(f"X must have rows and columns, but has {X.ndim} axes")
         return (X.compute_chunk_sizes() if np.isnan(X.shape).any() else X).rechunk({1: -1}).astype(float)
@@ -152,14 +167,11 @@ def _dask_rows(
     X: Any, y: Any, weights: Any, regression: bool, names: Any, own: dict[str, Any]
 ) -> tuple[Rows, Array | None]:
     import dask
-    import dask.array as da
 
     def chunks(column: Any, name: str) -> list[Any]:
         if column is None:
             return [None] * X.numblocks[0]
-        column = (
-            column.to_dask_array(lengths=True) if hasattr(column, "to_dask_array") else da.asarray(column)
-        )
+        column = _as_dask_array(column)
         column = column.compute_chunk_sizes() if np.isnan(column.shape).any() else column
         if column.shape[:1] != X.shape[:1]:
             raise DataError(

@@ -101,9 +101,16 @@ class Cases(Generic[T]):
         }
         self.inputs = sorted((s for s in found if s not in (OUTCOMES, DIMENSION)), key=lambda s: s.name)
 
+        # d^p is defined for negative d only when p is whole, so no one formula serves all values of p.
+        powers = (p for term in self.terms for p in term.atoms(sp.Pow) if variables(p.base))
+        self._exponents = {s for p in powers if not p.base.is_extended_nonnegative for s in symbols(p.exp)}
+
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
         """`need` touches the lazy parts that the caller will use, since those add conditions too."""
-        substitution = {symbol: _stand_in(symbol, values[symbol.name]) for symbol in self.inputs}
+        substitution = {
+            symbol: _stand_in(symbol, values[symbol.name], symbol in self._exponents)
+            for symbol in self.inputs
+        }
         with self._lock:
             for case, derived in self._known:
                 if case.substitution == substitution and self._serves(
@@ -128,9 +135,13 @@ class Cases(Generic[T]):
         return same or self.recheck(bound.derived, evaluator)
 
 
-def _stand_in(symbol: Var, value: Array) -> Term:
-    if value.size == 1 and not symbol.dims and not 0 < value.item() < np.inf:
+def _stand_in(symbol: Var, value: Array, is_exponent: bool) -> Term:
+    if value.size == 1 and not symbol.dims and (is_exponent or not 0 < value.item() < np.inf):
         return exact(value.item())
+    if is_exponent:
+        raise Refusal(
+            f"takes a power of what may be negative, so '{symbol.name}' must be one number; use abs(…)"
+        )
     # An array with zeros counts as positive: the formulas hold in the limit.
     return (
         Var(symbol.name, symbol.dims, positive=True) if len(symbol.dims) < 2 and value.min() >= 0 else symbol

@@ -35,7 +35,7 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         import dask.array as da
     except ImportError:
         raise DataError(
-            f"reading {source} needs Dask; install it: pip install 'crc-compiler[dask]'"
+            f"reading {source} needs Dask; install the extra crc-compiler[dask] (pip install '.[dask]')"
         ) from None
     options, whole = options or ReadOptions(), Table(str(source), {}, np.empty(0))
     parts = _parts(whole)

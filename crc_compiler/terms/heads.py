@@ -461,8 +461,6 @@ class Conjugate(Binder):
 class Opaque(Head):
     """Opaque(term, label): computed as `term`, but shown as `label` and never taken apart."""
 
-    is_nonnegative = True
-
     @property
     def dims(self) -> Shape:
         return shape(self.args[0])

@@ -183,10 +183,8 @@ def _without_infinities(
         columns, where = np.flatnonzero(infinite.any(axis=0)), infinite.argmax(axis=0)
         own = Solving({s: v[where[columns]] if len(v) > 1 else v for s, v in parameters.items()})
         nudges = 1e-100 * (np.arange(rows.features) == columns[:, None])
-        columns = columns[
-            np.isinf(own.value(g.term, {g.x: nudges}) + 0 * own.value(g.term, {g.x: 0 * nudges}))[:, 0]
-            & np.isinf(own.value(g.term, {g.x: -nudges}))[:, 0]
-        ]
+        blocked = [np.isinf(own.value(g.term, {g.x: sign * nudges})[:, 0]) for sign in (1, -1)]
+        columns = columns[blocked[0] & blocked[1]]
         if not len(columns):
             continue
         forced[columns] = True
