@@ -147,7 +147,7 @@ def test_npy_but_no_pickles(tmp_path):
         ("1 1:2 3:4\n\n-1 2:1 1:5\n", "line 3.*not LIBSVM"),
         (b"PK\3\4broken", "Excel"),
         (b"PAR1\0broken", "Parquet"),
-        (gzip.compress(TEXT.encode())[:99], "compressed"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:99], "compressed"),
         (b"\x80\x04\x95\x01\x02", "not a table"),
     ],
 )
