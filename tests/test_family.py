@@ -296,7 +296,7 @@ def test_standardize_scales_features_and_noise_together(kernel):
 
 def test_a_whole_exponent_keeps_negative_weights():
     spec = "param p: positive = 2\npenalty r(w) = sum(w^p) / 2"
-    assert fit(spec, X, Y).objective_ == pytest.approx(fit("", X, Y).objective_)
-    assert fit(spec, X, Y, p=2.5).coef_.min() >= 0 > fit(spec, X, Y).coef_.min()
+    assert fit(spec, X, -Y).objective_ == pytest.approx(fit("", X, -Y).objective_)
+    assert fit(spec, X, -Y, p=2.5).coef_.min() >= 0 > fit(spec, X, -Y).coef_.min()
     with pytest.raises(crc.DataError, match="not convex"):
         fit(spec, X, Y, p=3)
