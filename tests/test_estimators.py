@@ -287,18 +287,18 @@ def test_a_cluster_gives_the_same_fit_though_a_worker_dies(cluster, monkeypatch)
     from crc_compiler.training.rows import DaskRows
 
     X, y = blobs(12_000, 4)
-    expected, passes, run = fit(PAPER, X, y), [], DaskRows.map
+    expected, passes, run = fit(PAPER, X, y), [], DaskRows.total
     victim = next(iter(cluster.run(os.getpid).values()))
 
     def sabotaged(rows, work):
         passes.append(work)
-        if len(passes) == 8:
+        if len(passes) == 3:
             os.kill(victim, getattr(signal, "SIGKILL", signal.SIGTERM))
         return run(rows, work)
 
-    monkeypatch.setattr(DaskRows, "map", sabotaged)
+    monkeypatch.setattr(DaskRows, "total", sabotaged)
     model = fit(PAPER, lazy := da.from_array(X, (3000, 2)), da.from_array(y, 5000))
-    assert len(passes) > 8
+    assert len(passes) > 3
     assert model.objective_ == pytest.approx(expected.objective_, rel=1e-6)
     assert (model.predict(lazy).compute() == expected.predict(X)).mean() > 0.999
 

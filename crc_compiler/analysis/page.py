@@ -93,7 +93,7 @@ def report(
         raise DataError("a report needs the rows' targets; pass y")
     sample = Sample.read(model, X, y, sample_weight, per_row)
     names, ids = plots.names_of(model, feature_names), read_ids(ids, len(sample))
-    plan = model._plan(X, y, sample_weight, per_row, refit=False) if hasattr(model, "coef_") else None
+    plan = model._replan(X, y, sample_weight, per_row) if hasattr(model, "coef_") else None
     hedged, values = sample.spec.fear.term != 0, sample.values
     draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * len(names)), 10, 100))
     rows, options, parts = (X, y, sample_weight), {"noise": noise, **per_row}, []  # type: ignore[var-annotated]

@@ -39,7 +39,7 @@ class Training:
         if y is None:
             raise DataError("influence needs the targets of the training rows; pass y")
         sample = Sample.read(model, X, y, weights, per_row)
-        plan = model._plan(X, y, weights, per_row, refit=False)
+        plan = model._replan(X, y, weights, per_row)
         block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", np.zeros(0))
         if plan.gram:
             anchors = plan.prepared.rows.whole.dense()

@@ -136,7 +136,8 @@ class Spec:
         from crc_compiler.cones import to_cvxpy
         from crc_compiler.training.setup import build
 
-        plan = self.estimator(**values)._plan(X, y, sample_weight, {})
+        estimator = self.estimator(**values)
+        plan = estimator._plan(estimator._read(X, y, sample_weight, {}), {})
         if len(plan.positives) > 1 or plan.rows.distributed:
             raise DataError(
                 "one program takes two classes, in memory; build one for each class against the rest"

@@ -7,6 +7,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
+from crc_compiler.estimators.binding import prepare
+from crc_compiler.estimators.data import Data, read_data
 from crc_compiler.estimators.expansion import expand
 from crc_compiler.estimators.features import Gram
 from crc_compiler.estimators.parameters import SpecParameters
@@ -26,13 +30,26 @@ from crc_compiler.training import routes
 from crc_compiler.training.search import Progress
 
 _QUIET_SECONDS = 2.0
+Starts = list[tuple[Array, float]]  # w and b for each binary problem
+
+
+def _extrapolated(earlier: list[Starts], values: list[Any]) -> Starts | None:
+    """Where the last two models of a path point to, for the last of its values."""
+    if len(earlier) < 2 or not all(isinstance(v, Real) for v in values[-3:]):
+        return earlier[-1] if earlier else None
+    with np.errstate(all="ignore"):  # no further than the last step went, which suits a geometric grid
+        before, ahead = np.diff(np.array(values[-3:], dtype=float))
+        share = float(np.clip(np.nan_to_num(ahead / before), 0, 1))
+    return [
+        (w + share * (w - old_w), b + share * (b - old_b)) if w.shape == old_w.shape else (w, b)
+        for (old_w, old_b), (w, b) in zip(*earlier, strict=True)
+    ]
 
 
 class CRCEstimator(SpecParameters):
     # Fitting
 
-    def _plan(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = True) -> Plan:
-        """The problems that a fit solves. Without `refit`, `data.*` keep their values from the last fit."""
+    def _read(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = True) -> Data:
         model = self._model
         self._check_options()
         if model.regression != self._regression:
@@ -51,16 +68,19 @@ class CRCEstimator(SpecParameters):
                     f"fit takes only per-row parameters, and '{name}' is "
                     f"none{did_you_mean(name, set(model.parameters) - {name}) or '; ' + hint}"
                 )
-        X = inputs.read_features(self, X, reset=refit)
-        if model.kernel and model.kernel.name == "precomputed" and refit and X.shape[0] != X.shape[1]:
-            raise DataError(
-                f"a precomputed kernel must be a square matrix, but X is {X.shape[0]} × {X.shape[1]}"
-            )
-        given = {name: value for name, value in (self._values | per_row).items() if value is not None}
-        prepared = inputs.prepare(
-            self, model, X, y, sample_weight, given, None if refit else self._statistics
-        )
-        return make_plan(self, model, prepared)
+        return read_data(self, model, X, y, sample_weight, self._given(per_row), refit)
+
+    def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in (self._values | per_row).items() if value is not None}
+
+    def _plan(self, data: Data, per_row: dict[str, Any], earlier: Plan | None = None) -> Plan:
+        """The problems that a fit solves. An `earlier` plan for these data may lend its kernel's factor."""
+        prepared = prepare(self._model, data, self._given(per_row), bool(self.standardize))
+        return make_plan(self, self._model, prepared, earlier)
+
+    def _replan(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Plan:
+        """The plan for other rows, in which `data.*` keep their values from the last fit."""
+        return self._plan(self._read(X, y, sample_weight, per_row, refit=False), per_row)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> Self:
         """Train on X (rows × features: array, sparse matrix, data frame or Dask collection) and y.
@@ -72,9 +92,9 @@ class CRCEstimator(SpecParameters):
         starts = self._starts if self.warm_start and hasattr(self, "_starts") else None
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
-        return self._fit(self._plan(X, y, sample_weight, per_row), started, starts)
+        return self._fit(self._plan(self._read(X, y, sample_weight, per_row), per_row), started, starts)
 
-    def _fit(self, plan: Plan, started: float, starts: list[tuple[Array, float]] | None) -> Self:
+    def _fit(self, plan: Plan, started: float, starts: Starts | None) -> Self:
         if starts and (len(starts) != len(plan.positives) or len(starts[0][0]) != plan.rows.features):
             starts = None
         with blaming_values(), self._progress(started) as report:
@@ -92,12 +112,22 @@ class CRCEstimator(SpecParameters):
     def path(
         self, X: Any, y: Any, name: str, values: Sequence[Any], sample_weight: Any = None, **per_row: Any
     ) -> list[Self]:
-        """One fitted model for each value of the parameter `name`, each started from the one before."""
+        """One fitted model for each value of the parameter `name`, each started from those before."""
         fitted: list[Self] = []
+        values, plan, declared = list(values), None, self._model.parameters.get(name)
         for value in values:
-            model = type(self)(**self.get_params()).set_params(**{name: value})
-            starts = fitted[-1]._starts if fitted else None
-            fitted.append(model._fit(model._plan(X, y, sample_weight, per_row), time.monotonic(), starts))
+            started = time.monotonic()
+            if fitted and declared and declared.per != "row":  # then the data stay as they were read
+                model = copy(fitted[-1]).set_params(**{name: value})
+            else:
+                model, plan = type(self)(**self.get_params()).set_params(**{name: value}), None
+                data = model._read(X, y, sample_weight, per_row)
+            plan = model._plan(data, per_row, plan)
+            fitted.append(
+                model._fit(
+                    plan, started, _extrapolated([m._starts for m in fitted[-2:]], values[: len(fitted) + 1])
+                )
+            )
         return fitted
 
     @contextmanager

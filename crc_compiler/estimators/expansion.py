@@ -15,9 +15,9 @@ from crc_compiler.training.setup import build
 def expand(plan: Plan, positive: int | None, fit: Fit, tol: float) -> tuple[Array, Fit]:
     """α for every row, and the fit as scored again for the model that α gives."""
     problem, block = build(plan.task, plan.rows_for(positive)), plan.rows.whole
-    offset, scorer = problem.scorer.centre + problem.shift, problem.scorer
+    scorer, c = problem.scorer, problem.vector(fit.w, fit.b)[-1]
     # A row bears on w if it has a loss, or is about to.
-    nudged = (problem.point(fit.w, fit.b + offset @ fit.w + k * 1e-3 * problem.unit) for k in (-1, 1))
+    nudged = (problem.point(fit.w, c + k * 1e-3 * problem.unit) for k in (-1, 1))
     losses = np.max([scorer.losses(problem.rows.whole, point) for point in nudged], axis=0)
     bearing, alpha = np.flatnonzero(losses > scorer.loss.floor), np.zeros(len(block))
     if plan.factor is None:  # a linear kernel predicts from w itself
@@ -26,7 +26,7 @@ def expand(plan: Plan, positive: int | None, fit: Fit, tol: float) -> tuple[Arra
     for rows in [bearing, None] if 0 < len(bearing) < len(plan.factor.pivots) else [None]:
         chosen, values = plan.factor.expansion(fit.w, rows)
         w = values @ block.X[chosen]
-        found, objective = problem.settle(np.append(w, fit.b + offset @ w))
+        found, objective = problem.settle(problem.vector(w, fit.b))
         gap = fit.gap + (objective - fit.objective) / max(abs(fit.objective), 1e-300)
         if gap <= max(tol, fit.gap):
             break

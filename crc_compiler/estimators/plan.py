@@ -9,7 +9,7 @@ import numpy as np
 
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import features
-from crc_compiler.estimators.inputs import Prepared
+from crc_compiler.estimators.binding import Prepared
 from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
 from crc_compiler.terms.evaluate import Array, Evaluator
@@ -40,7 +40,7 @@ class Plan:
         )
 
 
-def make_plan(estimator: Any, model: Model, prepared: Prepared) -> Plan:
+def make_plan(estimator: Any, model: Model, prepared: Prepared, earlier: Plan | None = None) -> Plan:
     scaling, rows, kernel = None, prepared.rows, model.kernel
     if estimator.standardize:
         mean, deviation = (prepared.statistics[name][0] for name in ("data.mean", "data.std"))
@@ -62,7 +62,8 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared) -> Plan:
     )
     block = rows.whole
     X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
-    factor = features.factorise(gram, X, estimator.n_components, estimator.random_state)
+    factor = earlier.factor if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
+    factor = factor or features.factorise(gram, X, estimator.n_components, estimator.random_state)
     values = prepared.values | ({UNITS.name: scaling[1][None]} if scaling else {})
     values[DIMENSION.name] = np.full((1, 1), float(factor.L.shape[1]))
     task = Task(model, values, prepared.per, None, bool(scaling) if model.lifts_discount else None)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import add
 
 import numpy as np
 
@@ -12,13 +11,15 @@ from crc_compiler.cones.program import Program
 from crc_compiler.cones.solve import Outcome, Solution, Solver, refine
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow, Grouped
-from crc_compiler.training.passes import Ranked, Rounding, Summary, View
+from crc_compiler.training.passes import Rounding, Summary, View
 from crc_compiler.training.problem import Point, Problem, Unknowns
 from crc_compiler.training.radial import Quadratic, Radial, ridge_of
-from crc_compiler.training.rows import Block
+from crc_compiler.training.rows import Block, Ranked, join
 from crc_compiler.training.search import Search, require_feasible
 
 _SHRINK = 5.0
+_SLACK = 0.1
+_NUDGE = 1e-7
 
 
 def add_summary(program: Program, unknowns: Unknowns, summary: Summary) -> None:
@@ -49,30 +50,64 @@ class Newton:
     background: Summary | None = None
     reach: float = 0.1  # the size of recent steps, relative to w
     last: Summary | None = None
-    trust: float = 0.0
+    typical_hedge: float = 0.0
     bends: tuple[Array, Array] | None = None  # a point, and g's curvature there
     rough: bool = False  # g has shown kinks, so steps need its tangents
     damping: float = 0.0  # curvature that recent line searches met and the model lacked
     crowded: bool = False  # many rows sit on a kink, as when the best model is a constant
 
+    def on(self, problem: Problem, background: Summary | None = None) -> Newton:
+        return replace(self, problem=problem, background=background)
+
     @property
     def rounding(self) -> Rounding:
-        typical = self.last.hedge / self.problem.total_weight if self.last else 0.0
-        return Rounding(self.width, 0.5 * self.width / max(typical, self.width), 2e-3 * self.problem.unit)
+        return self._rounding(self.width)
+
+    def _rounding(self, width: float) -> Rounding:
+        return Rounding(width, 0.5 * width / max(self.typical_hedge, width), 2e-3 * self.problem.unit)
 
     def differences(self, reach: float = 0.0) -> Array:
         """Steps in w over which to measure g's curvature."""
-        spread = self.problem.spread
-        size = np.linalg.norm(self.point.w * np.where(np.isinf(spread), 0, spread)) / np.sqrt(len(spread))
-        return (reach or self.reach) * max(size, 1e-3 * self.problem.unit) / spread
+        size = np.linalg.norm(self.problem.sizes(self.point.w)) / np.sqrt(self.problem.features)
+        return (reach or self.reach) * max(size, 1e-3 * self.problem.unit) / self.problem.spread
 
     def survey(self, point: Point, rounding: Rounding) -> Summary:
         scorer, steps = self.problem.scorer, self.differences()
-        self.problem.passes += 1
-        summary = reduce(
-            add, self.problem.rows.map(lambda block: View(scorer, block, point, rounding).summary(steps))
-        )
+        summary = self.problem.rows.total(lambda block: View(scorer, block, point, rounding).summary(steps))
+        return self.record(point, summary)
+
+    def record(self, point: Point, summary: Summary) -> Summary:
+        """Count a pass, offer its point if it saw every row, and add the background."""
+        problem = self.problem
+        problem.passes += 1
+        if problem is self.search.problem:
+            self.search.offer(point, summary.exact + point.penalty + problem.floor)
         return summary + self.background.moved(point.vector) if self.background else summary
+
+    def split(
+        self,
+        summarise: Callable[[View], Summary],
+        count: int,
+        kept: Block | None = None,
+        radius: float = np.inf,
+    ) -> tuple[Block, Summary, Summary]:
+        """`kept` and the `count` rows nearest a kink, within `radius`; the rest's summary; and all rows'."""
+        scorer, point, rounding = self.problem.scorer, self.point, self.rounding
+
+        def work(block: Block) -> tuple[Ranked, Summary]:
+            distance = (view := View(scorer, block, point, rounding)).distance()
+            return Ranked.of(block, np.where(distance <= radius, distance, np.inf), count), summarise(view)
+
+        ranked, whole = self.problem.rows.total(work)
+        near, whole = ranked.rows, self.record(point, whole)
+        near = near if kept is None else join([kept, near[~np.isin(near.index, kept.index)]])
+        if len(near) == self.search.problem.rows.count:  # then rounding errors would be all that is left
+            return near, whole.plus(whole, -1), whole
+        return (
+            near,
+            whole.plus(summarise(View(scorer, near, point, rounding)), -1) if len(near) else whole,
+            whole,
+        )
 
     def step(self, summary: Summary, singles: Block | None = None) -> tuple[Array, float] | None:
         """The least point of the model, and the decrease that the model promises."""
@@ -151,36 +186,37 @@ class Newton:
             total = total + bends / np.where(steps > 0, 2 * steps, 1)[:, None]
         return total
 
-    def converge(self, accuracy: float, guess: Array | None = None) -> None:
-        """Take steps at this width until they promise less than `accuracy` of the objective."""
-        rounding = self.rounding
-        self.last = self.survey(self.point, rounding)
-        if guess is not None and (point := next(self.problem.nearby(guess), None)):
-            trial = self.survey(point, rounding)
-            if trial.value + point.penalty < self.last.value + self.point.penalty:
-                self.point, self.last = point, trial
+    def converge(self, accuracy: float, slack: float = 0.0, guess: Point | None = None) -> Point | None:
+        """Take steps at this width, from `guess` if it is no worse than the last point was.
+
+        Stop when a step promises less than `accuracy` of the objective, or less than `slack` times what the
+        rounding adds to it. Return the end of that step, which no pass has confirmed.
+        """
+        if self.last:
+            self.typical_hedge = self.last.hedge / self.problem.total_weight
+        rounding, trial = self.rounding, None
+        if guess and self.last:
+            trial = self.survey(guess, rounding)
+            if trial.value + guess.penalty <= self.last.value + self.point.penalty:
+                self.move(guess)
+        self.last = trial if trial and self.point is guess else self.survey(self.point, rounding)
         # Below this, a g of many samples is no longer smooth, and the tangents of the rounds take over.
         misses, accuracy = 0, max(accuracy, 1e-6 * self.problem.by_tangents)
         for _ in range(30):
-            size = max(abs(self.last.value + self.point.penalty), 1e-9 * self.search.at_zero)
+            self.search.tell()
             if self.search.out_of_time or (found := self.step(self.last)) is None:
-                return
+                return None
             target, promise = found
-            if promise <= accuracy * size:
+            size = max(abs(self.last.value + self.point.penalty), 1e-9 * self.search.at_zero)
+            if promise <= max(accuracy * size, slack * (self.last.value - self.last.exact)):
                 if not self.damping:
-                    return
+                    return next(self.problem.nearby(target), None)
                 self.damping = 0.0  # it may have hidden what is left to gain
                 continue
-            if (
-                promise <= self.trust * size and not self.damping
-            ):  # so short a step needs no pass to confirm it
-                self.move(next(self.problem.nearby(target), self.point))
-                return
             misses += not self._search_line(target - self.point.vector, promise, rounding)
             if misses > 2 * bool(self.problem.cuts):  # new tangents may mend the model
-                return
-            self.search.tell()
-        return
+                return None
+        return None
 
     def _search_line(self, direction: Array, promise: float, rounding: Rounding) -> bool:
         """Move along the step, to where the slope has mostly died down.
@@ -209,11 +245,13 @@ class Newton:
                 ((share, change, slope), high) if change < 0 and slope < 0 else (low, (share, change, slope))
             )
             assert high
+            bend = direction @ trial.hessian @ direction if high[0] == share else 0.0
             with np.errstate(all="ignore"):  # where the tangents cross is where a steep wall begins
                 width = high[0] - low[0]
                 crossing = np.float64(low[1] - high[1] + high[2] * width) / (high[2] - low[2])
                 secant = np.float64(-low[2]) * width / (high[2] - low[2])
-            step = secant if attempt % 3 == 2 else crossing
+                back = width - np.float64(high[2]) / bend  # Newton's method, from inside the wall
+            step = back if 0 < back < width else secant if attempt % 3 == 2 else crossing
             share = low[0] + (step if 0 < step < width else width / 10)
         steps = self.problem.steps
         taken = np.linalg.norm(
@@ -229,58 +267,42 @@ class Newton:
             self.last = best[2]
         return best is not None
 
-    def move(self, point: Point) -> None:
-        spread = np.where(np.isinf(self.problem.spread), 0, self.problem.spread)
-        moved = np.linalg.norm((point.w - self.point.w) * spread) / (
-            np.linalg.norm(point.w * spread) + 1e-300
-        )
+    def move(self, point: Point | None) -> None:
+        if point is None:
+            return
+        moved, size = (np.linalg.norm(self.problem.sizes(w)) for w in (point.w - self.point.w, point.w))
         least = 1e-2 if isinstance(self.problem.scorer.hedge, ByRow) else 1e-5
-        self.point, self.reach = point, float(np.clip(max(moved, self.reach / 5), least, 0.1))
+        self.point, self.reach = (
+            point,
+            float(np.clip(max(moved / (size + 1e-300), self.reach / 5), least, 0.1)),
+        )
 
-    def narrow(self, rows: float, accuracy: float) -> None:
+    def narrow(self, rows: float, accuracy: float, guess: Point | None = None) -> Point | None:
         """Shrink the rounding until it touches few rows, or until shrinking no longer thins them out."""
-        before, earlier, guess = np.inf, None, None
+        before = float(self.problem.rows.count)
         while not self.search.out_of_time:
-            relative = self.width / self.problem.unit
-            self.converge(max(accuracy, min(3e-3 * relative**2, 1e-2) if self.rounds_anything else 0), guess)
+            guess = self.converge(accuracy, _SLACK, guess)
             assert self.last
-            band = self.last.band
+            band, relative = self.last.band, self.width / self.problem.unit
             self.crowded = band > max(rows, 0.7 * before) and relative < 0.1
             if band <= rows or self.crowded or relative < 1e-6:
-                return
-            width = self.width / min(_SHRINK, max(2, 1.5 * band / rows))
-            # While the same rows stay rounded, the optimum moves in proportion to the width.
-            guess = None
-            if earlier is not None and band > 0.4 * before:
-                guess = self.point.vector + (self.point.vector - earlier[1]) * (width - self.width) / (
-                    self.width - earlier[0]
-                )
-            before, earlier, self.width = band, (self.width, self.point.vector), width
+                return guess
+            guess = self.shrink(
+                min(_SHRINK, max(2, 1.5 * band / rows)), None if band > 0.4 * before else guess
+            )
+            before = band
+        return None
 
-    @property
-    def rounds_anything(self) -> bool:
-        ramps = self.problem.scorer.loss.ramps or ()
-        return len(ramps) > 1 or any(ramp.kinks for ramp in ramps)
+    def shrink(self, factor: float = _SHRINK, guess: Point | None = None) -> Point | None:
+        """Narrow the rounding, and guess the new optimum, unless a guess is at hand.
 
-    def stayed_near(self, before: Point, near: Block) -> bool:
-        """Whether typical rows moved less than the distance that set `near` apart."""
-        views = [View(self.problem.scorer, near, point, self.rounding) for point in (before, self.point)]
-        moved = np.abs(np.subtract(views[0].arguments, views[1].arguments))
-        return bool(len(near) and np.quantile(moved, 0.99) < views[0].distance().max())
-
-    def nearest(self, count: int) -> tuple[Block, Summary]:
-        """The rows nearest a kink, and the summary of all others."""
-        scorer, point, rounding, steps = self.problem.scorer, self.point, self.rounding, self.differences()
-
-        def work(block: Block) -> tuple[Ranked, Summary]:
-            view = View(scorer, block, point, rounding)
-            share = min(count, int(1.4 * count * len(block) / total) + 50)
-            return Ranked.least(block, view.distance(), share), view.summary(steps)
-
-        total = self.problem.rows.count
-        self.problem.passes += 1
-        ranked, summaries = zip(*self.problem.rows.map(work), strict=True)
-        near, whole = Ranked.merged(list(ranked), count), reduce(add, summaries)
-        return near, whole.plus(View(scorer, near, point, rounding).summary(steps), -1) if len(
-            near
-        ) else whole
+        A crowd would drop out of the narrower band, and leave the steps blind to it. But while the same rows
+        stay rounded, the optimum moves in proportion to the width.
+        """
+        if guess is None and self.last:
+            nudged = self.survey(self.point, self._rounding(self.width * (1 - _NUDGE)))
+            drift = (nudged.gradient - self.last.gradient) / _NUDGE * (1 - 1 / factor)
+            found = self.step(replace(self.last, gradient=self.last.gradient + drift))
+            guess = found and next(self.problem.nearby(found[0]), None)
+        self.width /= factor
+        return guess

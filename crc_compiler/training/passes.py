@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -12,7 +13,7 @@ from scipy import sparse
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
 from crc_compiler.training.problem import Point, Scorer
-from crc_compiler.training.rows import Block, join
+from crc_compiler.training.rows import Block
 from crc_compiler.training.smoothing import Kinked, RowLoss, worse
 
 
@@ -55,26 +56,6 @@ class Summary:
         )
 
 
-@dataclass(frozen=True)
-class Ranked:
-    """The rows with the least scores."""
-
-    rows: Block
-    scores: Array
-
-    @classmethod
-    def least(cls, rows: Block, scores: Array, count: int) -> Ranked:
-        picks = np.argpartition(scores, count)[:count] if count < len(scores) else np.arange(len(scores))
-        picks = np.sort(picks[scores[picks] < np.inf])
-        return cls(rows[picks], scores[picks])
-
-    @classmethod
-    def merged(cls, parts: list[Ranked], count: int) -> Block:
-        return cls.least(
-            join([part.rows for part in parts]), np.concatenate([part.scores for part in parts]), count
-        ).rows
-
-
 class View:
     """A block at one point."""
 
@@ -106,14 +87,8 @@ class View:
         loss, weight = self.loss, self.block.weight
         bends = [share * side.bend for share, side in zip(loss.shares, loss.sides, strict=True)]
         hessian = self._hessian(bends)
-        band: float = sum(
-            int(np.count_nonzero((side.smooth != side.exact) * share))
-            for share, side in zip(loss.shares, loss.sides, strict=True)
-        )
         if loss.seam is not None:
-            rows, bend, across = loss.seam
-            hessian += self._outer(rows, bend, across)
-            band += len(rows)
+            hessian += self._outer(*loss.seam)
         if steps is not None and isinstance(hedge := self.scorer.hedge, ByRow):
             for side, slope in zip(self.sides, loss.slopes, strict=True):
                 hessian[self.columns, self.columns] += hedge.curvature(
@@ -126,7 +101,7 @@ class View:
             weight @ loss.smooth,
             self._gradient(loss),
             hessian,
-            band,
+            int(np.count_nonzero(self.rounded)),
             hedged,
         )
 
@@ -141,6 +116,43 @@ class View:
             self._gradient(loss),
             self._hessian(bends),
         )
+
+    @property
+    def multipliers(self) -> Array:
+        """The slope of each row's rounded loss in its error."""
+        return np.sum(
+            [side * slope for side, slope in zip(self.sides, self.loss.slopes, strict=True)], axis=0
+        )
+
+    @property
+    def rounded(self) -> Array:
+        return self.loss.smooth != self.loss.exact
+
+    def only(self, rows: Array) -> View:
+        """The same view, in which all other rows have no weight."""
+        view = copy(self)
+        view.block = replace(self.block, weight=self.block.weight * rows)
+        return view
+
+    def groups(self, edges: Array) -> tuple[Array, Array]:
+        """Sums over the rows by class, and by the `edges` between which their multipliers lie.
+
+        They are each group's weight; and its weighted e, then each side's g, as coefficients on (w, c, v, 1).
+        """
+        block, at, n = self.block, self.point.vector, len(self.point.w)
+        group = 2 * np.searchsorted(edges, self.multipliers) + (block.sign > 0)
+        shape = (2 * len(edges) + 2, len(block))
+        sums = sparse.csr_array((block.weight, (group, np.arange(len(block)))), shape)
+        signed = sums * -block.sign
+        errors, *hedges = lines = np.zeros((1 + len(self.sides), shape[0], len(at) + 1))
+        errors[:, n], errors[:, -1] = signed.sum(axis=1), sums @ block.offset
+        errors[:, :n] = signed @ block.X - np.outer(errors[:, n], self.scorer.centre)
+        for own, (g, tilt) in zip(hedges, self.hedges, strict=True):
+            if tilt is not None:
+                own[:, :-1][:, self.columns] = sums @ tilt
+            if isinstance(self.scorer.hedge, ByRow):  # its tangent has a constant
+                own[:, -1] = sums @ g - own[:, :-1] @ at
+        return sums.sum(axis=1), lines
 
     def distance(self) -> Array:
         """From each row to the nearest kink of its loss."""

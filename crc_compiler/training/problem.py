@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,17 @@ class Loss:
         tuple[Kinked, ...] | None
     )  # for each side, the rising part less the floor; None if pieces are unknown
 
-    def evaluator(self, block: Block) -> Solving:
-        return Solving(
-            {symbol: block.values.get(symbol.name, value) for symbol, value in self.parameters.items()}
-        )
+    @property
+    def curved(self) -> bool:
+        return any(ramp.curved for ramp in self.ramps or ())
+
+    @property
+    def kinked(self) -> bool:
+        """Whether a row's loss has a kink, also one where its two sides cross."""
+        return len(self.ramps or ()) > 1 or any(ramp.kinks for ramp in self.ramps or ())
+
+    def evaluator(self, values: dict[str, Array]) -> Solving:
+        return Solving({symbol: values.get(symbol.name, value) for symbol, value in self.parameters.items()})
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,10 @@ class Point:
     penalty: float
 
     @property
+    def allowed(self) -> bool:
+        return bool(np.isfinite(self.penalty) and np.isfinite(self.v).all())
+
+    @property
     def vector(self) -> Array:
         return np.concatenate([self.w, [self.c], self.v])
 
@@ -84,7 +96,7 @@ class Scorer:
         """Each row's worst loss on its interval, from the formulas as the user wrote them."""
         e, loss = self.errors(block, point), self.loss
         ends = [e + side * self.hedge.at(block, side, point.w, point.v)[0] for side in loss.sides]
-        values = [loss.evaluator(block).value(loss.term, {loss.e: end[:, None]})[:, 0] for end in ends]
+        values = [loss.evaluator(block.values).value(loss.term, {loss.e: end[:, None]})[:, 0] for end in ends]
         return np.where(
             np.isfinite(sum(ends)), np.nan_to_num(np.max(values, axis=0), nan=np.inf, posinf=np.inf), np.inf
         )
@@ -127,6 +139,11 @@ class Problem:
         return len(self.spread)
 
     @property
+    def floor(self) -> float:
+        """The least that all losses can add up to."""
+        return self.scorer.loss.floor * self.total_weight
+
+    @property
     def by_tangents(self) -> bool:
         """Whether g or the penalty is known, as a function of all of w, by its tangents alone."""
         forms = (getattr(self.scorer.hedge, "form", None), self.penalty.form)
@@ -134,6 +151,14 @@ class Problem:
 
     def intercept(self, point: Point) -> float:
         return 0.0 if self.level is None else float(point.c - (self.scorer.centre + self.shift) @ point.w)
+
+    def vector(self, w: Array, b: float) -> Array:
+        """(w, c) for the model whose score is x·w + b."""
+        return np.append(w, b + (self.scorer.centre + self.shift) @ w)
+
+    def sizes(self, w: Array) -> Array:
+        """How much each weight moves a typical score."""
+        return np.abs(w) * np.where(np.isinf(self.spread), 0, self.spread)
 
     def point(self, w: Array, c: float) -> Point:
         r = self.penalty
@@ -153,30 +178,30 @@ class Problem:
         )
 
     def objective(self, point: Point) -> float:
-        if not _allowed(point):
+        if not point.allowed:
             return np.inf
         self.passes += 1
         scorer = self.scorer
         return point.penalty + float(
-            sum(self.rows.map(lambda block: block.weight @ scorer.losses(block, point)))
+            self.rows.total(lambda block: block.weight @ scorer.losses(block, point))
         )
 
     def nearby(self, vector: Array) -> Iterator[Point]:
         """Points ever further from a solver's answer, which may lie just outside a domain."""
         w, c = vector[: self.features], vector[self.features]
-        size = np.abs(w) * np.where(np.isinf(self.spread), 0, self.spread)
+        size = self.sizes(w)
         snapped = [
             np.where(size > tiny * max(size.max(), 1e-3 * self.unit), w, 0.0) for tiny in (1e-9, 1e-7, 1e-5)
         ]
         for share in (0, 1e-11, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2):
             for start in (w, *(s for i, s in enumerate(snapped) if not np.array_equal(s, [w, *snapped][i]))):
-                if _allowed(point := self.point(start * (1 - share), c)):
+                if (point := self.point(start * (1 - share), c)).allowed:
                     yield point
                 elif share and (inner := self._interior) is not None:
                     moved = (1 - share) * np.append(start, c) + share * inner
-                    if _allowed(point := self.point(moved[:-1], moved[-1])):
+                    if (point := self.point(moved[:-1], moved[-1])).allowed:
                         yield point
-        if _allowed(point := self.point(0 * w, c)):
+        if (point := self.point(0 * w, c)).allowed:
             yield point
 
     def settle(self, vector: Array) -> tuple[Point | None, float]:
@@ -218,31 +243,33 @@ class Problem:
         n, loss, hedge, centre = self.features, self.scorer.loss, self.scorer.hedge, self.scorer.centre
         w, c, v = unknowns.w, unknowns.all[:, n : n + 1], unknowns.all[:, n + 1 :]
         X = sparse.csr_array(block.X - centre if centre.any() else block.X)
-        e = ((w.transform(X).reshape(-1, 1) + c) * -block.sign[:, None] + block.offset[:, None]) * (
-            1 / self.unit
-        )
-        if (
-            len(loss.sides) > 1 or len(loss.form.cones) > 2 or loss.form.curves
-        ):  # so that a dense row appears once
-            program.require(Kind.ZERO, (named := program.variable(len(block))) - e)
+        e = (w.transform(X).reshape(-1, 1) + c) * -block.sign[:, None] + block.offset[:, None]
+        moved = [hedge.exactly(program, block, side, w, v) for side in loss.sides[: 1 if hedge.even else 2]]
+        self.add_losses(program, e, moved, block.weight, block.values)
+
+    def add_losses(
+        self, program: Program, e: Affine, moved: list[Affine], weights: Array, own: dict[str, Array]
+    ) -> None:
+        """Add the losses of errors e, whose ends are `moved` by each side's g, or by one g for both."""
+        loss, e = self.scorer.loss, e * (1 / self.unit)
+        if len(loss.sides) > 1 or len(loss.form.cones) > 2 or loss.form.curves:  # so a dense row appears once
+            program.require(Kind.ZERO, (named := program.variable(len(weights))) - e)
             e = named
-        moved = {
-            side: hedge.exactly(program, block, side, w, v)
-            for side in (loss.sides[:1] if hedge.even else loss.sides)
-        }
-        ends = [e + moved.get(side, moved[loss.sides[0]]) * (side / self.unit) for side in loss.sides]
-        values = [program.add(loss.form, {loss.e: end}, loss.evaluator(block)) for end in ends]
+        ends = [e + g * (side / self.unit) for side, g in zip(loss.sides, cycle(moved))]
+        values = [program.add(loss.form, {loss.e: end}, loss.evaluator(own)) for end in ends]
         if len(values) > 1:
-            worst = program.variable(len(block)) * float(values[0].row_sizes().max())
+            worst = program.variable(len(weights)) * float(values[0].row_sizes().max())
             program.require(Kind.NONNEGATIVE, worst - values[0])
             program.require(Kind.NONNEGATIVE, worst - values[1])
             values = [worst]
-        program.linear.append(values[0] * block.weight[:, None])
+        program.linear.append(values[0] * weights[:, None])
 
     def on(self, block: Block) -> Problem:
         """The same problem on other rows."""
         return replace(self, rows=Rows(block), passes=0)
 
-
-def _allowed(point: Point) -> bool:
-    return bool(np.isfinite(point.penalty) and np.isfinite(point.v).all())
+    @cached_property
+    def sampled(self) -> Problem:
+        """The problem on a sample of its rows; itself, if they are few and at hand."""
+        rows = self.rows
+        return self.on(rows.sample(rows.enough)) if rows.distributed or rows.count > 2 * rows.enough else self

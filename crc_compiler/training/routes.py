@@ -90,12 +90,9 @@ def _solve(
 ) -> tuple[Search, str]:
     solver = Solver(options.solver, float(np.clip(options.tol * 1e-3, 1e-12, 1e-8)), options.deadline)
     search = Search(problem, options.tol, solver, options.report)
-    first = None
-    if start is not None:
-        offset = (problem.scorer.centre + problem.shift) @ start[0]
-        first = next(
-            problem.nearby(np.append(start[0] * np.isfinite(problem.spread), start[1] + offset)), None
-        )
+    first = start and next(
+        problem.nearby(problem.vector(start[0] * np.isfinite(problem.spread), start[1])), None
+    )
     used = "direct"
     for route, follow in _routes(search, options.method, first):
         if not search.finished or (used == "direct" and search.rounds == 0):
@@ -112,6 +109,8 @@ def _solve(
             search.problem = cuts
             solve_screened(search, search.best)
             search.problem, problem.passes, used = problem, cuts.passes, "cuts"
+    if search.gap > options.tol:  # a fit that was cut short must be no worse than none
+        search.offer(problem.zero, problem.objective(problem.zero))
     return search, used
 
 
@@ -151,8 +150,9 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
         and radial.ridge.all()
     ):
         return [("wide", lambda: solve_wide(search, radial, start)), *fallback]
-    curved = any(ramp.curved for ramp in problem.scorer.loss.ramps or ())
-    small = rows.count <= (2 * n if curved else 8 * n + 500 * (not isinstance(hedge, ByRow)))
+    small = rows.count <= (
+        2 * n if problem.scorer.loss.curved else 8 * n + 500 * (not isinstance(hedge, ByRow))
+    )
     if method == "auto" and not by_tangents and (small or n > 2000):
         return [direct, *([screened] if n <= _MANY_FEATURES else [])]
     return [screened, *fallback]
@@ -168,7 +168,7 @@ def _require_optimum(search: Search) -> None:
     objective = problem.objective(far)
     if objective < search.upper - 100 * search.scale:
         require_feasible(Solution(Outcome.UNBOUNDED, best.w), complete=True)
-    left = search.upper - best.penalty - loss.floor * problem.total_weight
+    left = search.upper - best.penalty - problem.floor
     if not loss.attained and objective <= search.upper and left < 1e-3 * search.at_zero:
         raise SolveError(
             "the problem has no optimum: the classes are separable, so this loss keeps falling as w grows; "
@@ -180,8 +180,7 @@ def _made_constant(search: Search) -> bool:
     """If w = 0 is as good, take it: the solver's last digits must not decide the predictions."""
     problem, best = search.problem, search.best
     assert best is not None
-    finite = np.where(np.isinf(problem.spread), 0, problem.spread)
-    if search.gap > max(search.tol, 1e-4) or np.linalg.norm(best.w * finite) > 1e-3 * problem.unit:
+    if search.gap > max(search.tol, 1e-4) or np.linalg.norm(problem.sizes(best.w)) > 1e-3 * problem.unit:
         return False
     flat = problem.point(0 * best.w, best.c)
     objective = problem.objective(flat)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from scipy import sparse
 T = TypeVar("T")
 _BLOCK_ENTRIES = 1 << 19
 _MOST_MERGED = 50_000  # entries
+_FAN_IN = 8
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,48 @@ def merged(block: Block) -> Block:
     return replace(block[first], weight=np.bincount(group, block.weight))
 
 
+@dataclass(frozen=True)
+class Ranked:
+    """The `count` rows with the least finite scores. These add up, as the results of a pass must."""
+
+    parts: list[tuple[Block, np.ndarray]]
+    count: int
+
+    @classmethod
+    def of(cls, block: Block, scores: np.ndarray, count: int) -> Ranked:
+        picks = np.flatnonzero(scores < np.inf)
+        if count < len(picks):
+            picks = np.sort(picks[np.argpartition(scores[picks], count)[:count]])
+        return cls([(block[picks], scores[picks])], count)
+
+    def __add__(self, other: Ranked) -> Ranked:
+        both = Ranked(self.parts + other.parts, self.count)
+        return both._pruned() if both._held > 2 * self.count or len(both.parts) > 256 else both
+
+    @property
+    def rows(self) -> Block:
+        return join([block for block, _ in (self._pruned() if self._held > self.count else self).parts])
+
+    @property
+    def _held(self) -> int:
+        return sum(len(scores) for _, scores in self.parts)
+
+    def _pruned(self) -> Ranked:
+        blocks, scores = zip(*self.parts, strict=True)
+        return Ranked.of(join(blocks), np.concatenate(scores), self.count)
+
+
+def _added(first: Any, second: Any) -> Any:
+    """Tuples add by position, and None is the sum of no rows."""
+    if first is None or second is None:
+        return second if first is None else first
+    return tuple(map(_added, first, second)) if isinstance(first, tuple) else first + second
+
+
+def _sum(*parts: Any) -> Any:
+    return reduce(_added, parts)
+
+
 class Rows:
     """Rows in memory."""
 
@@ -79,15 +124,20 @@ class Rows:
 
     def __init__(self, whole: Block):
         self.whole, (self.count, self.features) = whole, whole.X.shape
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        whole = self.whole
         entries = whole.X.nnz if sparse.issparse(whole.X) else whole.X.size
-        size = max(int(_BLOCK_ENTRIES * self.count / max(entries, 1)), 1024)
-        size = min(size, 1 << 15)
-        self._blocks = (
-            [whole[i : i + size] for i in range(0, self.count, size)] if self.count > size else [whole]
-        )
+        size = int(np.clip(_BLOCK_ENTRIES * self.count / max(entries, 1), 1024, 1 << 15))
+        return [whole[i : i + size] for i in range(0, self.count, size)] if self.count > size else [whole]
+
+    def total(self, work: Callable[[Block], T]) -> T:
+        """One pass: the sum of `work` over the blocks."""
+        return reduce(_added, map(work, self._blocks))
 
     def map(self, work: Callable[[Block], T]) -> list[T]:
-        return [work(block) for block in self._blocks]
+        return self.total(lambda block: [work(block)])
 
     def changed(self, change: Callable[[Block], Block]) -> Rows:
         return Rows(change(self.whole))
@@ -98,57 +148,69 @@ class Rows:
             return self
         return Rows(merged(self.whole[self.whole.weight > 0]))
 
+    @property
+    def enough(self) -> int:
+        """The size of a sample whose best model is a good start."""
+        return max(60 * (self.features + 1), 3000, min(self.count // 50, 20_000))
+
     def sample(self, count: int) -> Block:
-        """About `count` rows, weighted to stand for all."""
-        return self.whole if count >= self.count else _thinned(self.whole, count / self.count)
+        """About `count` rows, whose weights add up to those of all."""
+        return _thinned(self.whole, count / self.count)
 
 
 class DaskRows(Rows):
-    """Rows in Dask chunks. Only what a pass returns reaches the driver."""
+    """Rows in Dask chunks. The workers add up a pass, and only its sum reaches the driver."""
 
     distributed = True
 
-    def __init__(self, blocks: list[Any], count: int, features: int):
-        self._blocks, self.count, self.features = blocks, count, features
+    def __init__(self, chunks: list[Any], count: int, features: int):
+        self._chunks, self.count, self.features = chunks, count, features
+        self._changes: list[Callable[[Block], Block]] = []
+        self._pool: Block | None = None
 
-    def map(self, work: Callable[[Block], T]) -> list[T]:
-        import dask
+    def total(self, work: Callable[[Block], T]) -> T:
+        from dask import delayed
 
-        shipped = dask.delayed(work, traverse=False)
-        return [
-            r for r in dask.compute(*(dask.delayed(_run)(shipped, b) for b in self._blocks)) if r is not None
-        ]
+        job = delayed(partial(_run, self._changes, work), traverse=False)
+        parts = [delayed(operator.call)(job, chunk) for chunk in self._chunks]
+        while len(parts) > 1:
+            parts = [delayed(_sum)(*parts[i : i + _FAN_IN]) for i in range(0, len(parts), _FAN_IN)]
+        return parts[0].compute()
 
     def changed(self, change: Callable[[Block], Block]) -> Rows:
-        import dask
-
-        return DaskRows([dask.delayed(change)(block) for block in self._blocks], self.count, self.features)
+        rows = copy(self)
+        rows._changes, rows._pool = [*self._changes, change], self._pool and change(self._pool)
+        return rows
 
     def sample(self, count: int) -> Block:
-        return join(self.map(partial(_thinned, share=min(count / self.count, 1.0))))
+        if self._pool is None:  # one pass serves all later samples
+            self._pool = join(self.map(partial(_thinned, share=max(count, self.enough) / self.count)))
+        return _thinned(self._pool, count / len(self._pool))
 
 
-def _run(work: Callable[[Block], T], block: Block) -> T | None:
-    return work(block) if len(block) else None
+def _run(changes: list[Callable[[Block], Block]], work: Callable[[Block], T], chunk: Block) -> T | None:
+    for change in changes:
+        chunk = change(chunk)
+    return Rows(chunk).total(work) if len(chunk) else None
 
 
 def _thinned(block: Block, share: float) -> Block:
     """Seeded, and by class, so that a rare class stays."""
+    if share >= 1:
+        return block
     random = np.random.default_rng(int(block.index[0]))
-    picks, factors = [], []
-    for rows in (np.flatnonzero(block.sign > 0), np.flatnonzero(block.sign < 0)):
+    picks, weights = [], []
+    for rows in filter(len, (np.flatnonzero(block.sign > 0), np.flatnonzero(block.sign < 0))):
         count = min(len(rows), max(round(share * len(rows)), round(share * len(block) / 4), 1))
-        picks.append(np.sort(random.choice(rows, count, replace=False)))
-        factors.append(np.full(count, len(rows) / max(count, 1)))
-    thin = block[np.concatenate(picks)]
-    return replace(thin, weight=thin.weight * np.concatenate(factors))
+        picks.append(pick := np.sort(random.choice(rows, count, replace=False)))
+        weights.append(block.weight[pick] * (block.weight[rows].sum() / (block.weight[pick].sum() or 1)))
+    return replace(block[np.concatenate(picks)], weight=np.concatenate(weights))
 
 
 def moments(rows: Rows, full: bool = False) -> tuple[float, np.ndarray, np.ndarray]:
     """The total weight, the mean, and the variances or the covariance matrix."""
-    weights, totals = zip(*rows.map(lambda b: (b.weight.sum(), b.weight @ b.X)), strict=True)
-    weight = float(sum(weights))
-    mean = np.sum(totals, axis=0) / weight
+    weight, totals = rows.total(lambda block: (float(block.weight.sum()), block.weight @ block.X))
+    mean = totals / weight
 
     def spread(block: Block) -> tuple[np.ndarray, np.ndarray]:
         if sparse.issparse(block.X) and not full:
@@ -161,7 +223,7 @@ def moments(rows: Rows, full: bool = False) -> tuple[float, np.ndarray, np.ndarr
             centred.T * block.weight
         ) @ centred if full else block.weight @ centred**2
 
-    drift, second = (np.sum(parts, axis=0) / weight for parts in zip(*rows.map(spread), strict=True))
+    drift, second = (part / weight for part in rows.total(spread))
     second = second - (np.outer(drift, drift) if full else drift**2)
     # Rounding leaves a constant column a trace of variance, which must not be mistaken for signal.
     alive = (np.diag(second) if full else second) > (1e-14 * mean) ** 2

@@ -6,20 +6,20 @@ then gives the true objective, and names the rows that are to blame if the gap i
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import reduce
-from operator import add
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from crc_compiler.cones.affine import side_by_side
 from crc_compiler.cones.form import Kind
 from crc_compiler.cones.solve import Outcome
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
 from crc_compiler.training.newton import Newton, add_summary
-from crc_compiler.training.passes import Ranked, Summary, View
+from crc_compiler.training.passes import Summary, View
 from crc_compiler.training.problem import Point
-from crc_compiler.training.rows import Block, join, merged
+from crc_compiler.training.rows import Block, Ranked, join, merged
 from crc_compiler.training.search import Search, require_feasible
 from crc_compiler.training.warm_start import warm_start
 
@@ -27,86 +27,92 @@ _ROUNDS, _ROUNDS_WITH_CUTS = 10, 150
 _MOST_SINGLE_ENTRIES = 20_000_000
 
 
+@dataclass(frozen=True)
+class _Relaxation:
+    """All rows, as parts that lie under their loss."""
+
+    singles: Block
+    tangents: Summary
+    groups: tuple[Array, Array] | None = None  # as `View.groups` gives them
+
+
 def solve_screened(search: Search, start: Point | None = None, keep_all: bool = False) -> None:
     problem = search.problem
     newton = warm_start(search, start)
     wanted = problem.rows.count if keep_all else 5 * (problem.features + 1) + 20
-    singles = problem.rows.whole if keep_all else None
-    oracle = problem.by_tangents
-    bends = (
-        oracle
-        or isinstance(problem.scorer.hedge, ByRow)
-        or any(ramp.curved for ramp in problem.scorer.loss.ramps or ())
-    )
+    singles = problem.rows.whole if keep_all else problem.sampled.rows.whole[:0]
+    oracle, by_row = problem.by_tangents, isinstance(problem.scorer.hedge, ByRow)
     for search.rounds in range(1, 1 + (_ROUNDS_WITH_CUTS if oracle or problem.cuts else _ROUNDS)):
         if search.out_of_time:
             search.try_near(newton.point.vector)
             return
-        singles, rest = _split(newton, singles, wanted)
-        if oracle or isinstance(problem.scorer.hedge, ByRow) or (bends and search.rounds > 1):
-            _improve(newton, singles)
-            singles, rest = _split(newton, singles, wanted if bends else 0)
-        blamed = _bound(newton, singles, rest, wanted // 2)
+        if newton.crowded and not keep_all:
+            relaxation = _grouped(newton, singles, wanted)
+        else:
+            if oracle or by_row or (problem.scorer.loss.curved and search.rounds > 1):
+                newton = newton.on(problem)
+                singles = _improve(newton, singles, wanted)
+            relaxation = _Relaxation(*newton.split(View.minorant, wanted, singles)[:2])
+        newton, singles = newton.on(problem), relaxation.singles
+        blamed = _bound(newton, relaxation, wanted // 2)
         if blamed is not None and not len(blamed) and not problem.cuts:
             search.polish()
         if search.finished:
             return
         singles = singles if blamed is None else join([singles, blamed])
         if newton.crowded:  # the crowd was only near the kink, so look closer
-            newton.width /= 5
-            newton.narrow(wanted / 2, search.tol * 1e-2)
+            newton.narrow(wanted / 2, search.tol * 1e-2, newton.shrink())
         if (blamed is None or len(blamed) or not problem.cuts) and not (oracle and search.rounds % 8):
             wanted = min(2 * wanted, _MOST_SINGLE_ENTRIES // problem.features)
 
 
-def _split(newton: Newton, kept: Block | None, count: int) -> tuple[Block, Summary]:
-    """`kept` and the `count` rows nearest a kink; and the minorant of all other rows."""
-    problem, point, rounding = newton.problem, newton.point, newton.rounding
-    scorer = problem.scorer
+def _grouped(newton: Newton, singles: Block, count: int) -> _Relaxation:
+    """A crowd on a kink is too large to keep single, and its tangents would leave the program no freedom.
 
-    def work(block: Block) -> tuple[Ranked, Summary]:
-        view = View(scorer, block, point, rounding)
-        return Ranked.least(block, view.distance(), count), view.minorant()
+    So rows of like multipliers form `count` groups, whose mean rows have no greater loss (Jensen).
+    """
+    view = partial(View, newton.problem.scorer, point=newton.point, rounding=newton.rounding)
+    some, kept = view(newton.problem.sampled.rows.whole), singles.index
+    edges = np.quantile(np.append(some.multipliers[some.rounded], 0), np.linspace(0, 1, count))
 
-    problem.passes += 1
-    ranked, summaries = zip(*problem.rows.map(work), strict=True)
-    singles, whole = Ranked.merged(list(ranked), count), reduce(add, summaries)
-    newton.search.offer(point, whole.exact + point.penalty + scorer.loss.floor * problem.total_weight)
-    if kept is not None:
-        singles = join([kept, singles[~np.isin(singles.index, kept.index)]])
-    rest = whole.plus(View(scorer, singles, point, rounding).minorant(), -1) if len(singles) else whole
-    if len(singles) == problem.rows.count:
-        rest = whole.plus(whole, -1)
-    return singles, rest
+    def work(block: Block) -> tuple[Summary, tuple[Array, Array]]:
+        rows, others = view(block), ~np.isin(block.index, kept)
+        return rows.only(others & ~rows.rounded).minorant(), rows.only(others & rows.rounded).groups(edges)
+
+    newton.problem.passes += 1
+    tangents, (weights, lines) = newton.problem.rows.total(work)
+    tangents += (
+        newton.background.moved(newton.point.vector) if newton.background else tangents.plus(tangents, -1)
+    )
+    used = weights > 0
+    return _Relaxation(singles, tangents, (weights[used], lines[:, used]) if used.any() else None)
 
 
-def _improve(newton: Newton, singles: Block) -> None:
-    """One Newton step in which the single rows are exact."""
-    search, scorer = newton.search, newton.problem.scorer
-    newton.last = summary = newton.survey(newton.point, newton.rounding)
-    if len(singles):
-        summary = summary.plus(View(scorer, singles, newton.point, newton.rounding).summary(), -1)
-    if (found := newton.step(summary, merged(singles))) is None:
-        return
-    before = newton.problem.objective(newton.point)
+def _improve(newton: Newton, kept: Block, count: int) -> Block:
+    """One Newton step in which `kept` and the `count` rows nearest a kink are exact. Return those rows."""
+    search, problem = newton.search, newton.problem
+    singles, rest, newton.last = newton.split(partial(View.summary, steps=newton.differences()), count, kept)
+    if (found := newton.step(rest, merged(singles))) is None:
+        return singles
+    before = newton.last.exact + newton.point.penalty + problem.floor
     for share in (1, 0.3):
-        point, objective = newton.problem.settle(
-            newton.point.vector + share * (found[0] - newton.point.vector)
-        )
+        point, objective = problem.settle(newton.point.vector + share * (found[0] - newton.point.vector))
         search.offer(point, objective)
         if point is not None and objective <= before + 1e-10 * search.scale:
             newton.move(point)
-            return
+            return singles
     newton.reach = max(newton.reach / 2, 1e-6)
-    return
+    return singles
 
 
-def _bound(newton: Newton, singles: Block, rest: Summary, count: int) -> Block | None:
+def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     """Solve the small program and check it on all rows. Return the rows to blame, or None if it failed."""
     search, problem, anchor, rounding = newton.search, newton.problem, newton.point, newton.rounding
-    scorer, floor = problem.scorer, problem.scorer.loss.floor * (problem.total_weight - singles.weight.sum())
+    scorer, singles, rest = problem.scorer, relaxation.singles, relaxation.tangents
+    curved, exact_weight = scorer.loss.curved, singles.weight.sum()
+    exact_weight += relaxation.groups[0].sum() if relaxation.groups else 0
+    floor = scorer.loss.floor * (problem.total_weight - exact_weight)
     program, unknowns = problem.program(anchor)
-    curved = any(ramp.curved for ramp in scorer.loss.ramps or ())
     add_summary(program, unknowns, replace(rest, value=rest.value + floor, hessian=rest.hessian * curved))
     if not curved:  # no loss is below its floor, which keeps the program bounded
         others = program.variable() * search.scale
@@ -114,32 +120,43 @@ def _bound(newton: Newton, singles: Block, rest: Summary, count: int) -> Block |
         program.require(Kind.NONNEGATIVE, others - floor)
         program.linear.append(others)
     problem.add_rows(program, unknowns, merged(singles))
+    if relaxation.groups:
+        weights, lines = relaxation.groups
+        e, *moved = (
+            unknowns.all.transform(mean[:, None, :-1]) + mean[:, -1:] for mean in lines / weights[:, None]
+        )
+        above = [program.variable(len(weights)) * problem.unit for _ in moved]
+        for g, tangent in zip(above, moved, strict=True):  # g is never negative, though its tangent may be
+            program.require(Kind.NONNEGATIVE, side_by_side([g, g - tangent]))
+        problem.add_losses(program, e, above, weights, {})
     search.rows_kept = len(singles)
-    oracle = problem.by_tangents
-    solution = search.solver.solve_with_cuts(program, search.scale, rounds=1 if oracle else 40)
+    solution = search.solver.solve_with_cuts(program, search.scale, rounds=1 if problem.by_tangents else 40)
     require_feasible(solution, complete=len(singles) == problem.rows.count and not program.curves)
     if solution.outcome is Outcome.UNBOUNDED or solution.value == np.inf:
         return None
     step = unknowns.at(solution.x) - anchor.vector
     bound = solution.bound - curved * step @ rest.hessian @ step / 2
-    if not curved:
-        search.bound(bound)
-        if search.gap <= search.tol * 1e-2:
-            return singles[:0]
     candidate, kept = next(problem.nearby(anchor.vector + step), anchor), singles.index
+    if not curved:  # then the bound needs no check, and a closed gap no one to blame
+        search.bound(bound)
+        if search.gap > search.tol * 1e-2:
+            search.offer(candidate, problem.objective(candidate))
+            search.bound(bound)
+        if search.finished:
+            return singles[:0]
 
-    def work(block: Block) -> tuple[float, bool, Ranked]:
+    def work(block: Block) -> tuple[float, int, Ranked]:
         losses = scorer.losses(block, candidate)
         below, overbent = View(scorer, block, anchor, rounding).shortfall(step)
         single = np.isin(block.index, kept)
         blame: Array = np.where(single, 0, block.weight * (losses - below))
         scores = np.where(overbent & ~single, -np.inf, np.where(blame > least, -blame, np.inf))
-        return block.weight @ losses, bool((overbent & ~single).any()), Ranked.least(block, scores, count)
+        return block.weight @ losses, int(np.sum(overbent & ~single)), Ranked.of(block, scores, count)
 
     least = np.inf if curved else 1e-3 * search.tol * search.scale / count
     problem.passes += 1
-    totals, overbent, ranked = zip(*problem.rows.map(work), strict=True)
-    search.offer(candidate, candidate.penalty + sum(totals))
-    if not any(overbent):
+    total, overbent, ranked = problem.rows.total(work)
+    search.offer(candidate, candidate.penalty + total)
+    if not overbent:
         search.bound(bound)
-    return Ranked.merged(list(ranked), count)
+    return ranked.rows

@@ -38,8 +38,10 @@ class Search:
 
     def __post_init__(self) -> None:
         problem = self.problem
-        self.offer(problem.zero, at_zero := problem.objective(problem.zero))
+        at_zero = problem.sampled.objective(problem.zero)
         self.at_zero = abs(at_zero) if np.isfinite(at_zero) and at_zero else problem.total_weight
+        if problem.sampled is problem:
+            self.offer(problem.zero, at_zero)
         if problem.penalty.term.is_extended_nonnegative and problem.scorer.loss.floor == 0:
             self.lower = 0.0
 
@@ -62,7 +64,7 @@ class Search:
     def offer(self, point: Point | None, objective: float) -> None:
         if objective < self.upper:
             self.best, self.upper = point, objective
-        if self.lower > self.upper + 1e-7 * abs(self.upper) + 1e-13 * getattr(self, "at_zero", 0):
+        if self.lower > self.upper + 1e-7 * abs(self.upper) + 1e-13 * self.at_zero:
             self.lower = -np.inf  # it was no bound after all
 
     def bound(self, lower: float) -> None:

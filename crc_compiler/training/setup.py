@@ -88,8 +88,8 @@ def build(task: Task, rows: Rows, plain: bool = False, as_written: bool = False)
     rows = rows if C == 1 else rows.changed(lambda block: replace(block, weight=C * block.weight))
     origin, units = task.scaling or (np.zeros(n), np.ones(n))
     penalty = _penalty(task, units, origin - centre - shift)
-    total = sum(rows.map(lambda block: block.weight.sum()))
-    return Problem(rows, Scorer(loss, hedge, centre), penalty, spread, unit, level, shift, float(total))
+    total = C * float(sample.weight.sum())
+    return Problem(rows, Scorer(loss, hedge, centre), penalty, spread, unit, level, shift, total)
 
 
 @lru_cache(maxsize=128)
@@ -264,11 +264,7 @@ def _hedge(
             seen[block.kind if count > 1 else 0, (side * block.sign < 0) * (not even) * 1] = True
         return seen
 
-    used = (
-        np.ones((1, 2), dtype=bool) & [True, False]
-        if even and count == 1
-        else np.any(rows.map(occurring), axis=0)
-    )
+    used = np.ones((1, 2), dtype=bool) & [True, False] if even and count == 1 else rows.total(occurring)
     kind, negative = np.nonzero(used)
     grouped = light | {symbol: kinds[symbol.name][kind] for symbol in light if symbol.name in kinds}
     slots = np.cumsum(used).reshape(used.shape) - 1

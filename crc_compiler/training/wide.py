@@ -158,9 +158,7 @@ class _Wide:
         g_at_w = state.g.tangent + state.g.slope * (state.pulled @ w / state.u - state.u)
         value = weight @ loss.tangent + total * (g_at_w - state.g.smooth).item() - in_w @ w
         self.search.rows_kept = int(np.count_nonzero(pull))
-        self.search.bound(
-            value - in_w**2 @ (0.5 / self.radial.ridge) + problem.scorer.loss.floor * problem.total_weight
-        )
+        self.search.bound(value - in_w**2 @ (0.5 / self.radial.ridge) + problem.floor)
 
 
 class _Gram:

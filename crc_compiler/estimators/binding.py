@@ -1,0 +1,86 @@
+"""The spec's values for some data: shared ones, and those that go with each row."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.errors import CRCWarning, DataError
+from crc_compiler.estimators.data import STAND_INS, Data
+from crc_compiler.estimators.inputs import is_dask
+from crc_compiler.frontend.model import Model, blaming_values
+from crc_compiler.frontend.parameters import Setting, Values
+from crc_compiler.risk.laws import Samples
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.training.rows import Block, Rows
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The data's rows that count, each with its own values, and the spec's values for them."""
+
+    rows: Rows
+    classes: Array | None
+    values: Values
+    per: dict[str, str]  # the values that go by row or by class
+    statistics: Values
+
+
+def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
+    rows, labels = data.rows, None if data.classes is None else data.classes.tolist()
+    given = {name: np.asarray(v) if is_dask(v) else v for name, v in (given | data.stand_ins).items()}
+    kinds = np.arange(STAND_INS) % len(labels or [0]) if rows.distributed else rows.whole.kind
+    with blaming_values():
+        binder = model.binder(
+            given, Setting(rows.features, data.names, len(kinds), labels, data.statistic, kinds)
+        )
+        values = binder.bind(model.inputs)
+        _mention_mean(model, values)
+    for name in [*model.noise_statistics, *["data.std"] * standardize]:
+        data.statistic(name)
+    per = {name: how for name, how in binder.per.items() if name in {symbol.name for symbol in model.inputs}}
+    own = {
+        name: ("class", binder.by_class[name]) if name in binder.by_class else ("row", values[name])
+        for name in per.keys() - data.stand_ins.keys()
+    }
+    for name in (
+        name for name, (how, _) in own.items() if rows.distributed and how == "row" and name != "row.x"
+    ):
+        raise DataError(f"with Dask data, pass the per-row parameter '{name}' to fit as an array")
+    rows = rows.changed(partial(_attached, own, rows.distributed))
+    if not rows.distributed:
+        values |= {name: rows.whole.values[name] for name, how in per.items() if how == "row"}
+    return Prepared(rows, data.classes, values, per, dict(data.statistics))
+
+
+def _attached(own: dict[str, tuple[str, Array]], lazily: bool, block: Block) -> Block:
+    """The block with its rows' own values, less the rows of weight 0, which impose nothing."""
+    values = {
+        name: block.dense() if lazily and name == "row.x" else value[block.kind] if how == "class" else value
+        for name, (how, value) in own.items()
+    }
+    block = replace(block, values=block.values | values)
+    return block if block.weight.all() else block[block.weight > 0]
+
+
+def _mention_mean(model: Model, values: Values) -> None:
+    if not isinstance(model.law, Samples) or model.fear.keyword not in ("risk", "divergence"):
+        return
+    bound = model.derive(model.laws, values)
+    evaluator, law = bound.evaluator(), bound.derived
+    draws, chances = evaluator.value(law.arguments[0]), evaluator.value(law.probabilities)[:, :, None]
+    mean = (chances * draws).sum(axis=1)
+    spread = np.sqrt((chances * (draws - mean[:, None]) ** 2).sum(axis=1))
+    excess = np.abs(mean) - 0.1 * spread - 1e-12
+    if (excess > 0).any():
+        row, feature = np.unravel_index(excess.argmax(), excess.shape)
+        message = (
+            f"the noise samples were centred: feature {feature} had the mean {mean[row, feature]:.3g}, "
+            f"against a spread of {spread[row, feature]:.3g}; "
+            "if that is a real bias, subtract it from the data"
+        )
+        warnings.warn(message, CRCWarning, stacklevel=2)

@@ -1,0 +1,211 @@
+"""Features, targets and weights, laid out as rows in memory or in Dask chunks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.errors import DataError
+from crc_compiler.estimators import inputs
+from crc_compiler.frontend.model import Model
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.terms.evaluate import Array
+from crc_compiler.training.rows import Block, DaskRows, Ranked, Rows, moments
+
+STAND_INS = 64
+
+
+@dataclass(frozen=True)
+class Data:
+    """Rows whose `kind` is their class and whose `offset` is their target."""
+
+    rows: Rows
+    classes: Array | None
+    names: Any
+    stand_ins: Values  # for each per-row Dask column: a few rows and its extremes, enough to derive with
+    statistics: Values  # data.std and the like, as far as they were needed
+
+    def statistic(self, name: str) -> Array:
+        rows, known = self.rows, self.statistics
+        if name == "row.x" and not rows.distributed:
+            return rows.whole.dense()
+        if name == "row.x":
+            return _repeated(rows.total(_first_rows).rows.X, STAND_INS)
+        if name == "data.rows" and name not in known:
+            known[name] = np.full((1, 1), rows.total(lambda block: block.weight.sum()))
+        if name not in known:
+            _, mean, second = moments(rows.canonical(), name == "data.cov")
+            found = {name: second} if second.ndim == 2 else {"data.mean": mean, "data.std": np.sqrt(second)}
+            known |= {key: value[None] for key, value in found.items()}
+        return known[name]
+
+
+def read_data(
+    estimator: Any, model: Model, X: Any, y: Any, weights: Any, given: dict[str, Any], refit: bool
+) -> Data:
+    """Without `refit`, the features' names, the classes and `data.*` are those of the last fit."""
+    X = inputs.read_features(estimator, X, reset=refit)
+    if model.kernel and model.kernel.name == "precomputed" and refit and X.shape[0] != X.shape[1]:
+        raise DataError(f"a precomputed kernel must be a square matrix, but X is {X.shape[0]} × {X.shape[1]}")
+    names, lazy = getattr(estimator, "feature_names_in_", None), {}
+    if inputs.is_dask(X):
+        lazy = {
+            name: value
+            for name, value in given.items()
+            if name in model.parameters
+            and model.parameters[name].per == "row"
+            and (inputs.is_dask(value) or np.shape(value)[:1] == X.shape[:1])
+        }
+        rows, classes, totals = _in_chunks(X, y, weights, model.regression, names, lazy)
+    else:
+        known = None if refit or model.regression else estimator.classes_
+        rows, classes, totals = _in_memory(X, y, weights, model.regression, known)
+
+    factors = np.ones(1) if classes is None else _class_factors(estimator.class_weight, classes, totals)
+    if not (totals * factors).any():
+        raise DataError("all sample weights are zero; give at least one row a positive weight")
+    if classes is not None and refit and np.count_nonzero(totals * factors) < 2:
+        only = classes[np.argmax(totals * factors)]
+        raise DataError(
+            f"y has only one class ({only}) among the rows that count, "
+            "and a classifier needs 2 classes or more"
+        )
+    if (factors != 1).any():
+        rows = rows.changed(lambda block: replace(block, weight=block.weight * factors[block.kind]))
+    return Data(
+        rows, classes, names, _stand_ins(rows) if lazy else {}, {} if refit else dict(estimator._statistics)
+    )
+
+
+def _block(X: Any, y: Array, weights: Array, first: int, classes: Array | None, own: dict[str, Any]) -> Block:
+    count = X.shape[0]
+    kind = np.zeros(count, dtype=np.intp) if classes is None else np.searchsorted(classes, y)
+    offset = y if classes is None else np.zeros(count)
+    values = {
+        name: np.asarray(value, dtype=float).reshape(count, *value.shape[1:] or (1,))
+        for name, value in own.items()
+    }
+    return Block(X, np.ones(count), offset, weights, kind, np.arange(first, first + count), values)
+
+
+def _in_memory(
+    X: Any, y: Any, weights: Any, regression: bool, classes: Array | None
+) -> tuple[Rows, Array | None, Array]:
+    """The rows, the classes, and each class's total weight."""
+    y = inputs.read_target(y, regression)
+    if len(y) != X.shape[0]:
+        raise DataError(f"X has {X.shape[0]} rows but y has {len(y)}: found inconsistent numbers of samples")
+    if classes is not None and not np.isin(y, classes).all():
+        raise DataError(
+            f"y holds {y[~np.isin(y, classes)][0]!r}, but the model's classes are {classes.tolist()}"
+        )
+    if classes is None and not regression:
+        classes = inputs.sorted_labels(y)
+    block = _block(X, y, inputs.read_weights(weights, len(y)), 0, classes, {})
+    return Rows(block), classes, np.bincount(block.kind, block.weight, 1 if classes is None else len(classes))
+
+
+def _in_chunks(
+    X: Any, y: Any, weights: Any, regression: bool, names: Any, own: dict[str, Any]
+) -> tuple[Rows, Array | None, Array]:
+    """The same for Dask data. This reads the targets and weights once, and the features not at all."""
+    import dask
+    import dask.array as da
+
+    def aligned(column: Any, name: str) -> Any:
+        if (column := inputs.as_dask_array(column)).shape[:1] != X.shape[:1]:
+            raise DataError(
+                f"{name} must have a value for each of the {X.shape[0]} rows, but has shape {column.shape}"
+            )
+        return column.rechunk((X.chunks[0], *[-1] * (column.ndim - 1)))
+
+    def by_chunk(work: Callable[..., Any], *columns: Any) -> list[Any]:
+        """One task for each chunk, given its first row's number, fused with the tasks that read it."""
+        firsts = da.from_array(np.cumsum((0, *X.chunks[0][:-1])), chunks=1)
+        axes = [tuple(range(column.ndim)) for column in (firsts, *columns)]
+        pairs = (part for pair in zip((firsts, *columns), axes, strict=True) for part in pair)
+        meta = np.empty((0,) * len(max(axes)))
+        return list(da.blockwise(work, max(axes), *pairs, align_arrays=False, meta=meta).to_delayed().ravel())
+
+    if not X.shape[0]:
+        raise DataError("X has no rows; check the data's source and filters")
+    if np.isscalar(weights := 1.0 if weights is None else weights):
+        weights = da.full(X.shape[:1], weights, chunks=X.chunks[:1])
+    y = aligned(y if inputs.is_dask(y) else inputs.read_target(y, regression), "y")
+    weights = aligned(weights, "sample_weight")
+    totals: Counter[Any] = Counter()
+    parts = dask.compute(*by_chunk(partial(_class_totals, regression), y, weights))
+    for labels, sums in parts:
+        totals.update(dict(zip(labels, sums, strict=True)))
+    # Repeats keep scikit-learn from taking a few distinct labels for a regression's targets.
+    found = inputs.sorted_labels(np.concatenate([labels for labels, _ in parts] * 3))
+    classes = None if regression else found
+    columns = [aligned(value, f"'{name}'") for name, value in own.items()]
+    chunks = by_chunk(partial(_chunk, classes, names, list(own)), X, y, weights, *columns)
+    return DaskRows(chunks, *X.shape), classes, np.array([totals[label] for label in found])
+
+
+def _class_totals(regression: bool, first: Array, y: Any, weights: Any) -> tuple[Array, Array]:
+    y = inputs.read_target(y, regression, first.item())
+    labels = np.zeros(1, dtype=int) if regression else inputs.sorted_labels(y) if len(y) else y
+    kind = np.zeros(len(y), dtype=np.intp) if regression else np.searchsorted(labels, y)
+    return labels, np.bincount(kind, inputs.read_weights(weights, len(y), first.item()), len(labels))
+
+
+def _chunk(
+    classes: Array | None,
+    names: Any,
+    own: list[str],
+    first: Array,
+    X: Any,
+    y: Any,
+    weights: Any,
+    *values: Any,
+) -> Block:
+    inputs.require_finite(X, names, first.item())
+    y, weights = inputs.read_target(y, classes is None), inputs.read_weights(weights, len(y))
+    return _block(X, y, weights, first.item(), classes, dict(zip(own, values, strict=True)))
+
+
+def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
+    if class_weight is None:
+        return np.ones(len(classes))
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return totals.sum() / (np.count_nonzero(totals) * np.where(totals > 0, totals, np.inf))
+    if not isinstance(class_weight, Mapping):
+        raise DataError(
+            f"class_weight must be None, 'balanced' or a mapping by label, but is {class_weight!r}"
+        )
+    labels = classes.tolist()
+    if set(class_weight) - set(labels) and set(labels) - set(class_weight):
+        raise DataError(f"class_weight names {list(class_weight)}, but the classes are {labels}")
+    return inputs.read_weights([class_weight.get(label, 1.0) for label in labels], len(labels))
+
+
+def _first_rows(block: Block) -> Ranked:
+    return Ranked.of(block, block.index, STAND_INS)
+
+
+def _repeated(rows: Array, count: int) -> Array:
+    return rows[np.arange(count) % len(rows)]
+
+
+def _stand_ins(rows: Rows) -> Values:
+    def work(block: Block) -> tuple[Ranked, list[dict[str, Any]]]:
+        ends = {
+            name: [v.min(axis=0), v.max(axis=0)] if v.ndim == 2 else v[:1] for name, v in block.values.items()
+        }
+        return _first_rows(block), [ends]
+
+    first, ends = rows.total(work)
+    found = {}
+    for name, some in first.rows.values.items():
+        seen = np.concatenate([part[name] for part in ends])
+        extremes = [seen.min(axis=0), seen.max(axis=0)] if some.ndim == 2 else _repeated(seen, 2)
+        found[name] = np.concatenate([_repeated(some, STAND_INS - 2), extremes])
+    return found
