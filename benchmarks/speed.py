@@ -32,7 +32,7 @@ def ours(spec, X, y, fit_values=None, **options):
     return timed(lambda: estimator.fit(X, y, **(fit_values or {})))
 
 
-def report(work, mine, peer, theirs, target):
+def report(work, mine, peer, theirs, target=np.inf):
     """`theirs.result` describes what the peer reached; None if it was stopped."""
     model, stopped = mine.result, theirs.result is None
     ratio = mine.seconds / theirs.seconds
@@ -44,7 +44,7 @@ def report(work, mine, peer, theirs, target):
         f"{'> ' * stopped}{theirs.seconds:.3g} s",
         theirs.result or "stopped",
         f"{'< ' * stopped}{ratio:.2g}",
-        f"{target:.2g}",
+        f"{target:.2g}" if target < np.inf else "–",
         "yes" if ratio <= target and model.gap_ <= ACCURACY else "not shown" if stopped else "**no**",
     )
 
@@ -273,7 +273,14 @@ def auto():
         )
 
 
-WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples, auto]
+def larger():
+    from larger_than_memory import fits
+
+    for work, mine, theirs in fits():
+        report(work, mine, "one `X @ w` in Dask", theirs)
+
+
+WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples, auto, larger]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
