@@ -277,32 +277,30 @@ class Newton:
             float(np.clip(max(moved / (size + 1e-300), self.reach / 5), least, 0.1)),
         )
 
-    def narrow(self, rows: float, accuracy: float, guess: Point | None = None) -> Point | None:
-        """Shrink the rounding until it touches few rows, or until shrinking no longer thins them out."""
-        before = float(self.problem.rows.count)
+    def narrow(self, rows: float, accuracy: float) -> Point | None:
+        """Shrink the rounding until it touches few rows, or until shrinking no longer thins them out.
+
+        Return the end of the last step, as `converge` does.
+        """
+        before, guess, known_crowd = float(self.problem.rows.count), None, self.crowded
         while not self.search.out_of_time:
             guess = self.converge(accuracy, _SLACK, guess)
             assert self.last
             band, relative = self.last.band, self.width / self.problem.unit
             self.crowded = band > max(rows, 0.7 * before) and relative < 0.1
-            if band <= rows or self.crowded or relative < 1e-6:
+            if band <= rows or (self.crowded and not known_crowd) or relative < 1e-6:
                 return guess
-            guess = self.shrink(
-                min(_SHRINK, max(2, 1.5 * band / rows)), None if band > 0.4 * before else guess
-            )
-            before = band
+            factor = min(_SHRINK, max(2, 1.5 * band / rows))
+            guess = self._predicted(self.last, factor) if known_crowd or band > 0.4 * before else guess
+            self.width, before, known_crowd = self.width / factor, band, False
         return None
 
-    def shrink(self, factor: float = _SHRINK, guess: Point | None = None) -> Point | None:
-        """Narrow the rounding, and guess the new optimum, unless a guess is at hand.
+    def _predicted(self, here: Summary, factor: float) -> Point | None:
+        """The optimum for a narrower rounding, if the same rows stay rounded: it is linear in the width.
 
-        A crowd would drop out of the narrower band, and leave the steps blind to it. But while the same rows
-        stay rounded, the optimum moves in proportion to the width.
+        Without it, a crowd would drop out of the band, and leave the next steps blind.
         """
-        if guess is None and self.last:
-            nudged = self.survey(self.point, self._rounding(self.width * (1 - _NUDGE)))
-            drift = (nudged.gradient - self.last.gradient) / _NUDGE * (1 - 1 / factor)
-            found = self.step(replace(self.last, gradient=self.last.gradient + drift))
-            guess = found and next(self.problem.nearby(found[0]), None)
-        self.width /= factor
-        return guess
+        nudged = self.survey(self.point, self._rounding(self.width * (1 - _NUDGE)))
+        drift = (nudged.gradient - here.gradient) / _NUDGE * (1 - 1 / factor)
+        found = self.step(replace(here, gradient=here.gradient + drift))
+        return found and next(self.problem.nearby(found[0]), None)

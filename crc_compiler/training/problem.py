@@ -166,6 +166,14 @@ class Problem:
         value = float(r.evaluator.value(r.term, at).item())
         return Point(w, float(c), self.scorer.hedge.hoisted(w), np.inf if np.isnan(value) else value)
 
+    def flattened(self, point: Point) -> Point | None:
+        """The constant model that a point is, but for a solver's last digits; None if it is none."""
+        return (
+            self.point(0 * point.w, point.c)
+            if np.linalg.norm(self.sizes(point.w)) <= 1e-3 * self.unit
+            else None
+        )
+
     @cached_property
     def zero(self) -> Point:
         return self.point(np.zeros(self.features), self.level or 0.0)

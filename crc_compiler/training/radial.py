@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -42,8 +42,13 @@ class Quadratic:
     ridge: Array
     steps: Array
 
-    def step(self, slopes: Array, bend: Array | float) -> tuple[Array, float] | None:
-        """The Newton step and the decrease that it promises, given v's slopes and weighted curvature in w."""
+    def step(
+        self, slopes: Array, bend: Array | float, held: tuple[Array, float] | None = None
+    ) -> tuple[Array, float] | None:
+        """The Newton step and the decrease that it promises, given v's slopes and weighted curvature in w.
+
+        `held` is a direction in w, and the product that the step must have with it.
+        """
         n = len(self.w)
         chain, curvature = np.eye(len(self.gradient), n + 1), np.diag(np.append(self.ridge, 0))
         chain[n + 1 :, :n] = slopes
@@ -51,11 +56,23 @@ class Quadratic:
         scale = self.steps[: n + 1]
         slope = (self.gradient @ chain + np.append(self.ridge * self.w, 0)) * scale
         matrix = (chain.T @ self.hessian @ chain + curvature) * np.outer(scale, scale) + np.diag(scale == 0)
+        normal = np.append(held[0] if held else 0 * self.w, 0) * scale
         try:
-            step = np.linalg.solve(matrix, -slope)
+            step, response = np.linalg.solve(matrix, np.column_stack([-slope, normal])).T
         except np.linalg.LinAlgError:
             return None
-        return (chain @ (step * scale), -float(slope @ step) / 2) if np.isfinite(step).all() else None
+        if held:
+            step = step + response * (held[1] - normal @ step) / (normal @ response)
+        promise = -float(slope @ step + step @ matrix @ step / 2)
+        return (chain @ (step * scale), promise) if np.isfinite(step).all() else None
+
+    def after(self, step: Array) -> Quadratic:
+        return replace(self, w=self.w + step[: len(self.w)], gradient=self.gradient + self.hessian @ step)
+
+    @property
+    def outward_pull(self) -> float:
+        """How fast the model falls as w is stretched."""
+        return -float((self.gradient[: len(self.w)] + self.ridge * self.w) @ self.w)
 
 
 @dataclass(frozen=True)
@@ -99,7 +116,7 @@ class Radial:
         return arrays.apply(arrays.transpose(self.factor), image).reshape(x.shape)
 
     def step(self, model: Quadratic) -> tuple[Array, float] | None:
-        """The model's Newton step; None if a kink of g is in its way."""
+        """The model's Newton step; None if it takes a cone program to get past a kink of g."""
         w, n, profile = model.w, len(model.w), self.profile
         if profile is None:
             return model.step(np.zeros((0, n)), 0.0)
@@ -110,11 +127,44 @@ class Radial:
         local = profile.near(np.array([u]), 0.0)
         if (u == 0 and local.slope > 0) or not np.isfinite(local.slope + local.bend).all():
             return None
-        normal, turn = (pulled / u, local.slope / u) if u else (pulled, 0)
-        bend = turn * self.metric(np.eye(n)) + (local.bend - turn) * np.outer(normal, normal)
-        if (found := model.step(local.slope * normal, max(model.gradient[-1], 0) * bend)) is None:
+        if u == 0:
+            found = model.step(0 * w, max(model.gradient[-1], 0) * local.bend * self.metric(np.eye(n)))
+        else:
+            normal = pulled / u
+            along, across = np.outer(normal, normal), (self.metric(np.eye(n)) - np.outer(normal, normal)) / u
+            pull = max(model.gradient[-1], 0)
+            found = model.step(local.slope * normal, pull * (local.bend * along + local.slope * across))
+        if found is None:
             return None
         target = w + found[0][:n]
-        near, far = sorted((u, np.sqrt(target @ self.metric(target))))
-        crosses = any(near <= at * (1 + 1e-9) and at <= far for at, _ in profile.kinks)
-        return None if crosses or (local.slope > 0 and target @ pulled <= 0) else found
+        near, far = sorted((u, self.size(target)))
+        crossed = [
+            kink for kink in profile.kinks if near <= kink[0] * (1 + 1e-9) and kink[0] <= far * (1 + 1e-9)
+        ]
+        if not crossed:
+            return None if local.slope > 0 and target @ pulled <= 0 else found
+        at, jump = min(crossed, key=lambda kink: abs(kink[0] - u))
+        return self._onto_kink(model, normal, across, at, jump) if abs(at - u) < 0.3 * u else None
+
+    def size(self, w: Array) -> float:
+        return float(np.sqrt(w @ self.metric(w)))
+
+    def _onto_kink(
+        self, model: Quadratic, normal: Array, across: Array, at: float, jump: float
+    ) -> tuple[Array, float] | None:
+        """The best step that ends on a kink of the profile; None if the model would rather leave it."""
+        assert isinstance(self.profile, Kinked)
+        n, u = len(model.w), normal @ model.w
+        values, slopes, _ = self.profile.pieces(np.array([u, at]))
+        lift = np.append(np.zeros(n + 1), values[1] - values[0])
+        lifted = model.after(lift)
+        if (
+            found := lifted.step(0 * normal, max(lifted.outward_pull, 0) / u * across, (normal, at - u))
+        ) is None:
+            return None
+        step, end = found[0] + lift, lifted.after(found[0])
+        least, most = (slopes[1], np.inf) if np.isinf(jump) else (slopes[1] - jump, slopes[1])
+        if not (end.gradient[-1] > 0 and least <= end.outward_pull / at / end.gradient[-1] <= most):
+            return None
+        step[:n] = end.w * (at / self.size(end.w)) - model.w  # the kink's surface curves away from a step
+        return step, found[1] - float((model.gradient + lifted.gradient) @ lift) / 2

@@ -180,10 +180,9 @@ def _made_constant(search: Search) -> bool:
     """If w = 0 is as good, take it: the solver's last digits must not decide the predictions."""
     problem, best = search.problem, search.best
     assert best is not None
-    if search.gap > max(search.tol, 1e-4) or np.linalg.norm(problem.sizes(best.w)) > 1e-3 * problem.unit:
+    if search.gap > max(search.tol, 1e-4) or (flat := problem.flattened(best)) is None:
         return False
-    flat = problem.point(0 * best.w, best.c)
-    objective = problem.objective(flat)
+    objective = problem.objective(flat) if best.w.any() else search.upper
     if (
         objective > search.upper + 1e-8 * search.scale
         or objective - search.lower > max(search.tol, search.gap) * search.scale

@@ -13,12 +13,13 @@ import numpy as np
 
 from crc_compiler.cones.affine import side_by_side
 from crc_compiler.cones.form import Kind
+from crc_compiler.cones.program import Program
 from crc_compiler.cones.solve import Outcome
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
 from crc_compiler.training.newton import Newton, add_summary
 from crc_compiler.training.passes import Summary, View
-from crc_compiler.training.problem import Point
+from crc_compiler.training.problem import Point, Problem, Unknowns
 from crc_compiler.training.rows import Block, Ranked, join, merged
 from crc_compiler.training.search import Search, require_feasible
 from crc_compiler.training.warm_start import warm_start
@@ -39,7 +40,7 @@ class _Relaxation:
 def solve_screened(search: Search, start: Point | None = None, keep_all: bool = False) -> None:
     problem = search.problem
     newton = warm_start(search, start)
-    wanted = problem.rows.count if keep_all else 5 * (problem.features + 1) + 20
+    wanted = problem.rows.count if keep_all else 3 * (problem.features + 1) + 20
     singles = problem.rows.whole if keep_all else problem.sampled.rows.whole[:0]
     oracle, by_row = problem.by_tangents, isinstance(problem.scorer.hedge, ByRow)
     for search.rounds in range(1, 1 + (_ROUNDS_WITH_CUTS if oracle or problem.cuts else _ROUNDS)):
@@ -47,6 +48,7 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
             search.try_near(newton.point.vector)
             return
         if newton.crowded and not keep_all:
+            newton.move(newton.converge(search.tol))
             relaxation = _grouped(newton, singles, wanted)
         else:
             if oracle or by_row or (problem.scorer.loss.curved and search.rounds > 1):
@@ -61,7 +63,7 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
             return
         singles = singles if blamed is None else join([singles, blamed])
         if newton.crowded:  # the crowd was only near the kink, so look closer
-            newton.narrow(wanted / 2, search.tol * 1e-2, newton.shrink())
+            newton.narrow(wanted / 2, search.tol * 1e-2)
         if (blamed is None or len(blamed) or not problem.cuts) and not (oracle and search.rounds % 8):
             wanted = min(2 * wanted, _MOST_SINGLE_ENTRIES // problem.features)
 
@@ -86,6 +88,17 @@ def _grouped(newton: Newton, singles: Block, count: int) -> _Relaxation:
     )
     used = weights > 0
     return _Relaxation(singles, tangents, (weights[used], lines[:, used]) if used.any() else None)
+
+
+def _add_groups(problem: Problem, program: Program, unknowns: Unknowns, weights: Array, lines: Array) -> None:
+    e, *moved = (
+        unknowns.all.transform(mean[:, None, :-1]) + mean[:, -1:] for mean in lines / weights[:, None]
+    )
+    if isinstance(problem.scorer.hedge, ByRow):  # g is never negative, though its tangent may be
+        for i, tangent in enumerate(moved):
+            moved[i] = g = program.variable(len(weights)) * problem.unit
+            program.require(Kind.NONNEGATIVE, side_by_side([g, g - tangent]))
+    problem.add_losses(program, e, moved, weights, {})
 
 
 def _improve(newton: Newton, kept: Block, count: int) -> Block:
@@ -121,14 +134,7 @@ def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
         program.linear.append(others)
     problem.add_rows(program, unknowns, merged(singles))
     if relaxation.groups:
-        weights, lines = relaxation.groups
-        e, *moved = (
-            unknowns.all.transform(mean[:, None, :-1]) + mean[:, -1:] for mean in lines / weights[:, None]
-        )
-        above = [program.variable(len(weights)) * problem.unit for _ in moved]
-        for g, tangent in zip(above, moved, strict=True):  # g is never negative, though its tangent may be
-            program.require(Kind.NONNEGATIVE, side_by_side([g, g - tangent]))
-        problem.add_losses(program, e, above, weights, {})
+        _add_groups(problem, program, unknowns, *relaxation.groups)
     search.rows_kept = len(singles)
     solution = search.solver.solve_with_cuts(program, search.scale, rounds=1 if problem.by_tangents else 40)
     require_feasible(solution, complete=len(singles) == problem.rows.count and not program.curves)
@@ -139,9 +145,10 @@ def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     candidate, kept = next(problem.nearby(anchor.vector + step), anchor), singles.index
     if not curved:  # then the bound needs no check, and a closed gap no one to blame
         search.bound(bound)
-        if search.gap > search.tol * 1e-2:
-            search.offer(candidate, problem.objective(candidate))
-            search.bound(bound)
+        for point in (problem.flattened(candidate), candidate):
+            if point and search.gap > search.tol * 1e-2:
+                search.offer(point, problem.objective(point))
+                search.bound(bound)
         if search.finished:
             return singles[:0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import sympy as sp
@@ -27,6 +28,15 @@ class Local:
     own_bend: Array | float = 0.0  # the curvature of the piece alone
 
 
+@lru_cache(maxsize=256)
+def _as_polynomial(term: Term, x: Var) -> tuple[Term, ...] | Term:
+    """The three coefficients of a polynomial of degree 2 at most; any other term, ready to evaluate."""
+    if not (term.is_polynomial(x) and sp.degree(term, x) <= 2):
+        return recognise(term)
+    slope = derivative(term, x)
+    return tuple(part.xreplace({x: sp.S.Zero}) for part in (term, slope, slope.diff(x) / 2))
+
+
 @dataclass(frozen=True)
 class Kinked:
     """A convex function of one number: `body` is a polynomial's three coefficients, or a term in x."""
@@ -45,14 +55,10 @@ class Kinked:
             return float(evaluator.value(term).item())
 
         def body(term: Term) -> tuple[float, float, float] | Term:
-            if not (term.is_polynomial(pieces.x) and sp.degree(term, pieces.x) <= 2):
-                return recognise(term)
-            slope = derivative(term, pieces.x)
-            a, b, c = (
-                number(part.xreplace({pieces.x: sp.S.Zero}))
-                for part in (term, slope, slope.diff(pieces.x) / 2)
+            found = _as_polynomial(term, pieces.x)
+            return (
+                (number(found[0]), number(found[1]), number(found[2])) if isinstance(found, tuple) else found
             )
-            return a, b, c
 
         parts = pieces.parts
         breaks = [number(piece.high) for piece in parts[:-1]]

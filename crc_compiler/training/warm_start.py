@@ -30,8 +30,8 @@ def warm_start(search: Search, start: Point | None) -> Newton:
     if near := _on_near_rows(newton, fresh=start is None):
         return near
     if newton.crowded:
-        newton.converge(search.tol, 0.01)
-    elif isinstance(problem.scorer.hedge, ByRow) or problem.cuts or (newton.last and newton.last.band):
+        return newton
+    if isinstance(problem.scorer.hedge, ByRow) or problem.cuts or (newton.last and newton.last.band):
         newton.narrow(3 * (problem.features + 1), search.tol * 1e-2)
     else:  # without kinks a step squares the error, and the next pass checks it in any case
         newton.move(newton.narrow(3 * (problem.features + 1), 0.1 * np.sqrt(search.tol)))

@@ -140,7 +140,7 @@ class _Wide:
         """Offer a model, shrunk into g's domain if it lies outside."""
         w, profile = vector[:-1], self.radial.profile
         walls = [at for at, jump in profile.kinks if jump == np.inf] if profile else []
-        size = np.sqrt(w @ self.radial.metric(w))
+        size = self.radial.size(w)
         self.search.try_near(np.append(w * (walls[0] / size if walls and size > walls[0] else 1), vector[-1]))
 
     def certify(self, state: _State) -> None:
@@ -230,9 +230,7 @@ def solve_wide(search: Search, radial: Radial, start: Point | None = None) -> No
     while not search.finished and route.width > 1e-11 * search.problem.unit:
         search.rounds += 1
         if isinstance(radial.profile, Tabulated):
-            radial.profile.centre_on(
-                float(np.sqrt(here[:-1] @ radial.metric(here[:-1]))) or search.problem.unit
-            )
+            radial.profile.centre_on(radial.size(here[:-1]) or search.problem.unit)
         scores = route.scores(here[:-1])
         route.blend = (
             0.5 * route.width / max(_State(route, here[:-1], here[-1], scores).g.smooth.item(), route.width)
