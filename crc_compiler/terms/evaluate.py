@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ Pull = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the 
 Traced = tuple[Array, Pull | None]
 
 _STEEP = 1e9  # inside a search, a constraint is this steep a wall, so its multiplier is found too
+_MANY_KINKS = 200
 
 # Each function of one number, and its derivative from the argument and the value.
 _UNARY: dict[Any, tuple[Callable[..., Array], Callable[..., Array]]] = {
@@ -75,6 +76,7 @@ class Evaluator:
         self.parameters, self.slack = parameters, slack
         self._constants = Frame({})
         self._matrices: dict[Term, Array] = {}
+        self._turns: dict[Term, float] = {}
 
     def value(self, term: Term, point: Point | None = None) -> Array:
         with np.errstate(all="ignore"):
@@ -303,9 +305,16 @@ class Evaluator:
         def at(values: Array, walls: bool = True, known: dict[Term, Traced] = outer) -> Frame:
             return Frame({**frame.point, t: values + entries}, walls, dict(known))
 
-        found = search.minimise(
-            lambda values: self._slope(body, at(values, True, fixed), t), bool(t.is_positive)
-        )
+        def probe(values: Array) -> tuple[Array, Array]:
+            return self._slope(body, at(values, True, fixed), t)
+
+        hint = None
+        for kinks in () if shape(term) else (self.trace(z, frame)[0] for z in _outcomes_above(body, t)):
+            if kinks.shape[1] > _MANY_KINKS and np.isfinite(kinks).all():
+                if term not in self._turns:
+                    self._turns[term] = search.turning_share(probe, kinks)
+                hint = search.at_kink(kinks, self._turns[term])
+        found = search.minimise(probe, bool(t.is_positive), hint)
         value = self.trace(body, at(found.best, frame.walls))[0]
         if not frame.walls and np.isinf(value).any():  # the best point may lie a rounding beyond a wall
             ends = [self.trace(body, at(end, False))[0] for end in (found.low, found.high)]
@@ -320,6 +329,15 @@ class Evaluator:
 
         value = np.where(found.unbounded, -np.inf, np.where(np.isnan(value), np.inf, value))
         return sign * value, pull if variables(term) else None
+
+
+@lru_cache(maxsize=256)
+def _outcomes_above(body: Term, t: Var) -> list[Term]:
+    """The vectors z in parts pos(z − t), as in cvar: the minimum is likely to be at one of their entries."""
+    if body.has(h.Binder):  # a part may depend on an inner search
+        return []
+    parts = (z + t for ramp in body.atoms(h.Max) if sp.S.Zero in ramp.args for z in ramp.args)
+    return sorted((z for z in parts if t not in symbols(z) and len(shape(z)) == 1), key=str)
 
 
 def searchable(term: Term) -> bool:

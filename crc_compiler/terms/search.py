@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 Probe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # a point to its value and slope
+Hint = tuple[np.ndarray, np.ndarray]  # where to look first, and how far from there to look next
 
 _ACCURACY = 1e-13
 _FAR = 1e100
@@ -25,13 +26,26 @@ class Bracket:
     unbounded: np.ndarray
 
 
-def minimise(probe: Probe, positive: bool) -> Bracket:
+def turning_share(probe: Probe, kinks: np.ndarray) -> float:
+    """The share of the kinks that lie before the minimiser, if each adds as much to the slope."""
+    first, last = probe(kinks.min(axis=1)[:, None] - 1)[1], probe(kinks.max(axis=1)[:, None] + 1)[1]
+    return float(np.nan_to_num(np.median(first / (first - last))).clip(0, 1))
+
+
+def at_kink(kinks: np.ndarray, share: float) -> Hint:
+    rank = int(np.clip(share * kinks.shape[1], 1, kinks.shape[1] - 2))
+    before, at, after = np.sort(kinks, axis=1)[:, rank - 1 : rank + 2].T[:, :, None]
+    return at, np.maximum(np.minimum(at - before, after - at) / 2, 1e-14 * np.abs(at) + 1e-30)
+
+
+def minimise(probe: Probe, positive: bool, hint: Hint | None = None) -> Bracket:
     def at(t: np.ndarray) -> np.ndarray:
         value, slope = probe(t)
         value = np.where(np.isnan(value) | np.isnan(slope) | (positive & (t <= 0)), np.inf, value)
         return np.stack(np.broadcast_arrays(t, value, slope))
 
-    start = at(np.full((1, 1), float(positive)))
+    first, nearby = hint or (np.full((1, 1), float(positive)), np.ones((1, 1)))
+    start = at(first)
     for guess in _STARTS:
         if not (lost := start[1] == np.inf).any():
             break
@@ -64,7 +78,8 @@ def minimise(probe: Probe, positive: bool) -> Bracket:
         t = np.where(inside & (t > low[0]) & (t < high[0]), t, middle)
         if (remote := ~open_ended & (low[0] * high[0] > 0) & (width > 1e3 * np.abs(near[0]))).any():
             t = np.where(remote, np.sign(low[0]) * np.sqrt(low[0] * high[0]), t)
-        outward = np.where(np.isinf(high[0]), low[0] + reach, high[0] - reach)
+        stride = reach if step else nearby
+        outward = np.where(np.isinf(high[0]), low[0] + stride, high[0] - stride)
         reach = min(reach * (3 if step < 8 else reach**0.2), 1e120)
         new = at(np.where(done, near[0], np.where(open_ended, outward, t)))
         right = np.where(new[1] < np.inf, new[2] >= 0, new[0] > near[0])

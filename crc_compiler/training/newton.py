@@ -287,8 +287,9 @@ class Newton:
             guess = self.converge(accuracy, _SLACK, guess)
             assert self.last
             band, relative = self.last.band, self.width / self.problem.unit
-            self.crowded = band > max(rows, 0.7 * before) and relative < 0.1
-            if band <= rows or (self.crowded and not known_crowd) or relative < 1e-6:
+            stuck = band > 0.7 * before and relative < 0.1
+            self.crowded = stuck and band > 2 * rows
+            if band <= rows or (stuck and not known_crowd) or relative < 1e-6:
                 return guess
             factor = min(_SHRINK, max(2, 1.5 * band / rows))
             guess = self._predicted(self.last, factor) if known_crowd or band > 0.4 * before else guess

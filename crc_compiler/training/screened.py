@@ -26,6 +26,7 @@ from crc_compiler.training.warm_start import warm_start
 
 _ROUNDS, _ROUNDS_WITH_CUTS = 10, 150
 _MOST_SINGLE_ENTRIES = 20_000_000
+_CUT_SPACING = 1e-2  # relative to w; closer cuts would all lie on one face of a g of samples
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
     wanted = problem.rows.count if keep_all else 3 * (problem.features + 1) + 20
     singles = problem.rows.whole if keep_all else problem.sampled.rows.whole[:0]
     oracle, by_row = problem.by_tangents, isinstance(problem.scorer.hedge, ByRow)
+    newton.reach = max(newton.reach, _CUT_SPACING * oracle)
     for search.rounds in range(1, 1 + (_ROUNDS_WITH_CUTS if oracle or problem.cuts else _ROUNDS)):
         if search.out_of_time:
             search.try_near(newton.point.vector)
