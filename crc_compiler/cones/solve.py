@@ -82,7 +82,8 @@ class Solver:
         settings = clarabel.DefaultSettings()
         tolerances = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), self.tolerance)
         limit = max(self.deadline - time.monotonic(), 1e-3)
-        for name, value in (_SETTINGS | tolerances | {"time_limit": limit} | extra).items():
+        own = {"time_limit": limit, "direct_solve_method": "qdldl" if data.factors_lightly() else "auto"}
+        for name, value in (_SETTINGS | tolerances | own | extra).items():
             setattr(settings, name, value)
         cones: list[Any] = []
         for block in data.blocks:
@@ -188,6 +189,12 @@ class _StandardForm:
             self.P = self.P + padded
         self.q = (np.bincount(linear.columns, linear.weights, n) + 2 * (root.T @ squares.constant[0])) / scale
         self.offset = linear.constant.sum() + (squares.constant**2).sum()
+
+    def factors_lightly(self) -> bool:
+        """Whether the factor's dense core is small. Clarabel's supernodal solver only loses time on those."""
+        rows = np.sum(np.bincount(self.A.indices) > 4) + np.sum(np.diff(self.P.indptr) > 4)
+        columns = np.sum(np.diff(self.A.indptr) + np.diff(self.P.indptr) > 4)
+        return bool(min(rows, columns) <= 300 and self.A.nnz <= 300_000)
 
     def judge(self, outcome: Outcome, x: np.ndarray, z: np.ndarray) -> Solution:
         if outcome in (Outcome.INFEASIBLE, Outcome.UNBOUNDED):

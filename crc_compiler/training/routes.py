@@ -24,6 +24,7 @@ from crc_compiler.training.wide import solve_wide
 
 METHODS = ("auto", "direct", "screened")
 _MANY_FEATURES = 150
+_MOST_SCREENED = 2000  # features; a Newton step holds their square
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,14 @@ def _smooth_enough(problem: Problem) -> bool:
     return problem.scorer.loss.ramps is not None and not walls
 
 
+def _most_direct_rows(problem: Problem) -> float:
+    """Where the two routes were measured to take equally long."""
+    n = problem.features
+    if isinstance(problem.scorer.hedge, ByRow):
+        return 2 * n + 400
+    return n / 2 + 40 if problem.scorer.loss.curved else 2.5 * n + 150 + 6000 / n
+
+
 def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str, Callable[[], None]]]:
     """The routes to try, in order."""
     problem = search.problem
@@ -142,6 +151,7 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
     by_tangents = problem.by_tangents
     if method == "direct":
         return [("direct", lambda: solve_screened(search, start, keep_all=True)) if by_tangents else direct]
+    small = rows.count <= _most_direct_rows(problem)
     fallback = [direct] if rows.count * n < 2_000_000 and not by_tangents else []
     if (
         n > _MANY_FEATURES
@@ -149,11 +159,11 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
         and (radial := Radial.of(problem))
         and radial.ridge.all()
     ):
-        return [("wide", lambda: solve_wide(search, radial, start)), *fallback]
-    small = rows.count <= (
-        2 * n if problem.scorer.loss.curved else 8 * n + 500 * (not isinstance(hedge, ByRow))
-    )
-    if method == "auto" and not by_tangents and (small or n > 2000):
+        wide = ("wide", lambda: solve_wide(search, radial, start))
+        if method == "auto" and not problem.scorer.loss.curved and rows.count * n * min(rows.count, n) < 1e7:
+            return [*fallback, wide]
+        return [wide, *([screened] if n <= _MOST_SCREENED and not small else []), *fallback]
+    if method == "auto" and not by_tangents and (small or n > _MOST_SCREENED):
         return [direct, *([screened] if n <= _MANY_FEATURES else [])]
     return [screened, *fallback]
 

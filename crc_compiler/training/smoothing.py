@@ -26,6 +26,7 @@ class Local:
     bend: Array  # the curvature of the rounded function
     tangent: Array  # the value of the line with that slope that lies under the exact function
     own_bend: Array | float = 0.0  # the curvature of the piece alone
+    foot: float = 0.0  # the slope with which the function leaves its floor, if all its pieces are straight
 
 
 @lru_cache(maxsize=256)
@@ -139,7 +140,8 @@ class Kinked:
             tangent[band] += size * (share - sharp) * past
             slope[band] += size * (share - sharp)
             bend[band] += size / (2 * width)
-        return Local(exact, smooth, slope, bend, tangent, own_bend)
+        foot = 0.0 if self.curved or not self.kinks else self.kinks[0][1]
+        return Local(exact, smooth, slope, bend, tangent, own_bend, foot)
 
     def distance(self, t: Array, kinks_only: bool = True) -> Array:
         places = [at for at, _ in self.kinks] if kinks_only else self.breaks
@@ -191,7 +193,14 @@ class RowLoss:
     seam: tuple[Array, Array, list[Array]] | None = None  # rows, bend and direction where the two sides cross
 
     def as_lower_bound(self) -> RowLoss:
-        whole = sum(self.shares)
+        """Shares that mix the sides' tangents into one under the loss. On the seam they add up to over 1.
+
+        A tangent in the rounded foot of a side is itself a mixture with the floor, so it counts for less.
+        """
+        if len(self.sides) == 1:
+            return self
+        used = (np.minimum(side.slope / side.foot, 1) if side.foot else 1 for side in self.sides)
+        whole = np.maximum(sum(share * part for share, part in zip(self.shares, used, strict=True)), 1)
         return replace(self, shares=[share / whole for share in self.shares], seam=None)
 
     @property
