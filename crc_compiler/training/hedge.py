@@ -185,14 +185,26 @@ class ByRow(Hedge):
             np.isnan(value[:, 0]), np.inf, value[:, 0]
         ), None if slope is None else direction * slope
 
-    def curvature(self, block: Block, side: int, w: Array, pull: Array, steps: Array) -> Array:
+    def blunted(self, block: Block, side: int, w: Array, tip: float) -> tuple[Array, Array, Array | float]:
+        """Each row's tangent at w, as a value and a gradient, and the share to which it is scaled down.
+
+        A norm has a kink at 0. Where g < `tip` its slope fades, as that of a parabola would.
+        """
+        g, tilt = self.at(block, side, w, np.zeros(0), slopes=True)
+        assert tilt is not None
+        if not tip:
+            return g, tilt, 1.0
+        share = np.minimum(g / tip, 1)
+        return share * g, share[:, None] * tilt, share
+
+    def curvature(self, block: Block, side: int, w: Array, pull: Array, steps: Array, tip: float) -> Array:
         """Σ pullᵢ·∇²gᵢ, estimated on a few rows by differences of the gradient over `steps`."""
         rows = np.flatnonzero(pull > 0)
         if not len(rows):
             return np.zeros((len(w), len(w)))
         few = rows[:: max(1, len(rows) // _CURVATURE_ROWS)]
-        weights, some, none = pull[few] * pull.sum() / pull[few].sum(), block[few], np.zeros(0)
-        base, *moved = (weights @ self.at(some, side, at, none, True)[1] for at in (w, *(w + np.diag(steps))))
+        weights, some = pull[few] * pull.sum() / pull[few].sum(), block[few]
+        base, *moved = (weights @ self.blunted(some, side, at, tip)[1] for at in (w, *(w + np.diag(steps))))
         return (moved - base) / np.where(steps > 0, steps, 1)[:, None]
 
     def exactly(self, program: Program, block: Block, side: int, w: Affine, v: Affine) -> Affine:

@@ -20,6 +20,7 @@ from crc_compiler.training.search import Search, require_feasible
 _SHRINK = 5.0
 _SLACK = 0.1
 _NUDGE = 1e-7
+_TIP = 2e-4  # of the score's unit; the bound loses its square
 
 
 def add_summary(program: Program, unknowns: Unknowns, summary: Summary) -> None:
@@ -51,6 +52,7 @@ class Newton:
     reach: float = 0.1  # the size of recent steps, relative to w
     last: Summary | None = None
     typical_hedge: float = 0.0
+    at_tip: bool = False  # w is so near 0 that the kink there of a per-row g is rounded too
     bends: tuple[Array, Array] | None = None  # a point, and g's curvature there
     rough: bool = False  # g has shown kinks, so steps need its tangents
     damping: float = 0.0  # curvature that recent line searches met and the model lacked
@@ -63,13 +65,21 @@ class Newton:
     def rounding(self) -> Rounding:
         return self._rounding(self.width)
 
+    @property
+    def tangents(self) -> Rounding:
+        """The rounding whose tangents lie under the loss."""
+        return replace(self.rounding, lift=0.0)
+
     def _rounding(self, width: float) -> Rounding:
-        return Rounding(width, 0.5 * width / max(self.typical_hedge, width), 2e-3 * self.problem.unit)
+        blend, unit = 0.5 * width / max(self.typical_hedge, width), self.problem.unit
+        tip = min(1e-2 * width, _TIP * unit) * self.at_tip
+        return Rounding(width, blend, 2e-3 * unit, tip, tip / 2)
 
     def differences(self, reach: float = 0.0) -> Array:
         """Steps in w over which to measure g's curvature."""
         size = np.linalg.norm(self.problem.sizes(self.point.w)) / np.sqrt(self.problem.features)
-        return (reach or self.reach) * max(size, 1e-3 * self.problem.unit) / self.problem.spread
+        least = self.rounding.tip or 1e-3 * self.problem.unit
+        return (reach or self.reach) * max(size, least) / self.problem.spread
 
     def survey(self, point: Point, rounding: Rounding) -> Summary:
         scorer, steps = self.problem.scorer, self.differences()
@@ -80,7 +90,7 @@ class Newton:
         """Count a pass, offer its point if it saw every row, and add the background."""
         problem = self.problem
         problem.passes += 1
-        if problem is self.search.problem:
+        if problem is self.search.problem and not self.at_tip:
             self.search.offer(point, summary.exact + point.penalty + problem.floor)
         return summary + self.background.moved(point.vector) if self.background else summary
 
@@ -92,7 +102,7 @@ class Newton:
         radius: float = np.inf,
     ) -> tuple[Block, Summary, Summary]:
         """`kept` and the `count` rows nearest a kink, within `radius`; the rest's summary; and all rows'."""
-        scorer, point, rounding = self.problem.scorer, self.point, self.rounding
+        scorer, point, rounding = self.problem.scorer, self.point, self.tangents
 
         def work(block: Block) -> tuple[Ranked, Summary]:
             distance = (view := View(scorer, block, point, rounding)).distance()
@@ -194,6 +204,9 @@ class Newton:
         """
         if self.last:
             self.typical_hedge = self.last.hedge / self.problem.total_weight
+        if isinstance(self.problem.scorer.hedge, ByRow):
+            size = np.linalg.norm(self.problem.sizes((guess or self.point).w))
+            self.at_tip = bool(size < min(self.width, 0.1 * self.problem.unit))
         rounding, trial = self.rounding, None
         if guess and self.last:
             trial = self.survey(guess, rounding)

@@ -22,6 +22,8 @@ class Rounding:
     width: float  # of each kink, in units of the score
     blend: float  # of the seam between a row's two sides
     margin: float = 0.0  # how far a row must be from a piece's end for its curvature to be relied on
+    tip: float = 0.0  # of a per-row g, which is rounded where it is less than this
+    lift: float = 0.0  # from g's tangent at the tip, up to the parabola that has its slope
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,9 @@ class View:
         self.sides, hedge = scorer.loss.sides, scorer.hedge
         self.ramps: tuple[Kinked, ...] = scorer.loss.ramps or ()
         self.e = scorer.errors(block, point)
-        first = hedge.at(block, self.sides[0], point.w, point.v, slopes=True)
+        first = self._hedge(self.sides[0])
         self.hedges = [
-            first if hedge.even or i == 0 else hedge.at(block, side, point.w, point.v, True)
-            for i, side in enumerate(self.sides)
+            first if hedge.even or i == 0 else self._hedge(side) for i, side in enumerate(self.sides)
         ]
         self.arguments = [
             (self.e if side > 0 else -self.e) + g
@@ -82,6 +83,13 @@ class View:
             slice(0, n) if isinstance(hedge, ByRow) else slice(n + 1, None)
         )  # where g's gradient goes
 
+    def _hedge(self, side: int) -> tuple[Any, Array | None]:
+        hedge, point = self.scorer.hedge, self.point
+        if not isinstance(hedge, ByRow):
+            return hedge.at(self.block, side, point.w, point.v, slopes=True)
+        g, tilt, share = hedge.blunted(self.block, side, point.w, self.rounding.tip)
+        return g + self.rounding.lift * (1 - share**2), tilt
+
     def summary(self, steps: Array | None = None) -> Summary:
         """The rounded loss. `steps` are those over which a per-row g's curvature is measured."""
         loss, weight = self.loss, self.block.weight
@@ -92,7 +100,7 @@ class View:
         if steps is not None and isinstance(hedge := self.scorer.hedge, ByRow):
             for side, slope in zip(self.sides, loss.slopes, strict=True):
                 hessian[self.columns, self.columns] += hedge.curvature(
-                    self.block, side, self.point.w, weight * slope, steps
+                    self.block, side, self.point.w, weight * slope, steps, self.rounding.tip
                 )
         hedged = float(np.sum(weight * self.hedges[0][0]))
         return Summary(

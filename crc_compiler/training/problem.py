@@ -42,11 +42,6 @@ class Loss:
     def curved(self) -> bool:
         return any(ramp.curved for ramp in self.ramps or ())
 
-    @property
-    def kinked(self) -> bool:
-        """Whether a row's loss has a kink, also one where its two sides cross."""
-        return len(self.ramps or ()) > 1 or any(ramp.kinks for ramp in self.ramps or ())
-
     def evaluator(self, values: dict[str, Array]) -> Solving:
         return Solving({symbol: values.get(symbol.name, value) for symbol, value in self.parameters.items()})
 

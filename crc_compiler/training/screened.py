@@ -49,11 +49,12 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
         if search.out_of_time:
             search.try_near(newton.point.vector)
             return
+        if newton.crowded or newton.at_tip:  # a tip is so stiff that a large slope there promises little
+            newton.move(newton.converge(search.tol * (1 if newton.crowded else 1e-5)))
         if newton.crowded and not keep_all:
-            newton.move(newton.converge(search.tol))
             relaxation = _grouped(newton, singles, wanted)
         else:
-            if oracle or by_row or (problem.scorer.loss.curved and search.rounds > 1):
+            if (oracle or by_row or (problem.scorer.loss.curved and search.rounds > 1)) and not newton.at_tip:
                 newton = newton.on(problem)
                 singles = _improve(newton, singles, wanted)
             relaxation = _Relaxation(*newton.split(View.minorant, wanted, singles)[:2])
@@ -66,6 +67,8 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
         singles = singles if blamed is None else join([singles, blamed])
         if newton.crowded:  # the crowd was only near the kink, so look closer
             newton.narrow(wanted / 2, search.tol * 1e-2)
+        elif newton.at_tip:
+            newton.width = min(newton.width, 0.01 * problem.unit) / 5
         if (blamed is None or len(blamed) or not problem.cuts) and not (oracle and search.rounds % 8):
             wanted = min(2 * wanted, _MOST_SINGLE_ENTRIES // problem.features)
 
@@ -75,7 +78,7 @@ def _grouped(newton: Newton, singles: Block, count: int) -> _Relaxation:
 
     So rows of like multipliers form `count` groups, whose mean rows have no greater loss (Jensen).
     """
-    view = partial(View, newton.problem.scorer, point=newton.point, rounding=newton.rounding)
+    view = partial(View, newton.problem.scorer, point=newton.point, rounding=newton.tangents)
     some, kept = view(newton.problem.sampled.rows.whole), singles.index
     edges = np.quantile(np.append(some.multipliers[some.rounded], 0), np.linspace(0, 1, count))
 
@@ -122,7 +125,7 @@ def _improve(newton: Newton, kept: Block, count: int) -> Block:
 
 def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     """Solve the small program and check it on all rows. Return the rows to blame, or None if it failed."""
-    search, problem, anchor, rounding = newton.search, newton.problem, newton.point, newton.rounding
+    search, problem, anchor, rounding = newton.search, newton.problem, newton.point, newton.tangents
     scorer, singles, rest = problem.scorer, relaxation.singles, relaxation.tangents
     curved, exact_weight = scorer.loss.curved, singles.weight.sum()
     exact_weight += relaxation.groups[0].sum() if relaxation.groups else 0
@@ -147,12 +150,12 @@ def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     candidate, kept = next(problem.nearby(anchor.vector + step), anchor), singles.index
     if not curved:  # then the bound needs no check, and a closed gap no one to blame
         search.bound(bound)
-        for point in (problem.flattened(candidate), candidate):
-            if point and search.gap > search.tol * 1e-2:
-                search.offer(point, problem.objective(point))
-                search.bound(bound)
-        if search.finished:
-            return singles[:0]
+    for point in (problem.flattened(candidate), None if curved else candidate):
+        if point and search.gap > search.tol * 1e-2:
+            search.offer(point, problem.objective(point))
+    if search.finished:
+        search.tell()
+        return singles[:0]
 
     def work(block: Block) -> tuple[float, int, Ranked]:
         losses = scorer.losses(block, candidate)

@@ -50,13 +50,14 @@ def _allowed_point(search: Search) -> Point:
 
 def _on_sample(newton: Newton) -> Newton:
     problem, small = newton.problem, newton.problem.sampled
-    hedge, guess = problem.scorer.hedge, None
-    if hedge.active and not newton.point.w.any():  # g may have a kink at w = 0, so leave it first
+    if (
+        problem.scorer.hedge.active and not newton.point.w.any()
+    ):  # g may have a kink at w = 0, so leave it first
         plain = replace(small, scorer=replace(small.scorer, hedge=Hedge()))
         away = Newton(newton.search, plain, plain.zero, newton.width, Radial.of(plain))
         away.converge(1e-1)
         guess = problem.point(away.point.w, away.point.c)
-        if isinstance(hedge, ByRow) or small.objective(guess) < small.objective(newton.point):
+        if small.objective(guess) < small.objective(newton.point):
             newton.point = guess
     if small is not problem:
         newton = newton.on(small)
