@@ -131,6 +131,13 @@ def test_a_discount_implies_its_covariance(text):
     assert guarantee(model, X).deviation == pytest.approx(np.sqrt(w @ SIGMA @ w))
 
 
+def test_a_default_in_place_of_the_fits_error_bars_is_mentioned(tmp_path):
+    spec, sd = "param sd: vector per row = 0.1\ndiscount f(d) = norm(d / sd)^2", np.full(X.shape, 0.3)
+    crc.compile(spec).estimator().fit(X, LABELS, sd=sd).save(tmp_path / "m.crcmodel")
+    with pytest.warns(crc.CRCWarning, match="'sd' for each row, but these rows have none"):
+        guarantee(crc.load_model(tmp_path / "m.crcmodel"), X)
+
+
 def test_margin_shrinks_by_the_discount():
     model = fit(QUADRATIC)
     d = np.array([0.2, -0.1])

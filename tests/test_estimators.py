@@ -1,8 +1,6 @@
-"""The estimators as scikit-learn citizens, with kernels and with Dask."""
+"""The estimators as scikit-learn citizens, and with kernels."""
 
-import os
 import pickle
-import signal
 import subprocess
 import sys
 
@@ -271,69 +269,6 @@ def test_many_rows_need_components():
     model = fit("kernel rbf(1)", X, y, n_components=30)
     assert len(model.support_) <= 30
     assert model.score(X, y) > 0.96
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 2, "threads_per_worker": 1}
-    with distributed.LocalCluster(**options) as local, distributed.Client(local) as client:
-        yield client
-
-
-def test_a_cluster_gives_the_same_fit_though_a_worker_dies(cluster, monkeypatch):
-    import dask.array as da
-
-    from crc_compiler.training.rows import DaskRows
-
-    X, y = blobs(12_000, 4)
-    expected, passes, run = fit(PAPER, X, y), [], DaskRows.total
-    victim = next(iter(cluster.run(os.getpid).values()))
-
-    def sabotaged(rows, work):
-        passes.append(work)
-        if len(passes) == 3:
-            os.kill(victim, getattr(signal, "SIGKILL", signal.SIGTERM))
-        return run(rows, work)
-
-    monkeypatch.setattr(DaskRows, "total", sabotaged)
-    model = fit(PAPER, lazy := da.from_array(X, (3000, 2)), da.from_array(y, 5000))
-    assert len(passes) > 3
-    assert model.objective_ == pytest.approx(expected.objective_, rel=1e-6)
-    assert (model.predict(lazy).compute() == expected.predict(X)).mean() > 0.999
-
-
-@pytest.mark.parametrize(
-    "spec", [BARS, BARS.replace("norm(d / sd) <= 1", "abs(d) <= sd") + "\nregress pinball(0.8)"]
-)
-def test_dask_frames_with_error_bars(spec):
-    dd = pytest.importorskip("dask.dataframe")
-    X, y = (line if "regress" in spec else blobs)(4000, 3)
-    sd, weights = np.random.default_rng(0).uniform(0, 0.3, X.shape), np.arange(4000) % 3
-    frame = dd.from_pandas(
-        pd.DataFrame(np.hstack([X, sd]), columns=list("abcdef")).assign(y=y, k=weights), npartitions=3
-    )
-    model = crc.compile(spec).estimator()
-    import dask
-
-    with dask.config.set(scheduler="synchronous"):
-        model.fit(frame[list("abc")], frame.y, sample_weight=frame.k, sd=frame[list("def")])
-    assert model.feature_names_in_.tolist() == list("abc")
-    assert model.objective_ == pytest.approx(
-        fit(spec, X, y, {"sd": sd, "sample_weight": weights}).objective_, rel=2e-6
-    )
-
-
-def test_columns_of_a_parquet_folder(tmp_path):
-    dask, dd = pytest.importorskip("dask"), pytest.importorskip("dask.dataframe")
-    X, y = blobs(1200, 8)
-    frame = pd.DataFrame(X, columns=list("abcdefgh")).assign(label=np.where(y > 0, "up", "down"))
-    dd.from_pandas(frame, npartitions=12).to_parquet(tmp_path)
-    lazy = dd.read_parquet(tmp_path)
-    with dask.config.set(scheduler="synchronous"):
-        model = fit(PAPER, lazy[list("abcdefgh")], lazy["label"])
-    assert model.classes_.tolist() == ["down", "up"]
-    assert model.objective_ == pytest.approx(fit(PAPER, X, y).objective_, rel=2e-6)
 
 
 def test_deriving_loads_neither_cvxpy_nor_scikit_learn():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.frontend.demands import Unmet
@@ -58,6 +59,16 @@ class Sample:
         for name in (name for name in per_row if name not in own):
             hint = did_you_mean(name, own) or f"; the spec has {', '.join(own) or 'none'}"
             raise DataError(f"'{name}' is neither an option nor a per-row parameter{hint}")
+        for name in model._given_by_row:
+            fallback = (
+                model._values.get(name) is not None or model._model.parameters[name].default is not None
+            )
+            if per_row.get(name) is None and fallback:
+                message = (
+                    f"the model was fitted with a value of '{name}' for each row, but these rows have none, "
+                    "so its default stands in; give their own values"
+                )
+                warnings.warn(message, CRCWarning, stacklevel=3)
         if y is None:
             y = decided(model, model._score_block(X, checked=True))
         elif len(y := inputs.read_target(y, model._regression)) != X.shape[0]:

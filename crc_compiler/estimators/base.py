@@ -47,6 +47,8 @@ def _extrapolated(earlier: list[Starts], values: list[Any]) -> Starts | None:
 
 
 class CRCEstimator(SpecParameters):
+    _given_by_row: Sequence[str] = ()  # the parameters that the last fit was given for each row
+
     # Fitting
 
     def _read(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = True) -> Data:
@@ -68,6 +70,8 @@ class CRCEstimator(SpecParameters):
                     f"fit takes only per-row parameters, and '{name}' is "
                     f"none{did_you_mean(name, set(model.parameters) - {name}) or '; ' + hint}"
                 )
+        if refit:
+            self._given_by_row = [name for name, value in per_row.items() if value is not None]
         return read_data(self, model, X, y, sample_weight, self._given(per_row), refit)
 
     def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}
 _FITTED = (
     "classes_", "coef_", "intercept_", "objective_", "gap_", "route_", "n_passes_", "n_features_in_",
     "feature_names_in_", "support_", "support_vectors_", "dual_coef_", "layout_", "_statistics",
+    "_given_by_row",
 )  # fmt: skip
 
 
@@ -168,6 +169,7 @@ def _is_whole(model: Any) -> bool:
         all(isinstance(name, str) for name in getattr(model, "feature_names_in_", ())),
         isinstance(model.objective_, float) and isinstance(model.gap_, float),
         all(isinstance(value, np.ndarray) for value in model._statistics.values()),
+        set(model._given_by_row) <= set(spec.parameters),
         isinstance(getattr(model, "layout_", {}), dict),
     ]
     return all(facts)

@@ -205,8 +205,8 @@ class Newton:
         if self.last:
             self.typical_hedge = self.last.hedge / self.problem.total_weight
         if isinstance(self.problem.scorer.hedge, ByRow):
-            size = np.linalg.norm(self.problem.sizes((guess or self.point).w))
-            self.at_tip = bool(size < min(self.width, 0.1 * self.problem.unit))
+            from_tip = np.linalg.norm(self.problem.sizes((guess or self.point).w))
+            self.at_tip = bool(from_tip < min(self.width, 0.1 * self.problem.unit))
         rounding, trial = self.rounding, None
         if guess and self.last:
             trial = self.survey(guess, rounding)

@@ -44,17 +44,19 @@ def solve_screened(search: Search, start: Point | None = None, keep_all: bool = 
     wanted = problem.rows.count if keep_all else 3 * (problem.features + 1) + 20
     singles = problem.rows.whole if keep_all else problem.sampled.rows.whole[:0]
     oracle, by_row = problem.by_tangents, isinstance(problem.scorer.hedge, ByRow)
+    curved = problem.scorer.loss.curved
     newton.reach = max(newton.reach, _CUT_SPACING * oracle)
     for search.rounds in range(1, 1 + (_ROUNDS_WITH_CUTS if oracle or problem.cuts else _ROUNDS)):
         if search.out_of_time:
             search.try_near(newton.point.vector)
             return
-        if newton.crowded or newton.at_tip:  # a tip is so stiff that a large slope there promises little
-            newton.move(newton.converge(search.tol * (1 if newton.crowded else 1e-5)))
-        if newton.crowded and not keep_all:
+        if newton.crowded and not (curved or keep_all):
+            newton.move(newton.converge(search.tol))
             relaxation = _grouped(newton, singles, wanted)
         else:
-            if (oracle or by_row or (problem.scorer.loss.curved and search.rounds > 1)) and not newton.at_tip:
+            if newton.at_tip:  # it is so stiff that a large slope promises little
+                newton.move(newton.converge(search.tol * 1e-5))
+            elif oracle or by_row or (curved and search.rounds > 1):
                 newton = newton.on(problem)
                 singles = _improve(newton, singles, wanted)
             relaxation = _Relaxation(*newton.split(View.minorant, wanted, singles)[:2])
@@ -150,7 +152,7 @@ def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     candidate, kept = next(problem.nearby(anchor.vector + step), anchor), singles.index
     if not curved:  # then the bound needs no check, and a closed gap no one to blame
         search.bound(bound)
-    for point in (problem.flattened(candidate), None if curved else candidate):
+    for point in (problem.flattened(candidate), problem.flattened(anchor) if curved else candidate):
         if point and search.gap > search.tol * 1e-2:
             search.offer(point, problem.objective(point))
     if search.finished:
