@@ -229,6 +229,8 @@ class Newton:
             misses += not self._search_line(target - self.point.vector, promise, rounding)
             if misses > 2 * bool(self.problem.cuts):  # new tangents may mend the model
                 return None
+            if self.damping and self.problem.by_tangents and self.problem.is_flat(self.point):
+                return None  # at the tip of g only cuts help, and those need no passes
         return None
 
     def _search_line(self, direction: Array, promise: float, rounding: Rounding) -> bool:

@@ -161,13 +161,12 @@ class Problem:
         value = float(r.evaluator.value(r.term, at).item())
         return Point(w, float(c), self.scorer.hedge.hoisted(w), np.inf if np.isnan(value) else value)
 
+    def is_flat(self, point: Point) -> bool:
+        """Whether a model is a constant, but for a solver's last digits."""
+        return bool(np.linalg.norm(self.sizes(point.w)) <= 1e-3 * self.unit)
+
     def flattened(self, point: Point) -> Point | None:
-        """The constant model that a point is, but for a solver's last digits; None if it is none."""
-        return (
-            self.point(0 * point.w, point.c)
-            if np.linalg.norm(self.sizes(point.w)) <= 1e-3 * self.unit
-            else None
-        )
+        return self.point(0 * point.w, point.c) if self.is_flat(point) else None
 
     @cached_property
     def zero(self) -> Point:

@@ -143,7 +143,9 @@ def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     if relaxation.groups:
         _add_groups(problem, program, unknowns, *relaxation.groups)
     search.rows_kept = len(singles)
-    solution = search.solver.solve_with_cuts(program, search.scale, rounds=1 if problem.by_tangents else 40)
+    # Cuts around the anchor do more than cuts at the solution, unless the anchor is the tip of g.
+    rounds = 1 if problem.by_tangents and not problem.is_flat(anchor) else 40
+    solution = search.solver.solve_with_cuts(program, search.scale, rounds)
     require_feasible(solution, complete=len(singles) == problem.rows.count and not program.curves)
     if solution.outcome is Outcome.UNBOUNDED or solution.value == np.inf:
         return None
