@@ -25,6 +25,8 @@ import crc_compiler as crc
 
 SETTINGS = argparse.Namespace(tables=None, patience=30.0)
 ACCURACY = 1e-6
+BALL = "discount f(d) = indicator(norm(d) <= 0.1)\n"
+BARS = "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)"
 
 
 def ours(spec, X, y, fit_values=None, **options):
@@ -36,6 +38,7 @@ def report(work, mine, peer, theirs, target=np.inf):
     """`theirs.result` describes what the peer reached; None if it was stopped."""
     model, stopped = mine.result, theirs.result is None
     ratio = mine.seconds / theirs.seconds
+    verdict = "yes" if ratio <= target and model.gap_ <= ACCURACY else "not shown" if stopped else "**no**"
     row(
         work,
         f"{mine.seconds:.2f} s",
@@ -45,7 +48,7 @@ def report(work, mine, peer, theirs, target=np.inf):
         theirs.result or "stopped",
         f"{'< ' * stopped}{ratio:.2g}",
         f"{target:.2g}" if target < np.inf else "–",
-        "yes" if ratio <= target and model.gap_ <= ACCURACY else "not shown" if stopped else "**no**",
+        verdict if target < np.inf else "–",
     )
 
 
@@ -115,7 +118,9 @@ def against_plain(work, loss, X, y, Sigma, target):
         return w @ w / 2 + value(y - X @ w if "regress" in loss else y * (X @ w)).sum()
 
     optimum = ours(spec, X, y, tol=1e-8).result.objective_
-    mine = ours(PAPER + spec, X, y, Sigma=np.append(Sigma, 0))
+    # These losses keep w so small that the usual discount would be flat at the optimum.
+    alpha = 0.05 if "huber" in loss or "squared" in loss else 0.2
+    mine = ours(PAPER + spec, X, y, Sigma=np.append(Sigma, 0), alpha=alpha)
     report(work, mine, *to_accuracy(solvers, objective, optimum), target)
     return mine
 
@@ -207,11 +212,11 @@ def hoisted():
 
 
 def error_bars():
-    spec, runs = "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)", []
+    runs = []
     for rows in (100_000, 10_000):
         X, y, Sigma = classes(rows, 30)
         sd = np.sqrt(Sigma) * np.random.default_rng(2).uniform(0.5, 1.5, X.shape)
-        runs.append(ours(spec, X, y, {"sd": sd}))
+        runs.append(ours(BARS, X, y, {"sd": sd}))
     theirs = timed(lambda: written_out(X, y, lambda w: cp.norm(cp.multiply(sd, w[None]), axis=1)))
     report("error bars, 10,000 × 30", runs[1], "cvxpy, vectorised", theirs, 1 / 20)
     report("error bars, 100,000 × 30", runs[0], "our 10,000", Timed(runs[1].seconds, "–"), 15)
@@ -259,18 +264,32 @@ def samples():
         report(f"{risk}, 10,000 samples, 100,000 × 20", mine, "ours, no discount", theirs, 5)
 
 
+def constant():
+    """Fits whose best model is a constant, against the same spec on a target that a line can fit."""
+    X, y, Sigma = classes(100_000, 20)
+    random, target = np.random.default_rng(4), targets(X)
+    sd = {"sd": np.sqrt(Sigma) * random.uniform(0.5, 1.5, X.shape)}
+    cases = {
+        "70% zeros, absolute loss": (
+            BALL + "regress absolute",
+            target * (random.random(len(y)) < 0.3),
+            target,
+            None,
+        ),
+        "a 1% class, error bars": (BARS, random.random(len(y)) < 0.01, y, sd),
+    }
+    for name, (spec, hard, easy, own) in cases.items():
+        theirs = Timed(ours(spec, X, easy, own).seconds, "–")
+        report(f"{name}, 100,000 × 20", ours(spec, X, hard, own), "ours, a usual target", theirs)
+
+
 def auto():
-    for rows, features in ((100, 5), (400, 10), (300, 60), (1000, 30), (1000, 140)):
+    for rows, features in ((100, 5), (400, 10), (300, 60), (1000, 30), (1000, 100), (100, 200), (1000, 200)):
         X, y, Sigma = classes(rows, features)
         runs = {method: ours(PAPER, X, y, Sigma=Sigma, method=method) for method in ("direct", "screened")}
-        best = min(runs, key=lambda method: runs[method].seconds)
-        report(
-            f"auto, {rows:,} × {features}",
-            ours(PAPER, X, y, Sigma=Sigma),
-            best,
-            Timed(runs[best].seconds, "–"),
-            1.5,
-        )
+        best = min(runs.values(), key=lambda run: run.seconds)
+        mine = ours(PAPER, X, y, Sigma=Sigma)
+        report(f"auto, {rows:,} × {features}", mine, best.result.route_, Timed(best.seconds, "–"), 1.5)
 
 
 def larger():
@@ -280,7 +299,8 @@ def larger():
         report(work, mine, "one `X @ w` in Dask", theirs)
 
 
-WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples, auto, larger]
+WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples]
+WORK += [constant, auto, larger]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -109,6 +109,9 @@ def test_a_hint_never_changes_a_minimum(seed, level, tied, uneven):
     random = np.random.default_rng(seed)
     z = random.standard_t(3, (3, 300)) * 10.0 ** random.integers(-6, 6, (3, 1))
     z, chances = np.round(z) if tied else z, random.dirichlet(np.full(300, 0.3 if uneven else 1e9))
+    if uneven:  # remote and unlikely outcomes, as in the tail of a quadrature
+        z[:, :100], chances[:100] = 10.0 ** np.arange(100), 1e-120
+        chances /= chances.sum()
 
     def cvar(t):
         return t + np.maximum(z - t, 0) @ chances[:, None] / (1 - level), 1 - (z > t) @ chances[:, None] / (

@@ -127,11 +127,8 @@ class CRCEstimator(SpecParameters):
                 model, plan = type(self)(**self.get_params()).set_params(**{name: value}), None
                 data = model._read(X, y, sample_weight, per_row)
             plan = model._plan(data, per_row, plan)
-            fitted.append(
-                model._fit(
-                    plan, started, _extrapolated([m._starts for m in fitted[-2:]], values[: len(fitted) + 1])
-                )
-            )
+            starts = _extrapolated([earlier._starts for earlier in fitted[-2:]], values[: len(fitted) + 1])
+            fitted.append(model._fit(plan, started, starts))
         return fitted
 
     @contextmanager

@@ -39,6 +39,8 @@ def at_kink(kinks: np.ndarray, share: float) -> Hint:
 
 
 def minimise(probe: Probe, positive: bool, hint: Hint | None = None) -> Bracket:
+    """A hint is dropped unless its two points enclose the minimiser."""
+
     def at(t: np.ndarray) -> np.ndarray:
         value, slope = probe(t)
         value = np.where(np.isnan(value) | np.isnan(slope) | (positive & (t <= 0)), np.inf, value)
@@ -71,6 +73,8 @@ def minimise(probe: Probe, positive: bool, hint: Hint | None = None) -> Bracket:
         done |= width <= 4e-16 * np.abs(near[0])
         if done.all():
             break
+        if hint and step and (open_ended & ~done).any():  # from a remote start, rounding could mislead us
+            return minimise(probe, positive)
         # The secant is quick where the function is smooth, and the tangents' crossing at a kink.
         secant = low[0] - low[2] * width / (high[2] - low[2])
         middle = low[0] + width * np.where(positive & (low[0] == 0), 0.1, 0.5)

@@ -158,9 +158,8 @@ class Radial:
         values, slopes, _ = self.profile.pieces(np.array([u, at]))
         lift = np.append(np.zeros(n + 1), values[1] - values[0])
         lifted = model.after(lift)
-        if (
-            found := lifted.step(0 * normal, max(lifted.outward_pull, 0) / u * across, (normal, at - u))
-        ) is None:
+        bend = max(lifted.outward_pull, 0) / u * across
+        if (found := lifted.step(0 * normal, bend, (normal, at - u))) is None:
             return None
         step, end = found[0] + lift, lifted.after(found[0])
         least, most = (slopes[1], np.inf) if np.isinf(jump) else (slopes[1] - jump, slopes[1])

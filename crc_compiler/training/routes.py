@@ -24,6 +24,7 @@ from crc_compiler.training.wide import solve_wide
 
 METHODS = ("auto", "direct", "screened")
 _MANY_FEATURES = 150
+_CHEAP_FACTORING = 1e7  # operations, for each step of the cone solver
 _MOST_SCREENED = 2000  # features; a Newton step holds their square
 
 
@@ -91,9 +92,8 @@ def _solve(
 ) -> tuple[Search, str]:
     solver = Solver(options.solver, float(np.clip(options.tol * 1e-3, 1e-12, 1e-8)), options.deadline)
     search = Search(problem, options.tol, solver, options.report)
-    first = start and next(
-        problem.nearby(problem.vector(start[0] * np.isfinite(problem.spread), start[1])), None
-    )
+    vector = None if start is None else problem.vector(start[0] * np.isfinite(problem.spread), start[1])
+    first = None if vector is None else next(problem.nearby(vector), None)
     used = "direct"
     for route, follow in _routes(search, options.method, first):
         if not search.finished or (used == "direct" and search.rounds == 0):
@@ -160,7 +160,8 @@ def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str,
         and radial.ridge.all()
     ):
         wide = ("wide", lambda: solve_wide(search, radial, start))
-        if method == "auto" and not problem.scorer.loss.curved and rows.count * n * min(rows.count, n) < 1e7:
+        cheap = rows.count * n * min(rows.count, n) < _CHEAP_FACTORING and not problem.scorer.loss.curved
+        if method == "auto" and cheap:
             return [*fallback, wide]
         return [wide, *([screened] if n <= _MOST_SCREENED and not small else []), *fallback]
     if method == "auto" and not by_tangents and (small or n > _MOST_SCREENED):

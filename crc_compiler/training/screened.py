@@ -1,6 +1,6 @@
-"""Rows near a kink enter a small program exactly, and tangents stand for the rest.
+"""Rows near a kink enter a small program exactly, and tangents or groups stand for the rest.
 
-Tangents lie under the loss, so the small program's dual value bounds the optimum from below. One pass
+Those lie under the loss, so the small program's dual value bounds the optimum from below. One pass
 then gives the true objective, and names the rows that are to blame if the gap is still open.
 """
 
@@ -17,11 +17,12 @@ from crc_compiler.cones.program import Program
 from crc_compiler.cones.solve import Outcome
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
-from crc_compiler.training.newton import Newton, add_summary
+from crc_compiler.training.newton import Newton
 from crc_compiler.training.passes import Summary, View
 from crc_compiler.training.problem import Point, Problem, Unknowns
 from crc_compiler.training.rows import Block, Ranked, join, merged
 from crc_compiler.training.search import Search, require_feasible
+from crc_compiler.training.steps import add_summary
 from crc_compiler.training.warm_start import warm_start
 
 _ROUNDS, _ROUNDS_WITH_CUTS = 10, 150
@@ -90,11 +91,9 @@ def _grouped(newton: Newton, singles: Block, count: int) -> _Relaxation:
 
     newton.problem.passes += 1
     tangents, (weights, lines) = newton.problem.rows.total(work)
-    tangents += (
-        newton.background.moved(newton.point.vector) if newton.background else tangents.plus(tangents, -1)
-    )
     used = weights > 0
-    return _Relaxation(singles, tangents, (weights[used], lines[:, used]) if used.any() else None)
+    groups = (weights[used], lines[:, used]) if used.any() else None
+    return _Relaxation(singles, newton.with_background(tangents), groups)
 
 
 def _add_groups(problem: Problem, program: Program, unknowns: Unknowns, weights: Array, lines: Array) -> None:
@@ -125,23 +124,30 @@ def _improve(newton: Newton, kept: Block, count: int) -> Block:
     return singles
 
 
-def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
-    """Solve the small program and check it on all rows. Return the rows to blame, or None if it failed."""
-    search, problem, anchor, rounding = newton.search, newton.problem, newton.point, newton.tangents
-    scorer, singles, rest = problem.scorer, relaxation.singles, relaxation.tangents
-    curved, exact_weight = scorer.loss.curved, singles.weight.sum()
-    exact_weight += relaxation.groups[0].sum() if relaxation.groups else 0
-    floor = scorer.loss.floor * (problem.total_weight - exact_weight)
+def _small_program(search: Search, anchor: Point, relaxation: _Relaxation) -> tuple[Program, Unknowns]:
+    problem, loss, rest = search.problem, search.problem.scorer.loss, relaxation.tangents
+    exact_weight = relaxation.singles.weight.sum() + (relaxation.groups[0].sum() if relaxation.groups else 0)
+    floor = loss.floor * (problem.total_weight - exact_weight)
     program, unknowns = problem.program(anchor)
-    add_summary(program, unknowns, replace(rest, value=rest.value + floor, hessian=rest.hessian * curved))
-    if not curved:  # no loss is below its floor, which keeps the program bounded
+    add_summary(
+        program, unknowns, replace(rest, value=rest.value + floor, hessian=rest.hessian * loss.curved)
+    )
+    if not loss.curved:  # no loss is below its floor, which keeps the program bounded
         others = program.variable() * search.scale
         program.require(Kind.NONNEGATIVE, others - program.linear.pop())
         program.require(Kind.NONNEGATIVE, others - floor)
         program.linear.append(others)
-    problem.add_rows(program, unknowns, merged(singles))
+    problem.add_rows(program, unknowns, merged(relaxation.singles))
     if relaxation.groups:
         _add_groups(problem, program, unknowns, *relaxation.groups)
+    return program, unknowns
+
+
+def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
+    """Solve the small program and check it on all rows. Return the rows to blame, or None if it failed."""
+    search, problem, anchor, rounding = newton.search, newton.problem, newton.point, newton.tangents
+    scorer, singles, curved = problem.scorer, relaxation.singles, problem.scorer.loss.curved
+    program, unknowns = _small_program(search, anchor, relaxation)
     search.rows_kept = len(singles)
     # Cuts around the anchor do more than cuts at the solution, unless the anchor is the tip of g.
     rounds = 1 if problem.by_tangents and not problem.is_flat(anchor) else 40
@@ -150,7 +156,7 @@ def _bound(newton: Newton, relaxation: _Relaxation, count: int) -> Block | None:
     if solution.outcome is Outcome.UNBOUNDED or solution.value == np.inf:
         return None
     step = unknowns.at(solution.x) - anchor.vector
-    bound = solution.bound - curved * step @ rest.hessian @ step / 2
+    bound = solution.bound - curved * step @ relaxation.tangents.hessian @ step / 2
     candidate, kept = next(problem.nearby(anchor.vector + step), anchor), singles.index
     if not curved:  # then the bound needs no check, and a closed gap no one to blame
         search.bound(bound)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -21,10 +20,8 @@ def warm_start(search: Search, start: Point | None) -> Newton:
     They may end on the rows near a kink, with a background that lies under the loss of all others.
     """
     problem = search.problem
-    width = problem.unit * (0.02 if start else 2.0)
-    newton = Newton(
-        search, problem, start or search.best or _allowed_point(search), width, Radial.of(problem)
-    )
+    first = start or search.best or _allowed_point(search)
+    newton = Newton(search, problem, first, problem.unit * (0.02 if start else 2.0), Radial.of(problem))
     if start is None:
         newton = _on_sample(newton)
     if near := _on_near_rows(newton, fresh=start is None):
@@ -50,9 +47,8 @@ def _allowed_point(search: Search) -> Point:
 
 def _on_sample(newton: Newton) -> Newton:
     problem, small = newton.problem, newton.problem.sampled
-    if (
-        problem.scorer.hedge.active and not newton.point.w.any()
-    ):  # g may have a kink at w = 0, so leave it first
+    # g may have a kink at w = 0, so leave it first.
+    if problem.scorer.hedge.active and not newton.point.w.any():
         plain = replace(small, scorer=replace(small.scorer, hedge=Hedge()))
         away = Newton(newton.search, plain, plain.zero, newton.width, Radial.of(plain))
         away.converge(1e-1)
@@ -71,7 +67,8 @@ def _on_near_rows(newton: Newton, fresh: bool) -> Newton | None:
     count = max(150 * (problem.features + 1), min(problem.rows.count // 16, 60_000))
     if problem.rows.count <= 3 * count or isinstance(problem.scorer.hedge, ByRow) or newton.crowded:
         return None
-    summarise = partial(View.summary, steps=None) if loss.curved else View.minorant
+    summarise = View.summary if loss.curved else View.minorant
+    # A fresh point needs steps on all rows first, and a given start only if it proves too far off.
     for slack in (3.0, 0.1) if fresh else (None, 1.0):
         if not 0 < (radius := _radius(newton, count)) < np.inf or newton.search.out_of_time:
             return None
@@ -81,11 +78,10 @@ def _on_near_rows(newton: Newton, fresh: bool) -> Newton | None:
         rows, background, whole = newton.split(summarise, 2 * count, radius=radius)
         if not len(rows):
             return None
-        near = replace(
-            newton.on(problem.on(rows), background), width=min(newton.width, radius / 3), last=whole
-        )
+        near = newton.on(problem.on(rows), background)
+        near.width, near.last = min(newton.width, radius / 3), whole
         near.narrow(3 * (problem.features + 1), newton.search.tol * 1e-2)
-        if _stayed_near(newton, near.point, near):
+        if _stayed_near(near, newton.point):
             return near.on(problem) if loss.curved else near
     return None
 
@@ -101,12 +97,11 @@ def _radius(newton: Newton, count: int) -> float:
     return float(distance[order[rank]] * min(share / shares[rank], 1))
 
 
-def _stayed_near(newton: Newton, point: Point, near: Newton) -> bool:
+def _stayed_near(near: Newton, start: Point) -> bool:
     """The background holds only while its rows stay on their side of every kink."""
+    problem = near.problem
     before, after = (
-        View(newton.problem.scorer, near.problem.rows.whole, at, newton.rounding)
-        for at in (newton.point, point)
+        View(problem.scorer, problem.rows.whole, at, near.rounding) for at in (start, near.point)
     )
-    return bool(
-        np.quantile(np.abs(np.subtract(before.arguments, after.arguments)), 0.99) < before.distance().max()
-    )
+    moved = np.abs(np.subtract(before.arguments, after.arguments))
+    return bool(np.quantile(moved, 0.99) < before.distance().max())
