@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
+from scipy.linalg import blas
 from scipy.sparse.linalg import LinearOperator, cg
 
 from crc_compiler.terms.evaluate import Array
@@ -51,9 +52,24 @@ class _Wide:
         self.centre, self.free = problem.scorer.centre, problem.level is not None
         self.width, self.blend = 1.25 * problem.unit, 0.5
         self.gram = _Gram(self.block.X, self.centre, self.free)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._pull, self._pulled = np.zeros(len(self.block)), np.zeros(self.block.X.shape[1])
 
     def scores(self, w: Array) -> Array:
         return self.block.X @ w - self.centre @ w
+
+    def _weighted_sum(self, pull: Array) -> Array:
+        """pull @ X. Between steps only the rows near a kink change their pull, so only those are read."""
+        changed = np.flatnonzero(pull != self._pull)
+        if len(changed) > len(pull) / 4:
+            self._pulled = pull @ self.block.X
+        else:  # in parts, whose copies stay in the cache
+            for rows in np.array_split(changed, 1 + self.block.X.size * len(changed) // len(pull) // 100_000):
+                self._pulled = self._pulled + (pull - self._pull)[rows] @ self.block.X[rows]
+        self._pull = pull
+        return self._pulled
 
     def gradient(self, state: _State, slopes: list[Array]) -> tuple[Array, float, float]:
         """Of the rows' part, in w and in c; and the total pull on g."""
@@ -63,7 +79,9 @@ class _Wide:
         total = float(sum(slope.sum() for slope in slopes))
         self.search.problem.passes += 1
         return (
-            pull @ self.block.X - pull.sum() * self.centre + total * state.g.slope * state.pulled / state.u,
+            self._weighted_sum(pull)
+            - pull.sum() * self.centre
+            + total * state.g.slope * state.pulled / state.u,
             pull.sum(),
             total,
         )
@@ -154,6 +172,7 @@ class _Wide:
         )
         heavier = pull * pull.sum() > 0
         weight = block.weight * np.where(heavier & self.free, 1 - pull.sum() / (pull[heavier].sum() or 1), 1)
+        self._forget()  # the bound must not inherit the rounding errors of earlier sums
         in_w, _, total = self.gradient(state, [weight * slope for slope in loss.slopes])
         g_at_w = state.g.tangent + state.g.slope * (state.pulled @ w / state.u - state.u)
         value = weight @ loss.tangent + total * (g_at_w - state.g.smooth).item() - in_w @ w
@@ -189,8 +208,7 @@ class _Gram:
             a = np.column_stack(
                 [(rows.toarray() if sparse.issparse(rows) else rows) - self.centre, np.full(count, self.free)]
             )
-            factor = _factored((a.T * bends) @ a, full)
-            return lambda x: linalg.cho_solve(factor, x, check_finite=False)
+            return _solver((a.T * bends) @ a, full)
         if self.metric is None or np.abs(np.log(diagonal / mean / self.metric)).max() > 0.1:
             self.metric, self.known, self.products = diagonal / mean, band[:0], np.zeros((0, 0))
         kept, new = np.isin(self.known, band), np.setdiff1d(band, self.known)
@@ -205,22 +223,22 @@ class _Gram:
             self.known = np.append(self.known, new)
         order = np.argsort(self.known)
         places = order[np.searchsorted(self.known, band, sorter=order)]
-        factor = _factored((self.products[np.ix_(places, places)] + self.free) / mean, 1 / (bends + 1e-300))
+        solve = _solver((self.products[np.ix_(places, places)] + self.free) / mean, 1 / (bends + 1e-300))
         full = np.append(self.metric, 1) * mean
 
         def by_woodbury(x: Array) -> Array:
             y = x / full
-            pull = linalg.cho_solve(
-                factor, rows @ y[:n] - self.centre @ y[:n] + self.free * y[n], check_finite=False
-            )
+            pull = solve(rows @ y[:n] - self.centre @ y[:n] + self.free * y[n])
             return y - np.append(pull @ rows - pull.sum() * self.centre, pull.sum() * self.free) / full
 
         return by_woodbury
 
 
-def _factored(gram: Array, diagonal: Array) -> tuple[Array, bool]:
+def _solver(gram: Array, diagonal: Array) -> Callable[[Array], Array]:
+    """The inverse of gram + diagonal. scipy's threads would fight numpy's, so it gets only serial work."""
     gram[np.diag_indices_from(gram)] += diagonal + 1e-13 * gram.diagonal()
-    return linalg.cho_factor(gram.T, overwrite_a=True, check_finite=False)
+    upper = np.linalg.cholesky(gram).T
+    return lambda x: blas.dtrsv(upper, blas.dtrsv(upper, x, trans=1))
 
 
 def solve_wide(search: Search, radial: Radial, start: Point | None = None) -> None:
