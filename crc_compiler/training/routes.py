@@ -126,10 +126,10 @@ def _smooth_enough(problem: Problem) -> bool:
 
 def _most_direct_rows(problem: Problem) -> float:
     """Where the two routes were measured to take equally long."""
-    n = problem.features
+    n, loss = problem.features, problem.scorer.loss
     if isinstance(problem.scorer.hedge, ByRow):
         return 2 * n + 400
-    return n / 2 + 40 if problem.scorer.loss.curved else 2.5 * n + 150 + 6000 / n
+    return len(loss.sides) * n / 2 + 40 if loss.curved else 2.5 * n + 150 + 6000 / n
 
 
 def _routes(search: Search, method: str, start: Point | None) -> list[tuple[str, Callable[[], None]]]:
