@@ -81,8 +81,7 @@ class Sample:
         weight = inputs.read_weights(sample_weight, len(y))
         if not weight.any():
             raise DataError("all sample weights are zero; give at least one row a positive weight")
-        given = {name: value for name, value in (model._values | per_row).items() if value is not None}
-        return cls(model, X, y, weight, given)
+        return cls(model, X, y, weight, model._given(per_row))
 
     def __len__(self) -> int:
         return len(self.y)

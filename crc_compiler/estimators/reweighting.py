@@ -28,7 +28,7 @@ def fitted_values(
         return value
 
     names, rows = getattr(estimator, "feature_names_in_", None), None if X is None else len(X)
-    values = {name: value for name, value in (estimator._values | given).items() if value is not None}
+    values = estimator._given(given)
     with blaming_values():
         return estimator._model.binder(
             values, Setting(estimator.n_features_in_, names, rows, None, statistic)

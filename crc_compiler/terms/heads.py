@@ -388,13 +388,11 @@ class Ellipsoidal(Gauge):
     def eval(cls, x: Term, covariance: Term) -> Term:
         if isinstance(covariance, Diag):
             covariance = covariance.args[0]
+        if x == 0:
+            return x
         if len(shape(covariance)) < 2:
-            return (
-                x
-                if x == 0
-                else Norm(x * (sp.oo if covariance == 0 and cls.power < 0 else covariance**cls.power), 2)
-            )
-        return x if x == 0 else cls(-x, covariance) if x.could_extract_minus_sign() else None
+            return Norm(x * (sp.oo if covariance == 0 and cls.power < 0 else covariance**cls.power), 2)
+        return cls(-x, covariance) if x.could_extract_minus_sign() else None
 
 
 class QuadNorm(Ellipsoidal):

@@ -76,8 +76,8 @@ class Newton(Stepper):
         if self.last:
             self.typical_hedge = self.last.hedge / self.problem.total_weight
         if isinstance(self.problem.scorer.hedge, ByRow):
-            from_tip = np.linalg.norm(self.problem.sizes((guess or self.point).w))
-            self.at_tip = bool(from_tip < min(self.width, 0.1 * self.problem.unit))
+            from_tip = self.problem.size((guess or self.point).w)
+            self.at_tip = from_tip < min(self.width, 0.1 * self.problem.unit)
         rounding, trial = self.rounding, None
         if guess and self.last:
             trial = self.survey(guess, rounding)

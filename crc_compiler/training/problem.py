@@ -161,9 +161,13 @@ class Problem:
         value = float(r.evaluator.value(r.term, at).item())
         return Point(w, float(c), self.scorer.hedge.hoisted(w), np.inf if np.isnan(value) else value)
 
+    def size(self, w: Array) -> float:
+        """How much all weights together move a typical score."""
+        return float(np.linalg.norm(self.sizes(w)))
+
     def is_flat(self, point: Point) -> bool:
         """Whether a model is a constant, but for a solver's last digits."""
-        return bool(np.linalg.norm(self.sizes(point.w)) <= 1e-3 * self.unit)
+        return self.size(point.w) <= 1e-3 * self.unit
 
     def flattened(self, point: Point) -> Point | None:
         return self.point(0 * point.w, point.c) if self.is_flat(point) else None

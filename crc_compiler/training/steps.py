@@ -66,19 +66,16 @@ class Stepper:
 
     def differences(self, reach: float = 0.0) -> Array:
         """Steps in w over which to measure g's curvature."""
-        size = np.linalg.norm(self.problem.sizes(self.point.w)) / np.sqrt(self.problem.features)
+        size = self.problem.size(self.point.w) / np.sqrt(self.problem.features)
         least = self.rounding.tip or 1e-3 * self.problem.unit
         return (reach or self.reach) * max(size, least) / self.problem.spread
 
     def move(self, point: Point | None) -> None:
         if point is None:
             return
-        moved, size = (np.linalg.norm(self.problem.sizes(w)) for w in (point.w - self.point.w, point.w))
+        moved = self.problem.size(point.w - self.point.w) / (self.problem.size(point.w) + 1e-300)
         least = 1e-2 if isinstance(self.problem.scorer.hedge, ByRow) else 1e-5
-        self.point, self.reach = (
-            point,
-            float(np.clip(max(moved / (size + 1e-300), self.reach / 5), least, 0.1)),
-        )
+        self.point, self.reach = point, float(np.clip(max(moved, self.reach / 5), least, 0.1))
 
     def step(self, summary: Summary, singles: Block | None = None) -> tuple[Array, float] | None:
         """The least point of the model, and the decrease that the model promises."""

@@ -213,7 +213,7 @@ class _Gram:
             self.metric, self.known, self.products = diagonal / mean, band[:0], np.zeros((0, 0))
         kept, new = np.isin(self.known, band), np.setdiff1d(band, self.known)
         if len(new):
-            if kept.mean() < 0.7 if len(kept) else False:
+            if len(kept) and kept.mean() < 0.7:
                 self.known, self.products = self.known[kept], self.products[np.ix_(kept, kept)]
             added = self._scaled(new)
             across = (added * self.metric**-0.5) @ self.X[self.known].T - (
