@@ -14,7 +14,7 @@ if __name__ == "__main__":
     for case in cases:
         start = time.perf_counter()
         g = crc.conjugate(case["f"])
-        str(g), g._shown.lowered
+        str(g), g._shown.function.lowered
         seconds[case["id"]] = time.perf_counter() - start
         print(f"{seconds[case['id']]:6.2f} s  {case['id']}")
     slowest = max(seconds, key=seconds.get)

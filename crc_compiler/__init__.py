@@ -6,27 +6,32 @@ Names load on first use, so that importing the package costs nothing.
 from __future__ import annotations
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, SpecError
 
 if TYPE_CHECKING:
-    from crc_compiler.api.expression import conjugate
+    from crc_compiler.api.expression import conjugate, divergence, risk
     from crc_compiler.api.functions import ConvexFunction
+    from crc_compiler.api.measure import RiskMeasure
     from crc_compiler.api.spec import Spec, compile, load
     from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
     from crc_compiler.tables import read_table
 
 __version__ = "0.1.0"
 __all__ = [
-    "CRCClassifier", "CRCError", "CRCRegressor", "CRCWarning", "ConvexFunction", "DataError", "SolveError",
-    "Spec", "SpecError", "compile", "conjugate", "load", "load_model", "read_table",
+    "CRCClassifier", "CRCError", "CRCRegressor", "CRCWarning", "ConvexFunction", "DataError", "RiskMeasure",
+    "SolveError", "Spec", "SpecError", "compile", "conjugate", "divergence", "load", "load_model",
+    "read_table", "risk",
 ]  # fmt: skip
 
 _HOMES = {
     "Spec": "api.spec", "compile": "api.spec", "load": "api.spec", "conjugate": "api.expression",
     "ConvexFunction": "api.functions", "CRCClassifier": "estimators", "CRCRegressor": "estimators",
-    "load_model": "estimators", "read_table": "tables",
+    "load_model": "estimators", "read_table": "tables", "risk": "api.expression",
+    "divergence": "api.expression", "RiskMeasure": "api.measure",
 }  # fmt: skip
 
 
@@ -38,3 +43,13 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `risk` would otherwise hide the function of that name.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

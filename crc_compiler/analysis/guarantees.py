@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from crc_compiler import atoms as h
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.analysis.theory import ellipsoidal_profile, inverse_values
+from crc_compiler.atoms import arrays
+from crc_compiler.atoms.symbols import symbols, variable
 from crc_compiler.convex.structure import dual_gauge
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.risk.laws import Gaussian
-from crc_compiler.terms import arrays
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.terms.symbols import symbols, variable
 
 
 @dataclass(frozen=True)

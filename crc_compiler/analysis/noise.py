@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.theory import ellipsoidal_profile
+from crc_compiler.atoms import arrays
+from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, split_factor, symbols, variable
 from crc_compiler.errors import CRCError, CRCWarning, DataError
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.model import Model, compile_model
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.risk.laws import Gaussian, Law, Samples
 from crc_compiler.syntax.parser import parse_spec
-from crc_compiler.terms import arrays
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.presentation import call
+from crc_compiler.terms.forms import call
 from crc_compiler.terms.printing import text
-from crc_compiler.terms.symbols import FEATURES, Literal, Term, Var, shape, split_factor, symbols, variable
 
 _COVARIANCE = Var("covariance'", (FEATURES, FEATURES))
 _STATE_IT = "add a line such as 'noise ~ gaussian(0.1^2)' to the spec, or pass noise='gaussian(0.1^2)'"

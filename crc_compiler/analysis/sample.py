@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from crc_compiler.atoms.symbols import Var
 from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
@@ -18,7 +19,6 @@ from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.terms.symbols import Var
 from crc_compiler.training.setup import Task
 
 

@@ -8,9 +8,9 @@ import re
 from functools import cache
 
 from crc_compiler.api import standalone
+from crc_compiler.atoms import arrays
 from crc_compiler.frontend import demands
 from crc_compiler.syntax import limits
-from crc_compiler.terms import arrays
 
 _MODULES = (standalone, arrays, limits, demands)
 _SCIPY = ("sparse", "spatial", "special", "stats")

@@ -12,6 +12,7 @@ import sympy as sp
 
 from crc_compiler.api import bundle
 from crc_compiler.api.standalone import rising_sides
+from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols, variable
 from crc_compiler.cones.form import ConeForm
 from crc_compiler.cones.to_source import Printer, Unprintable, numbers, string
 from crc_compiler.convex.function import Convex
@@ -27,7 +28,6 @@ from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Evaluator
 from crc_compiler.terms.printing import text
-from crc_compiler.terms.symbols import FEATURES, Literal, Term, Var, shape, symbols, variable
 from crc_compiler.training.setup import is_even
 
 _HEADER = '''"""A model emitted by crc-compiler. It needs only numpy, scipy and cvxpy.
@@ -210,9 +210,14 @@ class _Writer:
                 continue
             if stand_in.is_number:
                 lines.append(_require(f"{source} == {numbers(stand_in)}", f"{name} = {float(stand_in):g}"))
+            elif stand_in.is_negative:
+                lines.append(_require(f"(-np.inf < {source}) & ({source} < 0)", f"-inf < {name} < 0"))
             elif stand_in.is_positive:
                 sign = "<=" if symbol.dims or self._varies(symbol) else "<"
                 lines.append(_require(f"(0 {sign} {source}) & ({source} < np.inf)", f"0 {sign} {name} < inf"))
+        for condition in self.model.elaborator.demands.assumed:
+            if self._settled_by(inputs, condition):
+                lines.append(_require(printer.constant(condition), text(condition)))
         for condition in bound.case.conditions:
             sides = (condition.left, -condition.right)
             parts = [printer.constant(part) for side in sides for part in sp.Add.make_args(side) if part != 0]

@@ -9,7 +9,8 @@ import sympy as sp
 
 from crc_compiler.analysis.theory import Slopes, ellipsoidal_profile, inverse_formula
 from crc_compiler.api.document import Display, Section
-from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.atoms.symbols import variable
+from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
 from crc_compiler.convex.steps import Step
 from crc_compiler.errors import DataError
@@ -18,7 +19,6 @@ from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.terms.presentation import free_name
-from crc_compiler.terms.symbols import variable
 
 T = TypeVar("T")
 _INVERSE = Display("t⁻¹(s)", "t^{-1}(s)")
@@ -42,7 +42,10 @@ def evidence(model: Model, chain: Chain, values: Values) -> list[Section]:
 def _attempt(work: Callable[[Assumptions], T], point: Any) -> tuple[T | None, list[Step]]:
     """A result, if it comes cheaply, and what it assumes. That must not narrow the fit's own derivation."""
     assume = Assumptions(point)
-    found = within_budget(lambda: work(assume), 1_500_000)
+    try:
+        found = within_budget(lambda: work(assume), 1_500_000)
+    except Undecided:
+        found = None
     conditions = [] if found is None else assume.conditions
     return found, [Step("This is for {}.", (condition.term(),)) for condition in conditions]
 

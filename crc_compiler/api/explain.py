@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from crc_compiler import atoms as h
 from crc_compiler.api.document import Display, Explanation, Section, as_latex
 from crc_compiler.api.evidence import evidence
+from crc_compiler.atoms.symbols import Var, symbols
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.convex.function import Convex, Route
 from crc_compiler.convex.lowering import lower
@@ -16,10 +19,10 @@ from crc_compiler.convex.steps import Log, Step
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
+from crc_compiler.frontend.survey import survey
 from crc_compiler.risk import measures
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.presentation import call
-from crc_compiler.terms.symbols import Var, symbols
+from crc_compiler.risk.measures import Measure
+from crc_compiler.terms.forms import call
 
 _WAYS = {
     Route.CLOSED_FORM: "closed form: g has a formula with a cone form.",
@@ -29,13 +32,17 @@ _WAYS = {
 
 
 def explain(model: Model, given: dict[str, Any]) -> Explanation:
-    values = model.generic(given)
+    shown = survey(model, model.chains, lambda chain: chain.regularizer, given)
+    values = shown.bound.values
     bound = model.derive(model.chains, values, lambda chain: (chain.discount, chain.regularizer.lowered))
     chain: Chain = bound.derived
     g, sections = chain.regularizer, []
-    if chain.under_law:
-        sections += _risk_sections(chain)
-    regularizer, discount = _function("regularizer", "g", g), _function("discount", "f", chain.discount)
+    if chain.under_law and chain.measure:
+        law = chain.under_law.law
+        noise = Step("δ = observed − true follows {}.", (call(law.name, *law.arguments),))
+        sections += [*_measure_sections(chain.measure), Section("noise", "Noise", [noise])]
+    regularizer = replace(_function("regularizer", "g", shown.function), formula=shown.formula)
+    discount = _function("discount", "f", chain.discount)
     if chain.under_law:
         discount.steps.insert(
             0, Step("By Theorem 4.1, f(δ) is the least α(Q) under which the noise has mean δ, and f = g*.")
@@ -53,7 +60,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
         ]
     elif not chain.under_law:
         sections.append(_implied_risk())
-    if assumed := _assumptions(model, chain, values):
+    if assumed := _assumptions(model, chain.discount if chain.keyword != "discount" else g):
         sections.append(Section("conditions", "Conditions", assumed))
     if model.lifts_discount:
         lifted = model.derive(model.lifts[False], values).derived
@@ -63,6 +70,17 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
     sections += evidence(model, chain, values)
     facts = {"route": g.lowered[0].value, "convexity": "proved" if chain.stated.proved else "sampled"}
     return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})
+
+
+def explain_measure(model: Model, given: dict[str, Any]) -> Explanation:
+    has_dual = not model.fear.term.has(h.Quantile)
+    shown = survey(model, model.measures, lambda m: m.stated.conjugate if has_dual else m.stated, given)
+    measure: Measure = shown.bound.derived
+    *sections, derived = _measure_sections(measure)
+    sections.append(replace(derived, formula=shown.formula))
+    if assumed := _assumptions(model, shown.function):
+        sections.append(Section("conditions", "Conditions", assumed))
+    return Explanation(sections, {"convexity": "proved" if measure.stated.proved else "sampled"})
 
 
 def _function(key: str, letter: str, function: Convex) -> Section:
@@ -82,32 +100,28 @@ def _function(key: str, letter: str, function: Convex) -> Section:
     return Section(key, key.capitalize(), steps, head, function.term)
 
 
-def _risk_sections(chain: Chain) -> list[Section]:
-    assert chain.under_law
-    rho, law = chain.risk, chain.under_law.law
+def _measure_sections(measure: Measure) -> list[Section]:
+    rho = measure.primal
     risk = _function("risk", "ρ", rho)
-    noise = Section(
-        "noise", "Noise", [Step("δ = observed − true follows {}.", (call(law.name, *law.arguments),))]
-    )
     if rho.term.has(h.Quantile):
         risk.steps.append(
             Step(
                 "A quantile is not convex, so it is not coherent and has no dual; "
-                "under this law it still gives a convex regularizer."
+                "under an elliptical law it still gives a convex regularizer."
             )
         )
-        return [risk, noise]
+        return [risk]
     if known := measures.known_as(rho):
         risk.steps.append(Step("This is {}.", (call(known[0], rho.x, *known[1]),)))
     risk.steps.append(Step(
         "ρ is not monotone, so it is no risk measure in the strict sense and is not "
         "coherent: its dual drops Q ≥ 0. Its regularizer is valid all the same."
-        if not chain.monotone else "ρ is coherent: it scales with the loss." if measures.scales(rho)
+        if not measure.monotone else "ρ is coherent: it scales with the loss." if measures.scales(rho)
         else "ρ is convex but not coherent: it does not scale with the loss."
     ))  # fmt: skip
-    divergence = _function("divergence", "α", chain.divergence)
+    divergence = _function("divergence", "α", measure.dual)
     divergence.steps.insert(0, Step("ρ(X) is the supremum of E[Q·X] − α(Q), exactly."))
-    return [risk, divergence, noise] if chain.keyword == "risk" else [divergence, risk, noise]
+    return [risk, divergence] if measure.keyword == "risk" else [divergence, risk]
 
 
 def _implied_risk() -> Section:
@@ -116,15 +130,17 @@ def _implied_risk() -> Section:
     return Section("risk", "Risk", [Step(note)], Display("ρ(X)", r"\rho(X)"), formula)
 
 
-def _assumptions(model: Model, chain: Chain, values: Values) -> list[Step]:
-    case: Any = chain.stated.assume
+def _assumptions(model: Model, derived: Convex) -> list[Step]:
+    case: Any = derived.assume
     fixed = [Log.equation(symbol, value) for symbol, value in case.substitution.items() if value.is_number]
     ranges = [
         s
         for s in case.substitution.values()
-        if isinstance(s, Var) and not s.dims and s.name in model.parameters
+        if isinstance(s, Var) and not s.dims and s.name in model.parameters and s.is_positive
     ]
     steps = [Step("This derivation is for {}.", (equation,)) for equation in fixed]
+    negative = [s for s in case.substitution.values() if s.is_Symbol and s.is_negative]
+    steps += [Step("This derivation is for negative {}.", (s,)) for s in negative]
     if ranges:
         names = ", ".join("{}" for _ in ranges)
         steps.append(
@@ -133,9 +149,9 @@ def _assumptions(model: Model, chain: Chain, values: Values) -> list[Step]:
                 tuple(ranges),
             )
         )
-    shown = {condition.essence(): condition.term() for condition in reversed(chain.conditions)}
+    shown = {condition.essence(): condition.term() for condition in reversed(derived.conditions)}
     steps += [
-        Step("They need {}, which is checked at fit time; other values get their own derivation.", (term,))
+        Step("They need {}, which is checked when values are given; other values get their own derivation.", (term,))
         for term in shown.values()
     ]
     return steps

@@ -1,16 +1,101 @@
-"""The conjugate of a bare expression, whose names get their types from their use."""
+"""Bare expressions, whose names get their types from their use or from the caller."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 from crc_compiler.api.functions import ConvexFunction
+from crc_compiler.api.measure import RiskMeasure
 from crc_compiler.frontend.expression import compile_expression
 
+Types = Mapping[str, str] | None
+Assumptions = str | Iterable[str] | None
 
-def conjugate(expression: str) -> ConvexFunction:
-    """The Legendre–Fenchel conjugate of a convex expression in `d`.
 
-    `d` is a number unless it is used as a vector. Other names are positive parameters, or vectors and
-    matrices where they are used so.
+def conjugate(expression: str, types: Types = None, assume: Assumptions = None) -> ConvexFunction:
+    """The Legendre–Fenchel conjugate of a convex expression in `d`, as a function of `s`.
+
+    Parameters
+    ----------
+    expression : str
+        `d` is a number unless it is used as a vector. Other names are positive parameters, or vectors
+        and matrices where they are used so.
+    types : mapping, optional
+        Types by name, where use does not settle them: "real", "positive", "nonnegative", "probability",
+        "vector", "matrix" or "covariance". `d` may be given one too.
+    assume : str or list of str, optional
+        Conditions on the parameters. They choose the formula, and values that break them are refused.
+
+    Returns
+    -------
+    ConvexFunction
+
+    Raises
+    ------
+    SpecError
+        If the expression is malformed, or not convex for any values that were tried.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> print(crc.conjugate("a*d^2/2 + b*d + c", types={"b": "real", "c": "real"}))
+    (s - b)^2/(2*a) - c
     """
-    model = compile_expression(expression)
+    model = compile_expression(expression, "function", types, assume)
     return ConvexFunction(model, model.chains, lambda chain: chain.regularizer)
+
+
+def risk(expression: str, types: Types = None, assume: Assumptions = None) -> RiskMeasure:
+    """The risk measure that an expression in the random loss `X` states, with its dual.
+
+    Parameters
+    ----------
+    expression : str
+        Other names are parameters that are not negative.
+    types, assume
+        As for `conjugate`.
+
+    Returns
+    -------
+    RiskMeasure
+
+    Raises
+    ------
+    SpecError
+        If the expression is malformed, or no convex risk measure.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> print(crc.risk("cvar(X, p)").dual)
+    indicator(Q <= 1/(1 - p))
+    """
+    return RiskMeasure(compile_expression(expression, "risk", types, assume))
+
+
+def divergence(expression: str, types: Types = None, assume: Assumptions = None) -> RiskMeasure:
+    """The risk measure whose dual is this expression in the density `Q`.
+
+    Parameters
+    ----------
+    expression : str
+        `Q >= 0` and `E[Q] == 1` are implied. Other names are parameters that are not negative.
+    types, assume
+        As for `conjugate`.
+
+    Returns
+    -------
+    RiskMeasure
+
+    Raises
+    ------
+    SpecError
+        If the expression is malformed, not convex, negative somewhere, or not 0 at `Q = 1`.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> print(crc.divergence("kl(Q) / gamma").primal)
+    log(E[exp(gamma*X)])/gamma
+    """
+    return RiskMeasure(compile_expression(expression, "divergence", types, assume))

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.atoms.symbols import Term
 from crc_compiler.cones.program import Program
 from crc_compiler.convex.function import Convex, Route
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.errors import DataError, SolveError
-from crc_compiler.frontend.cases import Cases
+from crc_compiler.frontend.cases import Bound, Cases
+from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
+from crc_compiler.frontend.survey import Shown, survey
 from crc_compiler.terms import printing
 
 
@@ -31,6 +34,11 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
 class ConvexFunction:
     """A convex function with symbolic parameters. Give their values as keywords.
 
+    It prints in the language. A formula that holds for only part of the parameters' range ends in
+    `for CONDITION`; calling the function with other values derives their own formula.
+
+    Examples
+    --------
     >>> import crc_compiler as crc
     >>> g = crc.conjugate("a * d^2")
     >>> str(g), g(3, a=2)
@@ -41,32 +49,37 @@ class ConvexFunction:
         self._model, self._cases, self._pick = model, cases, pick
 
     @cached_property
-    def _shown(self) -> Convex:
+    def _shown(self) -> Shown:
         with blaming_values():
-            return self._pick(self._model.derive(self._cases, self._model.generic({}), self._pick).derived)
+            return survey(self._model, self._cases, self._pick)
 
-    def _at(
-        self, size: int, names: Any, values: dict[str, Any], lowered: bool = False
-    ) -> tuple[Convex, Solving]:
-        model, vector = self._model, bool(self._shown.x.dims)
+    def _bound(self, size: int, names: Any, values: dict[str, Any], lowered: bool = False) -> Bound[Any]:
+        model, vector = self._model, bool(self._model.fear.x.dims)
         if size != 1 and not vector:
             raise DataError(
-                f"this is a function of one number, but is given {size}; for a sum by entry, use sum(…)"
+                f"this is a function of one number, but is given {size}; for a sum by entry, use sum(…), "
+                f"and otherwise give '{model.fear.x.name}' the type 'vector'"
             )
         with blaming_values():
             bound_values = model.binder(values, Setting(size if vector else None, names)).bind(
                 self._cases.inputs
             )
-            bound = model.derive(
+            return model.derive(
                 self._cases, bound_values, lambda d: self._pick(d).lowered if lowered else self._pick(d)
             )
+
+    def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
+        """The function of a vector of this size, and the evaluator that holds its parameters."""
         return self._pick(bound.derived), bound.evaluator()
 
     def _probe(self, point: Any, values: dict[str, Any]) -> tuple[float, Any]:
         names = list(point.keys()) if hasattr(point, "keys") else None
         array = as_numbers([point[name] for name in names] if names else point, "the point")
-        function, evaluator = self._at(array.size, names, values)
-        value, slope = evaluator.gradient(function.term, {function.x: array}, function.x)
+        bound = self._bound(array.size, names, values)
+        function, evaluator = self._instance(bound, array.size, values)
+        value, slope = function.probe(evaluator, array)
+        if isinstance(chain := bound.derived, Chain) and chain.under_law:
+            chain.under_law.warn_of_thin_tail(array if function is chain.regularizer else slope, evaluator)
         return float(value[0, 0]) + 0.0, slope[0] + 0.0 if np.ndim(point) or names else float(slope[0, 0])
 
     def __call__(self, point: Any, /, **values: Any) -> float:
@@ -83,12 +96,20 @@ class ConvexFunction:
         return slope
 
     def conjugate(self) -> ConvexFunction:
-        return ConvexFunction(self._model, self._cases, lambda derived: self._pick(derived).conjugate)
+        return type(self)(self._model, self._cases, lambda derived: self._pick(derived).conjugate)
 
     @property
     def has_formula(self) -> bool:
         """False when the function is shown as the optimisation that defines it."""
-        return self._shown.has_formula
+        return self._shown.function.has_formula
+
+    @property
+    def conditions(self) -> list[str]:
+        """What the printed formula needs of the parameters, beyond their types and what was assumed.
+
+        That is its `for` clause, and what the stated function needs in order to be convex.
+        """
+        return [printing.text(term) for term in (*self._shown.restrictions, *self._shown.requirements)]
 
     def to_cvxpy(self, x: Any, /, **values: Any) -> tuple[Any, list[Any]]:
         """An expression and constraints whose least value is the function at the affine cvxpy expression x.
@@ -102,7 +123,7 @@ class ConvexFunction:
         x = x if isinstance(x, cp.Expression) else cp.Constant(as_numbers(x, "the point")[0])
         if not x.is_affine() or x.size != max(x.shape, default=1):
             raise DataError("to_cvxpy takes an affine cvxpy expression that is a number or a vector")
-        function, evaluator = self._at(x.size, None, values, lowered=True)
+        function, evaluator = self._instance(self._bound(x.size, None, values, lowered=True), x.size, values)
         route, form = function.lowered
         if route is Route.CUTS:
             raise SolveError(
@@ -119,16 +140,21 @@ class ConvexFunction:
 
     def sympy(self) -> Any:
         """A sympy expression, in which operations on vectors, such as `norm`, are undefined functions."""
-        return printing.plain_sympy(self._shown.term)
+        return printing.plain_sympy(self._shown.function.term)
+
+    def _formula(self) -> Term:
+        return self._shown.formula
 
     def latex(self) -> str:
-        return printing.latex(self._shown.term)
+        """The formula, for a document that loads amsmath and amssymb."""
+        return printing.latex(self._formula())
 
     def __str__(self) -> str:
-        return printing.text(self._shown.term)
+        return printing.text(self._formula())
 
     def __repr__(self) -> str:
-        return f"<ConvexFunction {self._shown.x.name} ↦ {self}>"
+        needs = " and ".join(map(printing.text, self._shown.requirements))
+        return f"<ConvexFunction {self._shown.function.x.name} ↦ {self}{needs and ', given ' + needs}>"
 
     def _repr_latex_(self) -> str:
         return f"$\\displaystyle {self.latex()}$"

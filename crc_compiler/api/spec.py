@@ -9,16 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from crc_compiler.api.explain import Explanation, explain
-from crc_compiler.api.functions import ConvexFunction, as_numbers
+from crc_compiler.api.functions import ConvexFunction
+from crc_compiler.api.measure import RiskMeasure
 from crc_compiler.errors import CRCError, DataError, SolveError
 from crc_compiler.files import StrPath
-from crc_compiler.frontend.demands import RANGES
 from crc_compiler.frontend.model import blaming_values, compile_model
-from crc_compiler.frontend.parameters import Setting
-from crc_compiler.risk import measures
 from crc_compiler.syntax.parser import read_text
-from crc_compiler.terms.heads import Quantile
-from crc_compiler.terms.symbols import symbols
 
 if TYPE_CHECKING:
     from crc_compiler.estimators import CRCClassifier, CRCRegressor
@@ -78,50 +74,23 @@ class Spec:
         with blaming_values():
             return emit(self._model, values)
 
+    @cached_property
+    def risk_measure(self) -> RiskMeasure:
+        """The stated risk or divergence and its dual, apart from the noise law."""
+        if self._model.fear.keyword not in ("risk", "divergence"):
+            raise CRCError(
+                "this spec states no risk or divergence; the one that a discount implies depends on the "
+                "disturbance behind each outcome, and explain() shows it"
+            )
+        return RiskMeasure(self._model)
+
     def risk(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
         """ρ of a random loss with these outcomes, equally likely unless `probabilities` is given."""
-        return self._of_random("risk", outcomes, probabilities, values)
+        return self.risk_measure(outcomes, probabilities, **values)
 
     def divergence(self, density: Any, /, probabilities: Any = None, **values: Any) -> float:
         """α of a density dQ/dP with these values; `inf` if it is no density."""
-        return self._of_random("divergence", density, probabilities, values)
-
-    def _of_random(self, which: str, outcomes: Any, probabilities: Any, values: dict[str, Any]) -> float:
-        model, x = self._model, as_numbers(outcomes, "the outcomes")
-        if model.fear.keyword not in ("risk", "divergence"):
-            raise CRCError(
-                f"this spec states no risk or divergence; the {which} that a discount implies depends on the "
-                "disturbance behind each outcome, and explain() shows it"
-            )
-        chances = (
-            np.full(x.shape, 1 / x.size)
-            if probabilities is None
-            else as_numbers(probabilities, "probabilities")
-        )
-        if (
-            fault := RANGES["probabilities"](chances)
-            if chances.shape == x.shape
-            else f"have {x.size} entries"
-        ):
-            raise DataError(f"probabilities must {fault}")
-        with blaming_values():
-            own = {symbol.name for symbol in symbols(model.fear.term)}
-            bound_values = model.binder(values, Setting()).bind(
-                [s for s in model.measures.inputs if s.name in own]
-            )
-            bound = model.derive(model.measures, bound_values, lambda stated: stated.conjugate)
-        function = bound.derived if which == model.fear.keyword else bound.derived.conjugate
-        if function.term.has(Quantile) and which == "divergence":
-            raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
-        possible = chances[0] > 0
-        return (
-            float(
-                measures.evaluate(
-                    function, bound.evaluator().parameters, x[:, possible], chances[:, possible]
-                )[0].item()
-            )
-            + 0.0
-        )
+        return self.risk_measure.dual(density, probabilities=probabilities, **values)
 
     def estimator(self, **options: Any) -> CRCClassifier | CRCRegressor:
         """An unfitted estimator, given the spec's parameters and the estimator's options."""

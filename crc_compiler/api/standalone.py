@@ -13,8 +13,8 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse, spatial, special
 
+from crc_compiler.atoms.arrays import dense
 from crc_compiler.frontend.demands import RANGES
-from crc_compiler.terms.arrays import dense
 
 Array = np.ndarray
 Form = tuple[Any, list[Any]]  # an expression, and the constraints under which its least value counts

@@ -21,6 +21,10 @@ class Format(StrEnum):
 
 
 FormatOption = Annotated[Format, option(None, "How to write the formulas.")]
+TypesOption = Annotated[
+    list[str] | None, option("NAME=TYPE", "A name's type, such as b=vector or c=real.", "--type")
+]
+AssumeOption = Annotated[list[str] | None, option("COND", "A condition on the parameters, such as 'p < 1'.")]
 
 
 def _examples() -> dict[str, Path]:
@@ -104,19 +108,55 @@ def explain(
 
 def conjugate(
     expression: Annotated[str, typer.Argument(metavar="EXPR", help="A convex expression in d.")],
+    types: TypesOption = None,
+    assume: AssumeOption = None,
     format: FormatOption = Format.text,
 ) -> None:
     """Print the convex conjugate of an expression in d, as an expression in s.
 
-    Example: crc conjugate 'exp(d) - d - 1'
+    Example: crc conjugate 'a*d^2/2 + b*d' --type b=real
     """
-    function = crc.conjugate(expression)
-    if not function.has_formula:
-        console.say("note", "no formula was found, so this is the optimisation that defines the conjugate")
+    _show(crc.conjugate(expression, _types(types), assume), format)
+
+
+def dual(
+    expression: Annotated[str, typer.Argument(metavar="EXPR", help="A risk in X, or a divergence in Q.")],
+    types: TypesOption = None,
+    assume: AssumeOption = None,
+    format: FormatOption = Format.text,
+) -> None:
+    """Print the divergence of a risk in X, or the risk of a divergence in Q.
+
+    Example: crc dual 'indicator(E[(Q - 1)^2] <= r)'
+    """
+    from crc_compiler.frontend.expression import role_of
+
+    if role_of(expression) == "risk":
+        _show(crc.risk(expression, _types(types), assume).dual, format)
+    else:
+        _show(crc.divergence(expression, _types(types), assume).primal, format)
+
+
+def _types(entries: list[str] | None) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for entry in entries or ():
+        name, _, kind = (part.strip() for part in entry.partition("="))
+        if not name or not kind or name in types:
+            raise WrongCall(f"cannot use --type '{entry}'; write NAME=TYPE, such as b=vector, once for each name")
+        types[name] = kind
+    return types
+
+
+def _show(function: "crc.ConvexFunction", format: Format) -> None:
     if format is Format.json:
-        console.write(json.dumps({"text": str(function), "latex": function.latex()}) + "\n")
+        written = {"text": str(function), "latex": function.latex(), "conditions": function.conditions}
+        console.write(json.dumps(written) + "\n")
     else:
         console.show(function.latex() if format is Format.latex else str(function))
+    if function.conditions:
+        console.say("note", f"this holds for {' and '.join(function.conditions)}")
+    if not function.has_formula:
+        console.say("note", "no closed form was found, so this is an optimisation that defines it")
 
 
 def emit(spec_path: SpecPath, out: OutFile = None) -> None:

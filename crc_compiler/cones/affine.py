@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.terms.arrays import multiply
+from crc_compiler.atoms.arrays import multiply
 
 
 @dataclass(frozen=True)

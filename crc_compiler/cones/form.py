@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from enum import Enum
 
 import sympy as sp
 
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.symbols import Shape, Term, Var, shape, split_factor, symbols, variable, variables
-
-
-class Kind(Enum):
-    """All but NORM act by entry on their parts."""
-
-    ZERO = "equation"  # a = 0
-    NONNEGATIVE = "linear"  # a ≥ 0
-    HYPOT = "second-order (by entry)"  # a ≥ √(b² + c² + …)
-    NORM = "second-order"  # a ≥ ‖b‖₂
-    EXPONENTIAL = "exponential"  # b·exp(a / b) ≤ c
-    POWER = "power"  # a^α · b^(1 − α) ≥ |c|
+from crc_compiler import atoms as h
+from crc_compiler.atoms.base import Kind
+from crc_compiler.atoms.symbols import Shape, Term, Var, shape, split_factor, symbols, variable, variables
 
 
 @dataclass(frozen=True)
@@ -76,7 +65,7 @@ class ConeForm:
                 pairings.append((y, part))
                 value += (y * constant_part(part)) if by_entry else h.total(y * constant_part(part))
         for z in (x, *self.variables):
-            slope = sp.Add(*(_adjoint(part, weight, z) for weight, part in pairings))
+            slope = sp.Add(*(adjoint(part, weight, z) for weight, part in pairings))
             cones.append(Cone(Kind.ZERO, (slope,)))
         return ConeForm(value, tuple(multipliers), tuple(cones))
 
@@ -96,7 +85,7 @@ def _dual_cone(cone: Cone, y: list[Var]) -> list[Cone]:
     return [replace(cone, parts=tuple(y))]
 
 
-def _adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
+def adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
     """The gradient in z of Σ weight·term, where the sum runs over `context` or their own entries."""
     if z not in symbols(term):
         return sp.S.Zero
@@ -107,18 +96,18 @@ def _adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
     if term == z:
         return weight
     if term.is_Add:
-        return sp.Add(*(_adjoint(part, weight, z, own) for part in term.args))
+        return sp.Add(*(adjoint(part, weight, z, own) for part in term.args))
     if term.is_Mul:
         factor, rest = split_factor(term, variables(term))
-        return _adjoint(rest, weight * factor, z, own)
+        return adjoint(rest, weight * factor, z, own)
     if isinstance(term, h.Stack):
-        return sp.Add(*(_adjoint(part, h.Entry(weight, i), z) for i, part in enumerate(term.args)))
+        return sp.Add(*(adjoint(part, h.Entry(weight, i), z) for i, part in enumerate(term.args)))
     if isinstance(term, h.Product):
-        return _adjoint(term.args[1], h.Product(h.Transpose(term.args[0]), weight), z)
+        return adjoint(term.args[1], h.Product(h.Transpose(term.args[0]), weight), z)
     inner, *where = term.args
     if isinstance(term, h.Sum):
-        return _adjoint(inner, weight, z, shape(inner))
+        return adjoint(inner, weight, z, shape(inner))
     if isinstance(term, h.Embed):
-        return _adjoint(inner, h.Slice(weight, *where[:2]), z, (where[1] - where[0],))
+        return adjoint(inner, h.Slice(weight, *where[:2]), z, (where[1] - where[0],))
     stop = where[0] + 1 if isinstance(term, h.Entry) else where[1]
-    return _adjoint(inner, h.Embed(weight, where[0], stop, shape(inner)[0]), z)
+    return adjoint(inner, h.Embed(weight, where[0], stop, shape(inner)[0]), z)

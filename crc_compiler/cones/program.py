@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, variables
 from crc_compiler.cones.affine import Affine, side_by_side
 from crc_compiler.cones.cuts import Tangents
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.errors import DataError
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Evaluator
-from crc_compiler.terms.symbols import Term, Var, shape, split_factor, variables
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from crc_compiler.cones.program import Block, Program
 from crc_compiler.errors import SolveError
 
 _SETTINGS = {"verbose": False, "equilibrate_min_scaling": 1e-9, "equilibrate_max_scaling": 1e9}
+_RAY_LENGTH = 1e6  # a ray must rule out every solution up to this size
 # What to vary when Clarabel stalls.
 _RETRIES: list[dict[str, Any]] = [
     {},
@@ -39,6 +40,8 @@ class Solution:
     value: float = np.inf
     bound: float = -np.inf  # the dual objective, where the dual point is feasible
     multipliers: np.ndarray | None = None  # for the blocks' entries, in order
+    slack_worth: float = np.inf  # what x's distance from the cones is worth at the multipliers
+    has_ray: bool = False  # whether a ray bears out INFEASIBLE or UNBOUNDED
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Solver:
                 break
         return solution
 
-    def _by_clarabel(self, data: _StandardForm, extra: dict[str, Any]) -> tuple[Outcome, Any, Any]:
+    def _by_clarabel(self, data: _StandardForm, extra: dict[str, Any]) -> tuple[Outcome, Any, Any, Any]:
         import clarabel
 
         settings = clarabel.DefaultSettings()
@@ -110,7 +113,7 @@ class Solver:
             else Outcome.SOLVED if status == "Solved"
             else Outcome.STALLED
         )  # fmt: skip
-        return outcome, np.array(result.x), np.array(result.z)
+        return outcome, np.array(result.x), np.array(result.z), np.array(result.s)
 
     def _by_cvxpy(self, data: _StandardForm) -> tuple[Outcome, Any, Any]:
         import cvxpy as cp
@@ -196,9 +199,12 @@ class _StandardForm:
         columns = np.sum(np.diff(self.A.indptr) + np.diff(self.P.indptr) > 4)
         return bool(min(rows, columns) <= 300 and self.A.nnz <= 300_000)
 
-    def judge(self, outcome: Outcome, x: np.ndarray, z: np.ndarray) -> Solution:
-        if outcome in (Outcome.INFEASIBLE, Outcome.UNBOUNDED):
-            return Solution(outcome, x)
+    def judge(self, outcome: Outcome, x: np.ndarray, z: np.ndarray, s: np.ndarray | None = None) -> Solution:
+        """`z` and `s` lie in the dual and the primal cones; `s` stands for b − Ax."""
+        if outcome is Outcome.INFEASIBLE:  # Farkas: Aᵀz = 0 and bᵀz < 0
+            return Solution(outcome, x, has_ray=_is_ray(-self.b @ z, self.A.T @ z))
+        if outcome is Outcome.UNBOUNDED:
+            return Solution(outcome, x, has_ray=s is not None and _is_ray(-self.q @ x, self.A @ x + s))
         if not np.isfinite(x).all() or not np.isfinite(z).all():
             return Solution(Outcome.STALLED, np.zeros_like(x))
         curved = self.P @ x
@@ -208,9 +214,13 @@ class _StandardForm:
         dual = -x @ curved / 2 - self.b @ z - residual @ np.abs(x)
         feasible = residual.max(initial=0) <= 1e-6 * max(terms.max(initial=0), 1e-2)
         value = (x @ curved / 2 + self.q @ x) * self.scale + self.offset
-        return Solution(
-            outcome, x, value, dual * self.scale + self.offset if feasible else -np.inf, z * self.scale
-        )
+        bound = dual * self.scale + self.offset if feasible else -np.inf
+        worth = np.inf if s is None else np.abs(z) @ np.abs(self.A @ x + s - self.b) * self.scale
+        return Solution(outcome, x, value, bound, z * self.scale, worth)
+
+
+def _is_ray(gain: float, residual: np.ndarray) -> bool:
+    return bool(gain > _RAY_LENGTH * np.abs(residual).max(initial=0))
 
 
 def _flat(parts: list[Affine]) -> Affine:

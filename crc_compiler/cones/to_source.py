@@ -1,7 +1,7 @@
 """Cone forms and constant terms as Python source.
 
 The source calls the helpers of `api/standalone.py`, and reads parameters from a mapping `p`, so a
-user's name only ever appears inside a string. Arrays have a leading row axis, as in `terms/arrays.py`.
+user's name only ever appears inside a string. Arrays have a leading row axis, as in `atoms/arrays.py`.
 """
 
 from __future__ import annotations
@@ -14,39 +14,11 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Literal, Term, Var, shape, split_factor, symbols, variables
 from crc_compiler.cones.form import ConeForm, Kind
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Evaluator, NotNumeric
-from crc_compiler.terms.symbols import Literal, Term, Var, shape, split_factor, symbols, variables
 
-_BY_ENTRY: dict[Any, str] = {
-    **{getattr(sp, name): f"np.{name}({{}})" for name in ("exp", "log", "cosh", "sinh", "tanh")},
-    **{getattr(sp, f"a{name}"): f"np.arc{name}({{}})" for name in ("sinh", "cosh", "tanh")},
-    sp.Abs: "np.abs({})",
-    h.Abs: "np.abs({})",
-    h.XLogX: "-special.entr({})",
-    h.LogSinhc: "log_sinhc({})",
-    h.WrightOmega: "special.wrightomega({})",
-    h.NormalDensity: "stats.norm.pdf({})",
-    h.NormalQuantile: "stats.norm.ppf({})",
-    h.StudentDensity: "stats.t.pdf({}, {})",
-    h.StudentQuantile: "stats.t.ppf({}, {})",
-    h.AtMost: "np.less_equal({}, {})",
-    h.Below: "np.less({}, {})",
-    h.Equal: "np.isclose({}, {}, rtol=1e-9, atol=1e-9)",
-    h.If: "np.where({}, {}, {})",
-    h.Indicator: "np.where({}, 0.0, np.inf)",
-}
-_FOLDS = {h.Max: "np.maximum", h.Min: "np.minimum", h.LogAddExp: "np.logaddexp", h.Both: "np.logical_and"}
-_WHOLE = {
-    h.Every: "np.all({}, axis=1, keepdims=True)",
-    h.Largest: "np.max({}, axis=1, keepdims=True)",
-    h.LogSumExp: "special.logsumexp({} + np.log({}), axis=1, keepdims=True)",
-    h.LargestEigenvalue: "np.linalg.eigvalsh({})[:, -1:]",
-    h.Norm: "norm({}, np.atleast_2d({}))",
-    h.Centred: "centred({}, np.atleast_2d({}))",
-    h.Transpose: "transpose({})",
-}
 _CONES = {
     Kind.ZERO: "zero",
     Kind.NONNEGATIVE: "nonnegative",
@@ -153,7 +125,7 @@ class Printer:
                 raise Unprintable(term) from None
         if isinstance(term, h.Opaque | h.Binder | h.Generated):
             raise Unprintable(term)
-        return self._whole(term) if hasattr(term, "dims") or type(term) in _WHOLE else self._by_entry(term)
+        return self._whole(term) if hasattr(term, "dims") else self._by_entry(term)
 
     def _whole(self, term: Term) -> str:
         if isinstance(term, h.QuadNorm):
@@ -169,11 +141,7 @@ class Printer:
             return f"np.stack(np.broadcast_arrays({', '.join(parts)}), axis=1)"
         if isinstance(term, h.Stack):
             return f"stack({', '.join(parts)})"
-        if isinstance(term, h.Diag):
-            return f"np.diagonal({parts[0]}, axis1=1, axis2=2)"
-        if type(term) not in _WHOLE:
-            raise Unprintable(term)
-        return _WHOLE[type(term)].format(*parts)
+        return _call(term, parts)
 
     def _by_entry(self, term: Term) -> str:
         def operand(part: Term, tight: bool = False) -> str:
@@ -189,20 +157,20 @@ class Printer:
             factor, rest = term.as_coeff_Mul()
             if factor != 1 and factor.is_finite:
                 return _scaled(factor, operand(rest, rest.is_Add))
-            return _folded("multiply", [operand(part) for part in term.args])
+            return reduce("multiply({}, {})".format, map(operand, term.args))
         if term.is_Pow and term.exp == sp.S.Half:
             return f"np.sqrt({operand(term.base)})"
         if term.is_Pow:
             base = operand(term.base, True)
             return f"1 / {base}" if term.exp == -1 else f"{base} ** {operand(term.exp, True)}"
-        parts = [operand(part) for part in term.args]
-        if isinstance(term, sp.LambertW):
-            return f"lambert_w({', '.join(parts)})"
-        if type(term) in _FOLDS:
-            return _folded(_FOLDS[type(term)], parts)
-        if type(term) not in _BY_ENTRY:
-            raise Unprintable(term)
-        return _BY_ENTRY[type(term)].format(*parts)
+        return _call(term, [operand(part) for part in term.args])
+
+
+def _call(term: Term, parts: list[str]) -> str:
+    atom = h.atom_of(term)
+    if not atom.numpy:
+        raise Unprintable(term)
+    return atom.source(*parts)
 
 
 def _sum(parts: list[str]) -> str:
@@ -212,7 +180,3 @@ def _sum(parts: list[str]) -> str:
 
 def _scaled(factor: Any, source: str) -> str:
     return source if factor == 1 else f"-{source}" if factor == -1 else f"{numbers(factor)} * {source}"
-
-
-def _folded(function: str, parts: list[str]) -> str:
-    return reduce(lambda left, right: f"{function}({left}, {right})", parts)

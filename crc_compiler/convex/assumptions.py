@@ -13,9 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from crc_compiler.terms import heads as h
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
+from crc_compiler.terms.domains import Facts
 from crc_compiler.terms.evaluate import Evaluator, NotNumeric, Point
-from crc_compiler.terms.symbols import Term, Var, shape, symbols, variables
+from crc_compiler.terms.rational import factored, factors_of
 
 
 class Undecided(Exception):
@@ -33,14 +35,29 @@ class Condition:
 
     def essence(self) -> frozenset[Term]:
         """What it is about, once factors known to be positive are left out."""
-        gap = self.left - self.right
-        factors = sp.Mul.make_args(sp.factor(gap) if sp.count_ops(gap) < 30 else gap)
-        bases = (factor.as_base_exp()[0] for factor in factors if not factor.is_number)
-        return frozenset(base for base in bases if not base.is_positive)
+        return frozenset(self._factors()[1])
+
+    def _factors(self) -> tuple[int, list[Term]]:
+        """A sign, and the factors of left − right whose product has that sign."""
+        sign, unsigned = self.sign, []
+        for factor in factors_of(self.left - self.right):
+            base, power = factor.as_base_exp() if factor.is_Pow and factor.exp.is_Integer else (factor, sp.S.One)
+            if factor.is_negative:
+                sign = -sign
+            elif not factor.is_positive and (power.is_odd or not self.sign):
+                unsigned.append(base)
+        return sign, unsigned
 
     def term(self) -> Term:
         kind = h.Equal if self.sign == 0 else h.AtMost if shape(self.left - self.right) else h.Below
-        return kind(*((self.right, self.left) if self.sign > 0 else (self.left, self.right)), evaluate=False)
+        sign, unsigned = self._factors()
+        left, right = sp.Mul(*unsigned), sp.S.Zero
+        if not unsigned or shape(self.left - self.right) or not self.sign:
+            sign, left, right = self.sign, self.left, self.right
+        elif len(named := symbols(left)) == 1 and not (rate := left.diff(*named)).free_symbols:
+            (parameter,) = named
+            sign, left, right = sign * sp.sign(rate), parameter, sp.expand_mul(parameter - left / rate)
+        return kind(*((right, left) if sign > 0 else (left, right)), evaluate=False)
 
 
 class Assumptions:
@@ -62,7 +79,7 @@ class Assumptions:
         if gap == 0 or gap.is_extended_positive or gap.is_extended_negative:
             return 0 if gap == 0 else 1 if gap.is_extended_positive else -1
         if variables(gap) or symbols(gap) & self._free:
-            simpler = sp.factor(gap) if sp.count_ops(gap) < 40 else gap
+            simpler = factored(gap)
             if simpler == gap:
                 raise Undecided
             return self.compare(simpler)
@@ -71,6 +88,16 @@ class Assumptions:
         if symbols(gap) & self.values.keys() and not (sign == 0 and self._is_identity(left, right)):
             self.conditions[Condition(left, right, sign)] = None
         return sign
+
+    @property
+    def facts(self) -> Facts:
+        """The signs that have been assumed so far."""
+        gaps = [c.sign * (c.left - c.right) for c in self.conditions if c.sign and not shape(c.left - c.right)]
+        for gap in list(gaps):
+            unsigned = [f.as_base_exp() for f in factors_of(gap) if not (f.is_positive or f.is_negative)]
+            if len(unsigned) == 1 and unsigned[0][1].is_odd:
+                gaps.append(unsigned[0][0] * int(np.sign(self.number(unsigned[0][0]))))
+        return Facts(tuple(dict.fromkeys(gaps)))
 
     def number(self, term: Term) -> float:
         return float(self.along(term, None, np.zeros(1))[0])
@@ -82,6 +109,16 @@ class Assumptions:
         except NotNumeric:
             values = np.full((1, 1), np.nan)
         return np.broadcast_to(values[:, 0], points.shape)
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """What an attempt assumed is forgotten if it ends undecided."""
+        before = dict(self.conditions)
+        try:
+            yield
+        except Undecided:
+            self.conditions = before
+            raise
 
     @contextmanager
     def any_positive(self, name: str) -> Iterator[Var]:

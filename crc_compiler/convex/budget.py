@@ -1,40 +1,84 @@
-"""A limit on sympy's work. It counts calls, so it needs no signal or clock and holds in any thread."""
+"""A limit on symbolic work. It counts calls, so it needs no signal or clock and holds in any thread."""
 
 from __future__ import annotations
 
+import inspect
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
 from sympy.core.cache import clear_cache
+from sympy.core.function import PoleError
+from sympy.polys.polyerrors import BasePolynomialError
 
 T = TypeVar("T")
 CALLS = 400_000  # about half a second; the formulas that we find take under half of it
+# How sympy says that it cannot do something. They count only when sympy itself raises them.
+_GIVING_UP = (NotImplementedError, BasePolynomialError, PoleError, ArithmeticError, ValueError)
+_SYMBOLIC_PACKAGES = ("sympy", "mpmath")
 
 
 class _Spent(BaseException):
     """Not an Exception, which sympy would catch."""
 
 
+class _Meter(threading.local):
+    calls = 0  # made so far under any budget
+    limit = sys.maxsize  # of the tightest budget in force
+    watcher: Any = None  # a debugger's or a coverage tool's tracer, which goes on seeing every call
+
+
+_meter = _Meter()
+
+
+def _may_be_cleaning_up(frame: FrameType) -> bool:
+    """An error raised in a generator's or an object's clean-up would be lost, and would end the tracing."""
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR) or frame.f_code.co_name == "__del__"
+
+
+def _count(frame: FrameType, event: str, argument: Any) -> Any:
+    _meter.calls += 1
+    if _meter.calls > _meter.limit and not _may_be_cleaning_up(frame):
+        raise _Spent
+    if _meter.watcher is None:
+        return None
+    local = _meter.watcher(frame, event, argument)
+    sys.settrace(_count)  # some tracers put themselves back in charge
+    return local
+
+
+def _raised_by_sympy(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    if isinstance(error, TypeError):  # sympy's word for a comparison that it cannot decide
+        return module == "sympy.core.relational"
+    return module.partition(".")[0] in _SYMBOLIC_PACKAGES
+
+
 def within_budget(work: Callable[[], T], calls: int = CALLS, cold: bool = False) -> T | None:
-    """The result, or None if sympy fails or runs out of calls. `cold` makes the count repeatable."""
-    left = calls
+    """The result, or None if sympy gives up or the calls run out. Any other error is raised.
 
-    def count(frame: FrameType, event: str, argument: Any) -> None:
-        nonlocal left
-        left -= 1
-        # An error raised in a generator's clean-up would be lost, and would end the tracing.
-        if left < 0 and not frame.f_code.co_flags & 0x20 and frame.f_code.co_name != "__del__":
-            raise _Spent
-
+    Budgets nest, and an inner one never outlasts an outer one. `cold` makes the count repeatable.
+    """
     if cold:
         clear_cache()
-    before = sys.gettrace()
-    sys.settrace(count)
+    tracer, outer_limit = sys.gettrace(), _meter.limit
+    if tracer is not _count:
+        _meter.watcher = tracer
+    _meter.limit = min(outer_limit, _meter.calls + calls)
     try:
+        sys.settrace(_count)
         return work()
-    except (_Spent, Exception):  # sympy gives up with many kinds of error
+    except (_Spent, RecursionError):
         return None
+    except (*_GIVING_UP, TypeError) as error:
+        _meter.limit = sys.maxsize
+        if _raised_by_sympy(error):
+            return None
+        raise
     finally:
-        sys.settrace(before)
+        _meter.limit = outer_limit
+        sys.settrace(tracer)

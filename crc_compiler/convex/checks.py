@@ -1,4 +1,4 @@
-"""Numerical checks: of a derived conjugate, of convexity, and of a discount's conditions."""
+"""Numerical checks of convexity, and of a discount's conditions."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from functools import partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.algebra import rewrite, weigh
-from crc_compiler.terms.evaluate import Evaluator, searchable
-from crc_compiler.terms.symbols import Term, Var, is_random, variable, variables
-
-_OUTCOMES = sp.Integer(5)
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, variable, variables
+from crc_compiler.convex.probing import equally_likely, is_explicit, sample, width_of, with_domain_points
+from crc_compiler.terms.algebra import is_affine, rewrite
+from crc_compiler.terms.evaluate import Evaluator
 
 
 class Refusal(Exception):
@@ -25,78 +24,6 @@ def show(point: np.ndarray) -> str:
     return entries[0] if len(entries) == 1 else f"[{', '.join(entries)}]"
 
 
-def is_explicit(term: Term) -> bool:
-    """Whether numpy alone evaluates the term."""
-    return all(map(searchable, term.atoms(h.Binder)))
-
-
-def sample(width: int, count: int = 240, reach: float = 5) -> np.ndarray:
-    """Seeded points in every direction and of every size; some have zeros, and some one sign."""
-    random = np.random.default_rng(0)
-    count = int(np.clip(400_000 // max(width, 1), 12, count))
-    points = random.normal(size=(count, width))
-    points[::3] *= random.random(points[::3].shape) < 0.6
-    points[1::4] = np.abs(points[1::4])
-    points *= 10 ** random.triangular(-reach, 0, reach, size=(count, 1))
-    points[0] = 0
-    return points
-
-
-def _equally_likely(term: Term, x: Var) -> tuple[Term, Var]:
-    if not is_random(x):
-        return term, x
-    plain = variable(x.name, (_OUTCOMES,))
-    return weigh(term, {x: plain}, 1 / _OUTCOMES, _OUTCOMES), plain
-
-
-def _width(x: Var, evaluator: Evaluator) -> int:
-    return evaluator.length(x.dims[0]) if x.dims else 1
-
-
-def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator) -> bool:
-    """Test the definition: g(y) ≥ ⟨y, x⟩ − f(x), with equality at a subgradient, and the same with
-    roles swapped.
-    """
-    share = 1 / float(_OUTCOMES) if is_random(x) else 1.0
-    pair = [_equally_likely(f, x), _equally_likely(g, y)]
-    evaluator = type(evaluator)(evaluator.parameters, slack=1e-6 if (f + g).has(h.Binder) else 1e-10)
-    explicit = is_explicit(f) and is_explicit(g)
-    count = 240 if explicit and not (f + g).has(h.Binder) else 24 if explicit else 4
-    for (one, u), (other, v) in (pair, pair[::-1]):
-        points = sample(_width(u, evaluator), count, 5 if count > 24 else 1)[-count:]
-        values, slopes = evaluator.gradient(one, {u: points}, u)
-        values = np.broadcast_to(values, (len(points), 1))[:, 0]
-        with np.errstate(all="ignore"):
-            fair = (np.abs(values) < 1e12) & (np.abs(slopes).max(axis=1) < 1e7)
-        if not fair.any():
-            continue
-        points, values, slopes = (
-            points[fair],
-            values[fair],
-            np.broadcast_to(slopes, points.shape)[fair] / share,
-        )
-        pairings = share * points @ slopes.T
-        size = np.abs(values) + np.abs(np.diag(pairings)) + (1e-3 if explicit else 1)
-        best = np.full(len(points), np.inf)
-        for shrink in (1, 1 - 1e-12, 1 - 1e-7):  # a subgradient may lie a rounding outside the domain
-            duals = np.nan_to_num(
-                evaluator.value(other, {v: slopes * shrink})[:, 0], nan=np.inf, posinf=np.inf
-            )
-            best = np.where(np.isinf(best), duals, best)
-            if np.isfinite(best).all():
-                break
-        # Far out, a slope rounds to its limit, where the conjugate may rightly be infinite.
-        tested = np.isfinite(best) | (np.abs(points).max(axis=1) < 10)
-        tolerance = (1e-6 if explicit else 1e-4) * size
-        if (np.abs(values + best - np.diag(pairings)) > tolerance)[tested].any():
-            return False
-        if (
-            values[:, None] + best - pairings < -tolerance[:, None] - tolerance - 1e-6 * np.abs(pairings)
-        ).any():
-            return False
-    return True
-
-
 @dataclass
 class _Surface:
     """A term as a function of all its variables, laid side by side."""
@@ -106,7 +33,17 @@ class _Surface:
     evaluator: Evaluator
 
     def __post_init__(self) -> None:
-        self.ends = np.cumsum([_width(x, self.evaluator) for x in self.parts])
+        self.ends = np.cumsum([width_of(x, self.evaluator) for x in self.parts])
+
+    def domain_points(self, points: np.ndarray) -> np.ndarray:
+        """More points, if the domain is too thin for these to have hit it."""
+        whole = variable("x", (sp.Integer(self.ends[-1]),))
+        pieces = {
+            x: h.Slice(whole, start, stop) if x.dims else h.Entry(whole, start)
+            for x, start, stop in zip(self.parts, [0, *self.ends], self.ends, strict=False)
+        }
+        term = self.term + sp.Add(*(h.Indicator(h.Every(h.AtMost(0, pieces[x]))) for x in self.parts if x.is_positive))
+        return with_domain_points(term.xreplace(pieces), whole, points, self.evaluator)[len(points) :]
 
     def __call__(self, points: np.ndarray, term: Term = None) -> np.ndarray:
         arrays = np.split(points, self.ends[:-1], axis=1)
@@ -121,15 +58,17 @@ class _Surface:
 
 def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
     """Search for two points whose midpoint lies above their chord, and refuse with them."""
-    term, x = _equally_likely(term, x)
+    term, x = equally_likely(term, x)
     # A minimum is convex when its body is convex in all variables; a conjugate, when its body is.
     for conjugate in term.atoms(h.Conjugate):
         require_convex(conjugate.args[0], conjugate.bound, evaluator)
-    if not is_explicit(joint := rewrite(term, lambda t: t.args[0] if isinstance(t, h.Minimize) else t)):
+    joint = rewrite(term, lambda t: t.args[0] if isinstance(t, h.Minimize) else t)
+    if isinstance(joint, h.Conjugate) and is_affine(joint.args[2]):
         return
+    evaluator = type(evaluator)(evaluator.parameters, slack=1e-12)  # projections end a rounding outside
     f = _Surface(joint, [x, *sorted(variables(joint) - {x}, key=lambda v: v.serial)], evaluator)
     slow = joint.has(h.Binder, h.Opaque)
-    points = sample(int(f.ends[-1]), 24 if slow else 3000, 7)
+    points = sample(int(f.ends[-1]), 24 if slow else 3000, 7 if is_explicit(joint) else 1)
     random = np.random.default_rng(1)
     steps = random.normal(size=points.shape) * (random.random(points.shape) < 0.7)
     steps *= (np.linalg.norm(points, axis=1, keepdims=True) + 1e-3) * 10 ** random.uniform(
@@ -138,6 +77,11 @@ def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
     centres, reaches = [points, points], [steps, points * random.uniform(0.01, 1, (len(points), 1))]
     centres.append((points + np.roll(points, 1, axis=0)) / 2)
     reaches.append(points - centres[-1])
+    if not slow and len(inside := f.domain_points(points)):
+        for shift in range(1, 6):
+            partner = np.roll(inside, shift, axis=0)
+            centres.append((inside + partner) / 2)
+            reaches.append((inside - partner) / 2)
     if not slow:
         for centre, direction in _seams(f, points[: max(len(points) // 15, 1)]):
             partner = np.roll(centre, 1, axis=0)  # a chord between two points of a domain's edge
@@ -149,7 +93,18 @@ def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
     with np.errstate(invalid="ignore", over="ignore"):
         size = np.abs(left) + np.abs(right)
         excess = np.where(size < 1e250, middle - (left + right) / 2 - 1e-9 * size - 1e-11, -1)
+    if not np.isfinite(size).any():
+        raise Refusal(
+            "could not be checked for convexity: it is infinite or undefined at every point that was tried; "
+            "check its conditions, or write it from functions that are plainly convex"
+        )
     failing = np.flatnonzero(excess > 0)
+    ordinary = np.isfinite(left) & (np.abs(centre - reach).max(axis=1) < 10)
+    if failing.size and ordinary.any():
+        # A chord along the domain's edge may pass a rounding outside it, or where the function is steepest.
+        inner = (centre - reach)[ordinary].mean(axis=0)
+        nudged = f(centre[failing] + 1e-11 * (inner - centre[failing]))
+        failing = failing[nudged > (left[failing] + right[failing]) / 2 + 1e-9 * size[failing] + 1e-10]
     if (failing := failing[excess[failing] > 30 * _rounding(f, centre[failing], reach[failing])]).size:
         i = failing[np.argmin(np.abs(np.log(np.linalg.norm(reach[failing], axis=1))))]
         names = ", ".join(part.name for part in f.parts)
@@ -168,7 +123,8 @@ def _rounding(f: _Surface, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
     noise = np.zeros(len(centre))
     for points in (centre - reach, centre, centre + reach):
         with np.errstate(invalid="ignore"):
-            wobble = np.abs(np.diff([f(points * (1 + k * 1.1e-7)) for k in range(-5, 6)], 2, axis=0))
+            nudges = [points * k * 1.1e-7 + k * 1e-16 for k in range(-5, 6)]  # the second shows beside a 1
+            wobble = np.abs(np.diff([f(points + nudge) for nudge in nudges], 2, axis=0))
         noise += np.median(np.nan_to_num(wobble, posinf=0), axis=0)
     return noise
 
@@ -199,7 +155,7 @@ def _seams(f: _Surface, points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray
 
 def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     """Refuse unless the least value is 0, at 0."""
-    width = _width(x, evaluator)
+    width = width_of(x, evaluator)
     at_zero = evaluator.value(term, {x: np.zeros((1, width))})
     explicit = is_explicit(term)
     noise = 1e-12 if explicit and not term.has(h.Binder) else 1e-7

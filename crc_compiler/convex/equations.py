@@ -6,41 +6,34 @@ import numpy as np
 import sympy as sp
 from scipy.optimize import brentq
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import rewrite
-from crc_compiler.terms.symbols import Term, Var, symbols
+from crc_compiler.terms.rational import factored
 
 _FLATTEST = 0.02  # a flatter power has an inverse whose constant factor overflows
-_INVERSES = {
-    sp.exp: lambda y: [sp.log(y)],
-    sp.log: lambda y: [sp.exp(y)],
-    sp.sinh: lambda y: [sp.asinh(y)],
-    sp.asinh: lambda y: [sp.sinh(y)],
-    sp.cosh: lambda y: [sp.acosh(y), -sp.acosh(y)],
-    sp.tanh: lambda y: [sp.log((1 + y) / (1 - y)) / 2],
-    sp.atanh: lambda y: [sp.tanh(y)],
-    sp.LambertW: lambda y: [y * sp.exp(y)],
-}
 
 
 def elementary(term: Term) -> Term:
     """The term in sympy's own functions."""
 
     def rule(node: Term) -> Term:
-        if isinstance(node, h.LogAddExp):
-            first = node.args[0]
-            return first + sp.log(sp.Add(*(sp.exp(part - first) for part in node.args)))
-        return node.args[0] * sp.log(node.args[0]) if isinstance(node, h.XLogX) else node
+        expanded = h.atom_of(node).expanded(*node.args)
+        return node if expanded is None else expanded
 
     return rewrite(term, rule)
 
 
 def derivative(term: Term, x: Var) -> Term:
-    if any(x in symbols(head) for head in elementary(term).atoms(h.Head)):
+    if any(x in symbols(head) for head in elementary(term).atoms(h.Atom)):
         raise Undecided
-    return sp.powsimp(term.diff(x)) if term.has(sp.Pow) else term.diff(x)
+    slope = term.diff(x)
+    if slope.is_Add and len(roots := {p.base for p in slope.atoms(sp.Pow) if p.exp == -sp.S.Half}) > 1:
+        # Roots that differ by a factor may cancel.
+        slope = min(slope, slope.xreplace({base: factored(base) for base in roots}), key=sp.count_ops)
+    return sp.powsimp(slope) if term.has(sp.Pow) else slope
 
 
 def solutions(term: Term, x: Var, target: Term) -> list[Term]:
@@ -61,7 +54,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         elif term.is_Pow:
             values = [sp.log(target) / sp.log(term.base)]
         else:
-            values = _INVERSES[type(term)](target) if type(term) in _INVERSES else []
+            values = h.atom_of(term).inverse(target)
         return [found for value in values for found in solutions(inner, x, value)]
     if term.is_Mul and target == 0:
         return [found for factor in varying for found in solutions(factor, x, target)]
@@ -71,7 +64,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
 def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     # A rational function of x, or of one function of x, needs only the quadratic formula.
     y = sp.Dummy("y")
-    if found := _lambert(term, x, target):
+    if found := _from_logarithms(term, x, target) or _lambert(term, x, target):
         return found
     term = term.rewrite(sp.cosh, sp.sinh, sp.tanh, sp.exp)
     inners = sorted(term.atoms(sp.exp, sp.Pow), key=lambda t: (sp.count_ops(t), sp.default_sort_key(t)))
@@ -80,12 +73,32 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
         if not equation.has(x) and equation.is_rational_function(y):
             numerator = sp.Poly(sp.cancel(equation).as_numer_denom()[0], y)
             roots = sp.roots(numerator, cubics=False, quartics=False, multiple=True)
+            if numerator.degree() == 2 and numerator.LC().has(*target.free_symbols):
+                # Where the leading coefficient vanishes, the usual formula is 0/0 and this one is not.
+                a, b, c = numerator.all_coeffs()
+                roots += [-2 * c / (b + sign * sp.sqrt(sp.expand(b**2 - 4 * a * c))) for sign in (1, -1)]
             return [found for root in roots for found in solutions(inner, x, root)]
     if any(x in symbols(f) for f in term.atoms(sp.Function)):  # sympy would only spend the budget
         return []
     plain = sp.Dummy("x", real=True)
     options = {"check": False, "simplify": False, "cubics": False, "quartics": False, "rational": False}
     return sp.solve((term - target).xreplace({x: plain}), plain, **options)
+
+
+def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
+    """Σ kᵢ·log(uᵢ) = c, for small whole ratios of the kᵢ, is Π uᵢ^kᵢ = exp(c)."""
+    constant, moving = sp.expand_mul(term).as_independent(x, as_Add=True)
+    pairs = [part.as_independent(x, as_Add=False) for part in sp.Add.make_args(moving)]
+    if not all(isinstance(log, sp.log) for _, log in pairs):
+        return []
+    unit = pairs[0][0]
+    ratios = [sp.cancel(weight / unit) for weight, _ in pairs]
+    if not all(ratio.is_Rational and max(abs(ratio.p), ratio.q) <= 2 for ratio in ratios):
+        return []
+    unit /= sp.ilcm(1, *(ratio.q for ratio in ratios))
+    product = sp.Mul(*(log.args[0] ** sp.cancel(weight / unit) for weight, log in pairs))
+    level = sp.Dummy("level", positive=True)
+    return [root.xreplace({level: sp.exp((target - constant) / unit)}) for root in solutions(product, x, level)]
 
 
 def _lambert(term: Term, x: Var, target: Term) -> list[Term]:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.cones.form import ConeForm, Curve
-from crc_compiler.convex import checks, rules
+from crc_compiler.convex import checks, fenchel, rules
 from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.convex.budget import within_budget
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
+from crc_compiler.convex.probing import is_explicit
 from crc_compiler.convex.steps import Log
-from crc_compiler.errors import SolveError
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.evaluate import NotNumeric, Point
+from crc_compiler.terms.domains import limits_of, violation, without_limits
+from crc_compiler.terms.evaluate import Array, Point, Unbracketed
 from crc_compiler.terms.presentation import free_name
-from crc_compiler.terms.symbols import Term, Var, symbols, variable
 
+_DERIVATION_CALLS = 8_000_000  # about ten seconds; past it, the conjugate is left as its definition
 _DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
 
 
@@ -34,30 +38,70 @@ class Convex:
     assume: Assumptions
     log: Log = field(default_factory=Log)  # how it was derived
     source: Convex | None = None  # the function whose conjugate it is
+    equals: tuple[Term, ...] = ()  # the same function written otherwise, which may have a cone form
+
+    def __post_init__(self) -> None:
+        # Lowering it later adds conditions, which say nothing about the formula.
+        self.conditions = list(self.assume.conditions)
 
     @cached_property
     def conjugate(self) -> Convex:
         if self.source:
             return self.source
+        goal = self._goal()
+        term = within_budget(lambda: rules.conjugate(goal), _DERIVATION_CALLS)
+        # Around a supremum over a vector, other steps only obscure the definition.
+        if term is not None and not any(c.bound.dims and c != term for c in term.atoms(h.Conjugate) - self.term.atoms(h.Conjugate)):
+            derived = Convex(term, goal.y, self.assume, goal.log, self)
+            if derived.agrees(self.assume.probe.parameters):
+                return derived
+        return self.conjugate_by_definition()
+
+    def conjugate_by_definition(self) -> Convex:
+        goal = self._goal()
+        return Convex(rules.by_definition(goal), goal.y, self.assume, goal.log, self)
+
+    def _goal(self) -> rules.Goal:
         taken = [symbol.name for symbol in symbols(self.term)] + [p.name for p in self.assume.values]
         y = variable(free_name([_DUAL_NAMES.get(self.x.name, "s")], taken), self.x.dims)
-        goal = rules.Goal(self.term, self.x, y, self.assume, Log())
-        derived = Convex(rules.conjugate(goal), y, self.assume, goal.log, self)
-        if not derived.agrees(self.assume.probe.parameters):
-            goal.log.steps.clear()
-            derived.term = rules.by_definition(goal)
-        return derived
+        return rules.Goal(self.term, self.x, y, self.assume, Log())
+
+    @property
+    def is_by_definition(self) -> bool:
+        if self.source is None or not isinstance(self.term, h.Conjugate) or self.term.args[2] != self.x:
+            return False
+        return bool(self.term.args[0] == self.source.term.xreplace({self.source.x: self.term.bound}))
+
+    @cached_property
+    def definitions(self) -> tuple[Term, ...]:
+        """Equal terms, to fall back on."""
+        if self.source is None or self.is_by_definition:
+            return self.equals
+        z = variable("z", self.x.dims)
+        return (h.Conjugate(self.source.term.xreplace({self.source.x: z}), z, self.x),)
 
     def agrees(self, parameters: Point) -> bool:
         """Whether the derived formula meets the definition of the conjugate, at these values."""
-        if self.source is None or (isinstance(self.term, h.Conjugate) and self.term.args[2] == self.x):
+        if self.source is None or self.is_by_definition:
             return True
         try:
-            return checks.are_conjugate(
-                self.source.term, self.source.x, self.term, self.x, Solving(parameters)
-            )
-        except (NotNumeric, SolveError):
+            return fenchel.are_conjugate(self.source.term, self.source.x, self.term, self.x, Solving(parameters))
+        except (h.NotNumeric, Unbracketed):
             return False
+
+    def conjugate_agrees(self, parameters: Point) -> bool:
+        """Whether the conjugate, if it has been derived, holds at these values too."""
+        return "conjugate" not in vars(self) or self.conjugate.agrees(parameters)
+
+    def probe(self, evaluator: Solving, points: Array) -> tuple[Array, Array]:
+        """Values and subgradients, from the first way of writing the function that brackets them."""
+        *first, last = self.term, *self.definitions
+        for term in first:
+            with suppress(Unbracketed):
+                value, slope = evaluator.gradient(term, {self.x: points}, self.x)
+                if np.isfinite(value).all() or not _is_undefined(term, {self.x: points}, evaluator):
+                    return value, slope
+        return evaluator.gradient(last, {self.x: points}, self.x)
 
     @cached_property
     def exact_form(self) -> ConeForm | None:
@@ -74,7 +118,7 @@ class Convex:
 
     @property
     def has_formula(self) -> bool:
-        return not self.term.has(h.Conjugate, h.Opaque) and checks.is_explicit(self.term)
+        return not self.term.has(h.Conjugate, h.Opaque) and is_explicit(self.term)
 
     @cached_property
     def lowered(self) -> tuple[Route, ConeForm]:
@@ -82,6 +126,9 @@ class Convex:
             return Route.CLOSED_FORM if self.has_formula else Route.DUALITY, self.exact_form
         if self.source is not None and self.source.exact_form is not None:
             return Route.DUALITY, self.source.exact_form.dual(self.source.x, self.x)
+        for term in self.equals:
+            if (form := lower(term, self.assume)) is not None:
+                return Route.DUALITY, form
         return Route.CUTS, lower(self.term, self.assume, tangents=True) or self.as_one_curve
 
     @cached_property
@@ -89,3 +136,14 @@ class Convex:
         """The function known by its values and subgradients alone."""
         t = variable("t")
         return ConeForm(t, (t,), curves=(Curve(t, self.x, self.term, self.x),))
+
+
+def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:
+    """Whether a formula fails, as 0/0 or ∞ − ∞ does, where none of its constraints is broken."""
+    if term.has(h.Binder):
+        return False
+    excess = violation(term)
+    within = True if excess is None else evaluator.value(excess, point) <= 0
+    for limit in limits_of(term):
+        within = within & (evaluator.value(limit, point) == 0)
+    return bool((within & np.isnan(evaluator.value(without_limits(term), point))).any())

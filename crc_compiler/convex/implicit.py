@@ -1,24 +1,31 @@
-"""Evaluating a function that is defined by an optimisation over a vector."""
+"""Evaluating a function that is defined by an optimisation over a vector.
+
+A finite value comes with a point and a bound, and an infinite one with a ray. The cone solver gives
+them, or cutting planes where there is no cone form. Without that evidence, the value is an error.
+"""
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
-import sympy as sp
-from scipy import optimize
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.cones.program import Program
-from crc_compiler.cones.solve import Outcome, Solver
+from crc_compiler.cones.solve import Outcome, Solver, refine
+from crc_compiler.convex import cutting
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
-from crc_compiler.errors import SolveError
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.algebra import summands
-from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Point, Traced
+from crc_compiler.terms.algebra import is_affine, prenex
+from crc_compiler.terms.domains import excesses, without_limits
+from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Point, Traced, Unbracketed
 from crc_compiler.terms.printing import text
-from crc_compiler.terms.symbols import Term, symbols, variables
+
+Solved = tuple[Array, Gradients]
+_ACCURACY = 1e-6
+_MOST_UNKNOWNS = 200  # for cutting planes, which take four tangents for each
 
 
 class Solving(Evaluator):
@@ -44,13 +51,22 @@ class Solving(Evaluator):
 
         return np.vstack([value for value, _ in solved]), pull if point else None
 
-    def _solve_one(self, term: Term, point: Point) -> tuple[Array, Gradients]:
-        nowhere = np.full((1, 1), np.inf), {x: np.zeros_like(value) for x, value in point.items()}
+    def _solve_one(self, term: Term, point: Point) -> Solved:
         form = _form(term, self)
-        if form is None and not isinstance(term, h.Conjugate):
-            raise SolveError(f"{text(term)} cannot be computed; write it with a scalar 'for' or 'infconv'")
-        if form is None:
-            return self._ascend(term, point)
+        solved = form and self._by_cones(form, point)
+        if solved is None and (form is None or form.curves):
+            solved = self._by_cutting_planes(term, point)
+        if solved is None:
+            where = "".join(f" at {x.name} = {np.round(value[0, :8], 9).tolist()}" for x, value in point.items())
+            raise Unbracketed(
+                f"{text(term)} could not be bracketed{where}: no point and bound that meet were found, nor "
+                "a ray along which it grows; move the point off the edge of the domain, or rescale it"
+            )
+        return solved
+
+    def _by_cones(self, form: ConeForm, point: Point) -> Solved | None:
+        if not all(np.isfinite(v).all() for v in point.values()):
+            return None
         program, unknown = Program(), {}
         for x, value in point.items():
             unknown[x] = program.variable(*value.shape)
@@ -58,49 +74,64 @@ class Solving(Evaluator):
         program.linear.append(value_of := program.add(form, unknown, self))
         size = max((np.abs(value).max() for value in point.values()), default=1.0)
         solution = Solver(tolerance=1e-11).solve_with_cuts(program, float(np.clip(size, 1e-3, 1.0)))
-        if solution.outcome in (Outcome.INFEASIBLE, Outcome.UNBOUNDED):
-            return nowhere[0] * (1 if solution.outcome is Outcome.INFEASIBLE else -1), nowhere[1]
-        if solution.multipliers is None or solution.value - solution.bound > 1e-6 * (1 + abs(solution.value)):
-            return nowhere  # on the very edge of the domain, the solver can tell no more
+        # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
+        if solution.has_ray and (solution.outcome is Outcome.INFEASIBLE or not program.curves):
+            return _flat(np.inf if solution.outcome is Outcome.INFEASIBLE else -np.inf, point)
+        error = abs(solution.value - solution.bound) + solution.slack_worth
+        if solution.multipliers is None or not error <= _ACCURACY * (1 + abs(solution.value)):
+            return None
+        if refine(program, solution, _ACCURACY):
+            return None
         ends = np.cumsum([value.size for value in point.values()])
         slopes = np.split(solution.multipliers[: ends[-1]] if point else np.zeros(0), ends[:-1])
         return value_of.at(solution.x), {x: slope[None] for x, slope in zip(point, slopes, strict=False)}
 
-    def _ascend(self, term: h.Conjugate, point: Point) -> tuple[Array, Gradients]:
-        """The supremum itself, for a body that is convex although the rules cannot show it."""
-        body, x, argument = term.args
-        frame = Frame(point)
-        s, pull = self.trace(argument, frame)
-        limits = [part for part in summands(body) if isinstance(part, h.Indicator)]
-        smooth = sp.Add(*(part for part in summands(body) if part not in limits))
+    def _by_cutting_planes(self, term: Term, point: Point) -> Solved | None:
+        """For a body that is convex although the rules cannot show it."""
+        if shape(term):
+            return None
+        sign, body = 1, term
+        if isinstance(term, h.Conjugate):
+            sign, body = -1, h.Minimize(term.args[0] - h.total(term.args[2] * term.bound), term.bound)
+        body, unknowns = prenex(body)
+        ends = np.cumsum([self.length(z.dims[0]) if z.dims else 1 for z in unknowns])
+        if ends[-1] > _MOST_UNKNOWNS:
+            return None
+        limits = [*excesses(body), *(-z for z in unknowns if z.is_positive)]
+        parts = [without_limits(body), *map(h.Largest, limits)]
 
-        def objective(z: Array) -> tuple[float, Array]:
-            value, slope = self.gradient(smooth, {x: z[None]}, x)
-            return float(value[0, 0] - s[0] @ z), slope[0] - s[0]
+        def frame(z: Array) -> dict[Var, Array]:
+            return {**point, **dict(zip(unknowns, np.split(z, ends[:-1], axis=1), strict=True))}
 
-        def room(z: Array, limit: Term) -> Array:
-            condition = limit.args[0].args[0] if isinstance(limit.args[0], h.Every) else limit.args[0]
-            return self.value(condition.args[1] - condition.args[0], {x: z[None]})[0]
+        def oracle(part: Term, z: Array) -> tuple[Array, Array]:
+            value, slopes = self.gradients(part, frame(z), unknowns)
+            return np.broadcast_to(value, (len(z), 1)), np.broadcast_to(np.hstack(slopes), z.shape)
 
-        rules = [{"type": "eq" if c.has(h.Equal) else "ineq", "fun": room, "args": (c,)} for c in limits]
-        best = np.zeros(s.shape[1])
-        for method in ["SLSQP"] * 2 if rules else ["BFGS", "SLSQP", "BFGS"]:
-            options = {"ftol": 1e-15, "maxiter": 500} if method == "SLSQP" else {"gtol": 1e-11}
-            found = optimize.minimize(
-                objective, best, jac=True, method=method, constraints=rules, options=options
-            )
-            best = found.x if np.isfinite(found.x).all() and found.fun <= objective(best)[0] + 1e-9 else best
-        totals: Gradients = {v: np.zeros_like(value) for v, value in point.items()}
-        if pull:
-            pull(best[None], totals)
-        return np.full(
-            (1, 1), np.inf if np.abs(best).max() > 1e8 * (1 + np.abs(s).max()) else -objective(best)[0]
-        ), totals
+        def room(limit: Term, z: Array) -> Array:
+            return -np.nan_to_num(self.value(limit, frame(z[None]))[0], nan=1e9, posinf=1e9)
+
+        objective, *constraints = (partial(oracle, part) for part in parts)
+        flat = [is_affine(limit) and -limit not in limits for limit in limits]
+        starts = np.array([0, 1, -1, 1 / ends[-1], 0.1, -0.1])[:, None] * np.ones(ends[-1])
+        with np.errstate(all="ignore"):
+            found = cutting.minimise(objective, constraints, flat, [partial(room, e) for e in limits], starts)
+        if found is None:
+            return None
+        value, totals = _flat(sign * found.value, point)
+        for source, z, weight in found.mixture:
+            slopes = self.gradients(parts[source], frame(z[None]), list(point))[1]
+            totals = {x: totals[x] + sign * weight * slope for x, slope in zip(point, slopes, strict=True)}
+        return value, totals
+
+
+def _flat(value: float, point: Point) -> Solved:
+    return np.full((1, 1), value), {x: np.zeros_like(array) for x, array in point.items()}
 
 
 @lru_cache(maxsize=64)
 def _form(term: Term, evaluator: Evaluator) -> ConeForm | None:
+    if shape(term):
+        return None
     assume = Assumptions(evaluator.parameters)
-    return lower(term, assume) or (
-        None if isinstance(term, h.Conjugate) else lower(term, assume, tangents=True)
-    )
+    form = lower(term, assume)
+    return form if form or isinstance(term, h.Conjugate) else lower(term, assume, tangents=True)

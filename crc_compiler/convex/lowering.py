@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, subterms, symbols, variable, variables
 from crc_compiler.cones.form import Cone, ConeForm, Curve, Kind
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
 from crc_compiler.convex.pieces import Pieces
-from crc_compiler.terms import heads as h
+from crc_compiler.convex.powers import split_logs
 from crc_compiler.terms.algebra import (
+    degree,
     inner_terms,
     is_affine,
     leaves,
@@ -22,8 +25,8 @@ from crc_compiler.terms.algebra import (
     summands,
     through,
 )
+from crc_compiler.terms.domains import Facts, limits_of
 from crc_compiler.terms.recognise import recognise
-from crc_compiler.terms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 
 UP, DOWN = 1, -1
 
@@ -66,6 +69,7 @@ class Lowering:
     curves: list[Curve] = field(default_factory=list)
     ranges: dict[Var, tuple[Term, Term]] = field(default_factory=dict)  # of each piece's own variable
     tried: set[Term] = field(default_factory=set)
+    facts: Facts = field(default_factory=Facts)  # what the constraints beside the term at hand impose
 
     def form(self, term: Term) -> ConeForm:
         return ConeForm(self.bound(term, UP), tuple(self.variables), tuple(self.cones), tuple(self.curves))
@@ -85,7 +89,16 @@ class Lowering:
     def bound(self, term: Term, side: int) -> Term:
         if is_affine(term):
             return term
-        return self.first(lambda: self._by_structure(term, side), lambda: side * self._by_pieces(side * term))
+        outer = self.facts
+        self.facts = outer.given(limit.comparison for limit in limits_of(term)) if side == UP else outer
+        try:
+            return self.first(
+                lambda: self._by_structure(term, side),
+                lambda: side * self._by_pieces(side * term),
+                lambda: side * self._as_perspective(side * term),
+            )
+        finally:
+            self.facts = outer
 
     def first(self, *attempts: Callable[[], Term]) -> Term:
         """The first attempt that succeeds; those before it leave nothing behind."""
@@ -101,7 +114,7 @@ class Lowering:
     def _by_structure(self, term: Term, side: int) -> Term:
         if term.is_Add:
             if self.tangents and len(leaves(term)) == 1:  # a curve is convex as a whole, not part by part
-                return self.include(Lowering(self.assume, ranges=self.ranges).form(side * term)) * side
+                return self.include(Lowering(self.assume, ranges=self.ranges, facts=self.facts).form(side * term)) * side
             return sp.Add(*(self.bound(part, side) for part in term.args))
         if term.is_Mul:
             factor, rest = split_factor(term, variables(term))
@@ -112,17 +125,24 @@ class Lowering:
             return term.func(*(self.bound(part, side) for part in term.args))
         if term.is_Pow:
             return self._power(term.base, term.exp, side)
-        if isinstance(term, h.Extreme) and side == term.direction:
-            t = self.new(term)
-            for part in term.args:
-                self.require(Kind.NONNEGATIVE, side * (t - self.bound(part, side)))
-            return t
-        if isinstance(term, sp.log) and side == DOWN:
-            self.require(Kind.EXPONENTIAL, t := self.new(term), 1, self.bound(term.args[0], DOWN))
-            return t
-        if side == UP and type(term) in _CONVEX:
-            return _CONVEX[type(term)](self, *term.args)
-        raise Undecided
+        if isinstance(term, h.Group):
+            return self.bound(term.args[0], side)
+        if isinstance(term, h.Binder) and side == UP:
+            return self._minimize(*term.args) if isinstance(term, h.Minimize) else self._conjugate(*term.args)
+        atom = h.atom_of(term)
+        found = (atom.epigraph if side == UP else atom.hypograph)(self, *term.args)
+        if found is None:
+            raise Undecided
+        return found
+
+    def above(self, term: Term) -> Term:
+        return self.bound(term, UP)
+
+    def below(self, term: Term) -> Term:
+        return self.bound(term, DOWN)
+
+    def compare(self, left: Term, right: Term) -> int:
+        return self.assume.compare(left, right)
 
     def exact(self, term: Term) -> Term:
         if not is_affine(term):
@@ -199,68 +219,11 @@ class Lowering:
         self.require(Kind.HYPOT, t := self.new(radicand), *legs)
         return t
 
-    def _abs(self, x: Term) -> Term:
-        return self._by_structure(h.Max(x := self.magnitude(x), -x, evaluate=False), UP)
-
-    def _exp(self, x: Term) -> Term:
-        self.require(Kind.EXPONENTIAL, self.bound(x, UP), 1, t := self.new(x))
-        return t
-
-    def _xlogx(self, x: Term) -> Term:
-        self.require(Kind.EXPONENTIAL, -(t := self.new(x)), self.exact(x), 1)
-        return t
-
-    def _cosh(self, x: Term) -> Term:
-        return (self._exp(x := self.magnitude(x)) + self._exp(-x)) / 2
-
-    def _log_add_exp(self, *parts: Term) -> Term:
-        t = self.new(*parts)
-        self.require(Kind.NONNEGATIVE, 1 - sp.Add(*(self._exp(part - t) for part in parts)))
-        return t
-
-    def _log_sum_exp(self, x: Term, weights: Term) -> Term:
-        t = self.new()
-        self.require(Kind.NONNEGATIVE, 1 - h.total(self._exp(x + sp.log(weights) - t)))
-        return t
-
-    def _largest(self, x: Term) -> Term:
-        self.require(Kind.NONNEGATIVE, (t := self.new()) - self.bound(x, UP))
-        return t
-
-    def _norm(self, x: Term, p: Term) -> Term:
-        if p == sp.oo or self.assume.compare(p, 1) == 0:
-            return self._largest(h.Abs(x)) if p == sp.oo else h.total(self.bound(h.Abs(x), UP))
-        if self.assume.compare(p, 1) < 0:
-            raise Undecided
-        t = self.new()
-        if p == 2:
-            self.require(Kind.NORM, t, self.magnitude(x))
-        else:
-            self.require(Kind.POWER, shares := self.new(x), t, self.magnitude(x), alpha=1 / p)
-            self.require(Kind.ZERO, h.total(shares) - t)
-        return t
-
-    def _quad_norm(self, x: Term, covariance: Term) -> Term:
-        return self._norm(h.Product(h.Root(covariance), self.exact(x)), sp.S(2))
-
-    def _mahalanobis(self, x: Term, covariance: Term) -> Term:
-        self.require(Kind.ZERO, self.exact(x) - h.Product(h.Transpose(h.Root(covariance)), z := self.new(x)))
-        return self._norm(z, sp.S(2))
-
-    def _indicator(self, condition: Term) -> Term:
-        whole = condition.args[0] if isinstance(condition, h.Every) else condition
-        if isinstance(whole, h.Equal):
-            self.require(Kind.ZERO, self.exact(whole.args[0] - whole.args[1]))
-        elif isinstance(whole, h.Comparison):
-            self.require(Kind.NONNEGATIVE, -self.bound(whole.args[0] - whole.args[1], UP))
-        else:
-            raise Undecided
-        return sp.S.Zero
-
     def _minimize(self, body: Term, bound: Var) -> Term:
-        t = self.new(bound)
+        t = self.new(bound, body)
         if bound.is_positive:
             self.require(Kind.NONNEGATIVE, t)
+            self.facts = Facts((*self.facts.known, t))
 
         def perspective() -> Term:
             if (base := perspective_base(body, bound)) is None:
@@ -276,6 +239,19 @@ class Lowering:
         entries = variable("x", shape(x) or max(shape(s), shape(body), key=len))
         inner = Lowering(self.assume).form(body.xreplace({x: entries}))
         return self.include(inner.dual(entries, s, by_entry=not shape(x)))
+
+    def _as_perspective(self, term: Term) -> Term:
+        """z·h(x / z), for a z that is known not to be negative."""
+        if not self.facts.known or degree(term, variables(term)) != 1:
+            raise Undecided
+        candidates = (z for z in subterms(term) if isinstance(z, Var | h.Entry | h.Slice) and variables(z))
+        for z in (z for z in candidates if self.facts.nonnegative(z)):
+            base = recognise(term.xreplace({z: sp.S.One}))
+            if variables(base) and len(shape(z)) <= min(len(shape(base)), len(shape(term))):
+                with suppress(Undecided):
+                    form = Lowering(self.assume, facts=self.facts.without(z)).form(base)
+                    return self.include(form.scaled(z))
+        raise Undecided
 
     def _by_pieces(self, term: Term) -> Term:
         """Lower a convex function of one quantity, however it is spelled."""
@@ -302,7 +278,10 @@ class Lowering:
             self.curves.append(Curve(t := self.new(term), argument, outer.xreplace({r: size}), r))
             return t
 
-        return self.first(lambda: self._pieces(outer, r, argument, of_size=not is_affine(inner)), curve)
+        def pieces() -> Term:
+            return self._pieces(outer + self.facts.bounds_on(inner, r), r, argument, not is_affine(inner))
+
+        return self.first(pieces, curve)
 
     def _pieces(self, outer: Term, r: Var, argument: Term, of_size: bool) -> Term:
         """Each piece gets a variable of its own. Rising slopes make them fill up in order."""
@@ -344,23 +323,12 @@ class Lowering:
         if term.is_polynomial(x) and sp.degree(term, x) == 2:
             a, b = term.diff(x, 2) / 2, term.diff(x).xreplace({x: sp.S.Zero})
             return self._by_structure(a * x**2, UP) + b * x + term.xreplace({x: sp.S.Zero})
+
+        def sign(factor: Term) -> int:
+            return self._sign_on_piece(factor) if variables(factor) else self.assume.compare(factor)
+
         return self.first(
-            lambda: attempt(lambda t: sp.expand(t, log=False)), lambda: attempt(lambda t: sp.apart(t, x))
+            lambda: attempt(lambda t: sp.expand(t, log=False)),
+            lambda: attempt(lambda t: sp.expand_mul(split_logs(t, sign))),
+            lambda: attempt(lambda t: sp.apart(t, x)),
         )
-
-
-_CONVEX: dict[type, Callable[..., Any]] = {
-    h.Abs: Lowering._abs,
-    sp.exp: Lowering._exp,
-    sp.cosh: Lowering._cosh,
-    h.XLogX: Lowering._xlogx,
-    h.LogAddExp: Lowering._log_add_exp,
-    h.LogSumExp: Lowering._log_sum_exp,
-    h.Largest: Lowering._largest,
-    h.Norm: Lowering._norm,
-    h.QuadNorm: Lowering._quad_norm,
-    h.Mahalanobis: Lowering._mahalanobis,
-    h.Indicator: Lowering._indicator,
-    h.Minimize: Lowering._minimize,
-    h.Conjugate: Lowering._conjugate,
-}

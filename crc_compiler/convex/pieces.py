@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cmp_to_key
 from itertools import pairwise
 
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.equations import derivative, grid, limit, roots
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.symbols import Term, Var, symbols
+from crc_compiler.terms.algebra import is_affine
+from crc_compiler.terms.domains import limits_of, without_limits
+from crc_compiler.terms.rational import factored
+from crc_compiler.terms.spelling import shortest
 
 _MOST_PIECES = 200
 
@@ -82,7 +87,9 @@ class Pieces:
     def formula(self, argument: Term, of_size: bool = False) -> Term:
         """The function at `argument`; `of_size` says that the argument is never negative."""
         if not of_size and self._is_even():
-            return self.between(sp.S.Zero, sp.oo).formula(h.Abs(argument), of_size=True)
+            size = argument if len(self.parts) == 1 else h.Abs(argument)
+            half = self.between(sp.S.Zero, sp.oo).formula(h.Abs(argument), of_size=True)
+            return without_limits(half).xreplace({h.Abs(argument): size}) + sp.Add(*limits_of(half))
         first, last = self.parts[0], self.parts[-1]
         if first.low == last.high:
             return first.body + h.Indicator(
@@ -94,6 +101,11 @@ class Pieces:
         if not last.high.is_infinite:
             term += h.Indicator((h.Below if self.value(last, 1) == sp.oo else h.AtMost)(argument, last.high))
         return term
+
+    def _common_line(self) -> Term:
+        """The multiples of x that every piece has."""
+        shared = set.intersection(*(set(sp.Add.make_args(piece.body)) for piece in self.parts))
+        return sp.Add(*(part for part in shared if is_affine(part) and self.x in symbols(part)))
 
     def _is_even(self) -> bool:
         if len(self.parts) == 1 and not self.parts[0].high.is_finite:
@@ -112,6 +124,9 @@ class Pieces:
         ramps = [self._ramp(b.body - a.body, x - b.low) for a, b in pairwise(parts[middle:])]
         ramps += [self._ramp(a.body - b.body, a.high - x) for a, b in pairwise(parts[: middle + 1])]
         forms = [] if None in ramps else [parts[middle].body + sp.Add(*ramps)]
+        if len(parts) == 2 and parts[0].high == 0:
+            sides = [self._ramp(piece.body, side * x) for piece, side in zip(parts, (-1, 1), strict=True)]
+            forms = forms if None in sides or 0 in sides else [sp.Add(*sides)]
         if len(parts) == 2 and x not in symbols(parts[0].body):
             scale, rise = sp.factor_terms(parts[1].body - parts[0].body).as_independent(x, as_Add=False)
             points = grid(self.assume.number(parts[0].low), self.assume.number(parts[0].high), 30)
@@ -121,21 +136,50 @@ class Pieces:
                 and (self.assume.along(rise, x, points) <= 0).all()
             ):
                 forms.append(parts[0].body + scale * h.Max(rise, 0))
+        for flat, curved, edge in ((*parts, parts[0].high), (*parts[::-1], parts[0].high)) if len(parts) == 2 else ():
+            if x not in symbols(flat.body) and (clamped := self._clamped(curved, flat.body, edge)) is not None:
+                forms.append(clamped)
+        parts = self._mirrors_joined()
         branches = parts[-1].body
         for piece in reversed(parts[:-1]):
             branches = h.If(h.AtMost(x, piece.high), piece.body, branches)
-        return min(forms, key=sp.count_ops, default=branches)
+        return shortest(*forms) if forms else branches
+
+    def _mirrors_joined(self) -> tuple[Piece, ...]:
+        """The pieces, with two that meet at 0 as one of |x|, if they mirror each other but for a line."""
+        for i, (left, right) in enumerate(pairwise(self.parts)):
+            line = replace(self, parts=(left, right))._common_line()
+            if left.high == 0 and left.body - line == (right.body - line).xreplace({self.x: -self.x}):
+                body = (right.body - line).xreplace({self.x: h.Abs(self.x)}) + line
+                return (*self.parts[:i], Piece(left.low, right.high, body), *self.parts[i + 2 :])
+        return self.parts
+
+    def _clamped(self, piece: Piece, level: Term, edge: Term) -> Term | None:
+        """The piece with pos(…) around each base that vanishes at the edge, if it is then `level` beyond."""
+        x, inward = self.x, 1 if piece.low == edge else -1
+        ramps = {}
+        for power in (p for p in piece.body.atoms(sp.Pow) if x in symbols(p.base) and p.base.is_polynomial(x)):
+            rate = power.base.diff(x)
+            if x not in symbols(rate) and factored(power.base.xreplace({x: edge})) == 0:
+                if self.assume.compare(rate) != inward:
+                    return None
+                ramps[power] = h.Max(power.base, 0) ** power.exp
+        rest = piece.body.xreplace(dict.fromkeys(ramps, sp.S.Zero))
+        return piece.body.xreplace(ramps) if ramps and factored(rest - level) == 0 else None
 
     def _ramp(self, extra: Term, distance: Term) -> Term | None:
+        """The term as a sum of positive multiples of powers of pos(distance), if it is one."""
+        if extra.has(sp.Function) or any(self.x in symbols(p.base) and not p.base.is_polynomial(self.x) for p in extra.atoms(sp.Pow)):
+            return None
         y = sp.Dummy("y", positive=True)
         moved = sp.expand(extra.xreplace({self.x: self.x + (y - distance) * distance.diff(self.x)}))
         ramp = sp.S.Zero
         for part in sp.Add.make_args(sp.collect(moved, y)):
             factor, power = part.as_independent(y, as_Add=False)
             base, exponent = power.as_base_exp()
-            if base != y or self.assume.number(factor) < 0:
+            if base != y or self.assume.number(factor) < 0 or self.assume.number(exponent) <= 0:
                 return None
-            ramp += sp.factor(factor) * h.Max(distance, 0) ** exponent
+            ramp += factored(factor) * h.Max(distance, 0) ** exponent
         return ramp
 
 
@@ -149,6 +193,12 @@ def _split(
     node, switch = next(((n, s) for n in nodes if (s := _switch(n, x)) is not None), (None, None))
     if node is None:
         return [piece]
+    if isinstance(node, h.Extreme) and len(node.args) > 2 and all(map(is_affine, node.args)):
+        return [
+            part
+            for low, high, line in _envelope(node, x, piece.low, piece.high, assume)
+            for part in _split(Piece(low, high, piece.body.xreplace({node: line})), x, assume, allowance, done)
+        ]
     allowance[0] -= 1
     if allowance[0] < 0:
         raise Undecided
@@ -158,6 +208,30 @@ def _split(
         body = sp.oo if np.isnan(sign) else piece.body.xreplace({node: _branch(node, int(sign))})
         found += _split(Piece(low, high, body), x, assume, allowance, (*done, node))
     return found
+
+
+def _envelope(node: h.Extreme, x: Var, low: Term, high: Term, assume: Assumptions) -> list[tuple[Term, ...]]:
+    """The stretches of a maximum or minimum of lines, each with its line, by one sweep in order of slope."""
+    lines = [(node.direction * line.diff(x), node.direction * line.xreplace({x: 0}), line) for line in node.args]
+    lines.sort(key=cmp_to_key(lambda a, b: assume.compare(a[0], b[0]) or assume.compare(a[1], b[1])))
+    hull: list[tuple[Term, tuple[Term, ...]]] = []  # where each line takes over
+    for line in lines:
+        start = -sp.oo
+        while hull:
+            since, (slope, level, _) = hull[-1]
+            if assume.compare(line[0], slope) > 0:
+                start = (level - line[1]) / (line[0] - slope)
+                if assume.compare(start, since) > 0:
+                    break
+            hull.pop()
+            start = -sp.oo
+        hull.append((start, line))
+    stretches = []
+    for (start, line), (stop, _) in pairwise([*hull, (sp.oo, ())]):
+        start, stop = start if assume.compare(start, low) > 0 else low, stop if assume.compare(stop, high) < 0 else high
+        if assume.compare(start, stop) < 0:
+            stretches.append((start, stop, line[2]))
+    return stretches
 
 
 def _inside(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> float:

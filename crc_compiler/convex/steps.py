@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import sympy as sp
 
-from crc_compiler.terms.presentation import Defines
-from crc_compiler.terms.symbols import Term
+from crc_compiler.atoms.symbols import Term
+from crc_compiler.terms.forms import Defines
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,16 @@
-"""The forms that the conjugate rules look for, and the small simplifications of their results."""
+"""The forms that the conjugate rules look for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import sympy as sp
 
-from crc_compiler.convex.assumptions import Assumptions
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.algebra import distribute, is_affine, leaves, rewrite, summands
-from crc_compiler.terms.recognise import as_power_of_norm, recognise
-from crc_compiler.terms.symbols import (
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import (
     OUTCOMES,
-    Literal,
     Term,
     Var,
-    is_random,
     shape,
     split_factor,
     subterms,
@@ -24,6 +18,9 @@ from crc_compiler.terms.symbols import (
     variable,
     variables,
 )
+from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.terms.algebra import is_affine, leaves, rewrite, summands
+from crc_compiler.terms.recognise import as_power_of_norm, recognise
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,11 @@ def dual_gauge(gauge: Term, x: Var, y: Term, assume: Assumptions) -> Term | None
     if isinstance(gauge, h.Ellipsoidal):
         return (h.QuadNorm if isinstance(gauge, h.Mahalanobis) else h.Mahalanobis)(y / scale, gauge.args[1])
     p = gauge.args[1]
-    return h.Norm(y / scale, 1 if p == sp.oo else sp.oo if assume.compare(p, 1) == 0 else p / (p - 1))
+    if p == sp.oo:
+        return h.Norm(y / scale, 1)
+    if (side := assume.compare(p, 1)) < 0:
+        return None
+    return h.Norm(y / scale, sp.factor(p / (p - 1)) if side else sp.oo)
 
 
 def as_entry_function(f: Term, x: Var, entry: Var) -> Term | None:
@@ -92,107 +93,6 @@ def as_sum_by_entry(condition: Term) -> Term:
     size, radius = condition.args
     power = size.args[1] if isinstance(size, h.Norm) and size.args[1].is_finite and radius.is_positive else 1
     return size**power - radius**power
-
-
-def slope(affine: Term, x: Var) -> Term | None:
-    """a, if the term is ⟨a, x⟩ plus a constant."""
-    found = sp.S.Zero
-    for part in summands(affine):
-        factor, rest = split_factor(part, frozenset([x]))
-        if x in symbols(part):
-            coefficient = distribute(rest.args[0] if isinstance(rest, h.Sum) else rest).coeff(x)
-            if (
-                coefficient == 0
-                or x in symbols(coefficient)
-                or rest.has(h.Product)
-                or len(leaves(rest.args[0] if rest.args else x)) > 1
-            ):
-                return None
-            found += factor * coefficient
-    return found
-
-
-def image(dual: Term, v: Var, linear: Term, x: Var, y: Var) -> Term | None:
-    """The least `dual`(v) over v whose image under the adjoint of `linear`(x) is y."""
-    scale, core = split_factor(linear, frozenset([x]))
-    if core == x:
-        return dual.xreplace({v: y / scale})
-    if is_random(x) and (factor := linear.coeff(x)) != 0 and distribute(linear / factor) == x - h.total(x):
-        t, centred = variable("t"), h.Indicator(h.Equal(h.total(y), 0))  # centring is its own adjoint
-        if v not in symbols(dual.xreplace({h.Norm(v, 2): t})):  # the 2-norm is least about the mean
-            return centred + dual.xreplace({v: y / factor})
-        return centred + least(dual.xreplace({v: (y - t) / factor}), t)
-    if not isinstance(core, h.Product) or core.args[1] != x:
-        return None
-    matrix = core.args[0]
-    if (
-        isinstance(matrix, Literal)
-        and len(set(matrix.array.shape)) == 1
-        and np.linalg.cond(matrix.array) < 1e6
-    ):
-        inverse = [[float(f"{entry:.15g}") for entry in row] for row in np.linalg.inv(matrix.array.T)]
-        return dual.xreplace({v: h.Product(Literal(inverse), y) / scale})
-    return h.Minimize(dual + h.Indicator(h.Every(h.Equal(h.Product(h.Transpose(matrix), scale * v), y))), v)
-
-
-def least(body: Term, t: Var) -> Term:
-    """The minimum over t, in closed form where the body is linear in t but for one exponential sum."""
-    parts = summands(body)
-    linear = sp.Add(*filter(is_affine, parts))
-    price = distribute(linear).coeff(t)
-    curved = [part for part in parts if not is_affine(part)]
-    if len(curved) == 1 and price.is_positive and isinstance(curved[0], h.Indicator) and linear == price * t:
-        bound = curved[0].args[0].args[0] if curved[0].has(h.Every) else None
-        if isinstance(bound, h.AtMost) and t not in symbols(above := bound.args[0] - bound.args[1] + t):
-            return price * (h.Max(h.Largest(above), 0) if t.is_positive else h.Largest(above))
-    if len(curved) == 1 and not t.is_positive and price.is_positive:
-        factor, rest = split_factor(curved[0], variables(curved[0]))
-        if isinstance(rest, h.Sum):
-            # A constant under the sum belongs with the linear part.
-            constant = sp.Add(*(p for p in summands(rest.args[0]) if not variables(p)))
-            weights, inner = split_factor(rest.args[0] - constant, variables(rest))
-            rate = -distribute(inner.args[0]).coeff(t) if isinstance(inner, sp.exp) else sp.S.Zero
-            if rate.is_positive and not shape(rate) and not variables(rate):
-                soft = h.LogSumExp(
-                    distribute(inner.args[0]).xreplace({t: sp.S.Zero}), weights if shape(weights) else 1
-                )
-                level = sp.expand_log(
-                    sp.log(factor * (1 if shape(weights) else weights) * rate / price), force=True
-                )
-                shifted = linear.xreplace({t: sp.S.Zero}) + factor * h.Sum(constant, rest.args[1])
-                return _absorb_shift(price / rate * soft) + sp.expand(price / rate * (1 + level) + shifted)
-    return h.Minimize(body, t)
-
-
-def _absorb_shift(term: Term) -> Term:
-    """Take a constant out of the exponent of a log-sum-exp."""
-    factor, soft = split_factor(term, variables(term))
-    if not isinstance(soft, h.LogSumExp):
-        return term
-    shift = sp.Add(*(part for part in summands(soft.args[0]) if not shape(part) and not variables(part)))
-    return factor * h.LogSumExp(soft.args[0] - shift, soft.args[1]) + factor * shift
-
-
-def scale_in(body: Term, t: Var) -> Term:
-    """Multiply t into the ramps and bounds of a perspective, so that no x / t is left where it need
-    not be.
-    """
-
-    def rule(node: Term) -> Term:
-        if isinstance(node, h.Comparison) and node.has(1 / t):
-            return node.func(*(sp.expand_mul(side * t) for side in node.args))
-        if node.is_Mul and t in node.args:
-            factor, rest = split_factor(node / t, variables(node))
-            if isinstance(rest, h.Sum):
-                return factor * h.Sum(rule(t * rest.args[0]), rest.args[1], evaluate=False)
-            if isinstance(rest, h.Max):
-                return factor * h.Max(*(sp.expand_mul(part * t) for part in rest.args))
-            if isinstance(rest, h.If):
-                return factor * h.If(rest.args[0], *(sp.expand_mul(part * t) for part in rest.args[1:]))
-        return node
-
-    scaled = sp.Add(*(sp.expand_mul(part, deep=False) for part in sp.Add.make_args(body)))
-    return scaled if scaled.has(h.Minimize) else rewrite(scaled, rule)
 
 
 def sublevel_set(f: Term) -> Term:

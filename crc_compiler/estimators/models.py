@@ -9,10 +9,10 @@ from scipy import special
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
+from crc_compiler.atoms.symbols import symbols
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.inputs import is_dask
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.symbols import symbols
 
 
 class CRCRegressor(RegressorMixin, CRCEstimator):

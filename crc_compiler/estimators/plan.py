@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.atoms.symbols import DIMENSION, FEATURES
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import features
 from crc_compiler.estimators.binding import Prepared
 from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.symbols import DIMENSION, FEATURES
 from crc_compiler.training.rows import Rows
 from crc_compiler.training.setup import Task
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.atoms.symbols import Var
 from crc_compiler.errors import DataError
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.model import blaming_values
@@ -14,7 +15,6 @@ from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.risk import measures
 from crc_compiler.risk.laws import Samples
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.terms.symbols import Var
 
 
 def fitted_values(
@@ -46,6 +46,6 @@ def worst_case_weights(estimator: Any, given: dict[str, Any]) -> Array:
     chances = np.broadcast_to(evaluator.value(law.probabilities), (1, len(draws)))
     outcomes = np.stack([w @ draws.T, -w @ draws.T], axis=1)
     weights = measures.evaluate(
-        bound.derived.risk, evaluator.parameters, outcomes.reshape(-1, len(draws)), chances
+        bound.derived.measure.primal, evaluator.parameters, outcomes.reshape(-1, len(draws)), chances
     )[1]
     return weights if len(w) == 1 else weights.reshape(outcomes.shape)

@@ -8,19 +8,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import sympy as sp
 
-from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.checks import Refusal
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.recognise import recognise
-from crc_compiler.terms.symbols import (
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import (
     DIMENSION,
     OUTCOMES,
     Literal,
@@ -28,19 +23,32 @@ from crc_compiler.terms.symbols import (
     Var,
     exact,
     shape,
+    split_factor,
     symbols,
     variables,
 )
+from crc_compiler.convex import probing
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.checks import Refusal
+from crc_compiler.convex.implicit import Solving
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.terms.algebra import rewrite
+from crc_compiler.terms.domains import Facts, unguarded_exponents
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.recognise import recognise
 
 T = TypeVar("T")
 _KEPT = 32
+_APPROACH = (1e2, 1e4)  # values that stand for ∞, and whose inverses stand for 0
+_NO_FACTS = Facts()
 
 
 class Case(Assumptions):
     """Assumptions, and the substitution that makes a spec's terms specific to them."""
 
-    def __init__(self, substitution: dict[Var, Term], values: Values):
-        self.substitution, self.complete = substitution, True
+    def __init__(self, substitution: dict[Var, Term], values: Values, facts: Facts = _NO_FACTS):
+        self.substitution, self.complete, self._domain = substitution, True, facts
+        self._given = {name: value[:1].copy() if len(value) > 1 else value for name, value in values.items()}
         super().__init__(self.point(values))
 
     def point(self, values: Values) -> dict[Var, Array]:
@@ -56,10 +64,50 @@ class Case(Assumptions):
         self.actual = Evaluator(self.values)
 
     def specific(self, term: Term) -> Term:
-        settled = recognise(self._settled(term.xreplace(self.substitution)))
+        settled = self._substituted(term)
         if settled.has(sp.nan, sp.I):
             raise Refusal("is undefined at these values")
+        for symbol in symbols(term) & self.substitution.keys() if variables(term) else ():
+            if symbol in unguarded_exponents(term, self._domain) and (p := self.substitution[symbol]).is_Symbol:
+                # The power has another domain at each whole exponent.
+                for whole in (np.floor(self.number(p)), np.ceil(self.number(p))):
+                    self.compare(p, exact(whole))
+        if variables(term) and (edges := self._singular(term)):
+            self._require_limit(term, settled, edges)
         return settled
+
+    def _substituted(self, term: Term) -> Term:
+        endless = {s: sp.oo for s, stand_in in self.substitution.items() if stand_in == sp.oo}
+        term = rewrite(term, partial(_as_wall, endless)) if endless else term
+        return recognise(self._settled(term.xreplace(self.substitution)))
+
+    def _singular(self, term: Term) -> list[Var]:
+        """The parameters at which the term is only a limit: those that are ∞, and 0 in a denominator."""
+        below = {power.base for power in term.atoms(sp.Pow) if power.exp.is_negative}
+        below |= {factor for base in below for factor in sp.Mul.make_args(base)}
+        found = [s for s in symbols(term) if (at := self.substitution.get(s)) == sp.oo or (at == 0 and s in below)]
+        return sorted(found, key=str)
+
+    def _require_limit(self, term: Term, settled: Term, edges: list[Var]) -> None:
+        """Putting in 0 or ∞ need not give the limit, as in log(cosh(a·d))/a, so approach it."""
+        heights = []
+        for step in _APPROACH:
+            near = {s.name: np.full((1, 1), step if self.substitution[s] else 1 / step) for s in edges}
+            symbolic = {s: Var(s.name, positive=True) for s in edges}
+            case = Case(self.substitution | symbolic, self._given | near)
+            heights.append(_heights(case._substituted(term), term, case))
+        rough, fine = heights
+        limit = _heights(settled, term, self)
+        with np.errstate(invalid="ignore"):
+            error = np.abs(fine - limit)
+            nears = (error <= 1e-6 * (1 + np.abs(limit))) | (error < 0.5 * np.abs(rough - limit))
+            grows = (limit == np.inf) & ((fine == np.inf) | (fine > rough + 1e-3 * np.abs(rough)))
+        if not (nears | grows).all():
+            at = " and ".join(f"{s.name} = {'inf' if self.substitution[s] else 0}" for s in edges)
+            raise Refusal(
+                f"has no evident limit at {at}; give a finite, positive value, or write that case out "
+                f"as 'A if {edges[0].name} == {'inf' if self.substitution[edges[0]] else 0} else B'"
+            )
 
     def _settled(self, term: Term) -> Term:
         """Take the branches that depend on parameters alone."""
@@ -102,8 +150,8 @@ class Cases(Generic[T]):
         self.inputs = sorted((s for s in found if s not in (OUTCOMES, DIMENSION)), key=lambda s: s.name)
 
         # d^p is defined for negative d only when p is whole, so no one formula serves all values of p.
-        powers = (p for term in self.terms for p in term.atoms(sp.Pow) if variables(p.base))
-        self._exponents = {s for p in powers if not p.base.is_extended_nonnegative for s in symbols(p.exp)}
+        self._facts = Facts.of(sp.Add(*(term for term in self.terms if variables(term))))
+        self._exponents = {s for term in self.terms for s in unguarded_exponents(term, self._facts)}
 
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
         """`need` touches the lazy parts that the caller will use, since those add conditions too."""
@@ -117,7 +165,7 @@ class Cases(Generic[T]):
                     bound := Bound(derived, case, values), need
                 ):
                     return bound
-            derived = self.derive(case := Case(substitution, values))
+            derived = self.derive(case := Case(substitution, values, self._facts))
             need(derived)
             case.forget_rows()
             self._known = [*self._known[-_KEPT:], (case, derived)]
@@ -135,9 +183,30 @@ class Cases(Generic[T]):
         return same or self.recheck(bound.derived, evaluator)
 
 
+def _as_wall(endless: dict[Var, Term], term: Term) -> Term:
+    """|x|^∞ is the constraint |x| ≤ 1, whatever positive factor it has."""
+    if term.is_Pow and variables(term.base) and term.exp.xreplace(endless) == sp.oo:
+        return h.Indicator(h.AtMost(h.Abs(term.base), 1))
+    factor, rest = split_factor(term, variables(term))
+    return rest if isinstance(rest, h.Indicator) and not factor.could_extract_minus_sign() else term
+
+
+def _heights(term: Term, stated: Term, case: Case) -> Array:
+    """The term at a few ordinary points, which are the same for every term of one statement."""
+    evaluator, point = Solving(case.probe.parameters), {}
+    for x in sorted(variables(stated), key=lambda v: v.serial):
+        term, x = probing.equally_likely(term, x)
+        point[x] = probing.sample(probing.width_of(x, evaluator), 12, 0.5)
+    values = np.broadcast_to(evaluator.value(term, point)[:, 0], 12)
+    return np.where(np.isnan(values), np.inf, values)
+
+
 def _stand_in(symbol: Var, value: Array, is_exponent: bool) -> Term:
-    if value.size == 1 and not symbol.dims and (is_exponent or not 0 < value.item() < np.inf):
-        return exact(value.item())
+    if value.size == 1 and not symbol.dims:
+        number = value.item()
+        if number == 0 or np.isinf(number) or (is_exponent and number == round(number)):
+            return exact(number)
+        return Var(symbol.name, positive=number > 0, negative=number < 0)
     if is_exponent:
         raise Refusal(
             f"takes a power of what may be negative, so '{symbol.name}' must be one number; use abs(…)"

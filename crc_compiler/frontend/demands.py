@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from crc_compiler.atoms import arrays
+from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, symbols
+from crc_compiler.convex.checks import show
 from crc_compiler.syntax import limits
 from crc_compiler.syntax.tree import Place
-from crc_compiler.terms import arrays
 from crc_compiler.terms.evaluate import Array, Evaluator
 from crc_compiler.terms.printing import text
-from crc_compiler.terms.symbols import FEATURES, Term, Var, symbols
 
 
 class Unmet(Exception):
@@ -80,6 +81,7 @@ class Demands:
     equal: dict[tuple[Term, Term], Place] = field(default_factory=dict)  # lengths
     at_least: dict[tuple[Term, Term], Place] = field(default_factory=dict)
     ranges: dict[tuple[Term, str], Place] = field(default_factory=dict)
+    assumed: dict[Term, Place] = field(default_factory=dict)  # comparisons of parameters
 
     def lengths(self, known: dict[Var, int], wanted: list[Var]) -> dict[Var, int]:
         """Lengths follow from use. What nothing fixes has the length of a row."""
@@ -121,14 +123,24 @@ class Demands:
                 )
         return known
 
-    def check(self, evaluator: Evaluator) -> None:
+    def check(self, evaluator: Evaluator, assumptions: bool = True) -> None:
+        """Raise Unmet for the first demand that these values settle and break."""
+
+        def is_settled(term: Term) -> bool:
+            return all(s in evaluator.parameters or isinstance(s, Literal) for s in symbols(term))
+
         for (term, kind), place in self.ranges.items():
-            if symbols(term) <= evaluator.parameters.keys() | {
-                s for s in symbols(term) if hasattr(s, "array")
-            }:
+            if is_settled(term):
                 value = evaluator.matrix(term) if kind == "covariance" else evaluator.value(term)
                 if fault := RANGES[kind](value):
                     name = text(term)
                     raise Unmet(
                         f"{name if len(name) < 40 and symbols(term) else 'this value'} must {fault}", place
                     )
+        for condition, place in self.assumed.items() if assumptions else ():
+            if is_settled(condition) and not evaluator.value(condition).all():
+                named = sorted((s for s in symbols(condition) if s in evaluator.parameters), key=str)
+                values = ", ".join(f"{s.name} = {show(evaluator.parameters[s][0].ravel())}" for s in named)
+                raise Unmet(
+                    f"{text(condition)} is assumed, but {values}; give values that meet it, or change it", place
+                )

@@ -10,13 +10,8 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
-from crc_compiler.frontend.declarations import Declarations
-from crc_compiler.frontend.demands import RANGES, Demands
-from crc_compiler.syntax import limits, tree
-from crc_compiler.syntax.tree import Place
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.symbols import (
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import (
     FEATURES,
     OUTCOMES,
     Literal,
@@ -28,6 +23,11 @@ from crc_compiler.terms.symbols import (
     variable,
     variables,
 )
+from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
+from crc_compiler.frontend.declarations import Declarations
+from crc_compiler.frontend.demands import RANGES, Demands
+from crc_compiler.syntax import limits, tree
+from crc_compiler.syntax.tree import Place
 
 DATA = {
     "rows": Var("data.rows"),
@@ -73,6 +73,7 @@ class Elaborator:
     declarations: Declarations
     demands: Demands = field(default_factory=Demands)
     mappings: dict[Var, tree.Mapping] = field(default_factory=dict)  # those written inside formulas
+    signed: dict[Var, Place] = field(default_factory=dict)  # the variables that are declared real
     _steps: int = 0
 
     def term(self, node: tree.Node, arguments: dict[str, Term] | None = None) -> Term:
@@ -109,6 +110,8 @@ class Elaborator:
 
     def expect(self, value: Any, kind: str, place: Place) -> Term:
         """The value as a term, if it is of this kind."""
+        if kind == "nonnegative number":
+            return self.expect(self.expect(value, "number", place), "nonnegative", place)
         if isinstance(value, Truth) != (kind == "condition"):
             raise place.error(
                 "a condition, such as 'norm(d) <= 1', should stand here" if kind == "condition"
@@ -123,13 +126,14 @@ class Elaborator:
             "matrix": (2,),
             "draws": (2,),
             "array": (1, 2),
+            "sized": (1, 2),
         }
         if kind in ("number", "norm order") and rank:
             raise place.error("one number should stand here, not a vector")
         if rank not in ranks.get(kind, (0, 1, 2)):
             wanted = "a matrix" if ranks[kind] == (2,) else "a vector"
             raise place.error(f"{wanted} should stand here, not {('a number', 'a vector', 'a matrix')[rank]}")
-        if kind == "vector" and is_random(term):
+        if kind in ("vector", "sized") and is_random(term):
             raise place.error("this is a random variable, not a vector; use E[…], worst(…) or stdev(…)")
         if kind == "random" and rank and not is_random(term):
             raise place.error(
@@ -372,9 +376,29 @@ class Elaborator:
             )
         t = variable(node.variable, dims, node.range == "positive")
         body = self._number(node.body, replace(scope, local=scope.local | {node.variable: t}))
-        if shape(body):
+        reduced = any(t in symbols(part) for part in body.atoms(h.Reduction))
+        if shape(body) and (dims or reduced):  # otherwise each entry has its own minimum
             raise place.error("the body of min(… for …) must be one number; a sum(…) or E[…] may be missing")
         return h.Minimize(body, t)
+
+    def _provided_node(self, node: tree.Provided, scope: Scope, place: Place) -> Term:
+        where = node.condition.place
+        if isinstance(node.condition, tree.Signed):
+            if scope.subject is None or scope.subject.name != node.condition.name:
+                raise where.error("only a divergence's own variable can be declared here, as in 'for Q: real'")
+            self.signed[scope.subject] = where
+            return self._number(node.body, scope)
+        holds = self.expect(self._visit(node.condition, scope), "condition", where)
+        if variables(holds):
+            name = min(v.name for v in variables(holds))
+            raise where.error(
+                f"an assumption is about parameters alone; to restrict {name}, write 'A if CONDITION else inf'"
+            )
+        if holds == h.FALSE:
+            raise where.error("this assumption never holds; correct or remove it")
+        for condition in h.conjuncts(holds):
+            self.demands.assumed.setdefault(condition.args[0] if isinstance(condition, h.Every) else condition, where)
+        return self._number(node.body, scope)
 
     def _where_node(self, node: tree.Where, scope: Scope, place: Place) -> Any:
         def deferred(binding: tree.Definition, visible: dict[str, Any]) -> Callable[[int], Any]:

@@ -1,75 +1,162 @@
-"""A bare expression as a model, with its names declared by their use."""
+"""A bare expression as a model, with its names declared by their use or by the caller."""
 
 from __future__ import annotations
 
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import lru_cache
 
+from crc_compiler.errors import CRCError, SpecError, did_you_mean
 from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
-from crc_compiler.frontend.declarations import FIELDS, Declarations, children, prelude
+from crc_compiler.frontend.declarations import FIELDS, TYPES, Declarations, children, prelude
 from crc_compiler.frontend.model import Model
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 
-_RANKED = ("positive", "vector", "matrix", "covariance")
+NUMBER, VECTOR, MATRIX, COVARIANCE = range(4)
+_SUBJECT_ONLY = -1  # the place takes a vector, which makes one of the variable but not of a parameter
+_RANK_OF_KIND = {"vector": _SUBJECT_ONLY, "array": VECTOR, "sized": VECTOR, "matrix": MATRIX, "covariance": COVARIANCE}
+_SUBJECTS = {"function": ("d", "s"), "risk": ("X",), "divergence": ("Q",)}  # a printed conjugate is in s
+_SUBJECT_RANGES = {"positive": ("<",), "nonnegative": ("<=",), "probability": ("<=", "<=")}
+
+
+def compile_expression(
+    text: str, role: str = "function", types: Mapping[str, str] | None = None, assume: str | Iterable[str] | None = None
+) -> Model:
+    """The model of a function of d, a risk of X or a divergence of Q."""
+    if not isinstance(text, str):
+        raise CRCError(f"the expression must be text, such as 'norm(d)^2', not {type(text).__name__}")
+    if not isinstance(types or {}, Mapping) or not all(isinstance(w, str) for p in (types or {}).items() for w in p):
+        raise CRCError(f"types must map names to types, as in {{'b': 'vector'}}, but is {str(types)[:60]}")
+    conditions = [assume] if isinstance(assume, str) or not isinstance(assume, Iterable) else list(assume)
+    if assume is not None and not all(isinstance(condition, str) for condition in conditions):
+        raise CRCError(f"assume must be a condition as text, such as 'p > 1', but is {str(assume)[:60]}")
+    declared = tuple((unicodedata.normalize("NFKC", name), kind) for name, kind in (types or {}).items())
+    try:
+        return _compile(text, role, declared, tuple(filter(None, conditions)))
+    except RecursionError:
+        raise SpecError("the expression nests too deeply; simplify it", text=text, file="<expression>") from None
+
+
+def role_of(text: str) -> str:
+    """Whether an expression is a risk or a divergence, by its variable."""
+    body = parse_expression(text)
+    uses = _Uses({}, ()).of(body)
+    roles = [role for role in ("risk", "divergence") if _SUBJECTS[role][0] in uses]
+    if len(roles) != 1:
+        raise body.place.error(
+            f"this uses {'both X and' if roles else 'neither X nor'} Q; write a risk in X, such as cvar(X, p), "
+            "or a divergence in Q, such as E[(Q - 1)^2]"
+        )
+    return roles[0]
 
 
 @lru_cache(maxsize=128)
-def compile_expression(text: str) -> Model:
-    body = parse_expression(text)
-    uses: dict[str, int] = {}
-    _note_uses(body, {}, 0, uses)
-    # A printed conjugate is in s, and should parse back.
-    subject = "s" if "s" in uses and "d" not in uses else "d"
+def _compile(text: str, role: str, declared: tuple[tuple[str, str], ...], assumed: tuple[str, ...]) -> Model:
+    body, types, subjects = parse_expression(text), dict(declared), _SUBJECTS[role]
+    uses = _Uses(types, subjects).of(body)
+    subject = next((name for name in subjects if name in uses), subjects[0])
+    if role != "function" and subject not in uses:
+        raise body.place.error(f"a {role} is a function of {subject}, which this does not use")
+    for other in (name for name in subjects if name in types and name not in uses):
+        types[subject] = types.pop(other)
+    _check_types(types, {*uses, subject}, body.place)
+
     declarations = Declarations(outer=prelude())
-    for name, rank in uses.items():
-        if name != subject:
-            declarations.params[name] = tree.Param(
-                body.place, name, tree.Name(body.place, _RANKED[rank]), None, None
-            )
+    by_rank = ("positive" if role == "function" else "nonnegative", "vector", "matrix", "covariance")
+    for name in (name for name in uses if name != subject):
+        kind = tree.Name(body.place, types.get(name, by_rank[uses[name]]))
+        declarations.params[name] = tree.Param(body.place, name, kind, None, None, inferred=name not in types)
+    if subject in types:
+        body = _restricted(body, subject, types[subject], role)
+    for condition in (parse_expression(condition, "<assume>") for condition in assumed):
+        body = tree.Provided(body.place, body, condition)
     declarations.check_names(body, frozenset([subject]))
-    keyword = "function" if uses.get(subject) else "scalar function"
+    is_vector = types[subject] == "vector" if types.get(subject) in ("vector", "real") else uses.get(subject)
+    keyword = "scalar function" if role == "function" and not is_vector else role
     declarations.statements["fear"] = tree.Definition(body.place, keyword, "f", (subject,), body)
-    return Model(text, declarations, "<expression>").checked()
+    return Model(text, declarations, "<expression>", bare=True).checked()
 
 
-def _is_array(node: tree.Node) -> bool:
-    return isinstance(node, tree.List) or (isinstance(node, tree.Chain) and node.operators == ("@",))
+def _check_types(types: dict[str, str], names: set[str], place: tree.Place) -> None:
+    for name, kind in types.items():
+        if name not in names:
+            hint = did_you_mean(name, names) or f"; it has {', '.join(sorted(names))}"
+            raise place.error(f"a type is given for '{name}', which the expression does not use{hint}")
+        if kind not in TYPES:
+            hint = did_you_mean(kind, TYPES) or f"; the types are {', '.join(TYPES)}"
+            raise place.error(f"unknown type '{kind}' for '{name}'{hint}")
 
 
-def _note_uses(node: tree.Node, local: dict[str, tree.Node | None], rank: int, uses: dict[str, int]) -> None:
-    """`rank` is what the place demands. Only d and s inherit it through arithmetic."""
-    if isinstance(node, tree.Name):
-        name = node.name
-        if (bound := local.get(name)) is not None:
-            _note_uses(bound, local | {name: None}, rank, uses)
-        elif name not in (*local, *CONSTANTS, *FIELDS, "E"):
-            uses[name] = max(uses.get(name, 0), max(rank, 0) if name not in ("d", "s") else min(abs(rank), 1))
-        return
-    if isinstance(node, tree.Where):
-        _note_uses(node.body, local | {binding.name: binding.body for binding in node.bindings}, rank, uses)
-        return
-    if isinstance(node, tree.Minimum):
-        local = local | {node.variable: None}
-    parts = list(children(node))
-    ranks = [0 if isinstance(node, tree.List) else -abs(min(rank, 1))] * len(
-        parts
-    )  # −1: a vector, if it is d
-    if isinstance(node, tree.Call) and node.name in BUILTINS:
-        kinds = (
-            BUILTINS[node.name].kinds if len(parts) > 1 or node.name not in ("max", "min") else ("vector",)
-        )
-        demands = {"vector": 1 if node.name == "dot" else -1, "array": 1, "matrix": 2, "covariance": 3}
-        ranks = [
-            demands.get(kind, own) for kind, own in zip([*kinds, *[""] * len(parts)], ranks, strict=False)
-        ]
-    elif isinstance(node, tree.Chain) and "@" in node.operators:
-        for i, operator in enumerate(node.operators):
-            if operator == "@":
-                ranks[i], ranks[i + 1] = 2, 1
-    elif isinstance(node, tree.Chain) and any(map(_is_array, parts)):
-        ranks = [-1] * len(parts)
-    elif isinstance(node, tree.Index | tree.Slice | tree.Field):
-        ranks = [2 if isinstance(node, tree.Field) else 1] + [0] * (len(parts) - 1)
-    for part, own in zip(parts, ranks, strict=True):
-        _note_uses(part, local, own, uses)
-    return
+def _restricted(body: tree.Node, subject: str, kind: str, role: str) -> tree.Node:
+    """The function, made ∞ outside the range that its variable's type states."""
+    place = body.place
+    if (role, kind) == ("divergence", "real"):
+        return tree.Provided(place, body, tree.Signed(place, subject))
+    if role != "function":
+        raise place.error(f"'{subject}' is a random variable; only a density Q takes a type, 'real'")
+    if kind in ("matrix", "covariance"):
+        raise place.error(f"'{subject}' is a number or a vector; functions of a matrix are not supported")
+    if kind not in _SUBJECT_RANGES:
+        return body
+    if isinstance(body, tree.Provided):
+        return replace(body, body=_restricted(body.body, subject, kind, role))
+    signs = _SUBJECT_RANGES[kind]
+    sides = (tree.Number(place, Fraction(0)), tree.Name(place, subject), tree.Number(place, Fraction(1)))
+    within = tree.Call(place, "indicator", (tree.Chain(place, sides[: len(signs) + 1], signs),))
+    return tree.Chain(place, (body, within), ("+",))
+
+
+@dataclass
+class _Uses:
+    """The rank that each free name's places demand of it."""
+
+    types: Mapping[str, str]
+    subjects: tuple[str, ...]
+    ranks: dict[str, int] = field(default_factory=dict)
+
+    def of(self, node: tree.Node) -> dict[str, int]:
+        self._visit(node, {}, NUMBER)
+        return self.ranks
+
+    def _visit(self, node: tree.Node, local: dict[str, tree.Node | None], rank: int) -> None:
+        if isinstance(node, tree.Name):
+            if (bound := local.get(node.name)) is not None:
+                self._visit(bound, local | {node.name: None}, rank)
+            elif node.name not in (*local, *CONSTANTS, *FIELDS, "E"):
+                own = min(abs(rank), VECTOR) if node.name in self.subjects else rank
+                self.ranks[node.name] = max(self.ranks.get(node.name, NUMBER), own)
+        elif isinstance(node, tree.Where):
+            self._visit(node.body, local | {binding.name: binding.body for binding in node.bindings}, rank)
+        else:
+            inner = local | {node.variable: None} if isinstance(node, tree.Minimum) else local
+            parts = list(children(node))
+            for part, demand in zip(parts, self._demands(node, parts, rank), strict=False):
+                self._visit(part, inner, demand)
+
+    def _demands(self, node: tree.Node, parts: list[tree.Node], rank: int) -> list[int]:
+        """What a node demands of its parts. Only the variable inherits a rank through arithmetic."""
+        inherited = _SUBJECT_ONLY if rank and not isinstance(node, tree.List) else NUMBER
+        ranks = [inherited] * len(parts)
+        if isinstance(node, tree.Call) and node.name in BUILTINS:
+            if node.name == "dot":
+                return [VECTOR, VECTOR]
+            if node.name in ("max", "min") and len(parts) == 1:
+                return [_SUBJECT_ONLY]
+            kinds = BUILTINS[node.name].kinds
+            ranks[: len(kinds)] = (_RANK_OF_KIND.get(kind, inherited) for kind in kinds)
+        elif isinstance(node, tree.Chain) and "@" in node.operators:
+            for i in (i for i, operator in enumerate(node.operators) if operator == "@"):
+                ranks[i : i + 2] = MATRIX, VECTOR
+        elif isinstance(node, tree.Chain) and self._is_array(node):
+            return [_SUBJECT_ONLY] * len(parts)
+        elif isinstance(node, tree.Index | tree.Slice | tree.Field):
+            return [MATRIX if isinstance(node, tree.Field) else VECTOR, NUMBER, NUMBER]
+        return ranks
+
+    def _is_array(self, node: tree.Node) -> bool:
+        if isinstance(node, tree.Chain):
+            return "@" in node.operators or any(map(self._is_array, node.operands))
+        return isinstance(node, tree.List) or (isinstance(node, tree.Name) and self.types.get(node.name) == "vector")

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Term, Var, shape, split_factor, symbols, variable
 from crc_compiler.convex import structure
 from crc_compiler.convex.checks import Refusal
 from crc_compiler.convex.function import Convex
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import summands
-from crc_compiler.terms.symbols import DIMENSION, FEATURES, Term, Var, shape, split_factor, symbols, variable
 
 # Each kernel's arguments: their names in scikit-learn, their kinds, and their defaults.
 _GAMMA = ("gamma", "positive", 1 / FEATURES)

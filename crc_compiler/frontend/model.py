@@ -10,25 +10,27 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from crc_compiler.atoms.symbols import (
+    Var,
+    symbols,
+)
 from crc_compiler.convex import checks
 from crc_compiler.convex.checks import Refusal
 from crc_compiler.convex.function import Convex
 from crc_compiler.errors import DataError, SpecError
-from crc_compiler.frontend import kernels
+from crc_compiler.frontend import kernels, trials
 from crc_compiler.frontend.cases import Bound, Case, Cases
-from crc_compiler.frontend.chain import Chain, recheck_function, recheck_measure, require_measure
+from crc_compiler.frontend.chain import Chain, recheck_function
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.elaborate import DATA
-from crc_compiler.frontend.parameters import Binder, Parameter, Setting, Values, mapping_parameters
+from crc_compiler.frontend.parameters import Binder, Setting, Values, mapping_parameters
 from crc_compiler.frontend.statements import Statements
 from crc_compiler.risk.laws import Law
-from crc_compiler.risk.measures import on_densities
+from crc_compiler.risk.measures import Measure, on_densities
 from crc_compiler.syntax.parser import parse_spec
-from crc_compiler.terms.symbols import (
-    Var,
-    symbols,
-)
+
+_ATTEMPTS = 30  # at invented values that make a valid spec
 
 
 @lru_cache(maxsize=128)
@@ -41,12 +43,16 @@ def compile_model(text: str, file: str = "<spec>") -> Model:
 
 
 class Model(Statements):
-    def __init__(self, text: str, declarations: Declarations, file: str):
-        super().__init__(text, declarations, file)
+    def __init__(self, text: str, declarations: Declarations, file: str, bare: bool = False):
+        super().__init__(text, declarations, file, bare)
         noise = self.law.arguments if self.law else ()
         by_law = noise if self.fear.keyword in ("risk", "divergence") else ()
-        self.chains = Cases([self.fear.term, *by_law], self._chain, Chain.recheck)
-        self.measures = Cases([self.fear.term], self._measure, partial(recheck_measure, self.fear.keyword))
+        self._stated = stated = self.fear.term
+        if self.fear.keyword == "divergence":
+            self._stated = stated = on_densities(stated, self.fear.x, self.fear.x in self.elaborator.signed)
+        self.chains = Cases([stated, *by_law], self._chain, Chain.recheck)
+        self.measures = Cases([stated], self._measure, Measure.recheck)
+        self.ranges = {name: trials.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()}
         self.losses = Cases([self.loss.term], self._convex_loss, recheck_function)
         self.penalties = Cases(
             [self.penalty.term], self._convex_penalty, lambda r, at: r.proved or self._sampled(r, at)
@@ -71,17 +77,14 @@ class Model(Statements):
 
     def _chain(self, case: Case) -> Chain:
         law = self._specific_law(case) if self.fear.keyword in ("risk", "divergence") else None
-        chain = Chain.derive(self.fear.keyword, case.specific(self.fear.term), self.fear.x, law, case)
+        chain = Chain.derive(self.fear.keyword, case.specific(self._stated), self.fear.x, law, case)
         if self.kernel and self.kernel.in_feature_space:
             self._require_radial(chain.regularizer)
         return chain
 
-    def _measure(self, case: Case) -> Convex:
+    def _measure(self, case: Case) -> Measure:
         """The stated risk or divergence, apart from any law."""
-        term, x = case.specific(self.fear.term), self.fear.x
-        stated = Convex(on_densities(term, x) if self.fear.keyword == "divergence" else term, x, case)
-        require_measure(self.fear.keyword, stated)
-        return stated
+        return Measure.of(self.fear.keyword, Convex(case.specific(self._stated), self.fear.x, case))
 
     def _lift(self, scaled: bool, case: Case) -> kernels.Lifted:
         assert self.kernel
@@ -168,27 +171,30 @@ class Model(Statements):
         """Values for showing and checking the spec without data: the defaults, and invented ones
         for the rest.
         """
-        order = list(self.parameters)
 
-        def invent(parameter: Parameter) -> float:
-            rank = order.index(parameter.name) * (1, -1)[attempt % 2] % len(order)
-            if (
-                parameter.type == "probability"
-                or (parameter.symbol, "probability") in self.elaborator.demands.ranges
-            ):
-                return 0.95 - 0.4 / (2 + rank)
-            return (2.3 + 0.37 * rank) * (1, 0.1, 10)[attempt // 2]
+        def bind(numbers: trials.Numbers, assumptions: bool = False) -> Values:
+            binder = self.binder(given, Setting(), lambda parameter: numbers[parameter.name])
+            return binder.bind(self.named, assumptions)
 
-        declared = [parameter.symbol for parameter in self.parameters.values()]
-        return self.binder(given, Setting(), invent).bind([*declared, *self.inputs, *self.laws.inputs])
+        numbers = trials.invented(self.ranges, attempt)
+        if self.elaborator.demands.assumed:
+            numbers = trials.meeting(self.elaborator.demands, self.ranges, numbers, bind)
+        return bind(numbers, assumptions=True)
+
+    @property
+    def named(self) -> list[Var]:
+        """Every symbol that the spec declares or uses."""
+        return [*(parameter.symbol for parameter in self.parameters.values()), *self.inputs, *self.laws.inputs]
 
     def derivable(self, given: Mapping[str, Any]) -> Values:
         """Example values at which every statement derives. Invented ones get several tries."""
         faults = []
         parts: list[Cases[Any]] = [self.chains, self.losses, self.penalties]
+        if self.bare:
+            parts = [self.measures if self.fear.keyword in ("risk", "divergence") else self.chains]
         parts += [self.lifts[False]] * self.lifts_discount
         open_ended = any(p.default is None and p.name not in given for p in self.parameters.values())
-        for attempt in range(6 if open_ended else 1):
+        for attempt in range(_ATTEMPTS if open_ended else 1):
             try:
                 values = self.example(given, attempt)
                 for cases in parts:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.errors import did_you_mean
 from crc_compiler.frontend.demands import RANGES, Demands, Unmet
 from crc_compiler.frontend.elaborate import DATA, Elaborator
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 
 Values = dict[str, Array]
 
@@ -26,6 +26,7 @@ class Parameter:
     per: str | None = None  # row or class
     default: tree.Node | None = None
     place: tree.Place | None = None
+    inferred: bool = False  # whether a bare expression's use gave the type
 
     @property
     def name(self) -> str:
@@ -59,11 +60,14 @@ class Binder:
     _lengths: dict[Var, int] = field(default_factory=dict)
     _pending: set[str] = field(default_factory=set)
 
-    def bind(self, needed: Sequence[Var]) -> Values:
+    def bind(self, needed: Sequence[Var], assumptions: bool = True) -> Values:
         """The values of these symbols, and of all lengths."""
         for name in self.given.keys() - self.parameters.keys():
             hint = did_you_mean(name, self.parameters) or f"; the spec has {', '.join(self.parameters)}"
             raise Unmet(f"unknown parameter '{name}'{hint}", None)
+        for condition in self.elaborator.demands.assumed:  # it is enforced where any of its names is used
+            if symbols(condition) & set(needed):
+                needed = [*needed, *(s for s in symbols(condition) if s.name in self.parameters)]
         if self.setting.features is not None:
             self._lengths[FEATURES] = self.setting.features
         wanted = [self.parameters[symbol.name] for symbol in needed if symbol.name in self.parameters]
@@ -85,7 +89,8 @@ class Binder:
         if "row" in self.per.values() and self.setting.kinds is not None:  # then all must have the same axis
             self.values |= {name: table[self.setting.kinds] for name, table in self.by_class.items()}
             self.per = dict.fromkeys(self.per, "row")
-        demands.check(Evaluator({symbol: self.values[symbol.name] for symbol in (*needed, *self._lengths)}))
+        point = {symbol: self.values[symbol.name] for symbol in (*needed, *self._lengths)}
+        demands.check(Evaluator(point), assumptions)
         return self.values
 
     def _filled(self, symbol: Var) -> Array:
@@ -159,7 +164,8 @@ class Binder:
         except Unmet as fault:
             if not str(fault).startswith("must"):
                 raise
-            raise Unmet(f"{'the default of ' * bool(place)}'{name}' {fault}", place) from None
+            hint = f"; to allow more, give '{name}' a type, with types= or --type" * parameter.inferred
+            raise Unmet(f"{'the default of ' * bool(place)}'{name}' {fault}{hint}", place) from None
         if len(value) > 1:
             self.per.setdefault(name, "row")
         if (parameter.symbol.dims and value[0].size > 1) or value.ndim > 2:

@@ -9,15 +9,8 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.errors import did_you_mean
-from crc_compiler.frontend import kernels
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.elaborate import Elaborator, parameter_symbol
-from crc_compiler.frontend.parameters import Parameter
-from crc_compiler.risk.laws import LAWS, Law
-from crc_compiler.syntax import tree
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.symbols import (
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import (
     DIMENSION,
     FEATURES,
     OUTCOMES,
@@ -29,6 +22,13 @@ from crc_compiler.terms.symbols import (
     symbols,
     variable,
 )
+from crc_compiler.errors import did_you_mean
+from crc_compiler.frontend import kernels
+from crc_compiler.frontend.declarations import Declarations, prelude
+from crc_compiler.frontend.elaborate import Elaborator, parameter_symbol
+from crc_compiler.frontend.parameters import Parameter
+from crc_compiler.risk.laws import LAWS, Law
+from crc_compiler.syntax import tree
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class Formula:
 
 
 class Statements:
-    def __init__(self, text: str, declarations: Declarations, file: str):
-        self.text, self.file, self.declarations = text, file, declarations
+    def __init__(self, text: str, declarations: Declarations, file: str, bare: bool = False):
+        """`bare` marks one expression on its own, which states no model to train."""
+        self.text, self.file, self.declarations, self.bare = text, file, declarations, bare
         self._start = tree.Place(tree.Source(text, file), 1, 1)
         self.elaborator = Elaborator(declarations)
         statements: dict[str, Any] = declarations.statements
@@ -63,6 +64,7 @@ class Statements:
                 param.per.name if param.per else None,
                 param.default,
                 param.place,
+                param.inferred,
             )
 
     def _fear(self, statement: tree.Definition | None) -> Formula:
@@ -70,7 +72,7 @@ class Statements:
             return Formula("regularizer", sp.S.Zero, variable("s", (FEATURES,)), self._start)
         random = statement.keyword in ("risk", "divergence")
         length = DIMENSION if self._in_kernel and self._in_kernel.in_feature_space else FEATURES
-        if random and not self.law:
+        if random and not self.law and not self.bare:
             raise statement.place.error(
                 f"a {statement.keyword} needs a noise law; add a line such as 'noise ~ gaussian(Sigma)'"
             )
@@ -90,6 +92,8 @@ class Statements:
                 f"the {keyword} must be one number, but this has one for each entry; wrap it in {wrap}"
             )
         x = next(iter(arguments.values()))
+        if x in self.elaborator.signed and keyword != "divergence":
+            raise self.elaborator.signed[x].error(f"'{x.name}' may be negative already; remove this")
         if not x.dims and any(shape(part) and x in symbols(part) for part in subterms(term)):
             raise place.error(f"'{x.name}' is one number here, so it cannot be combined with a vector")
         return Formula(keyword, term, x, place)

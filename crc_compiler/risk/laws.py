@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler.terms import arrays
-from crc_compiler.terms import heads as h
+from crc_compiler import atoms as h
+from crc_compiler.atoms import arrays
+from crc_compiler.atoms.symbols import FEATURES, Shape, Term, shape
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.symbols import FEATURES, Shape, Term, shape
 
 # How fast a risk may grow and stay finite. A polynomial's growth is its degree.
 EXPONENTIAL, FASTER = 1e6, np.inf
@@ -41,6 +41,10 @@ class Law:
     def cumulant(self, x: Term) -> Term:
         return None
 
+    def absolute_moment(self, p: Term) -> Term:
+        """E|s·δ|^p at a spread of 1."""
+        return None
+
     def worst(self, x: Term) -> Term:
         return None
 
@@ -58,7 +62,8 @@ class Nodes(h.Generated):
 
     dims: Shape = (sp.Integer(NODES),)
 
-    def generate(self, *arguments: Array) -> Array:
+    @classmethod
+    def value(cls, *arguments: Array) -> Array:
         kind, order, which = arguments
         tau = np.linspace(-1, 1, NODES)[None]
         if kind.item() == 0:
@@ -109,6 +114,10 @@ class Elliptical(Law):
 class Gaussian(Elliptical):
     name, kind = "gaussian", 0
 
+    @property
+    def order(self) -> Term:
+        return sp.S.Zero
+
     def bears(self, growth: float, evaluator: Evaluator) -> bool:
         return growth <= EXPONENTIAL
 
@@ -117,6 +126,9 @@ class Gaussian(Elliptical):
 
     def cumulant(self, x: Term) -> Term:
         return x**2 / 2
+
+    def absolute_moment(self, p: Term) -> Term:
+        return 2 ** (p / 2) * sp.gamma((p + 1) / 2) / sp.sqrt(sp.pi)
 
     def quantile(self, p: Term) -> Term:
         return h.NormalQuantile(p)
@@ -190,7 +202,8 @@ class Draws(h.Generated):
 
     dims: Shape = (sp.Integer(DRAWS), FEATURES)
 
-    def generate(self, *arguments: Array) -> Array:
+    @classmethod
+    def value(cls, *arguments: Array) -> Array:
         kind, features = (int(argument.item()) for argument in arguments)
         half = INDEPENDENT[kind].standard(np.random.default_rng(0), (DRAWS // 2, features))
         return np.vstack([half, -half])[None]

@@ -2,30 +2,102 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import sympy as sp
 
-from crc_compiler.convex.checks import Refusal, is_explicit, show
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
+from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.convex.checks import Refusal, show
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.algebra import summands, weigh
+from crc_compiler.convex.probing import is_explicit
+from crc_compiler.terms.algebra import prenex, summands, weigh
+from crc_compiler.terms.domains import Facts, excesses, limits_of
 from crc_compiler.terms.evaluate import Array, Point
-from crc_compiler.terms.symbols import Term, Var, shape, split_factor, variable, variables
 
 _CHANCES = np.array([[0.002, 0.048, 0.15, 0.3, 0.5]])  # a rare outcome shows what is not monotone
 
 
-def on_densities(term: Term, q: Var) -> Term:
-    return term + h.Indicator(h.Every(h.AtMost(0, q))) + h.Indicator(h.Equal(h.total(q), 1))
+def on_densities(term: Term, q: Var, signed: bool = False) -> Term:
+    limits = [h.Indicator(h.Equal(h.total(q), 1)), h.Indicator(h.Every(h.AtMost(0, q)))]
+    return term + sp.Add(*(limit for limit in limits[: 1 if signed else 2] if limit not in sp.Add.make_args(term)))
+
+
+def is_signed(alpha: Convex) -> bool:
+    """Whether nothing in a divergence's formula keeps Q from being negative."""
+    body, _ = prenex(alpha.term)
+    return not Facts(tuple(-excess for excess in excesses(body))).given(
+        limit.comparison for limit in limits_of(body)
+    ).nonnegative(alpha.x)
+
+
+def without_densities(term: Term, q: Var) -> Term:
+    """The term less the constraints that every divergence has."""
+    implied = sp.Add.make_args(on_densities(sp.S.Zero, q))
+    return sp.Add(*(part for part in sp.Add.make_args(term) if part not in implied))
+
+
+@dataclass
+class Measure:
+    """A risk measure and its divergence, of which one is stated and the other derived."""
+
+    keyword: str
+    stated: Convex
+    monotone: bool = True
+
+    @classmethod
+    def of(cls, keyword: str, stated: Convex) -> Measure:
+        """Refuses what is no risk measure, or no divergence."""
+        return cls(keyword, stated, _require(keyword, stated))
+
+    @property
+    def primal(self) -> Convex:
+        return self.stated if self.keyword == "risk" else self.stated.conjugate
+
+    @property
+    def dual(self) -> Convex:
+        return self.stated if self.keyword == "divergence" else self.stated.conjugate
+
+    def recheck(self, evaluator: Solving) -> bool:
+        """Whether the derivation holds at other values; raises if the statement is invalid there."""
+        stated = self.stated
+        own = symbols(stated.term) & evaluator.parameters.keys()
+        if all(np.array_equal(evaluator.parameters[s], stated.assume.values[s]) for s in own):
+            return True
+        moved = Convex(stated.term, stated.x, Assumptions(evaluator.parameters))
+        moved.exact_form = stated.exact_form
+        same_kind = _require(self.keyword, moved) == self.monotone
+        return same_kind and stated.conjugate_agrees(moved.assume.probe.parameters)
+
+
+def _require(keyword: str, stated: Convex) -> bool:
+    """Refuse an invalid risk or divergence, and say whether the risk is monotone."""
+    if keyword == "risk":
+        return require_risk(stated)
+    require_divergence(stated)
+    return not is_signed(stated)
+
+
+def on_outcomes(function: Convex, parameters: Point, chances: Array) -> Convex:
+    """A function of a random variable as one of its outcomes. Those of probability 0 play no part."""
+    possible = np.flatnonzero(chances[0] > 0)
+    count = sp.Integer(len(possible))
+    x, p = variable(function.x.name, (sp.Integer(chances.size),)), Var("probabilities'", (count,), positive=True)
+    values, kept = {**parameters, p: chances[:, possible]}, x
+    if len(possible) < chances.size:
+        selection = Var("possible'", (count, x.dims[0]))
+        values[selection], kept = np.eye(chances.size)[None, possible], h.Product(selection, x)
+    terms = [weigh(term, {function.x: kept}, p, count) for term in (function.term, *function.definitions)]
+    return Convex(terms[0], x, Assumptions(values), equals=tuple(terms[1:]))
 
 
 def evaluate(function: Convex, parameters: Point, outcomes: Array, chances: Array) -> tuple[Array, Array]:
     """A function of a random variable on finitely many outcomes, and its subgradient in them."""
-    count = sp.Integer(outcomes.shape[1])
-    x, p = variable("X", (count,)), Var("probabilities'", (count,), positive=True)
-    term = weigh(function.term, {function.x: x}, p, count)
-    return Solving({**parameters, p: chances}).gradient(term, {x: outcomes}, x)
+    plain = on_outcomes(function, parameters, chances)
+    return plain.probe(Solving(plain.assume.values), outcomes)
 
 
 def _trials(function: Convex) -> Array:

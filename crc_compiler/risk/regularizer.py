@@ -2,26 +2,41 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import (
+    FEATURES,
+    Term,
+    Var,
+    is_random,
+    shape,
+    split_factor,
+    symbols,
+    variable,
+    variables,
+)
 from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.checks import Refusal, is_explicit
+from crc_compiler.convex.checks import Refusal
 from crc_compiler.convex.equations import derivative, solutions
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
+from crc_compiler.convex.probing import is_explicit
 from crc_compiler.convex.steps import Log
+from crc_compiler.errors import CRCWarning
 from crc_compiler.risk import laws
-from crc_compiler.risk.measures import cvar_level
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.algebra import degree, distribute, is_affine, rewrite, summands, weigh
-from crc_compiler.terms.evaluate import Evaluator
-from crc_compiler.terms.presentation import call
+from crc_compiler.risk.measures import cvar_level, evaluate
+from crc_compiler.terms.algebra import degree, distribute, is_affine, leaves, rewrite, summands, weigh
+from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.forms import call
 from crc_compiler.terms.printing import text
 from crc_compiler.terms.recognise import recognise
-from crc_compiler.terms.symbols import Term, Var, is_random, shape, split_factor, symbols, variable, variables
+
+_FEWEST_DRAWS = 50
 
 
 @dataclass
@@ -32,13 +47,42 @@ class UnderLaw:
     law: laws.Law
     log: Log = field(default_factory=Log)
     sampled: bool = False
+    integrated: bool = False  # whether a quadrature is left to do at each value
     growth: float = 0  # of the parts whose finiteness depends on the tails
 
     @property
     def assume(self) -> Assumptions:
         return self.rho.assume
 
-    def regularizer(self, s: Var) -> Term:
+    def regularizer(self, s: Var) -> Convex:
+        term, equals = self._formula(s), ()
+        if isinstance(self.law, laws.Samples):  # the divergence's cones serve where the risk has none
+            equals = tuple(self._on_outcomes(other, s) for other in self.rho.definitions)
+        return Convex(term, s, self.assume, self.log, equals=equals)
+
+    def warn_of_thin_tail(self, s: Array, evaluator: Evaluator) -> None:
+        """Warn if g(s) rests on so few draws or nodes that the law's own tail may lie beyond them."""
+        if not self.sampled and not self.integrated:
+            return
+        evaluator = Solving({symbol: value[:1] for symbol, value in evaluator.parameters.items()})
+        x = variable("s", (FEATURES,))
+        outcomes, chances = (evaluator.value(t, {x: s}) for t in self.law.outcomes(self.law.spread(x)))
+        chances = np.broadcast_to(chances, outcomes.shape)
+        outcomes, chances = outcomes[chances > 0][None], chances[chances > 0][None]
+        weights = evaluate(self.rho, evaluator.parameters, outcomes, chances)[1]
+        shares = np.abs((weights - chances) * outcomes)
+        # Kish's effective sample size, of the outcomes' shares in the risk.
+        if (count := shares.sum() ** 2) < _FEWEST_DRAWS * (shares**2).sum():
+            what = f"{laws.DRAWS:,} draws" if self.sampled else "quadrature nodes"
+            warnings.warn(
+                f"the tail holds too few draws: this risk rests on about {count / (shares**2).sum():.0f} of the "
+                f"{what} that stand for {self.law.name} noise, so it may be far too low; "
+                "use a lower level, a risk with an exact form such as evar, or samples(D) with more draws",
+                CRCWarning,
+                stacklevel=4,
+            )
+
+    def _formula(self, s: Var) -> Term:
         x, law = self.rho.x, self.law
         elliptical = isinstance(law, laws.Elliptical)
         for quantile in self.rho.term.atoms(h.Quantile):
@@ -118,11 +162,13 @@ class UnderLaw:
         self._note_growth(term)
         self.log.add("{} is a one-dimensional integral, computed by quadrature to about 1e-8.", term)
         if (power := degree(term, frozenset([x]))) in (None, sp.oo):
+            self.integrated = True
             return h.Opaque(self._on_outcomes(term, size), self._label(size))
         constant = self._on_outcomes(term, sp.S.One)
         if symbols(constant):
+            self.integrated = True
             return h.Opaque(constant, self._label(sp.S.One)) * size**power
-        return sp.Float(Solving({}).value(constant).item(), 10) * size**power
+        return sp.Float(f"{Solving({}).value(constant).item():.9g}") * size**power
 
     def _closed_form(self, term: Term, size: Term) -> Term | None:
         x, law = self.rho.x, self.law
@@ -135,6 +181,8 @@ class UnderLaw:
                 return self._least(self._reduce(term.args[0], size), term.bound, size)
             except Undecided:
                 return None
+        if (moment := self._moment(term, size)) is not None:
+            return moment
         if not is_affine(inner := term.args[0]) and degree(inner, frozenset([x])) is None:
             inner = distribute(inner)
         offset = inner.xreplace({x: sp.S.Zero})
@@ -151,6 +199,20 @@ class UnderLaw:
             return law.quantile(term.args[1]) * scaled + offset
         closed = law.worst(scaled) if isinstance(term, h.Largest) else None
         return None if closed is None else closed + offset
+
+    def _moment(self, term: Term, size: Term) -> Term | None:
+        """E[c·|X|^p], where c may differ between the two signs, under a symmetric law."""
+        x = self.rho.x
+        if not isinstance(term, h.Sum | h.Norm) or variables(term) != {x} or leaves(term.args[0]) != [x]:
+            return None
+        root = term.args[1] if isinstance(term, h.Norm) else sp.S.One
+        body = h.Abs(term.args[0]) ** root if isinstance(term, h.Norm) else term.args[0]
+        power = degree(body, frozenset([x]))
+        if power is None or not power.is_Integer or (moment := self.law.absolute_moment(power)) is None:
+            return None
+        self._note_growth(term)
+        height = (body.xreplace({x: sp.S.One}) + body.xreplace({x: sp.S.NegativeOne})) / 2
+        return (height * moment * size**power) ** (1 / root)
 
     def _least(self, body: Term, t: Var, size: Term) -> Term:
         """A minimum over t that scales with the size is the size times a constant."""
@@ -215,7 +277,7 @@ class UnderLaw:
             return 0
         if isinstance(term, Var):
             return 1
-        if isinstance(term, h.Largest | h.Indicator) or self._ends(term):
+        if isinstance(term, h.Largest | h.Every) or (isinstance(term, h.Indicator) and shape(term)) or self._ends(term):
             return laws.FASTER
         inner = max(map(self._growth, term.args))
         if isinstance(term, sp.exp | sp.cosh | sp.sinh | h.LogSumExp | h.Conjugate) or (

@@ -203,10 +203,26 @@ class _Builder:
     def call(self, place: Place, name: str, *arguments: Any) -> tree.Call:
         return tree.Call(place, _plain(name), arguments)
 
-    def minimum(self, place: Place, head: str, body: Any, variable: str, range: Any) -> tree.Minimum:
+    def provided(self, place: Place, body: Any, *provisos: Any) -> tree.Node:
+        for proviso in provisos:
+            body = tree.Provided(place, body, proviso)
+        return body
+
+    def typed(self, place: Place, name: str, type: str) -> tree.Signed:
+        if _plain(type) != "real":
+            raise place.error("only 'Q: real' may stand here; declare other types with 'param' or types=")
+        return tree.Signed(place, _plain(name))
+
+    def minimum(self, place: Place, head: str, body: Any, *unknowns: tuple[str, Place, str]) -> tree.Node:
         if head != "min":
             raise place.error("only 'min' takes 'for'; write a maximum as -min(-(…) for t)")
-        return tree.Minimum(place, body, _plain(variable), range or "real")
+        _distinct([unknown[:2] for unknown in unknowns])
+        for name, _, range in unknowns:
+            body = tree.Minimum(place, body, name, range)
+        return body
+
+    def unknown(self, place: Place, name: str, range: Any) -> tuple[str, Place, str]:
+        return _plain(name), place, range or "real"
 
     def range(self, place: Place, *tokens: str) -> str:
         written = " ".join(map(_plain, tokens))

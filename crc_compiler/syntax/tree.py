@@ -113,11 +113,27 @@ class Where(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Provided(Node):
+    """`body for condition`, a condition on the parameters."""
+
+    body: Node
+    condition: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Signed(Node):
+    """`Q: real`, the proviso that lets a divergence's density be negative."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
 class Param(Node):
     name: str
     type: Name | None
     per: Name | None
     default: Node | None
+    inferred: bool = False  # whether a bare expression's use gave the type
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import sympy as sp
 
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.symbols import (
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import (
     OUTCOMES,
     Term,
     Var,
@@ -20,8 +20,6 @@ from crc_compiler.terms.symbols import (
     variable,
     variables,
 )
-
-LINEAR = (h.Sum, h.Entry, h.Slice, h.Embed, h.Stack, h.Product)
 
 
 def rewrite(term: Term, rule: Callable[[Term], Term]) -> Term:
@@ -42,7 +40,7 @@ def is_affine(term: Term) -> bool:
     if not variables(term) or isinstance(term, Var):
         return True
     varying = [part for part in term.args if variables(part)]
-    linear = term.is_Add or isinstance(term, LINEAR) or (term.is_Mul and len(varying) == 1)
+    linear = term.is_Add or isinstance(term, h.Linear) or (term.is_Mul and len(varying) == 1)
     return linear and all(map(is_affine, varying))
 
 
@@ -65,6 +63,19 @@ def summands(term: Term) -> list[Term]:
         factor, rest = split_factor(part, variables(part))
         parts += [h.times(factor, inner) for inner in summands(rest)] if rest.is_Add else [part]
     return parts
+
+
+def prenex(term: Term) -> tuple[Term, list[Var]]:
+    """The term as one minimum over several variables: its body, and those variables."""
+    body, unknowns = sp.S.Zero, []
+    for part in summands(term):
+        rest = next((f for f in sp.Mul.make_args(part) if isinstance(f, h.Minimize) and not f.by_entry), None)
+        if rest is not None and (factor := part / rest).is_positive:
+            inner, more = prenex(rest.args[0])
+            part = h.times(factor, inner)
+            unknowns += [rest.bound, *more]
+        body += part
+    return body, unknowns
 
 
 def degree(term: Term, varying: frozenset[Var]) -> Term | None:
@@ -91,17 +102,14 @@ def degree(term: Term, varying: frozenset[Var]) -> Term | None:
     degrees = [k for k in degrees if k != sp.oo] or degrees
     if term.is_Pow and degrees[1] == 0:
         return degrees[0] * term.exp
-    scales = term.is_Add or isinstance(
-        term, (*LINEAR, h.Gauge, h.Abs, h.Extreme, h.Largest, h.Quantile, h.If)
-    )
-    if len(set(degrees)) == 1 and (scales or degrees[0] == 0):
+    if len(set(degrees)) == 1 and (h.atom_of(term).homogeneous or degrees[0] == 0):
         return degrees[0]
     return sp.S.Zero if len(set(degrees)) == 1 and isinstance(term, h.Comparison) else None
 
 
 def perspective_base(body: Term, t: Var) -> Term | None:
     """H, if `body` is t·H(x / t) for the positive variable t."""
-    if t.is_positive and degree(body, variables(body)) == 1:
+    if t.is_positive and degree(body, variables(body)) in (1, sp.oo):
         return body.xreplace({t: sp.S.One})
     return None
 
@@ -112,6 +120,8 @@ def leaves(term: Term) -> list[Term]:
         return []
     if isinstance(term, h.Opaque) and not shape(argument := term.args[1].args[-1]):
         return leaves(argument)
+    if isinstance(term, h.Minimize) and term.by_entry:
+        return [leaf for leaf in leaves(term.args[0]) if leaf != term.bound]
     if hasattr(term, "dims") and not (isinstance(term, h.Conjugate) and not shape(term.bound)):
         return [term]
     inner = term.args[2:] if isinstance(term, h.Conjugate) else term.args

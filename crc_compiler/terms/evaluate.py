@@ -2,62 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import sympy as sp
-from scipy import special
 
-from crc_compiler.terms import arrays, search
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.arrays import multiply
-from crc_compiler.terms.symbols import Literal, Term, Var, shape, symbols, variables
+from crc_compiler import atoms as h
+from crc_compiler.atoms import NotNumeric, arrays
+from crc_compiler.atoms.arrays import Array, multiply
+from crc_compiler.atoms.symbols import Literal, Term, Var, shape, symbols, variables
+from crc_compiler.errors import SolveError
+from crc_compiler.terms import search
+from crc_compiler.terms.domains import violation
 
-Array = np.ndarray
 Point = Mapping[Var, Array]
 Gradients = dict[Var, Array]
 Pull = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the totals
 Traced = tuple[Array, Pull | None]
 
-_STEEP = 1e9  # inside a search, a constraint is this steep a wall, so its multiplier is found too
 _MANY_KINKS = 200
-
-# Each function of one number, and its derivative from the argument and the value.
-_UNARY: dict[Any, tuple[Callable[..., Array], Callable[..., Array]]] = {
-    sp.exp: (np.exp, lambda x, y: y),
-    sp.log: (np.log, lambda x, y: 1 / x),
-    sp.cosh: (np.cosh, lambda x, y: np.sinh(x)),
-    sp.sinh: (np.sinh, lambda x, y: np.cosh(x)),
-    sp.tanh: (np.tanh, lambda x, y: 1 - y**2),
-    sp.asinh: (np.arcsinh, lambda x, y: 1 / np.hypot(1, x)),
-    sp.acosh: (np.arccosh, lambda x, y: 1 / np.sqrt(x**2 - 1)),
-    sp.atanh: (np.arctanh, lambda x, y: 1 / (1 - x**2)),
-    sp.Abs: (np.abs, lambda x, y: np.sign(x)),
-    h.Abs: (np.abs, lambda x, y: np.sign(x)),
-    h.XLogX: (lambda x: special.xlogy(x, x), lambda x, y: np.log(x) + 1),
-    h.LogSinhc: (arrays.log_sinhc, lambda x, y: arrays.langevin(x)),
-    h.Log1p: (np.log1p, lambda x, y: 1 / (1 + x)),
-    h.WrightOmega: (special.wrightomega, lambda x, y: y / (1 + y)),
-    h.NormalDensity: (lambda x: np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi), lambda x, y: -x * y),
-    h.NormalQuantile: (special.ndtri, lambda x, y: np.sqrt(2 * np.pi) * np.exp(y**2 / 2)),
-}
-# Functions of parameters alone.
-_FIXED: dict[Any, Callable[..., Array]] = {
-    h.StudentQuantile: lambda p, nu: special.stdtrit(nu, p),
-    h.StudentDensity: arrays.student_density,
-    h.Transpose: arrays.transpose,
-    h.Diag: lambda x: arrays.dense(x) if x.ndim == 2 else np.einsum("rii->ri", x),
-    h.Quantile: arrays.quantile,
-    h.Both: lambda *parts: reduce(np.logical_and, parts),
-    h.Every: lambda holds: holds.all(axis=1, keepdims=True),
-}
+_FLAT = (h.Comparison, h.Both, h.Every, h.Indicator)  # they pass no gradient on
 
 
-class NotNumeric(Exception):
-    """A term holds an operation that has no real numerical meaning here."""
+class Unbracketed(SolveError):
+    """An optimisation inside a term ended with no point and bound that meet, and with no ray."""
 
 
 @dataclass
@@ -65,7 +36,6 @@ class Frame:
     """The variables' values, and what has been computed from them."""
 
     point: Point
-    walls: bool = False
     known: dict[Term, Traced] = field(default_factory=dict)
 
 
@@ -84,9 +54,14 @@ class Evaluator:
 
     def gradient(self, term: Term, point: Point, x: Var) -> tuple[Array, Array]:
         """The value, which is ∞ where the term is undefined, and a subgradient in `x`."""
+        value, (slope,) = self.gradients(term, point, [x])
+        return value, slope
+
+    def gradients(self, term: Term, point: Point, wanted: Sequence[Var]) -> tuple[Array, list[Array]]:
+        """Like `gradient`, in several variables at once."""
         with np.errstate(all="ignore"):
-            value, slope = self._slope(term, Frame(point), x)
-        return np.where(np.isnan(value), np.inf, value), slope
+            value, *slopes = self._slope(term, Frame(point), *wanted)
+        return np.where(np.isnan(value), np.inf, value), slopes
 
     def length(self, dim: Term) -> int:
         return max(0, round(self.value(dim)[0, 0]))
@@ -117,15 +92,16 @@ class Evaluator:
         return frame.known[term]
 
     def solve(self, term: Term, frame: Frame) -> Traced:
-        """An optimisation over a vector, which needs a cone solver."""
+        """An optimisation that no search in one variable settles, which needs a solver."""
         raise NotNumeric(term)
 
-    def _slope(self, term: Term, frame: Frame, x: Var) -> tuple[Array, Array]:
+    def _slope(self, term: Term, frame: Frame, *wanted: Var) -> Any:
+        """The value, and then a subgradient in each variable."""
         value, pull = self.trace(term, frame)
-        totals: Gradients = {x: np.zeros((len(value), frame.point[x].shape[1]))}
+        totals: Gradients = {x: np.zeros((len(value), frame.point[x].shape[1])) for x in wanted}
         if pull:
             pull(np.ones_like(value), totals)
-        return value, totals[x]
+        return value, *totals.values()
 
     def _compute(self, term: Term, frame: Frame) -> Traced:
         if isinstance(term, Var):
@@ -135,29 +111,26 @@ class Evaluator:
                 raise NotNumeric(term)
             return np.full((1, 1), np.inf if term is sp.zoo else float(term)), None
         if isinstance(term, h.Binder):
-            return self._search(term, frame) if searchable(term) else self.solve(term, frame)
-        if isinstance(term, h.Opaque):
-            return self.trace(term.args[0], frame)
-        if isinstance(term, sp.LambertW) and len(term.args) == 1 and term.args[0].is_positive:
-            return self.trace(h.WrightOmega(sp.expand_log(sp.log(term.args[0]))), frame)
-        if isinstance(term, sp.log) and term.args[0].is_Add and sp.S.One in term.args[0].args:
-            return self.trace(h.Log1p(term.args[0] - 1), frame)
-        if isinstance(term, h.Indicator):
-            return self._indicator(term.args[0], frame)
-        if isinstance(term, h.Root | h.LargestEigenvalue):
-            return self._of_matrix(term), None
-        operands = term.args[:1] if isinstance(term, h.Ellipsoidal) else term.args
-        if isinstance(term, h.Product) and len(shape(term)) == 1:
-            operands = term.args[1:]
-        traced = [self.trace(operand, frame) for operand in operands]
-        value, adjoint = self._operate(term, [value for value, _ in traced])
+            return (searchable(term) and self._search(term, frame)) or self.solve(term, frame)
+        if isinstance(term, h.Compact):
+            return self.matrix(term.args[0]), None
+        if (stable := _stable_or_none(term)) is not None:
+            return self.trace(stable, frame)
+        atom = h.atom_of(term)
+        traced = [self.trace(operand, frame) for operand in atom.operands(term)]
+        x = [value for value, _ in traced]
+        if not hasattr(term, "dims"):
+            x = arrays.aligned(*x)
+        y = atom.value(*x, self.slack) if isinstance(term, h.Comparison) else atom.value(*x)
+        if term.is_Add and _is_constrained(term):  # outside, the other parts may be undefined or −∞
+            y = np.where(np.isnan(y), np.inf, y)
 
         def pull(weight: Array, totals: Gradients) -> None:
             for i, (operand, inner) in enumerate(traced):
                 if inner:
-                    inner(arrays.shrink_to(adjoint(weight, i), operand), totals)
+                    inner(arrays.shrink_to(atom.adjoint(weight, i, y, *x), operand), totals)
 
-        return value, pull if adjoint and variables(term) else None
+        return y, pull if variables(term) and not isinstance(term, _FLAT) else None
 
     def _symbol(self, x: Var, frame: Frame) -> Traced:
         if isinstance(x, Literal):
@@ -172,163 +145,72 @@ class Evaluator:
 
         return frame.point[x], pull
 
-    def _of_matrix(self, term: Term) -> Array:
-        if isinstance(term, h.Root):
-            factor = self.matrix(term)
-            return factor if factor.ndim == 3 else arrays.dense(factor)
-        matrix = self.matrix(term.args[0])
-        return (matrix if matrix.ndim == 2 else np.linalg.eigvalsh(matrix)).max(axis=1, keepdims=True)
-
-    def _operate(self, term: Term, x: list[Array]) -> tuple[Array, Any]:
-        """The value, and the map from a weight on it to the weight on operand i."""
-        kind = type(term)
-        if kind in _UNARY:
-            function, derivative = _UNARY[kind]
-            y = function(x[0])
-            return y, lambda g, i: _chain(g, derivative(x[0], y))
-        if kind in _FIXED:
-            return _FIXED[kind](*x), None
-        if isinstance(term, h.Generated):
-            return term.generate(*x), None
-        if kind is h.Centred:
-            return arrays.centred(x[0], np.broadcast_to(x[1], (len(x[1]), x[0].shape[1]))), None
-        if isinstance(term, h.Comparison):
-            return self._compare(term, *arrays.aligned(*x)), None
-        return (self._reshape if hasattr(term, "dims") else self._by_entry)(term, x)
-
-    def _compare(self, term: h.Comparison, a: Array, b: Array) -> Array:
-        if isinstance(term, h.Below):
-            return a < b
-        # Rounding alone can break an equation, so equations are always forgiven some.
-        slack = max(self.slack, 1e-9) if isinstance(term, h.Equal) else self.slack
-        room = slack * (np.minimum(np.abs(a), np.abs(b)) + (slack > 1e-12))
-        return (a == b) | ((np.abs(a - b) if isinstance(term, h.Equal) else a - b) <= room)
-
-    def _by_entry(self, term: Term, x: list[Array]) -> tuple[Array, Any]:
-        x = arrays.aligned(*x)
-        if term.is_Add:
-            y = reduce(np.add, x)
-            if term.has(h.Indicator):  # outside a constraint, the other parts may be undefined or −∞
-                y = np.where(np.isnan(y), np.inf, y)
-            return y, lambda g, i: g
-        if term.is_Mul:
-            return reduce(multiply, x), lambda g, i: reduce(_chain, x[:i] + x[i + 1 :], g)
-        if term.is_Pow:
-            k = x[1].item() if x[1].size == 1 else x[1]
-            y = (x[0] + 0.0) ** k
-            return y, lambda g, i: _chain(g, y * np.log(x[0]) if i else k * x[0] ** (k - 1))
-        if isinstance(term, h.Extreme):
-            y = reduce(np.maximum if term.direction > 0 else np.minimum, x)
-            return y, lambda g, i: g * reduce(np.logical_and, [o != y for o in x[i + 1 :]], x[i] == y)
-        if isinstance(term, h.If):
-            return np.where(*x), lambda g, i: g * (x[0] == (i == 1))
-        if isinstance(term, h.LogAddExp):
-            y = reduce(np.logaddexp, x)
-            return y, lambda g, i: g * np.exp(x[i] - y)
-        if isinstance(term, sp.LambertW):
-            w = special.lambertw(x[0], int(x[1].item()) if len(x) > 1 else 0, tol=1e-15)
-            y = np.where(np.abs(w.imag) < 1e-7, w.real, np.nan)
-            return y, lambda g, i: _chain(g, 1 / (x[0] + np.exp(y)))
-        raise NotNumeric(term)
-
-    def _reshape(self, term: Term, x: list[Array]) -> tuple[Array, Any]:
-        v = x[0]
-        if isinstance(term, h.Sum):
-            return v.sum(axis=1, keepdims=True), lambda g, i: np.broadcast_to(g, (len(g), v.shape[1]))
-        if isinstance(term, h.Norm):
-            y = arrays.norm(v, x[1])
-            return y, lambda g, i: _chain(g, arrays.norm_gradient(v, x[1], y))
-        if isinstance(term, h.Ellipsoidal):
-            y, weighted = self._ellipsoidal(term, v)
-            return y, lambda g, i: _chain(g, weighted / np.where(y > 0, y, 1))
-        if isinstance(term, h.Largest):
-            return v.max(axis=1)[:, None], lambda g, i: g * (np.arange(v.shape[1]) == v.argmax(1)[:, None])
-        if isinstance(term, h.LogSumExp):
-            shifted = v + np.log(x[1])
-            peak = shifted.max(axis=1, keepdims=True)
-            mass = np.exp(shifted - peak)
-            whole = mass.sum(axis=1, keepdims=True)
-            return peak + np.log(whole), lambda g, i: g / whole * mass
-        if isinstance(term, h.Product):
-            if len(x) == 2:
-                return x[0] @ x[1], None
-            matrix = self.matrix(term.args[0])
-            return arrays.apply(matrix, v), lambda g, i: arrays.apply(arrays.transpose(matrix), g)
-        if isinstance(term, h.Stack):
-            stacked = np.stack(np.broadcast_arrays(*x), axis=1)
-            return stacked if len(shape(term)) == 2 else stacked[:, :, 0], lambda g, i: g[:, i : i + 1]
-        start = int(x[1].item())
-        stop = start + 1 if isinstance(term, h.Entry) else max(start, int(x[2].item()))
-        if isinstance(term, h.Embed):
-            padded = _pad(v, start, stop, int(x[3].item()))
-            return padded, lambda g, i: g[:, start:stop]
-        part = v[:, start] if isinstance(term, h.Entry) and v.ndim == 3 else v[:, start:stop]
-        return part, lambda g, i: _pad(g, start, stop, v.shape[1])
-
-    def _ellipsoidal(self, term: h.Ellipsoidal, v: Array) -> tuple[Array, Array]:
-        """The norm, and the matrix of its square applied to v."""
-        matrix, two = self.matrix(term.args[1]), np.full((1, 1), 2)
-        if isinstance(term, h.QuadNorm):
-            image = arrays.apply(factor := self.matrix(h.Root(term.args[1])), v)
-            return arrays.norm(image, two), arrays.apply(arrays.transpose(factor), image)
-        if matrix.ndim == 2:
-            return arrays.norm(multiply(v, matrix**-0.5), two), multiply(v, 1 / matrix)
-        scale, values, vectors = arrays.spectrum(matrix)
-        along = arrays.apply(arrays.transpose(vectors), v / scale)
-        along = np.where((values <= 0) & (np.abs(along) <= 1e-9 * arrays.norm(along, two)), 0, along)
-        weighted = arrays.apply(vectors, np.where(values > 0, along / values, 0)) / scale
-        return arrays.norm(multiply(along, np.maximum(values, 0) ** -0.5), two), weighted
-
-    def _indicator(self, condition: Term, frame: Frame) -> Traced:
-        inner = condition.args[0] if isinstance(condition, h.Every) else condition
-        if frame.walls and isinstance(inner, h.AtMost):
-            excess = h.Max(inner.args[0] - inner.args[1], 0)
-            return self.trace(_STEEP * (h.Largest(excess) if inner is not condition else excess), frame)
-        return np.where(self.trace(condition, frame)[0], 0.0, np.inf), None
-
-    def _search(self, term: h.Binder, frame: Frame) -> Traced:
-        t = term.bound
-        sign, body = (
-            (1, term.args[0]) if isinstance(term, h.Minimize) else (-1, term.args[0] - term.args[2] * t)
-        )
-        entries: Array = np.zeros((1, self.length(shape(term)[0]) if shape(term) else 1))
-        for owner in variables(term) if shape(term) else ():
-            entries = entries if shape(owner) != shape(term) else frame.point[owner][:1] * 0
-        if isinstance(term, h.Conjugate):
-            entries = np.zeros(
-                np.broadcast_shapes(entries.shape, self.trace(term.args[2], frame)[0][:1].shape)
-            )
+    def _search(self, term: h.Binder, frame: Frame) -> Traced | None:
+        """The optimum over one number, for each row and entry; None if any of them is not bracketed."""
+        t, is_minimum = term.bound, isinstance(term, h.Minimize)
+        sign, body = (1, term.args[0]) if is_minimum else (-1, term.args[0] - term.args[2] * t)
+        entries = self._entries(term, frame)
         outer = {sub: self.trace(sub, frame) for sub in _parts_without(body, t)}
-
         fixed: dict[Term, Traced] = {sub: (value, None) for sub, (value, _) in outer.items()}
+        excess = violation(body)
 
-        def at(values: Array, walls: bool = True, known: dict[Term, Traced] = outer) -> Frame:
-            return Frame({**frame.point, t: values + entries}, walls, dict(known))
+        def at(values: Array, known: dict[Term, Traced] = outer) -> Frame:
+            return Frame({**frame.point, t: values + entries}, dict(known))
 
         def probe(values: Array) -> tuple[Array, Array]:
-            return self._slope(body, at(values, True, fixed), t)
+            return self._slope(body, at(values, fixed), t)
 
-        hint = None
-        for kinks in () if shape(term) else (self.trace(z, frame)[0] for z in _outcomes_above(body, t)):
+        def cut(values: Array) -> tuple[Array, Array]:
+            return self._slope(excess, at(values, fixed), t)
+
+        hint = None if shape(term) else self._hint(term, body, frame, probe)
+        found = search.minimise(probe, bool(t.is_positive), hint, None if excess is None else cut)
+        if found.unsure.any() or (is_minimum and variables(term) and found.blind.any()):
+            return None
+
+        def pull(weight: Array, totals: Gradients) -> None:
+            # At a kink or a constraint, only the mixture whose slope in t is 0 gives a subgradient.
+            mixture = [
+                (body, found.low, found.share),
+                (body, found.high, 1 - found.share),
+                (excess, found.cut, found.multiplier),
+            ]
+            for part, point, share in mixture if is_minimum else [(body, found.best, np.ones((1, 1)))]:
+                if share.any() and (inner := self.trace(part, at(point))[1]):
+                    inner(sign * weight * share, totals)
+
+        value = self.trace(body, at(found.best))[0]
+        value = np.where(found.unbounded, -np.inf, np.where(found.empty, np.inf, value))
+        return sign * value, pull if variables(term) else None
+
+    def _entries(self, term: h.Binder, frame: Frame) -> Array:
+        """A row of zeros, one for each search that a row needs."""
+        if not shape(term):
+            return np.zeros((1, 1))
+        owners = [frame.point[owner] for owner in variables(term) if shape(owner) == shape(term)]
+        if isinstance(term, h.Conjugate) and shape(term.args[2]):
+            owners.append(self.trace(term.args[2], frame)[0])
+        return np.zeros((1, owners[-1].shape[1] if owners else self.length(shape(term)[0])))
+
+    def _hint(self, term: h.Binder, body: Term, frame: Frame, probe: search.Probe) -> search.Hint | None:
+        for outcomes in _outcomes_above(body, term.bound):
+            kinks = self.trace(outcomes, frame)[0]
             if kinks.shape[1] > _MANY_KINKS and np.isfinite(kinks).all():
                 if term not in self._turns:
                     self._turns[term] = search.turning_share(probe, kinks)
-                hint = search.at_kink(kinks, self._turns[term])
-        found = search.minimise(probe, bool(t.is_positive), hint)
-        value = self.trace(body, at(found.best, frame.walls))[0]
-        if not frame.walls and np.isinf(value).any():  # the best point may lie a rounding beyond a wall
-            ends = [self.trace(body, at(end, False))[0] for end in (found.low, found.high)]
-            value = reduce(np.fmin, ends, value)
+                return search.at_kink(kinks, self._turns[term])
+        return None
 
-        def pull(weight: Array, totals: Gradients) -> None:
-            # At a kink of a minimum, only the mixture whose slope in t is 0 gives a subgradient.
-            ends = [(found.low, found.share), (found.high, 1 - found.share)]
-            for end, share in ends if sign > 0 else [(found.best, np.ones((1, 1)))]:
-                if share.any() and (inner := self.trace(body, at(end))[1]):
-                    inner(sign * weight * share, totals)
 
-        value = np.where(found.unbounded, -np.inf, np.where(np.isnan(value), np.inf, value))
-        return sign * value, pull if variables(term) else None
+@lru_cache(maxsize=20_000)
+def _stable_or_none(term: Term) -> Term:
+    stable = h.atom_of(term).stable(term)
+    return None if stable is term else stable
+
+
+@lru_cache(maxsize=20_000)
+def _is_constrained(term: Term) -> bool:
+    return bool(term.has(h.Indicator))
 
 
 @lru_cache(maxsize=256)
@@ -340,31 +222,20 @@ def _outcomes_above(body: Term, t: Var) -> list[Term]:
     return sorted((z for z in parts if t not in symbols(z) and len(shape(z)) == 1), key=str)
 
 
+@lru_cache(maxsize=4096)
 def searchable(term: Term) -> bool:
     """Whether an optimisation is over numbers alone, and nested shallowly enough for a search."""
     inner = [sub for sub in term.args[0].atoms(h.Binder) if term.bound in symbols(sub)]
     equations = [sub for sub in term.args[0].atoms(h.Equal) if term.bound in symbols(sub)]
-    by_number = not shape(term.bound) or (isinstance(term, h.Minimize) and bool(shape(term)))
+    by_number = not shape(term.bound)
     deep = any(shape(sub.bound) or sub.args[0].has(h.Binder) for sub in inner)
     return by_number and not equations and (not deep or term.has(h.Opaque))
 
 
 def _parts_without(term: Term, t: Var) -> list[Term]:
     """The largest subterms that a search over t need not compute again."""
-    if t not in symbols(term) and not term.has(h.Indicator, h.Binder):
+    if t not in symbols(term):
         return [term] if variables(term) else []
     if isinstance(term, h.Binder):
         return []
     return [part for operand in term.args for part in _parts_without(operand, t)]
-
-
-def _chain(weight: Array, slope: Array) -> Array:
-    """A branch that is not taken has weight 0, and may be undefined."""
-    product = weight * slope
-    return np.where((weight == 0) | (slope == 0), 0.0, product) if np.isnan(product.sum()) else product
-
-
-def _pad(x: Array, start: int, stop: int, length: int) -> Array:
-    padded = np.zeros((len(x), length))
-    padded[:, start:stop] = x
-    return padded

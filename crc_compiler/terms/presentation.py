@@ -1,64 +1,46 @@
-"""A term rearranged as a person would write it. The result is for printing only."""
+"""A term rearranged as a person would write it. The result is for printing only.
+
+The prelude's functions get their names back, each part takes its shortest spelling, what repeats is
+named by `where`, and constraints become branches.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import sympy as sp
 
-from crc_compiler.terms import heads as h
-from crc_compiler.terms.algebra import rewrite, summands
-from crc_compiler.terms.symbols import (
-    OUTCOMES,
-    Shape,
-    Term,
-    Var,
-    is_random,
-    shape,
-    split_factor,
-    symbols,
-    variables,
-)
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import FEATURES, Term, Var, is_random, shape, split_factor, symbols, variables
+from crc_compiler.terms.algebra import degree, distribute, leaves, rewrite, summands
+from crc_compiler.terms.forms import Between, Branch, Confined, Defines, Least, Provided, Where, call
+from crc_compiler.terms.notation import TEXT
+from crc_compiler.terms.rational import factored
+from crc_compiler.terms.spelling import respell
+
+_MOST_NAMES = 3
+_WORTH_A_NAME = 12  # characters that a `where` must save
 
 
-class Call(h.Head):
-    """Call(name, …): a function of the language. One with no name only groups."""
-
-    @property
-    def dims(self) -> Shape:
-        return shape(self.args[1]) if self.args[0].name in ("", "pos", "huber", "centred") else ()
-
-
-class Branch(h.Head):
-    """`then if condition else otherwise`, with no rewriting."""
-
-
-class Between(h.Head):
-    """Between(lower comparison, upper comparison), written as a chain."""
+@lru_cache(maxsize=2048)
+def present(term: Term) -> Term:
+    if isinstance(term, Provided):
+        provisos = (_chained([respell(c) for c in h.conjuncts(proviso)]) for proviso in term.args[1:])
+        return Provided(present(term.args[0]), *provisos)
+    if isinstance(term, Defines):
+        return Defines(*(rewrite(_spelled(side), _fold) for side in term.args))
+    term = _spelled(term)
+    return rewrite(_with_names(term, term), _fold)
 
 
-class Defines(h.Head):
-    """`left = right`, in a sentence."""
-
-
-def call(name: str, *arguments: Term) -> Term:
-    return Call(sp.Symbol(name), *arguments)
-
-
-def present(term: Term) -> tuple[Term, list[tuple[Term, Term]]]:
-    """The term in the language's own functions, and the `where` bindings that it uses."""
-    term = _rename_bound(term.replace(h.Opaque, lambda _, label: label))
-    bindings: list[tuple[Term, Term]] = []
-    counts = Counter(sp.preorder_traversal(term))
-    for gauge in [g for g in counts if isinstance(g, h.Gauge) and variables(g) and counts[g] > 1]:
-        if variables(gauge) <= variables(term) and term.has(gauge) and len(bindings) < 3:
-            taken = [s.name for s in term.atoms(sp.Symbol) | gauge.atoms(sp.Symbol)]
-            name = Var(free_name("uvq", taken), serial=-1)
-            term = term.xreplace({gauge: name})
-            bindings.append((name, rewrite(gauge, _fold)))
-    return rewrite(rewrite(term, _abbreviate), _fold), bindings
+def _spelled(term: Term) -> Term:
+    for x in (x for x in variables(term) if x.dims == (FEATURES,) and term.has(FEATURES)):
+        term = term.xreplace({FEATURES: Var(f"len({x.name})", positive=True)})
+    term = rewrite(term.replace(h.Opaque, lambda _, label: label), _as_minimum)
+    return respell(rewrite(_rename_bound(term), _abbreviate))
 
 
 def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
@@ -76,78 +58,180 @@ def _rename_bound(term: Term) -> Term:
     return term.xreplace(names)
 
 
+def _as_minimum(term: Term) -> Term:
+    if not isinstance(term, h.Conjugate):
+        return term
+    body, x, s = term.args
+    return -h.Minimize(body - (h.total(s * x) if shape(x) else s * x), x)
+
+
+# The prelude's names
+
+
 def _abbreviate(term: Term) -> Term:
-    """Rewrites that must see the original operations."""
-    if isinstance(term, h.If) and isinstance(term.args[0], h.AtMost):
-        (size, corner), (inside, outside) = term.args[0].args, term.args[1:]
-        scale = 2 * inside / size**2
-        linear = scale * corner * (size - corner / 2)
-        if size.is_extended_nonnegative and not variables(scale) and sp.expand(outside - linear) == 0:
-            return scale * h.Opaque(
-                term / scale, call("huber", size.args[0] if isinstance(size, h.Abs) else size, corner)
-            )
-    if isinstance(term, h.LogAddExp) and len(term.args) == 2 and sum(term.args) == 0:
-        return h.Opaque(term, sp.log(sp.cosh(term.args[0]))) + sp.log(2)
-    if term.is_Pow and isinstance(term.base, h.QuadNorm) and term.exp == 2:
-        return h.Opaque(term, call("quad", *term.base.args))
-    if term.is_Pow and isinstance(term.base, h.Norm) and term.exp == term.base.args[1] == 2:
-        return h.Opaque(term, call("E", term.base.args[0] ** 2)) if is_random(term.base.args[0]) else term
-    if isinstance(term, h.Minimize) and shape(term.bound):
-        return _infconv(term) or term
+    if isinstance(term, h.If):
+        return _huber(term) or term
+    if isinstance(term, h.LogAddExp):
+        if len(term.args) == 2 and sum(term.args) == 0:
+            return sp.log(sp.cosh(term.args[0])) + sp.log(2)
+        return sp.log(sp.Add(*map(sp.exp, term.args)))
+    if isinstance(term, h.LogSumExp):
+        return sp.log(h.total(term.args[1] * sp.exp(term.args[0])))
+    if isinstance(term, h.QuadNorm):
+        return sp.sqrt(call("quad", *term.args))
+    if isinstance(term, h.Norm) and is_random(term.args[0]):
+        return _moment(*term.args)
+    if isinstance(term, h.Largest) and _is_negated(term.args[0]):
+        return -call("min", -term.args[0])
+    if isinstance(term, h.Largest) and term.args[0].is_Symbol and term.args[0].name == "Q":
+        return call("max", term.args[0])
+    if isinstance(term, h.Minimize) and not term.by_entry:
+        return _cvar(term) or _expectile(term) or _infconv(term) or term
     return term
+
+
+def _is_negated(term: Term) -> bool:
+    return all(part.could_extract_minus_sign() for part in sp.Add.make_args(term) if shape(part))
+
+
+def _huber(term: h.If) -> Term | None:
+    if not isinstance(term.args[0], h.AtMost):
+        return None
+    (size, corner), (inside, outside) = term.args[0].args, term.args[1:]
+    scale = 2 * inside / size**2
+    if not size.is_extended_nonnegative or variables(scale):
+        return None
+    if sp.expand(outside - scale * corner * (size - corner / 2)) != 0:
+        return None
+    return scale * call("huber", size.args[0] if isinstance(size, h.Abs) else size, corner)
+
+
+def _moment(x: Term, p: Term) -> Term:
+    if p == sp.oo:
+        return call("worst", h.Abs(x))
+    for centre in (v for v in variables(x) if p == 2 and x in (v - h.total(v), h.total(v) - v)):
+        return sp.sqrt(call("var", centre))
+    return h.total(h.Abs(x) ** p) ** (1 / p)
+
+
+def _cvar(term: h.Minimize) -> Term | None:
+    """min a·t + b·E[pos(X − t)] is a·cvar(X, 1 − a/b)."""
+    t, parts = term.bound, summands(term.args[0])
+    if len(parts) != 2 or t.is_positive:
+        return None
+    (a, linear), (b, tail) = sorted((split_factor(p, variables(p)) for p in parts), key=lambda p: p[1] != t)
+    if linear != t or not isinstance(tail, h.Sum) or not is_random(ramp := tail.args[0]):
+        return None
+    if not isinstance(ramp, h.Max) or ramp.ramp is None or t in symbols(ramp.ramp + t):
+        return None
+    return a * call("cvar", ramp.ramp + t, factored(1 - a / b))
+
+
+def _expectile(term: h.Minimize) -> Term | None:
+    """The least t with E[ℓ(X − t)] ≤ 0, for an ℓ of slopes a below 0 and b above, is at b/(a + b)."""
+    t, limit = term.bound, term.args[0] - term.bound
+    if not isinstance(limit, h.Indicator) or not isinstance(limit.args[0], h.AtMost) or t.is_positive:
+        return None
+    mean, level = limit.args[0].args
+    if level != 0 or not isinstance(mean, h.Sum) or not is_random(mean.args[0]) or len(variables(term)) != 1:
+        return None
+    (x,) = variables(term)
+    loss = distribute(mean.args[0].xreplace({x: x + t}))
+    if leaves(loss) != [x] or degree(loss, frozenset([x])) != 1:
+        return None
+    a, b = -loss.xreplace({x: sp.S.NegativeOne}), loss.xreplace({x: sp.S.One})
+    both = sp.Add(*loss.args) / x if isinstance(loss, h.Max) and len(loss.args) == 2 else a + b
+    return call("expectile", x, factored(b / both))
 
 
 def _infconv(term: h.Minimize) -> Term | None:
     z, outer = term.bound, [v for v in variables(term) if v.serial > 0]
-    if len(outer) != 1 or shape(outer[0]) != shape(z) or outer[0].name not in ("d", "s", "w", "X", "Q"):
+    if len(outer) != 1 or not shape(z) or shape(outer[0]) != shape(z) or outer[0].name not in "dswXQ":
         return None
     parts = summands(term.args[0])
     left = sp.Add(*(part for part in parts if outer[0] not in symbols(part)))
     right = sp.Add(*(part for part in parts if outer[0] in symbols(part))).xreplace({outer[0]: outer[0] + z})
     if z in symbols(right):
         return None
-    return h.Opaque(term, call("infconv", left.xreplace({z: outer[0]}), right))
+    return call("infconv", left.xreplace({z: outer[0]}), right)
+
+
+# Names for what repeats
+
+
+def _repeated(term: Term) -> Iterator[tuple[int, Term]]:
+    """Subterms that are worth a name here, each with what the name saves."""
+    counts = Counter(_parts(term))
+    for part, count in counts.items():
+        if count < 2 or not part.args or not variables(part) <= variables(term) or not symbols(part):
+            continue
+        if isinstance(part, h.Comparison | h.Both | h.Every | h.Indicator) or part.has(h.Indicator):
+            continue
+        size = len(TEXT(rewrite(part, _fold)))
+        saving = (count - 1) * size - count - len(" where u = ")
+        is_norm = isinstance(part, h.Gauge) or (part.is_Pow and TEXT(part).startswith("sqrt(quad("))
+        if saving >= _WORTH_A_NAME or (is_norm and variables(part)):
+            yield saving, part
+
+
+def _parts(term: Term) -> Iterator[Term]:
+    """Every subterm, but none inside an infconv, where the variable means something else."""
+    yield term
+    if term.args[:1] != (sp.Symbol("infconv"),):
+        for part in term.args:
+            yield from _parts(part)
+
+
+def _with_names(term: Term, whole: Term) -> Term:
+    """The term with a `where`, and one in each minimum for what depends on its variables."""
+    definitions: list[Term] = []
+    taken = {s.name for s in whole.atoms(sp.Symbol)}
+    while len(definitions) < _MOST_NAMES and (found := list(_repeated(sp.Tuple(term, *definitions)))):
+        part = max(found, key=lambda pair: pair[0])[1]
+        if any(c.args[:1] == (sp.Symbol("infconv"),) and c.has(part) for c in term.atoms(h.Atom)):
+            break
+        name = Var(free_name("uvq", taken), shape(part), serial=-1 if variables(part) else 0)
+        taken.add(name.name)
+        term, *definitions = (t.xreplace({part: name}) for t in (term, *definitions))
+        definitions.append(Defines(name, part))
+    inner = {m: _scoped(m, sp.Tuple(whole, *definitions)) for m in _outermost_minima(term)}
+    term = term.xreplace(inner)
+    return Where(term, *definitions) if definitions else term
+
+
+def _outermost_minima(term: Term) -> list[Term]:
+    if isinstance(term, h.Minimize):
+        return [term]
+    return [found for part in term.args for found in _outermost_minima(part)]
+
+
+def _scoped(minimum: h.Minimize, whole: Term) -> Term:
+    body, unknowns = minimum.args[0], [minimum.bound]
+    while isinstance(body, h.Minimize):
+        body, unknowns = body.args[0], [body.bound, *unknowns]
+    return Least(_with_names(body, whole), *unknowns)
+
+
+# Constraints
 
 
 def _fold(term: Term) -> Term:
-    args = term.args
-    random = bool(args) and is_random(args[0])
-    if term.is_Add and (limits := [p for p in args if isinstance(p, h.Indicator)]):
-        rest = sp.Add(*(part for part in args if part not in limits))
-        condition = _chained([limit.args[0] for limit in limits])
-        if shape(condition) or (rest != 0 and not shape(rest)):
-            return Branch(condition, rest, sp.oo)
-        return rest + call("indicator", condition)
-    if isinstance(term, h.Opaque):
-        return Call(sp.Symbol(""), args[1]) if not isinstance(args[1], Call) else args[1]
-    if isinstance(term, h.Max) and len(args) == 2 and args[1] == 0:
-        return call("pos", args[0])
-    if isinstance(term, h.Norm):
-        if random and args[1] != sp.oo:
-            return call("E", h.Abs(args[0]) ** args[1]) ** (1 / args[1])
-        return call("worst", h.Abs(args[0])) if random else call("norm", *args[: 1 if args[1] == 2 else 2])
-    if isinstance(term, h.Centred) and not shape(args[1]):
-        return call("centred", args[0])
-    if isinstance(term, h.LogSumExp):
-        return sp.log(call("E" if random else "sum", args[1] * sp.exp(args[0])))
-    if isinstance(term, h.Sum) and args[1] != OUTCOMES:
-        factor, rest = split_factor(args[0], variables(args[0]))
-        return call("dot", factor, rest) if isinstance(rest, Var) and shape(factor) else term
-    if isinstance(term, h.Conjugate):
-        pairing = call("E", args[1] * args[2]) if is_random(args[1]) else call("dot", args[2], args[1])
-        return -h.Minimize(
-            Call(sp.Symbol(""), args[0]) - (pairing if shape(args[1]) else args[2] * args[1]), args[1]
-        )
-    return term
+    limits = [part for part in sp.Add.make_args(term) if type(part) is h.Indicator]
+    if not limits or term in limits:
+        return term
+    rest = sp.Add(*(part for part in term.args if part not in limits))
+    condition = _chained([limit.args[0] for limit in limits])
+    if any(map(shape, limits)) or (rest != 0 and not shape(rest)):
+        return Branch(condition, rest, sp.oo)
+    return rest + Confined(condition)
 
 
 def _chained(conditions: list[Term]) -> Term:
     """Join the conditions with `and`, a lower and an upper bound on one thing as a chain."""
-    whole = [c for c in conditions if isinstance(c, h.Every)]
-    parts = sorted((c.args[0] if c in whole else c for c in conditions), key=lambda c: isinstance(c, h.Equal))
+    parts = [c.args[0] if isinstance(c, h.Every) else c for c in conditions]
+    parts.sort(key=lambda c: (isinstance(c, h.Equal), len(TEXT(c)), TEXT(c)))
     for low, high in itertools.permutations([c for c in parts if isinstance(c, h.AtMost | h.Below)], 2):
-        if low in parts and high in parts and low.args[1] == high.args[0] and variables(low.args[1]):
+        if low in parts and high in parts and low.args[1] == high.args[0] and symbols(low.args[1]):
             parts[parts.index(low)] = Between(low, high)
             parts.remove(high)
-    joined = h.Both(*parts)
-    return h.Every(joined, evaluate=False) if whole else joined
+    return h.Both(*parts)

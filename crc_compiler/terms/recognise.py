@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 import sympy as sp
 
-from crc_compiler.terms import heads as h
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Literal, Term, is_random, shape, split_factor, symbols, variables
 from crc_compiler.terms.algebra import is_affine, rewrite, summands
-from crc_compiler.terms.symbols import Literal, Term, shape, split_factor, symbols, variables
+from crc_compiler.terms.domains import Facts
+from crc_compiler.terms.rational import factored
 
 
 def recognise(term: Term) -> Term:
@@ -20,17 +22,21 @@ def _rule(term: Term) -> Term:
     if isinstance(term, sp.Abs):
         return h.Abs(term.args[0])
     if isinstance(term, sp.log):
-        return _logarithm(term.args[0]) or term
+        return _exponent(term.args[0]) or term
     if term.is_Add:
-        return _quadratic_form(term) or term
+        return _quadratic_form(term) or _merged_sums(term) or term
+    if isinstance(term, h.RelEntr) and not all(map(variables, term.args)):
+        return h.XLogX(term.args[0]) - term.args[0] * sp.log(term.args[1])
+    if isinstance(term, sp.exp):
+        return _geometric_mean(term.args[0]) or term
     if term.is_Mul:
         return _product(term)
-    if term.is_Pow and term.exp.is_number and not term.exp.is_Integer:
+    if term.is_Pow and not variables(term.exp) and not term.exp.is_Integer:
         return _root(term) or term
     if isinstance(term, h.Sum):
         return _sum(term)
     if isinstance(term, h.Comparison):
-        return _vanishing(_isolated(term))
+        return _vanishing(isolated(_one_sided(term)))
     if isinstance(term, h.Minimize):
         return _supremum(term) or term
     return term
@@ -44,6 +50,34 @@ def _sum(term: h.Sum) -> Term:
     found = _as_power(term.args[0])
     plain = found and (found[1] == 1 or (found[1] == 2 and factor == 1))
     return (plain and as_power_of_norm(term)) or term
+
+
+def _curved_sums(term: Term) -> list[Term]:
+    parts = (part for part in summands(term) if not is_affine(part))
+    return [part for part in parts if isinstance(split_factor(part, variables(part))[1], h.Sum)]
+
+
+def _merged_sums(term: Term) -> Term | None:
+    """A difference of sums as one sum, since it may be convex only as a whole."""
+    parts = _curved_sums(term)
+    pairs = [split_factor(part, variables(part)) for part in parts]
+    alike = len({(whole.args[1], variables(whole)) for _, whole in pairs}) == 1
+    if len(parts) < 2 or not alike or all(factor.is_positive for factor, _ in pairs):
+        return None
+    merged = h.Sum(sp.Add(*(factor * whole.args[0] for factor, whole in pairs)), pairs[0][1].args[1])
+    return sp.Add(*summands(term)) - sp.Add(*parts) + merged
+
+
+def _one_sided(condition: h.Comparison) -> Term:
+    merged = _merged_sums(condition.args[0] - condition.args[1]) if all(map(_curved_sums, condition.args)) else None
+    return condition if merged is None else condition.func(merged, 0)
+
+
+def _geometric_mean(exponent: Term) -> Term | None:
+    factor, rest = split_factor(exponent, variables(exponent))
+    if isinstance(rest, h.Sum) and isinstance(rest.args[0], sp.log) and factor * rest.args[1] == 1:
+        return None if is_random(rest.args[0]) else h.GeoMean(rest.args[0].args[0])
+    return None
 
 
 def _quadratic_form(term: Term) -> Term | None:
@@ -67,28 +101,33 @@ def _quadratic_form(term: Term) -> Term | None:
 
 
 def _exponent(term: Term) -> Term | None:
-    """a, if the term is exp(a)."""
+    """The logarithm of a product, power or sum of exponentials, in a form that is plainly convex."""
     factor, rest = split_factor(term, variables(term))
-    if factor.is_positive and (rest == 1 or isinstance(rest, sp.exp)):
-        return sp.log(factor) + (0 if rest == 1 else rest.args[0])
-    return None
-
-
-def _logarithm(x: Term) -> Term | None:
-    factor, rest = split_factor(x, variables(x))
     if not factor.is_positive:
         return None
-    if isinstance(rest, sp.cosh):
-        return h.LogAddExp(rest.args[0], -rest.args[0]) + sp.log(factor / 2)
-    if isinstance(rest, h.Sum):
-        weights, inner = split_factor(rest.args[0], variables(rest))
-        if isinstance(inner, sp.exp) and weights.is_positive:
-            return h.LogSumExp(inner.args[0], weights) + sp.log(factor)
-    if rest.is_Add and None not in (exponents := [_exponent(part) for part in summands(rest)]):
-        if all(isinstance(exponent, h.Entry) for exponent in exponents):
-            return h.LogSumExp(h.Stack(*sorted(exponents, key=sp.default_sort_key)), 1) + sp.log(factor)
-        return h.LogAddExp(*exponents) + sp.log(factor)
-    return None
+    inner = None
+    if rest == 1 or isinstance(rest, sp.exp):
+        inner = sp.S.Zero if rest == 1 else rest.args[0]
+    elif isinstance(rest, sp.cosh):
+        inner = h.LogAddExp(rest.args[0], -rest.args[0]) - sp.log(2)
+    elif isinstance(rest, h.Sum):
+        weights, core = split_factor(rest.args[0], variables(rest))
+        if isinstance(core, sp.exp) and weights.is_positive:
+            inner = h.LogSumExp(core.args[0], weights)
+    elif rest.is_Add:
+        inner = _log_of_sum(rest)
+    elif rest.is_Pow and not variables(rest.exp) and (base := _exponent(rest.base)) is not None:
+        inner = rest.exp * base
+    return None if inner is None else inner + sp.log(factor)
+
+
+def _log_of_sum(term: Term) -> Term | None:
+    exponents = [_exponent(part) for part in summands(term)]
+    if None in exponents:
+        return None
+    if all(isinstance(exponent, h.Entry) for exponent in exponents):
+        return h.LogSumExp(h.Stack(*sorted(exponents, key=sp.default_sort_key)), 1)
+    return h.LogAddExp(*exponents)
 
 
 def _product(term: Term) -> Term:
@@ -100,16 +139,15 @@ def _product(term: Term) -> Term:
     if isinstance(rest, h.Indicator):
         return h.times(factor, rest)
     for logarithm in (f for f in rest.args if isinstance(f, sp.log)):
-        ratio = sp.factor_terms(rest / logarithm) / sp.factor_terms(logarithm.args[0])
-        if not variables(
-            ratio := ratio if not variables(ratio) or sp.count_ops(ratio) > 12 else sp.factor(ratio)
-        ):
+        if not variables(ratio := factored(rest / logarithm / logarithm.args[0])):
             return factor * ratio * h.XLogX(logarithm.args[0])
     return term
 
 
-def _isolated(condition: h.Comparison) -> Term:
-    """a·x + b ≤ c as x ≤ (c − b) / a, for plain numbers."""
+def isolated(condition: Term, facts: Facts | None = None) -> Term:
+    """a·x + b ≤ c as x ≤ (c − b) / a, for a plain number a; with `facts`, for any a of known sign."""
+    if not isinstance(condition, h.Comparison):
+        return condition
 
     def opened(node: Term) -> Term:
         affine_sum = isinstance(node, h.Sum) and is_affine(node)
@@ -117,10 +155,25 @@ def _isolated(condition: h.Comparison) -> Term:
 
     parts = summands(sp.Add(*summands(rewrite(condition.args[0] - condition.args[1], opened))))
     varying = [part for part in parts if variables(part)]
-    if len(varying) != 1 or not (factor := split_factor(varying[0], variables(condition))[0]).is_Rational:
+    if facts is not None and len(varying) > 1:
+        return _without_denominators(condition, parts, facts)
+    if len(varying) != 1:
+        return condition
+    factor = split_factor(varying[0], variables(condition))[0]
+    sign = (facts or Facts()).sign(factor) if factor.is_Rational or (facts and not shape(factor)) else 0
+    if not sign:
         return condition
     sides = varying[0] / factor, sp.expand_mul((varying[0] - sp.Add(*parts)) / factor)
-    return condition.func(*(sides if factor > 0 or isinstance(condition, h.Equal) else sides[::-1]))
+    return condition.func(*(sides if sign > 0 or isinstance(condition, h.Equal) else sides[::-1]))
+
+
+def _without_denominators(condition: Term, parts: list[Term], facts: Facts) -> Term:
+    below = {f.base for part in parts for f in sp.Mul.make_args(part) if f.is_Pow and f.exp == -1}
+    scale = sp.Mul(*(facts.sign(b) * b for b in below if not variables(b) and not shape(b) and facts.sign(b)))
+    if scale == 1:
+        return condition
+    pairs = (split_factor(part, variables(part)) for part in parts)
+    return condition.func(sp.Add(*(factored(scale * factor) * core for factor, core in pairs)), 0)
 
 
 def _vanishing(condition: Term) -> Term:
@@ -137,22 +190,23 @@ def _vanishing(condition: Term) -> Term:
     return condition
 
 
-def _as_power(term: Term) -> tuple[Term, Term] | None:
-    """(a, k), if the term is |a|^k."""
+def _as_power(term: Term, order: Term = None) -> tuple[Term, Term] | None:
+    """(a, k), if the term is |a|^k for a number k ≥ 1, or for k = `order`."""
     factor, rest = split_factor(term, variables(term))
     base, k = rest.as_base_exp()
-    if factor.is_positive and (base.is_extended_nonnegative or k.is_even) and k.is_number and k >= 1:
+    high = k >= 1 if k.is_number else k == order
+    if factor.is_positive and (base.is_extended_nonnegative or k.is_even) and high:
         return factor ** (1 / k) * (base.args[0] if isinstance(base, h.Abs) else base), k
     return None
 
 
-def as_power_of_norm(term: Term) -> Term | None:
+def as_power_of_norm(term: Term, order: Term = None) -> Term | None:
     """A sum of like powers, as that power of a norm."""
     if isinstance(term, h.Sum):
-        found = _as_power(term.args[0])
+        found = _as_power(term.args[0], order)
         return (
             h.Norm(*found) ** found[1]
-            if found and (is_affine(found[0]) or (found[1] > 1 and found[0].is_extended_nonnegative))
+            if found and (is_affine(found[0]) or (found[1] != 1 and found[0].is_extended_nonnegative))
             else None
         )
     parts = [_as_power(part) for part in summands(term) if variables(part) or not part.is_positive]
@@ -163,14 +217,19 @@ def as_power_of_norm(term: Term) -> Term | None:
 
 
 def _root(term: Term) -> Term | None:
-    power = as_power_of_norm(term.base) if term.base.is_Add or isinstance(term.base, h.Sum) else None
-    return power and power**term.exp
+    if not (term.base.is_Add or isinstance(term.base, h.Sum)):
+        return None
+    orders = [power.exp for power in term.base.atoms(sp.Pow) if symbols(power.exp)]
+    order = next((k for k in orders if sp.cancel(k * term.exp) == 1), None)
+    power = as_power_of_norm(term.base, order)
+    return power and (power.base if order is not None and power.exp == order else power**term.exp)
 
 
 def _supremum(term: h.Minimize) -> Term | None:
     """min f(t) − s·t is −f*(s)."""
     t, outer = term.bound, variables(term)
-    coupled = [part for part in summands(term.args[0]) if symbols(part) & outer]
+    parts = [piece for part in summands(term.args[0]) for piece in _apart(part, outer)]
+    coupled = [part for part in parts if symbols(part) & outer]
     if len(coupled) != 1:
         return None
     factor, pairing = split_factor(coupled[0], variables(coupled[0]))
@@ -178,7 +237,17 @@ def _supremum(term: h.Minimize) -> Term | None:
     slope = (pairing if by_entry else pairing.args[0]) / t
     if t in symbols(slope) or by_entry == bool(shape(t)):
         return None
-    rest = sp.Add(*(part for part in summands(term.args[0]) if part not in coupled))
+    rest = sp.Add(*(part for part in parts if part not in coupled))
     free = type(t)(t.name, t.dims, t.serial)
     domain = h.Indicator(h.AtMost(0, free)) if t.is_positive else 0
     return -h.Conjugate(rest.xreplace({t: free}) + domain, free, -factor * slope)
+
+
+def _apart(part: Term, outer: frozenset[Term]) -> list[Term]:
+    """A sum as two: of what involves these variables, and of the rest."""
+    factor, whole = split_factor(part, variables(part))
+    if not isinstance(whole, h.Sum):
+        return [part]
+    involved = sp.Add(*(piece for piece in summands(whole.args[0]) if symbols(piece) & outer))
+    halves = (involved, sp.Add(*summands(whole.args[0])) - involved)
+    return [factor * h.Sum(half, whole.args[1]) for half in halves if half != 0]

@@ -1,4 +1,10 @@
-"""Minimise many convex functions of one variable at once, bracketing each from both sides."""
+"""Minimise many convex functions of one variable at once, by cutting planes.
+
+Inside the domain, a value and a slope give a tangent that bounds the function from below. Outside it, the
+violation v and its slope give a feasibility cut: the domain lies beyond t − v / v′. A search ends when the
+tangents and cuts leave no room below the best value, when the cuts leave no point, or on a ray along
+which the fall does not slow down. Anything else is reported as unsure.
+"""
 
 from __future__ import annotations
 
@@ -7,88 +13,172 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Probe = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # a point to its value and slope
-Hint = tuple[np.ndarray, np.ndarray]  # where to look first, and how far from there to look next
+from crc_compiler.atoms.arrays import Array
+
+Probe = Callable[[Array], tuple[Array, Array]]  # a point to its value and slope
+Hint = tuple[Array, Array]  # where to look first, and how far from there to look next
 
 _ACCURACY = 1e-13
+_ROUNDING = 4e-16
 _FAR = 1e100
+_REMOTE, _CANCELLING = 1e7, 1e12  # from where rounding is looked for, and where it may swamp a slope
+_NOISE = 1e-7
+_STEPS = 300
+_OFF_WALLS = 0.618  # a start that is unlikely to lie on a constraint, where the chain rule may meet 0·∞
 _STARTS = [sign * 2.0**power for power in (0, -1, 1, 2, -3, 4, -8, 8, 20, -25, 50) for sign in (1, -1)]
+# An end of the bracket is a stack of these. Outside the domain its value is ∞ and its slope is the
+# violation's, or nan if no cut is known; its limit is then the cut's root, not the point that was probed.
+_LIMIT, _VALUE, _SLOPE, _POINT = range(4)
 
 
 @dataclass
 class Bracket:
-    """The minimiser lies between `low` and `high`, whose slopes cancel when `low` has weight `share`."""
+    """The least value is at `best`, unless the domain is `empty` or the function `unbounded`.
 
-    low: np.ndarray
-    high: np.ndarray
-    share: np.ndarray
-    best: np.ndarray
-    unbounded: np.ndarray
+    The slopes at `low`, `high` and `cut` cancel under the weights `share`, 1 − `share` and `multiplier`.
+    `blind` marks a minimum on an edge of the domain that no cut describes.
+    """
+
+    best: Array
+    low: Array
+    high: Array
+    share: Array
+    cut: Array
+    multiplier: Array
+    empty: Array
+    unbounded: Array
+    unsure: Array
+    blind: Array
 
 
-def turning_share(probe: Probe, kinks: np.ndarray) -> float:
+def turning_share(probe: Probe, kinks: Array) -> float:
     """The share of the kinks that lie before the minimiser, if each adds as much to the slope."""
     first, last = probe(kinks.min(axis=1)[:, None] - 1)[1], probe(kinks.max(axis=1)[:, None] + 1)[1]
     return float(np.nan_to_num(np.median(first / (first - last))).clip(0, 1))
 
 
-def at_kink(kinks: np.ndarray, share: float) -> Hint:
+def at_kink(kinks: Array, share: float) -> Hint:
     rank = int(np.clip(share * kinks.shape[1], 1, kinks.shape[1] - 2))
     before, at, after = np.sort(kinks, axis=1)[:, rank - 1 : rank + 2].T[:, :, None]
     return at, np.maximum(np.minimum(at - before, after - at) / 2, 1e-14 * np.abs(at) + 1e-30)
 
 
-def minimise(probe: Probe, positive: bool, hint: Hint | None = None) -> Bracket:
+def _end_at(t: Array, probe: Probe, violation: Probe | None) -> Array:
+    value, slope = probe(t)
+    outside = np.isnan(value) | np.isnan(slope) | (value == np.inf)
+    limit = t
+    if outside.any():
+        excess, tilt = violation(t) if violation else (np.nan, np.nan)
+        cuts = outside & np.isfinite(tilt) & ((excess > 0) | ((excess == 0) & (tilt != 0)))
+        limit = np.where(cuts & (tilt != 0), t - excess / tilt, t)
+        value, slope = np.where(outside, np.inf, value), np.where(outside, np.where(cuts, tilt, np.nan), slope)
+    return np.stack(np.broadcast_arrays(limit, value, slope, t))
+
+
+def _next_point(low: Array, high: Array, crossing: Array, step: int, positive: bool) -> Array:
+    """A point strictly between two finite limits."""
+    a, b = low[_LIMIT], high[_LIMIT]
+    width = b - a
+    middle = a + width * np.where(positive & (a == 0), 0.1, 0.5)
+    # The secant is quick where the function is smooth, and the tangents' crossing at a kink.
+    secant = a - low[_SLOPE] * width / (high[_SLOPE] - low[_SLOPE])
+    t = (crossing, secant, crossing, secant, middle)[step % 5]
+    t = np.where(np.isfinite(low[_VALUE] + high[_VALUE]) & (t > a) & (t < b), t, middle)
+    remote = (a * b > 0) & (width > 1e3 * np.minimum(np.abs(a), np.abs(b)))
+    t = np.where(remote, np.sign(a) * np.sqrt(a * b), t)
+    for end, side in ((low, 1), (high, -1)) if step % 3 != 2 else ():
+        # A minimum often lies on a constraint, so look just inside a cut.
+        nudge = 2 * _ROUNDING * np.maximum(np.abs(end[_LIMIT]), width * 0.1)
+        on_cut = np.isinf(end[_VALUE]) & np.isfinite(end[_SLOPE]) & (nudge < width)
+        t = np.where(on_cut, end[_LIMIT] + side * nudge, t)
+    return t
+
+
+def _wobble(probe: Probe, t: Array) -> Array:
+    """The rounding in the function near t, from second differences on the quieter side."""
+    sides = [[probe(t * (1 + side * k * 1.1e-7))[0] for k in range(5)] for side in (1, -1)]
+    return np.fmin(*(np.abs(np.diff(values, 2, axis=0)).max(axis=0) for values in sides))
+
+
+def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: Probe | None = None) -> Bracket:
     """A hint is dropped unless its two points enclose the minimiser."""
-
-    def at(t: np.ndarray) -> np.ndarray:
-        value, slope = probe(t)
-        value = np.where(np.isnan(value) | np.isnan(slope) | (positive & (t <= 0)), np.inf, value)
-        return np.stack(np.broadcast_arrays(t, value, slope))
-
-    first, nearby = hint or (np.full((1, 1), float(positive)), np.ones((1, 1)))
-    start = at(first)
-    for guess in _STARTS:
-        if not (lost := start[1] == np.inf).any():
+    start = 1.0 if positive else 0.0 if violation is None else _OFF_WALLS
+    first, stride = hint or (np.full((1, 1), start), np.ones((1, 1)))
+    new = _end_at(first, probe, violation)
+    for guess in (guess for guess in _STARTS if guess > 0 or not positive):
+        if not (lost := np.isnan(new[_SLOPE])).any():
             break
-        start = np.where(lost, at(np.where(lost, guess, start[0])), start)
+        new = np.where(lost, _end_at(np.where(lost, guess, new[_POINT]), probe, violation), new)
 
-    # Each end is (point, value, slope). An end outside the domain has value ∞.
-    nowhere = np.zeros_like(start) + np.inf
-    settled = ~np.isfinite(start[1]) | (start[2] == 0)
-    low = np.where(settled | (start[2] < 0), start, nowhere * np.array([-1, 1, 1])[:, None, None])
-    high = np.where(settled | (start[2] > 0), start, nowhere)
-    if positive:
-        low[0] = np.maximum(low[0], 0)
+    lost = np.isnan(new[_SLOPE])
+    high = np.zeros_like(new) + np.array([np.inf, np.inf, np.nan, np.nan])[:, None, None]
+    low = high.copy()
+    low[_LIMIT] = 0 if positive else -np.inf
+    done, near, fall = lost, new, np.zeros(lost.shape)
+    empty, unbounded, crossed, steady = (np.zeros(lost.shape, dtype=bool) for _ in range(4))
+    record = np.full(lost.shape, np.inf)
     reach = 1.0
-    for step in range(150):
-        near = np.where(low[1] <= high[1], low, high)
-        width, open_ended = high[0] - low[0], np.isinf(high[0] - low[0])
-        inside = np.isfinite(low[1] + high[1] + low[2] + high[2])
-        crossing = low[0] + (low[1] - high[1] + high[2] * width) / (high[2] - low[2])
-        span = np.where(inside, np.abs(crossing - near[0]), np.where(open_ended, 1 + np.abs(near[0]), width))
-        size = np.abs(near[1]) + np.minimum(np.abs(near[0]), 1) * 1e-3 + 1e-4
-        unbounded = open_ended & (np.abs(near[0]) > _FAR)
-        done = settled | unbounded | (np.abs(near[2]) * span <= _ACCURACY * size)
-        done |= width <= 4e-16 * np.abs(near[0])
+    for step in range(_STEPS):
+        right = np.where(np.isnan(new[_SLOPE]), new[_POINT] > near[_POINT], new[_SLOPE] >= 0)
+        low, high = np.where(done | right, low, new), np.where(~done & right, new, high)
+        near = np.where((low[_VALUE] <= high[_VALUE]) & ~np.isnan(low[_POINT]), low, high)
+        found = near[_VALUE] < np.inf
+        width = high[_LIMIT] - low[_LIMIT]
+        open_ended = np.isinf(width)
+        enclosed = np.isfinite(low[_VALUE] + high[_VALUE] + low[_SLOPE] + high[_SLOPE])
+        rise = low[_VALUE] - high[_VALUE] + high[_SLOPE] * width
+        crossing = low[_LIMIT] + rise / (high[_SLOPE] - low[_SLOPE])
+        span = np.where(open_ended, 1 + np.abs(near[_LIMIT]), width)
+        span = np.where(enclosed, np.abs(crossing - near[_LIMIT]), span)
+        gap = np.abs(near[_SLOPE]) * span
+        size = np.abs(near[_VALUE]) + np.minimum(np.abs(near[_LIMIT]), 1) * 1e-3 + 1e-4
+        closed = width <= 4 * _ROUNDING * np.abs(near[_LIMIT])
+        # With no other end, only a fall that is dying out can be trusted to stop.
+        tight = (gap <= _ACCURACY * size) & (~open_ended | (gap < fall))
+        bracketed = found & (tight | closed | (near[_SLOPE] == 0))
+        steady = np.where(~done & open_ended & (np.abs(near[_LIMIT]) < _CANCELLING), gap >= 0.99 * fall, steady)
+        record = np.fmin(record, near[_VALUE])
+
+        # Cuts that cross by a rounding may still leave one point, which gets one more look.
+        empty |= ~done & ~found & (crossed | (new[_SLOPE] == 0) | (high[_LIMIT] <= (0 if positive else -np.inf)))
+        crossed = closed
+        far = ~done & open_ended & (np.abs(near[_LIMIT]) > _FAR)
+        unbounded |= far & found & (gap >= 0.99 * fall) | (near[_VALUE] == -np.inf)
+        lost = lost | (far & ~unbounded & ~bracketed)
+        fall = gap
+        done = done | bracketed | empty | unbounded | lost
         if done.all():
             break
         if hint and step and (open_ended & ~done).any():  # from a remote start, rounding could mislead us
-            return minimise(probe, positive)
-        # The secant is quick where the function is smooth, and the tangents' crossing at a kink.
-        secant = low[0] - low[2] * width / (high[2] - low[2])
-        middle = low[0] + width * np.where(positive & (low[0] == 0), 0.1, 0.5)
-        t = (crossing, secant, crossing, secant, middle)[step % 5]
-        t = np.where(inside & (t > low[0]) & (t < high[0]), t, middle)
-        if (remote := ~open_ended & (low[0] * high[0] > 0) & (width > 1e3 * np.abs(near[0]))).any():
-            t = np.where(remote, np.sign(low[0]) * np.sqrt(low[0] * high[0]), t)
-        stride = reach if step else nearby
-        outward = np.where(np.isinf(high[0]), low[0] + stride, high[0] - stride)
+            return minimise(probe, positive, None, violation)
+        stride = np.maximum(reach if step else stride, 1e-3 * np.abs(near[_LIMIT]) * (not hint))
+        outward = np.where(np.isinf(high[_LIMIT]), low[_LIMIT] + stride, high[_LIMIT] - stride)
         reach = min(reach * (3 if step < 8 else reach**0.2), 1e120)
-        new = at(np.where(done, near[0], np.where(open_ended, outward, t)))
-        right = np.where(new[1] < np.inf, new[2] >= 0, new[0] > near[0])
-        low, high = np.where(done | right, low, new), np.where(~done & right, new, high)
+        t = np.where(open_ended, outward, _next_point(low, high, crossing, step, positive))
+        new = _end_at(np.where(done, np.nan_to_num(near[_POINT], nan=1.0), t), probe, violation)
 
-    share = np.where(inside & (high[2] > low[2]), high[2] / (high[2] - low[2]), low[1] <= high[1])
-    low_t, high_t = np.where(share > 0, low[0], near[0]), np.where(share < 1, high[0], near[0])
-    return Bracket(low_t, high_t, share, near[0], unbounded)
+    best = np.nan_to_num(near[_POINT], nan=1.0)
+    if (remote := found & ~unbounded & (np.abs(best) > _REMOTE)).any():
+        # Far out, cancellation can fake a minimum. If the fall was steady until then, it has no end.
+        noisy = remote & ((near[_VALUE] > record + _NOISE * size) | (_wobble(probe, best) > _NOISE * size))
+        levelled = np.abs(np.where(low[_VALUE] <= high[_VALUE], high, low)[_SLOPE] * best) > 1e-3 * size
+        unbounded |= noisy & steady & ~levelled
+        lost = lost | (noisy & ~unbounded)
+    steeper = high[_SLOPE] > low[_SLOPE]
+    share = np.where(enclosed & steeper, high[_SLOPE] / (high[_SLOPE] - low[_SLOPE]), low[_VALUE] <= high[_VALUE])
+    other = np.where(low[_VALUE] <= high[_VALUE], high, low)
+    at_edge = found & np.isinf(other[_VALUE]) & ~np.isnan(other[_POINT])
+    multiplier = np.where(at_edge & np.isfinite(other[_SLOPE]), -near[_SLOPE] / other[_SLOPE], 0.0)
+    blind = at_edge & np.isnan(other[_SLOPE]) & (np.abs(near[_SLOPE]) * (1 + np.abs(best)) > 1e-6 * size)
+    return Bracket(
+        best=best,
+        low=np.where(found & (share > 0), low[_POINT], best),
+        high=np.where(found & (share < 1), high[_POINT], best),
+        share=share,
+        cut=np.where(multiplier > 0, other[_POINT], best),
+        multiplier=multiplier,
+        empty=empty,
+        unbounded=unbounded,
+        unsure=lost | ~done,
+        blind=blind,
+    )

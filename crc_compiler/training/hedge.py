@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variables
 from crc_compiler.cones.affine import Affine, side_by_side
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.cones.program import Program
 from crc_compiler.convex.implicit import Solving
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.algebra import summands
 from crc_compiler.terms.evaluate import Array, Point
-from crc_compiler.terms.symbols import Term, Var, shape, split_factor, symbols, variables
 from crc_compiler.training.rows import Block, distinct
 
 MOST_GROUPS = 64

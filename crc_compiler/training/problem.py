@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from crc_compiler.atoms.symbols import Term, Var
 from crc_compiler.cones.affine import Affine
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.cones.program import Program
 from crc_compiler.cones.solve import Solver
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.terms.symbols import Term, Var
 from crc_compiler.training.hedge import Hedge
 from crc_compiler.training.rows import Block, Rows
 from crc_compiler.training.smoothing import Kinked

@@ -9,13 +9,13 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms import arrays
+from crc_compiler.atoms.symbols import split_factor, variables
 from crc_compiler.convex import structure
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.pieces import Pieces
-from crc_compiler.terms import arrays
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.terms.symbols import split_factor, variables
 from crc_compiler.training.hedge import Grouped
 from crc_compiler.training.problem import Problem
 from crc_compiler.training.smoothing import Kinked, Tabulated

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from crc_compiler import atoms as h
 from crc_compiler.cones.solve import Outcome, Solution, Solver
-from crc_compiler.convex import checks
+from crc_compiler.convex.probing import is_explicit, sample
 from crc_compiler.errors import DataError, SolveError
-from crc_compiler.terms import heads as h
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow, Grouped
 from crc_compiler.training.problem import Point, Problem
@@ -119,7 +119,7 @@ def _smooth_enough(problem: Problem) -> bool:
     """Whether Newton steps can work: the loss's pieces are known, and no single row bounds w."""
     hedge = problem.scorer.hedge
     walls = isinstance(hedge, ByRow) and (
-        hedge.term.has(h.Indicator, h.Conjugate) or not checks.is_explicit(hedge.term)
+        hedge.term.has(h.Indicator, h.Conjugate) or not is_explicit(hedge.term)
     )
     return problem.scorer.loss.ramps is not None and not walls
 
@@ -207,7 +207,7 @@ def _why_constant(task: Task, rows: Rows, search: Search, options: Options) -> s
     problem = search.problem
     probes = [
         problem.point(1e-7 * problem.unit * d / problem.spread, problem.zero.c)
-        for d in checks.sample(problem.features, 12, 0.1)[1:9]
+        for d in sample(problem.features, 12, 0.1)[1:9]
     ]
     hedge, threshold = problem.scorer.hedge, 1e-11 * problem.unit
     # A part that is flat at w = 0 cannot be what holds w there.

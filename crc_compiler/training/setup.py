@@ -11,6 +11,8 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variable
 from crc_compiler.cones.form import ConeForm
 from crc_compiler.convex.assumptions import Undecided
 from crc_compiler.convex.function import Convex
@@ -21,13 +23,11 @@ from crc_compiler.errors import CRCWarning, SolveError
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms import heads as h
 from crc_compiler.terms import search
 from crc_compiler.terms.algebra import degree, rewrite
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.terms.printing import text
 from crc_compiler.terms.recognise import recognise
-from crc_compiler.terms.symbols import Term, Var, shape, symbols, variable
 from crc_compiler.training import hedge as hedges
 from crc_compiler.training.problem import Loss, Penalty, Problem, Scorer
 from crc_compiler.training.rows import Block, Rows, distinct, moments

@@ -9,11 +9,11 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
+from crc_compiler.atoms.symbols import Term, Var
 from crc_compiler.convex.equations import derivative
 from crc_compiler.convex.pieces import Pieces
 from crc_compiler.terms.evaluate import Array, Evaluator
 from crc_compiler.terms.recognise import recognise
-from crc_compiler.terms.symbols import Term, Var
 
 
 @dataclass

@@ -25,17 +25,20 @@ class Var(sp.Symbol):
 
     dims: Shape
     serial: int
+    _identity: tuple[Any, ...]
 
-    def __new__(cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False) -> Any:
-        symbol = sp.Symbol.__xnew__(cls, name, **({"positive": True} if positive else {"real": True}))
+    def __new__(cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False, negative: bool = False) -> Any:
+        sign = "positive" if positive else "negative" if negative else "real"
+        symbol = sp.Symbol.__xnew__(cls, name, **{sign: True})
         symbol.dims, symbol.serial = tuple(dims), serial
+        symbol._identity = (name, sign, sp.Tuple(*dims), serial)
         return symbol
 
     def _hashable_content(self) -> tuple[Any, ...]:
-        return (*super()._hashable_content(), sp.Tuple(*self.dims), self.serial)
+        return self._identity
 
     def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return (self.name, self.dims, self.serial, bool(self.is_positive)), {}
+        return (self.name, self.dims, self.serial, bool(self.is_positive), bool(self.is_negative)), {}
 
 
 class Literal(Var):

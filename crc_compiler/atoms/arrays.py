@@ -7,7 +7,8 @@ vector (rows, n) and a matrix (rows, m, n). A diagonal matrix may be held as its
 from __future__ import annotations
 
 import numpy as np
-from scipy import special
+
+Array = np.ndarray
 
 
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -16,6 +17,12 @@ def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if np.isnan(product.sum()):
         product = np.where((a == 0) & np.isinf(b) | np.isinf(a) & (b == 0), 0.0, product)
     return product
+
+
+def chain(weight: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    """The chain rule's product. A branch that is not taken has weight 0, and may be undefined."""
+    product = weight * slope
+    return np.where((weight == 0) | (slope == 0), 0.0, product) if np.isnan(product.sum()) else product
 
 
 def aligned(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -77,11 +84,14 @@ def norm_gradient(x: np.ndarray, p: np.ndarray, size: np.ndarray) -> np.ndarray:
     return slopes / np.where(np.isinf(p), np.maximum(np.abs(slopes).sum(axis=1, keepdims=True), 1), 1)
 
 
-def quantile(x: np.ndarray, p: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    x, weights = np.broadcast_arrays(x, weights)
-    order = np.argsort(x, axis=1)
-    reached = np.cumsum(np.take_along_axis(weights, order, axis=1), axis=1) >= p - 1e-12
-    return np.take_along_axis(np.take_along_axis(x, order, axis=1), reached.argmax(axis=1)[:, None], axis=1)
+def top_shares(x: np.ndarray, k: np.ndarray) -> np.ndarray:
+    """How much of each entry counts among the k largest."""
+    rank = np.argsort(np.argsort(-x, axis=1), axis=1)
+    return np.clip(k - rank, 0, 1)
+
+
+def sum_largest(x: np.ndarray, k: np.ndarray) -> np.ndarray:
+    return multiply(x, top_shares(x, k)).sum(axis=1, keepdims=True)
 
 
 def centred(draws: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
@@ -93,11 +103,3 @@ def log_sinhc(x: np.ndarray) -> np.ndarray:
     size = np.abs(x)
     series = x**2 / 6 - x**4 / 180 + x**6 / 2835
     return np.where(size < 0.03, series, size + np.log(-np.expm1(-2 * size) / (2 * size)))
-
-
-def langevin(x: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(x) < 0.03, x / 3 - x**3 / 45 + 2 * x**5 / 945, 1 / np.tanh(x) - 1 / x)
-
-
-def student_density(x: np.ndarray, nu: np.ndarray) -> np.ndarray:
-    return np.exp(-(nu + 1) / 2 * np.log1p(x**2 / nu) - special.betaln(nu / 2, 0.5)) / np.sqrt(nu)

@@ -1,0 +1,141 @@
+"""Risk measures, as users hold them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from crc_compiler import atoms as h
+from crc_compiler.api.document import Explanation
+from crc_compiler.api.explain import explain_measure
+from crc_compiler.api.functions import ConvexFunction, as_numbers
+from crc_compiler.atoms.symbols import Term
+from crc_compiler.convex.function import Convex
+from crc_compiler.convex.implicit import Solving
+from crc_compiler.errors import CRCError, DataError
+from crc_compiler.frontend.cases import Bound
+from crc_compiler.frontend.demands import RANGES
+from crc_compiler.frontend.model import Model, blaming_values
+from crc_compiler.frontend.parameters import Setting
+from crc_compiler.risk import measures
+from crc_compiler.terms.forms import Signed
+
+
+class RandomFunction(ConvexFunction):
+    """A convex function of a random variable, which is given by its outcomes and `probabilities=`.
+
+    A divergence prints without `Q >= 0` and `E[Q] == 1`, which the language implies. One that
+    allows a negative Q ends in `for Q: real`.
+    """
+
+    def _bound(self, size: int, names: Any, values: dict[str, Any], lowered: bool = False) -> Bound[Any]:
+        given = {name: value for name, value in values.items() if name != "probabilities"}
+        with blaming_values():
+            bound_values = self._model.binder(given, Setting()).bind(self._cases.inputs)
+            return self._model.derive(self._cases, bound_values, self._pick)
+
+    def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
+        chances = _chances(values.get("probabilities"), size)
+        function = measures.on_outcomes(self._pick(bound.derived), bound.evaluator().parameters, chances)
+        return function, Solving(function.assume.values)
+
+    def _formula(self) -> Term:
+        function = self._shown.function
+        if (function.source is None) != (self._model.fear.keyword == "divergence"):
+            return self._shown.formula
+        signed = [Signed(function.x)] * measures.is_signed(function)
+        return self._shown.restricted(measures.without_densities(function.term, function.x), *signed)
+
+
+def _chances(probabilities: Any, size: int) -> np.ndarray:
+    if probabilities is None:
+        return np.full((1, size), 1 / size)
+    chances = as_numbers(probabilities, "probabilities")
+    if chances.size != size:
+        raise DataError(f"probabilities must have {size} entries, one for each outcome, but has {chances.size}")
+    if fault := RANGES["probabilities"](chances):
+        raise DataError(f"probabilities must {fault}")
+    return chances
+
+
+class RiskMeasure:
+    """A convex risk measure ρ and its divergence α, with ρ(X) = sup E[Q·X] − α(Q) over densities Q.
+
+    `crc.risk`, `crc.divergence` and `Spec.risk_measure` give one.
+
+    Attributes
+    ----------
+    primal, dual : ConvexFunction
+        ρ and α. Each is called with outcomes, and takes `probabilities=`.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> rho = crc.risk("cvar(X, p)")
+    >>> round(rho([1, 2, 3, 5], p=0.5), 9)
+    4.0
+    """
+
+    def __init__(self, model: Model):
+        self._model = model
+
+    @cached_property
+    def primal(self) -> ConvexFunction:
+        return RandomFunction(self._model, self._model.measures, lambda measure: measure.primal)
+
+    @cached_property
+    def dual(self) -> ConvexFunction:
+        if self._model.fear.term.has(h.Quantile):
+            raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
+        return RandomFunction(self._model, self._model.measures, lambda measure: measure.dual)
+
+    def __call__(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
+        """The risk of a random loss.
+
+        Parameters
+        ----------
+        outcomes : array of shape (n,)
+        probabilities : array of shape (n,), optional
+            By default the outcomes are equally likely.
+        **values
+            The parameters' values.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        DataError
+            If a value is missing or out of range.
+        SolveError
+            If the risk could not be bracketed.
+        """
+        return self.primal(outcomes, probabilities=probabilities, **values)
+
+    def explain(self, **values: Any) -> Explanation:
+        """The derivation of one side from the other.
+
+        Parameters
+        ----------
+        **values
+            They choose the case, where the form depends on the parameters.
+
+        Returns
+        -------
+        Explanation
+            Text, with `.latex()` and `.json()`.
+        """
+        with blaming_values():
+            return explain_measure(self._model, values)
+
+    def __str__(self) -> str:
+        return str(self.primal)
+
+    def __repr__(self) -> str:
+        return f"<RiskMeasure {self.primal}>"
+
+    def _repr_latex_(self) -> str:
+        return self.primal._repr_latex_()

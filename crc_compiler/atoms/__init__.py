@@ -1,0 +1,55 @@
+"""The operations of the language, one class each. `base.Atom` says what such a class holds."""
+
+from crc_compiler.atoms.base import BY_KEYWORD, Atom, Compact, NotNumeric, Reduction, atom_of
+from crc_compiler.atoms.binders import Binder, Conjugate, Generated, Group, Minimize, Opaque
+from crc_compiler.atoms.conditions import (
+    FALSE,
+    TRUE,
+    AtMost,
+    Below,
+    Both,
+    Comparison,
+    Equal,
+    Every,
+    If,
+    Indicator,
+    conjuncts,
+    is_constraint,
+    times,
+)
+from crc_compiler.atoms.entrywise import Abs, Extreme, LogAddExp, Max, Min, RelEntr, XLogX
+from crc_compiler.atoms.linear import (
+    Centred,
+    Diag,
+    Embed,
+    Entry,
+    LargestEigenvalue,
+    Linear,
+    Product,
+    Root,
+    Slice,
+    Stack,
+    Sum,
+    Transpose,
+    total,
+)
+from crc_compiler.atoms.reductions import (
+    Ellipsoidal,
+    Gauge,
+    GeoMean,
+    Largest,
+    LogSumExp,
+    Mahalanobis,
+    Norm,
+    QuadNorm,
+    Quantile,
+    SumLargest,
+)
+from crc_compiler.atoms.special import (
+    LogSinhc,
+    NormalDensity,
+    NormalQuantile,
+    Special,
+    StudentDensity,
+    StudentQuantile,
+)

@@ -1,0 +1,196 @@
+"""Where in its parameters' range a derived formula holds.
+
+A derivation takes the branches that its trial values take, and records why. Before a formula is shown,
+values are drawn from the whole stated range and sorted by the conditions that they break. At one draw of
+each sort the function is derived afresh, and compared with the formula.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler import atoms as h
+from crc_compiler.atoms.symbols import Term, is_random
+from crc_compiler.convex import fenchel, probing
+from crc_compiler.convex.assumptions import Condition
+from crc_compiler.convex.function import Convex
+from crc_compiler.convex.implicit import Solving
+from crc_compiler.frontend import trials
+from crc_compiler.frontend.cases import Bound, Cases
+from crc_compiler.frontend.demands import Unmet
+from crc_compiler.frontend.model import Model
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.terms.evaluate import Evaluator, Unbracketed
+from crc_compiler.terms.forms import Provided
+
+_DRAWS = 48
+_MOST_SORTS = 8  # that are derived afresh; the conditions that others break are printed untested
+_POINTS = 24
+Pick = Callable[[Any], Convex]
+
+
+class _Verdict(Enum):
+    SAME = auto()
+    DIFFERENT = auto()
+    UNTESTED = auto()
+    INVALID = auto()  # the stated function is not convex there, or not proper
+
+
+@dataclass
+class Shown:
+    """A derived function, fit to print."""
+
+    function: Convex
+    bound: Bound[Any]
+    restrictions: list[Term] = field(default_factory=list)  # elsewhere in the range, the formula is another
+    requirements: list[Term] = field(default_factory=list)  # elsewhere, there is no function to conjugate
+    others: list[Values] = field(default_factory=list)  # values at which the formula is another
+
+    @property
+    def formula(self) -> Term:
+        return self.restricted(self.function.term)
+
+    def restricted(self, term: Term, *provisos: Term) -> Term:
+        provisos += (h.Both(*self.restrictions),) * bool(self.restrictions)
+        return Provided(term, *provisos) if provisos else term
+
+
+def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None) -> Shown:
+    """The function at the given and default values, and at invented ones for the rest."""
+    shown = _survey_at(model, cases, pick, model.generic(given or {}))
+    signed = [name for name, kind in model.ranges.items() if kind == "real"] if model.bare and not given else []
+    for values in [v for v in shown.others if any((v[name] < 0).all() for name in signed)][:1]:
+        # Names are positive unless declared, so one that was declared real is wanted where it is negative.
+        if (other := _survey_at(model, cases, pick, values)).function.has_formula:
+            return other
+    return shown
+
+
+def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values) -> Shown:
+    bound = model.derive(cases, values, pick)
+    shown = Shown(pick(bound.derived), bound)
+    stated = _conditions(model, bound, shown.function)
+    sorts: dict[frozenset[Condition], list[Values]] = {}
+    for trial in _draws(model, cases, values):
+        evaluator = _evaluator(bound, trial)
+        sorts.setdefault(frozenset(c for c in stated if not c.holds(evaluator)), []).append(trial)
+
+    verdicts: dict[Condition, _Verdict] = {}
+    for rank, broken in enumerate(sorted(sorts, key=len)):
+        if broken & verdicts.keys():
+            continue
+        trial = sorts[broken][0]
+        verdict = _Verdict.DIFFERENT
+        for trial in _far_apart(sorts[broken]) if rank < _MOST_SORTS else ():
+            if (verdict := _compare(model, cases, pick, shown, trial)) is not _Verdict.SAME:
+                break
+        if verdict is _Verdict.UNTESTED:
+            verdict = _Verdict.DIFFERENT if broken else _Verdict.SAME  # it was checked where it was derived
+        if verdict is _Verdict.SAME:
+            continue
+        if verdict is _Verdict.DIFFERENT and not broken and shown.function.source:
+            # It fails for a reason that no condition names, so only the definition can be printed.
+            return replace(shown, function=shown.function.source.conjugate_by_definition())
+        verdicts |= dict.fromkeys(broken, verdict)
+        shown.others += [trial] * (verdict is _Verdict.DIFFERENT and rank < _MOST_SORTS)
+    for condition in [c for c in reversed(stated) if c in verdicts]:  # drop those that the others imply
+        rivals = {c for c in verdicts if c != condition and verdicts[c] is verdicts[condition]}
+        if all(broken & rivals for broken in sorts if condition in broken):
+            del verdicts[condition]
+    for condition in (c for c in stated if c in verdicts):
+        kept = shown.restrictions if verdicts[condition] is _Verdict.DIFFERENT else shown.requirements
+        kept.append(condition.term())
+    return shown
+
+
+def _far_apart(draws: list[Values]) -> list[Values]:
+    """The draws with the smallest and the largest values."""
+    ordered = sorted(draws, key=lambda values: sum(float(np.log(np.abs(v).max() + 1e-9)) for v in values.values()))
+    return [ordered[0], ordered[-1]][: len(draws)]
+
+
+def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condition]:
+    """What the derivation took for granted: each parameter's sign or value, and then what it compared."""
+    found = []
+    for symbol, stand_in in bound.case.substitution.items():
+        if symbol.name not in model.parameters:
+            continue
+        if stand_in.is_number:
+            found.append(Condition(symbol, stand_in, 0))
+        elif stand_in.is_positive or stand_in.is_negative:
+            found.append(Condition(symbol, sp.S.Zero, 1 if stand_in.is_positive else -1))
+    distinct = {condition.essence(): condition for condition in reversed(function.conditions)}
+    return found + list(reversed(distinct.values()))
+
+
+def _draws(model: Model, cases: Cases[Any], values: Values) -> Iterator[Values]:
+    """The values with their numbers and vectors drawn anew, wherever that meets the spec's demands."""
+    demands = model.elaborator.demands
+    varied = [s for s in cases.inputs if s.name in model.parameters and len(s.dims) < 2]
+    varied = [s for s in varied if (s, "probabilities") not in demands.ranges]
+    ranges = {s.name: model.ranges[s.name] for s in varied}
+    for seed in range(_DRAWS if varied else 0):
+        trial = dict(values)
+        for name, number in trials.drawn(ranges, seed).items():
+            trial[name] = number * np.linspace(1, 0.7, values[name].shape[1])[None]
+        try:
+            demands.check(Evaluator({s: trial[s.name] for s in model.named if s.name in trial}))
+        except Unmet:
+            continue
+        yield trial
+
+
+def _evaluator(bound: Bound[Any], values: Values) -> Solving:
+    """The derivation's symbols at other values, whatever signs they were taken to have."""
+    plain = {symbol: values[symbol.name] for symbol in bound.case.substitution}
+    return Solving(bound.case.point(values) | plain)
+
+
+def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: Values) -> _Verdict:
+    if _is_improper(model, _evaluator(shown.bound, values)):
+        return _Verdict.INVALID
+    try:
+        bound = model.derive(cases, values, pick)
+    except Unmet:
+        return _Verdict.INVALID
+    ours, theirs = shown.function, pick(bound.derived)
+    if theirs is ours:  # reusing a derivation checks it
+        return _Verdict.SAME
+    # A reader takes the formula's parameters to have either sign.
+    unsigned = {stand_in: s for s, stand_in in shown.bound.case.substitution.items() if s.name in model.parameters}
+    formula, x = probing.equally_likely(ours.term.xreplace({k: s for k, s in unsigned.items() if k.is_Symbol}), ours.x)
+    truth, z = probing.equally_likely(theirs.term, theirs.x)
+    truth, own = truth.xreplace({z: x}), bound.evaluator()
+    evaluator = _evaluator(shown.bound, values)
+    count = 4 if probing.is_dear(formula + truth) else _POINTS
+    points = probing.sample(probing.width_of(x, own), count, 1)
+    with np.errstate(all="ignore"):
+        if theirs.source is not None:
+            f, d = probing.equally_likely(theirs.source.term, theirs.source.x)
+            share = 1 / probing.OUTCOME_COUNT if is_random(ours.x) else 1.0
+            points = fenchel.telling_points(f, d, own, share, count)
+        if probing.is_explicit(truth) and not truth.has(h.Binder):
+            points = probing.with_domain_points(truth, x, points, own)
+        same = fenchel.same_values(formula, truth, x, (evaluator, own), points)
+    return {True: _Verdict.SAME, False: _Verdict.DIFFERENT, None: _Verdict.UNTESTED}[same]
+
+
+def _is_improper(model: Model, evaluator: Solving) -> bool:
+    """Whether the stated function is −∞, or seems to have no finite value: there is nothing to conjugate."""
+    term, x = model.fear.term, model.fear.x
+    if is_random(x) or probing.is_dear(term):
+        return False
+    points = probing.sample(probing.width_of(x, evaluator), _POINTS, 1)
+    with np.errstate(all="ignore"), suppress(Unbracketed):
+        values = probing.values_at(term, x, points, evaluator)
+        if not np.isfinite(values).any():
+            values = probing.values_at(term, x, probing.with_domain_points(term, x, points, evaluator), evaluator)
+        return bool((values == -np.inf).any() or not np.isfinite(values).any())
+    return False
