@@ -5,6 +5,7 @@ from __future__ import annotations
 from html import unescape
 from typing import Any
 
+import sympy as sp
 from latex2mathml.converter import convert_to_element
 from markupsafe import Markup, escape
 from pygments import highlight
@@ -17,11 +18,11 @@ from crc_compiler.terms import printing
 
 def mathml(*sides: Any, block: bool = False) -> Markup:
     """Terms, or formulas that bring their own LaTeX, joined by equals signs."""
-    latex = " = ".join(side.latex if hasattr(side, "latex") else printing.latex(side) for side in sides)
+    latex = " = ".join(printing.latex(side) if isinstance(side, sp.Basic) else side.latex for side in sides)
     try:
         return _markup(convert_to_element(latex, display="block" if block else "inline"))
     except Exception:  # the converter has no base class for its errors, and plain text serves as well
-        plain = (side.text if hasattr(side, "latex") else printing.text(side) for side in sides)
+        plain = (printing.text(side) if isinstance(side, sp.Basic) else side.text for side in sides)
         return Markup("<code>{}</code>").format(" = ".join(plain))
 
 

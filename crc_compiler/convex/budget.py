@@ -1,7 +1,12 @@
-"""A limit on symbolic work. It counts calls, so it needs no signal or clock and holds in any thread."""
+"""Limits on symbolic work, which need no signal and hold in any thread.
+
+One attempt of sympy's gets a budget of calls, so that the formula found is the same on every machine.
+Counting slows Python by half, so a whole derivation gets a limit of time instead, far above its needs.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import sys
 import threading
@@ -82,3 +87,27 @@ def within_budget(work: Callable[[], T], calls: int = CALLS, cold: bool = False)
     finally:
         _meter.limit = outer_limit
         sys.settrace(tracer)
+
+
+def within_time(work: Callable[[], T], seconds: float) -> T | None:
+    """The result, or None if the time runs out."""
+    late = type("_Late", (BaseException,), {})  # this call's own, so that limits can nest
+    thread, lock, running = ctypes.c_ulong(threading.get_ident()), threading.Lock(), True
+
+    def interrupt() -> None:
+        with lock:
+            if running:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(late))
+
+    timer = threading.Timer(seconds, interrupt)
+    timer.daemon = True
+    try:
+        try:
+            timer.start()
+            return work()
+        finally:
+            with lock:
+                running = False
+            timer.cancel()  # an interruption that is under way arrives by the end of this call
+    except late:
+        return None

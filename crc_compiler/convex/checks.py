@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,10 +10,18 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms as h
-from crc_compiler.atoms.symbols import Term, Var, variable, variables
-from crc_compiler.convex.probing import equally_likely, is_explicit, sample, width_of, with_domain_points
+from crc_compiler.atoms.symbols import Term, Var, is_random, variable, variables
+from crc_compiler.convex.probing import (
+    equally_likely,
+    is_dear,
+    is_explicit,
+    sample,
+    values_at,
+    width_of,
+    with_domain_points,
+)
 from crc_compiler.terms.algebra import is_affine, rewrite
-from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.terms.evaluate import Evaluator, Unbracketed
 
 
 class Refusal(Exception):
@@ -130,7 +139,7 @@ def _rounding(f: _Surface, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
 
 
 def _side(f: _Surface, switch: Term, points: np.ndarray) -> np.ndarray:
-    return f(points, switch).max(axis=1) > 0
+    return (f(points, switch) > 0).any(axis=1)
 
 
 def _seams(f: _Surface, points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -177,3 +186,16 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     if (negative := np.flatnonzero(values < -noise * (1 + np.abs(points).max(axis=1)))).size:
         i = negative[0]
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {x.name} = {show(points[i])}")
+
+
+def seems_improper(term: Term, x: Var, evaluator: Evaluator) -> bool:
+    """Whether a function is −∞, or finite at no point that could be found, so that it has no conjugate."""
+    if is_random(x) or is_dear(term):
+        return False
+    points = sample(width_of(x, evaluator), 24, 1)
+    with np.errstate(all="ignore"), suppress(Unbracketed, h.NotNumeric):
+        values = values_at(term, x, points, evaluator)
+        if not np.isfinite(values).any():
+            values = values_at(term, x, with_domain_points(term, x, points, evaluator), evaluator)
+        return bool((values == -np.inf).any() or not np.isfinite(values).any())
+    return False

@@ -107,15 +107,19 @@ def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
     for inner in sorted((a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)), key=sp.default_sort_key):
         exponent = inner.args[0] if isinstance(inner, sp.exp) else inner
         for x_of_y in solutions(exponent, x, y)[:1]:
-            # In y = the exponent, look for a·y + b·exp(y) = c, or for b·y^k·exp(y) = c.
+            # In y = the exponent, look for a·y + b·exp(m·y) = c, or for b·y^k·exp(y) = c.
             moved = sp.expand(
                 term.xreplace({inner: sp.exp(y) if isinstance(inner, sp.exp) else y}).xreplace({x: x_of_y})
             )
             constant, rest = moved.as_independent(y, as_Add=True)
             a, b, c = rest.coeff(y), rest.coeff(sp.exp(y)), target - constant
             scale, k = b.as_coeff_exponent(y)
-            if not (a + b).has(y) and a != 0 and rest == sp.expand(a * y + b * sp.exp(y)):
-                values = [c / a - sp.LambertW(b / a * sp.exp(c / a), branch) for branch in (0, -1)]
+            weight, power = sp.expand(rest - a * y).as_independent(y, as_Add=False)
+            if a != 0 and not a.has(y) and isinstance(power, sp.exp) and not (m := power.args[0] / y).has(y):
+                ws = [sp.LambertW(weight * m / a * sp.exp(m * c / a), branch) for branch in (0, -1)]
+                values = [c / a - w / m for w in ws]
+                if isinstance(inner, sp.log):  # exp(y) is then wanted, and this form of it cannot overflow
+                    values = [sp.log(a * w / (weight * m)) / m for w in ws]
             elif k != 0 and not scale.has(y) and rest == b * sp.exp(y):
                 values = [k * sp.LambertW((c / scale) ** (1 / k) / k, branch) for branch in (0, -1)]
             elif rest == sp.expand(b * sp.exp(y)) and b.has(y) and not (rate := b.diff(y)).has(y):

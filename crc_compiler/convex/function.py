@@ -7,21 +7,23 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
+import numpy as np
+
 from crc_compiler import atoms as h
 from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.cones.form import ConeForm, Curve
 from crc_compiler.convex import checks, fenchel, rules
 from crc_compiler.convex.assumptions import Assumptions
-from crc_compiler.convex.budget import within_budget
+from crc_compiler.convex.budget import within_time
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.convex.steps import Log
+from crc_compiler.syntax import limits
 from crc_compiler.terms.domains import limits_of, violation, without_limits
 from crc_compiler.terms.evaluate import Array, Point, Unbracketed
 from crc_compiler.terms.presentation import free_name
 
-_DERIVATION_CALLS = 8_000_000  # about ten seconds; past it, the conjugate is left as its definition
 _DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
 
 
@@ -49,7 +51,7 @@ class Convex:
         if self.source:
             return self.source
         goal = self._goal()
-        term = within_budget(lambda: rules.conjugate(goal), _DERIVATION_CALLS)
+        term = within_time(lambda: rules.conjugate(goal), limits.SECONDS_FOR_A_FORMULA)
         # Around a supremum over a vector, other steps only obscure the definition.
         if term is not None and not any(c.bound.dims and c != term for c in term.atoms(h.Conjugate) - self.term.atoms(h.Conjugate)):
             derived = Convex(term, goal.y, self.assume, goal.log, self)

@@ -21,7 +21,6 @@ from crc_compiler.convex.lowering import lower
 from crc_compiler.terms.algebra import is_affine, prenex
 from crc_compiler.terms.domains import excesses, without_limits
 from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Point, Traced, Unbracketed
-from crc_compiler.terms.printing import text
 
 Solved = tuple[Array, Gradients]
 _ACCURACY = 1e-6
@@ -59,8 +58,8 @@ class Solving(Evaluator):
         if solved is None:
             where = "".join(f" at {x.name} = {np.round(value[0, :8], 9).tolist()}" for x, value in point.items())
             raise Unbracketed(
-                f"{text(term)} could not be bracketed{where}: no point and bound that meet were found, nor "
-                "a ray along which it grows; move the point off the edge of the domain, or rescale it"
+                f"the optimisation over {term.bound.name} could not be bracketed{where}: it gave no point and "
+                "bound that meet, and no ray; move the point off the edge of the domain, or rescale it"
             )
         return solved
 
@@ -73,15 +72,17 @@ class Solving(Evaluator):
             program.require(Kind.ZERO, unknown[x] - value)
         program.linear.append(value_of := program.add(form, unknown, self))
         size = max((np.abs(value).max() for value in point.values()), default=1.0)
-        solution = Solver(tolerance=1e-11).solve_with_cuts(program, float(np.clip(size, 1e-3, 1.0)))
-        # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
-        if solution.has_ray and (solution.outcome is Outcome.INFEASIBLE or not program.curves):
-            return _flat(np.inf if solution.outcome is Outcome.INFEASIBLE else -np.inf, point)
-        error = abs(solution.value - solution.bound) + solution.slack_worth
-        if solution.multipliers is None or not error <= _ACCURACY * (1 + abs(solution.value)):
+        for tolerance, scale in ((1e-11, float(np.clip(size, 1e-3, 1.0))), (1e-8, max(size, 1.0))):
+            solution = Solver(tolerance=tolerance).solve_with_cuts(program, scale)
+            # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
+            if solution.has_ray and (solution.outcome is Outcome.INFEASIBLE or not program.curves):
+                return _flat(np.inf if solution.outcome is Outcome.INFEASIBLE else -np.inf, point)
+            error = abs(solution.value - solution.bound) + solution.slack_worth
+            if error <= _ACCURACY * (1 + abs(solution.value)) < np.inf and not refine(program, solution, _ACCURACY):
+                break
+        else:
             return None
-        if refine(program, solution, _ACCURACY):
-            return None
+        assert solution.multipliers is not None
         ends = np.cumsum([value.size for value in point.values()])
         slopes = np.split(solution.multipliers[: ends[-1]] if point else np.zeros(0), ends[:-1])
         return value_of.at(solution.x), {x: slope[None] for x, slope in zip(point, slopes, strict=False)}

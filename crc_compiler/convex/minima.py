@@ -56,7 +56,7 @@ def eliminated(body: Term, t: Var, assume: Assumptions) -> Term | None:
         body = separated(body, t, assume)
         for rule in (_at_root, _at_bound, _by_conjugate, _at_threshold):
             with suppress(Undecided), assume.on_trial():
-                return simplify(recognise(rule(body, t, assume)), assume.facts)
+                return sp.Add(*summands(simplify(recognise(rule(body, t, assume)), assume.facts)))
         raise Undecided
     return None
 
@@ -283,6 +283,11 @@ def _at_bound(body: Term, t: Var, assume: Assumptions) -> Term:
     # The rest must not need t > 0, or closing the bound at 0 would change it.
     if rest.has(1 / t) or any(t in symbols(log) for log in rest.atoms(sp.log)):
         raise Undecided
+    for mean in rest.atoms(h.Sum):  # a·t + a·E[pos(V − t)] is a·E[max(V, t)], which plainly rises
+        ramps = [m for m in sp.Add.make_args(mean.args[0]) if isinstance(m, h.Max) and m.ramp is not None]
+        if is_random(mean.args[0]) and len(ramps) == 1 and rest.coeff(mean) == rest.coeff(t) != 0:
+            raised = h.Max(ramps[0].ramp + t, t)
+            rest = rest.xreplace({ramps[0]: raised}) - rest.coeff(t) * t
     side = _trend(rest, t, Facts.of(body), assume)
     if side and not bounds[side]:
         raise Undecided

@@ -13,7 +13,7 @@ from crc_compiler import atoms as h
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.equations import derivative, grid, limit, roots
-from crc_compiler.terms.algebra import is_affine
+from crc_compiler.terms.algebra import is_affine, summands
 from crc_compiler.terms.domains import limits_of, without_limits
 from crc_compiler.terms.rational import factored
 from crc_compiler.terms.spelling import shortest
@@ -91,21 +91,31 @@ class Pieces:
             half = self.between(sp.S.Zero, sp.oo).formula(h.Abs(argument), of_size=True)
             return without_limits(half).xreplace({h.Abs(argument): size}) + sp.Add(*limits_of(half))
         first, last = self.parts[0], self.parts[-1]
+        if not of_size and first is not last and (tilt := self._tilt(first, last)) != 0:
+            level = replace(self, parts=tuple(replace(p, body=_less(p.body, tilt, self.x)) for p in self.parts))
+            if level._is_even():
+                tilted = level.formula(argument) + tilt.xreplace({self.x: argument})
+                return shortest(tilted, self._bounded(self._body(), argument, of_size))
         if first.low == last.high:
             return first.body + h.Indicator(
                 h.AtMost(argument, 0) if of_size else h.Equal(argument, first.low)
             )
-        term = self._body().xreplace({self.x: argument})
+        return self._bounded(self._body(), argument, of_size)
+
+    def _tilt(self, left: Piece, right: Piece) -> Term:
+        """The line by which two pieces fail to mirror each other, if that is all; else 0."""
+        odd = sp.Add(*summands(left.body - right.body.xreplace({self.x: -self.x}))) / 2
+        odd = sp.expand(odd) if odd.is_polynomial(self.x) else odd
+        return factored(odd / self.x) * self.x if is_affine(odd) and odd.xreplace({self.x: 0}) == 0 else sp.S.Zero
+
+    def _bounded(self, body: Term, argument: Term, of_size: bool) -> Term:
+        first, last = self.parts[0], self.parts[-1]
+        term = body.xreplace({self.x: argument})
         if not first.low.is_infinite and not (of_size and first.low == 0):
             term += h.Indicator((h.Below if self.value(first, 0) == sp.oo else h.AtMost)(first.low, argument))
         if not last.high.is_infinite:
             term += h.Indicator((h.Below if self.value(last, 1) == sp.oo else h.AtMost)(argument, last.high))
         return term
-
-    def _common_line(self) -> Term:
-        """The multiples of x that every piece has."""
-        shared = set.intersection(*(set(sp.Add.make_args(piece.body)) for piece in self.parts))
-        return sp.Add(*(part for part in shared if is_affine(part) and self.x in symbols(part)))
 
     def _is_even(self) -> bool:
         if len(self.parts) == 1 and not self.parts[0].high.is_finite:
@@ -148,7 +158,7 @@ class Pieces:
     def _mirrors_joined(self) -> tuple[Piece, ...]:
         """The pieces, with two that meet at 0 as one of |x|, if they mirror each other but for a line."""
         for i, (left, right) in enumerate(pairwise(self.parts)):
-            line = replace(self, parts=(left, right))._common_line()
+            line = self._tilt(left, right) if left.high == 0 else sp.S.Zero
             if left.high == 0 and left.body - line == (right.body - line).xreplace({self.x: -self.x}):
                 body = (right.body - line).xreplace({self.x: h.Abs(self.x)}) + line
                 return (*self.parts[:i], Piece(left.low, right.high, body), *self.parts[i + 2 :])
@@ -181,6 +191,13 @@ class Pieces:
                 return None
             ramp += factored(factor) * h.Max(distance, 0) ** exponent
         return ramp
+
+
+def _less(body: Term, line: Term, x: Var) -> Term:
+    """The body less a line, with their multiples of x joined."""
+    parts = summands(sp.expand(body) if body.is_polynomial(x) else body)
+    linear = sp.Add(*(part for part in parts if is_affine(part) and x in symbols(part)))
+    return sp.Add(*parts) - linear + factored(sp.expand_mul((linear - line) / x)) * x
 
 
 def _split(

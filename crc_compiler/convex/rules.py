@@ -142,9 +142,11 @@ def _by_entry(goal: Goal, inner: Log) -> Term | None:
 
 def _tilt(goal: Goal, inner: Log) -> Term | None:
     affine = sp.Add(*filter(is_affine, goal.parts))
-    if affine == 0 or (slope := maps.slope(affine, goal.x)) is None:
+    if (slope := maps.slope(affine, goal.x)) is None:  # single entries are left to the rule for blocks
+        affine, slope = affine.xreplace({goal.x: sp.S.Zero}), 0
+    if affine == 0:
         return None
-    rest = sp.Add(*(part for part in goal.parts if not is_affine(part)))
+    rest = sp.Add(*goal.parts) - affine
     result = goal.of(rest, inner, at=goal.y - slope) - affine.xreplace({goal.x: sp.S.Zero})
     return goal.log.conclude(inner, "Adding {} shifts the conjugate", affine, gives=result)
 
@@ -181,6 +183,8 @@ def _own_domain(goal: Goal, inner: Log) -> Term | None:
 
 def _composition(goal: Goal, inner: Log) -> Term | None:
     x, y = goal.x, goal.y
+    two_sided = [c for c in goal.f.atoms(h.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))]
+    goal = replace(goal, f=goal.f.xreplace({c: c.func(excess_of(c), 0) for c in two_sided}))
     for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else []:
         z = variable(x.name if shape(argument) == shape(x) else "z", shape(argument))
         if argument == x or not is_affine(argument) or structure.is_selection(argument, x):

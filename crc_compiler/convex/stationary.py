@@ -185,7 +185,7 @@ class _Writer:
     def batches(self) -> Iterator[list[Term]]:
         """Those that cost least to find come first."""
         for value in self._eliminations():
-            yield within_budget(partial(self._forms, value), _CALLS) or []
+            yield self._forms(value)
         raw = self._unsigned(self.y * self.best - elementary(self.body).xreplace({self.x: self.best}))
         yield within_budget(partial(_without_exp_lambert if raw.has(sp.LambertW) else self._in_root, raw), _CALLS) or []
 

@@ -187,6 +187,10 @@ class CRCEstimator(SpecParameters):
                 warnings.warn(
                     f"the best model{which} is a constant: {fit.constant_because}", CRCWarning, stacklevel=4
                 )
+        model = plan.task.model
+        if model.fear.keyword in ("risk", "divergence") and plan.factor is None and fits[0].w.any():
+            bound = model.derive(model.chains, plan.task.values)
+            bound.derived.under_law.warn_of_thin_tail(fits[0].w[None], bound.evaluator())
         if not self.gap_ <= self.tol:
             advice = (
                 "raise max_time"

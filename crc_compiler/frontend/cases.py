@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -116,6 +117,13 @@ class Case(Assumptions):
                 return h.TRUE if self.compare(*term.args) in term.holds else h.FALSE
             except Undecided:
                 return term
+        if isinstance(term, h.AtMost) and not variables(term.args[1]):
+            factor, rest = split_factor(term.args[0], variables(term))
+            # The logarithm of a convex sum is not convex, but a bound on it is one on the sum.
+            if isinstance(rest, sp.log) and _is_sum_of_powers(rest.args[0]) and not shape(factor):
+                level, whole = sp.exp(term.args[1] / factor), rest.args[0]
+                with suppress(Undecided):
+                    return h.AtMost(whole, level) if self.compare(factor) > 0 else h.AtMost(level, whole)
         if isinstance(term, h.If) and (holds := self._settled(term.args[0])) in (h.TRUE, h.FALSE):
             return self._settled(term.args[1 if holds == h.TRUE else 2])
         return term.func(*map(self._settled, term.args)) if term.has(h.Comparison) else term
@@ -181,6 +189,11 @@ class Cases(Generic[T]):
             s in before and np.array_equal(before[s], v) for s, v in evaluator.parameters.items()
         )
         return same or self.recheck(bound.derived, evaluator)
+
+
+def _is_sum_of_powers(term: Term) -> bool:
+    core = split_factor(term.args[0], variables(term))[1] if isinstance(term, h.Sum) else term
+    return bool(core is not term and core.is_Pow and not core.exp.is_odd)
 
 
 def _as_wall(endless: dict[Var, Term], term: Term) -> Term:

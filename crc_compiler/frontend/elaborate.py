@@ -231,6 +231,12 @@ class Elaborator:
     def _infconv(self, terms: list[Term], x: Var | None, place: Place) -> Term:
         if x is None:
             raise place.error("infconv works in a statement's own variable, and there is none here")
+        if x.dims and all(map(shape, terms)):  # each entry has its own minimum
+            z = variable("z")
+            if not any(x in symbols(part) for term in terms for part in term.atoms(h.Reduction, h.Linear)):
+                return h.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
+        if any(map(shape, terms)):
+            raise place.error("infconv takes two numbers, or two functions by entry; a sum(…) may be missing")
         z = variable("z", x.dims)
         return h.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
 

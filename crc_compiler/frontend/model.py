@@ -15,8 +15,10 @@ from crc_compiler.atoms.symbols import (
     symbols,
 )
 from crc_compiler.convex import checks
+from crc_compiler.convex.budget import within_time
 from crc_compiler.convex.checks import Refusal
 from crc_compiler.convex.function import Convex
+from crc_compiler.convex.implicit import Solving
 from crc_compiler.errors import DataError, SpecError
 from crc_compiler.frontend import kernels, trials
 from crc_compiler.frontend.cases import Bound, Case, Cases
@@ -28,6 +30,7 @@ from crc_compiler.frontend.parameters import Binder, Setting, Values, mapping_pa
 from crc_compiler.frontend.statements import Statements
 from crc_compiler.risk.laws import Law
 from crc_compiler.risk.measures import Measure, on_densities
+from crc_compiler.syntax import limits
 from crc_compiler.syntax.parser import parse_spec
 
 _ATTEMPTS = 30  # at invented values that make a valid spec
@@ -135,9 +138,15 @@ class Model(Statements):
             self.loss if cases is self.losses else self.penalty if cases is self.penalties else self.fear
         )
         try:
-            return cases.at(values, need)
+            bound = within_time(lambda: cases.at(values, need), limits.SECONDS_FOR_A_STATEMENT)
         except Refusal as refusal:
             raise Unmet(f"the {formula.keyword.split()[-1]} {refusal}", formula.place) from None
+        if bound is None:
+            raise formula.place.error(
+                f"this took more than {limits.SECONDS_FOR_A_STATEMENT} s to check and derive; simplify it, "
+                "for example by writing many like parts as one vector or matrix"
+            )
+        return bound
 
     # Values
 
@@ -194,15 +203,24 @@ class Model(Statements):
             parts = [self.measures if self.fear.keyword in ("risk", "divergence") else self.chains]
         parts += [self.lifts[False]] * self.lifts_discount
         open_ended = any(p.default is None and p.name not in given for p in self.parameters.values())
-        for attempt in range(_ATTEMPTS if open_ended else 1):
+        attempts = range(_ATTEMPTS if open_ended else 1)
+        # Values at which a bare function is nowhere finite say nothing of it, so they are the last resort.
+        for attempt, choosy in [*((n, self.bare and open_ended) for n in attempts), *[(0, False)] * self.bare]:
             try:
                 values = self.example(given, attempt)
+                if choosy and self.seems_improper(values):
+                    continue
                 for cases in parts:
                     self.derive(cases, values)
                 return values
             except Unmet as fault:
                 faults.append(fault)
         raise faults[0]
+
+    def seems_improper(self, values: Values) -> bool:
+        lengths = {Var(name, positive=True): v for name, v in values.items() if name.startswith(("len(", "data.f"))}
+        point = {symbol: values[symbol.name] for symbol in self.chains.inputs} | lengths
+        return checks.seems_improper(self.fear.term, self.fear.x, Solving(point))
 
     def generic(self, given: Mapping[str, Any]) -> Values:
         """Like `derivable`, but a default of 0 or inf gives way to an ordinary number, so that its

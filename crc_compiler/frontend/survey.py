@@ -7,8 +7,7 @@ each sort the function is derived afresh, and compared with the formula.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
@@ -27,7 +26,7 @@ from crc_compiler.frontend.cases import Bound, Cases
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms.evaluate import Evaluator, Unbracketed
+from crc_compiler.terms.evaluate import Evaluator
 from crc_compiler.terms.forms import Provided
 
 _DRAWS = 48
@@ -64,7 +63,7 @@ class Shown:
 
 def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None) -> Shown:
     """The function at the given and default values, and at invented ones for the rest."""
-    shown = _survey_at(model, cases, pick, model.generic(given or {}))
+    shown = _survey_at(model, cases, pick, model.generic(given or {}), given or ())
     signed = [name for name, kind in model.ranges.items() if kind == "real"] if model.bare and not given else []
     for values in [v for v in shown.others if any((v[name] < 0).all() for name in signed)][:1]:
         # Names are positive unless declared, so one that was declared real is wanted where it is negative.
@@ -73,12 +72,12 @@ def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any]
     return shown
 
 
-def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values) -> Shown:
+def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()) -> Shown:
     bound = model.derive(cases, values, pick)
     shown = Shown(pick(bound.derived), bound)
     stated = _conditions(model, bound, shown.function)
     sorts: dict[frozenset[Condition], list[Values]] = {}
-    for trial in _draws(model, cases, values):
+    for trial in _draws(model, cases, values, fixed):
         evaluator = _evaluator(bound, trial)
         sorts.setdefault(frozenset(c for c in stated if not c.holds(evaluator)), []).append(trial)
 
@@ -130,11 +129,11 @@ def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condi
     return found + list(reversed(distinct.values()))
 
 
-def _draws(model: Model, cases: Cases[Any], values: Values) -> Iterator[Values]:
+def _draws(model: Model, cases: Cases[Any], values: Values, fixed: Container[str]) -> Iterator[Values]:
     """The values with their numbers and vectors drawn anew, wherever that meets the spec's demands."""
     demands = model.elaborator.demands
     varied = [s for s in cases.inputs if s.name in model.parameters and len(s.dims) < 2]
-    varied = [s for s in varied if (s, "probabilities") not in demands.ranges]
+    varied = [s for s in varied if s.name not in fixed and (s, "probabilities") not in demands.ranges]
     ranges = {s.name: model.ranges[s.name] for s in varied}
     for seed in range(_DRAWS if varied else 0):
         trial = dict(values)
@@ -154,7 +153,7 @@ def _evaluator(bound: Bound[Any], values: Values) -> Solving:
 
 
 def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: Values) -> _Verdict:
-    if _is_improper(model, _evaluator(shown.bound, values)):
+    if model.seems_improper(values):
         return _Verdict.INVALID
     try:
         bound = model.derive(cases, values, pick)
@@ -180,17 +179,3 @@ def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: 
             points = probing.with_domain_points(truth, x, points, own)
         same = fenchel.same_values(formula, truth, x, (evaluator, own), points)
     return {True: _Verdict.SAME, False: _Verdict.DIFFERENT, None: _Verdict.UNTESTED}[same]
-
-
-def _is_improper(model: Model, evaluator: Solving) -> bool:
-    """Whether the stated function is −∞, or seems to have no finite value: there is nothing to conjugate."""
-    term, x = model.fear.term, model.fear.x
-    if is_random(x) or probing.is_dear(term):
-        return False
-    points = probing.sample(probing.width_of(x, evaluator), _POINTS, 1)
-    with np.errstate(all="ignore"), suppress(Unbracketed):
-        values = probing.values_at(term, x, points, evaluator)
-        if not np.isfinite(values).any():
-            values = probing.values_at(term, x, probing.with_domain_points(term, x, points, evaluator), evaluator)
-        return bool((values == -np.inf).any() or not np.isfinite(values).any())
-    return False

@@ -111,6 +111,8 @@ class UnderLaw:
             )
             result = h.Opaque(self._on_outcomes(term, size), self._label(s))
         assert x not in symbols(result)
+        if self.integrated and not self.sampled:  # the label names the whole risk, and never a part of it
+            result = self._labelled(result, size)
         return recognise(result.xreplace({size: law.spread(s)}) if elliptical else result)
 
     def require_finite(self, evaluator: Evaluator) -> None:
@@ -140,6 +142,12 @@ class UnderLaw:
     def _on_outcomes(self, term: Term, size: Term) -> Term:
         values, chances = self.law.outcomes(size)
         return weigh(term, {self.rho.x: values}, chances, shape(values)[0])
+
+    def _labelled(self, term: Term, size: Term) -> Term:
+        plain = term.replace(h.Opaque, lambda inner, _: inner)
+        if not any(map(variables, term.atoms(h.Opaque))) and degree(term, frozenset([size])) == 1:
+            return h.Opaque(term.xreplace({size: sp.S.One}), self._label(sp.S.One)) * size
+        return h.Opaque(plain, self._label(size))
 
     def _label(self, argument: Term) -> Term:
         return call(f"risk_under_{self.law.name}", argument)

@@ -45,7 +45,8 @@ def _mention_totals(rows: "Rows") -> None:
     """A spreadsheet's last row often sums the others, and would be a wild outlier."""
     columns = [rows.numbers[name] for name in rows.layout.features if name in rows.numbers]
     if len(rows.lines) > 5 and any(column[-1] for column in columns):
-        last, sums = [column[-1] for column in columns], [np.nansum(column[:-1]) for column in columns]
+        with np.errstate(over="ignore", invalid="ignore"):  # a sum that overflows is no total
+            last, sums = [column[-1] for column in columns], [np.nansum(column[:-1]) for column in columns]
         if np.allclose(last, sums, rtol=1e-3, atol=0):
             where = f"{rows.table.unit} {rows.lines[-1]}"
             rows.table.note(f"{where} is the sum of the rows above it; if it is a row of totals, remove it")

@@ -13,7 +13,7 @@ import sympy as sp
 
 from crc_compiler import atoms as h
 from crc_compiler.atoms.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variables
+from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.terms.algebra import degree, summands
 
 _FEW_PARTS = 5
@@ -163,9 +163,10 @@ class Facts:
 
     def bounds_on(self, leaf: Term, x: Var) -> Term:
         """The known bounds that involve `leaf` alone, by entry, as constraints on x."""
-        moved = (room.xreplace({leaf: x}) for room in self.known)
-        own = [room for room in moved if variables(room) == {x} and not room.has(h.Atom)]
-        return sp.Add(*(h.Indicator(h.AtMost(0, room)) for room in own))
+        entry = variable("entry", shape(leaf))  # a number in its place would hide a sum over it
+        moved = (room.xreplace({leaf: entry}) for room in self.known)
+        own = [room for room in moved if variables(room) == {entry} and not room.has(h.Atom)]
+        return sp.Add(*(h.Indicator(h.AtMost(0, room.xreplace({entry: x}))) for room in own))
 
 
 @lru_cache(maxsize=1024)

@@ -95,9 +95,9 @@ def _next_point(low: Array, high: Array, crossing: Array, step: int, positive: b
 
 
 def _wobble(probe: Probe, t: Array) -> Array:
-    """The rounding in the function near t, from second differences on the quieter side."""
-    sides = [[probe(t * (1 + side * k * 1.1e-7))[0] for k in range(5)] for side in (1, -1)]
-    return np.fmin(*(np.abs(np.diff(values, 2, axis=0)).max(axis=0) for values in sides))
+    """The rounding in the function near t, by how far it fails to be convex."""
+    bends = np.diff([probe(t * (1 + k * 1.1e-7))[0] for k in range(-4, 5)], 2, axis=0)
+    return -np.where(np.isfinite(bends), bends, 0).min(axis=0)
 
 
 def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: Probe | None = None) -> Bracket:
@@ -160,7 +160,8 @@ def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: 
     best = np.nan_to_num(near[_POINT], nan=1.0)
     if (remote := found & ~unbounded & (np.abs(best) > _REMOTE)).any():
         # Far out, cancellation can fake a minimum. If the fall was steady until then, it has no end.
-        noisy = remote & ((near[_VALUE] > record + _NOISE * size) | (_wobble(probe, best) > _NOISE * size))
+        allowed = np.clip(1e-14 * np.abs(best), _NOISE * size, 1e-4 * size)
+        noisy = remote & (np.maximum(near[_VALUE] - record, _wobble(probe, best)) > allowed)
         levelled = np.abs(np.where(low[_VALUE] <= high[_VALUE], high, low)[_SLOPE] * best) > 1e-3 * size
         unbounded |= noisy & steady & ~levelled
         lost = lost | (noisy & ~unbounded)

@@ -31,6 +31,9 @@ def simplify(term: Term, facts: Facts = _NO_FACTS) -> Term:
     term = term.func(*(simplify(part, facts) for part in term.args))
     if isinstance(term, h.Largest):
         return largest(term.args[0], facts.sign)
+    if isinstance(term, h.LogSumExp):
+        shift = sp.Add(*(part for part in summands(term.args[0]) if not shape(part) and not variables(part)))
+        return h.LogSumExp(sp.Add(*summands(term.args[0])) - shift, term.args[1]) + shift if shift != 0 else term
     if isinstance(term, h.Abs):
         return next((x for x in (term.args[0], -term.args[0]) if facts.nonnegative(x)), term)
     if isinstance(term, h.Max) and len(term.args) == 2 and facts.known:
@@ -106,6 +109,8 @@ def _restated(limit: Term, comparison: Term) -> Term:
     if isinstance(comparison, h.AtMost) and not variables(bound := comparison.args[1]):
         # A bound on the largest entry is one on each.
         top = comparison.args[0]
+        if isinstance(top, h.Max) and top.ramp is not None and bound.is_extended_nonnegative:
+            return _restated(limit, isolated(h.AtMost(top.ramp, bound), _NO_FACTS))
         is_size = isinstance(top, h.Norm) and top.args[1] == sp.oo
         if is_size and isinstance(top.args[0], h.Stack):
             return sp.Add(*(h.Indicator(h.AtMost(h.Abs(entry), bound)) for entry in top.args[0].args))

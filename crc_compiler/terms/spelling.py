@@ -31,10 +31,11 @@ _LONGEST = 1500  # characters, past which nobody reads a formula
 
 @lru_cache(maxsize=50_000)
 def _length(term: Term) -> float:
-    """About its characters. A name counts as two at most, a division as two, and a bracket as less than one."""
+    """About its characters, but names count little and fractions more. Ties go to brackets, and to 1 − p."""
     written = TEXT(term)
     names = sum(len(name) - min(len(name), 2) for name in _NAME.findall(written))
-    return len(written) - names + written.count("/") - 0.1 * (written.count("(") + written.count("(1 - "))
+    fractions = written.count("/") + 2 * written.count("- 1/")
+    return len(written) - names + fractions - 0.1 * (written.count("(") + written.count("(1 - "))
 
 
 def size(term: Term) -> float:
