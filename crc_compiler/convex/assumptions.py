@@ -154,3 +154,10 @@ def _typical(value: np.ndarray) -> np.ndarray:
         return row
     ordinary = np.isfinite(row) & (row != 0)
     return np.where(ordinary, row, np.median(row[ordinary]) if ordinary.any() else 1.0)
+
+
+def rows_with_zeros(values: Point) -> list[Point]:
+    """The first row in which a vector has a zero, if there is one, since `_typical` hides those."""
+    zeros = [(value == 0).any(axis=1) for symbol, value in values.items() if len(symbol.dims) == 1]
+    rows = [int(found.argmax()) for found in zeros if found.any()][:1]
+    return [{symbol: value[row % len(value)][None] for symbol, value in values.items()} for row in rows]

@@ -10,7 +10,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms as h
-from crc_compiler.atoms.symbols import Term, Var, is_random, variable, variables
+from crc_compiler.atoms.symbols import Term, Var, is_random, shape, variable, variables
 from crc_compiler.convex.probing import (
     equally_likely,
     is_dear,
@@ -20,7 +20,7 @@ from crc_compiler.convex.probing import (
     width_of,
     with_domain_points,
 )
-from crc_compiler.terms.algebra import is_affine, rewrite
+from crc_compiler.terms.algebra import is_affine
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
 
 
@@ -42,7 +42,9 @@ class _Surface:
     evaluator: Evaluator
 
     def __post_init__(self) -> None:
-        self.ends = np.cumsum([width_of(x, self.evaluator) for x in self.parts])
+        widths = [width_of(x, self.evaluator) for x in self.parts]
+        self.ends = np.cumsum(widths)
+        self.positive = np.repeat([bool(x.is_positive) for x in self.parts], widths)
 
     def domain_points(self, points: np.ndarray) -> np.ndarray:
         """More points, if the domain is too thin for these to have hit it."""
@@ -56,28 +58,45 @@ class _Surface:
 
     def __call__(self, points: np.ndarray, term: Term = None) -> np.ndarray:
         arrays = np.split(points, self.ends[:-1], axis=1)
-        point = {
-            x: np.where(a > 0, a, np.nan) if x.is_positive else a
-            for x, a in zip(self.parts, arrays, strict=True)
-        }
+        point = {x: np.where(a > 0, a, 1) if x.is_positive else a for x, a in zip(self.parts, arrays, strict=True)}
         values = self.evaluator.value(self.term if term is None else term, point)
         values = np.broadcast_to(values, (len(points), values.shape[1]))
-        return values if term is not None else np.where(np.isnan(values[:, 0]), np.inf, values[:, 0])
+        if term is not None:
+            return values
+        return np.where(np.isnan(values[:, 0]) | (points[:, self.positive] <= 0).any(axis=1), np.inf, values[:, 0])
 
 
 def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
     """Search for two points whose midpoint lies above their chord, and refuse with them."""
     term, x = equally_likely(term, x)
-    # A minimum is convex when its body is convex in all variables; a conjugate, when its body is.
-    for conjugate in term.atoms(h.Conjugate):
-        require_convex(conjugate.args[0], conjugate.bound, evaluator)
-    joint = rewrite(term, lambda t: t.args[0] if isinstance(t, h.Minimize) else t)
-    if isinstance(joint, h.Conjugate) and is_affine(joint.args[2]):
-        return
+    # A minimum is convex when its body is convex in all variables. Any other optimisation is computed,
+    # which needs its body to be convex in its own variable.
+    joint = _without_minima(term)
+    for binder in joint.atoms(h.Binder):
+        body = binder.args[0] if not binder.by_entry else h.total(binder.args[0])
+        _require_no_bulge(_without_minima(body), binder.bound, evaluator, alone=True)
+    if not (isinstance(joint, h.Conjugate) and is_affine(joint.args[2])):
+        _require_no_bulge(joint, x, evaluator)
+
+
+def _without_minima(term: Term) -> Term:
+    """The term with the body of each minimum that it adds, in place of that minimum."""
+    if isinstance(term, h.Minimize):
+        t = term.bound
+        own = variable(t.name, shape(term), bool(t.is_positive)) if term.by_entry else t
+        return _without_minima(term.args[0].xreplace({t: own}))
+    if not term.has(h.Minimize) or isinstance(term, h.Conjugate) or (term.is_Mul and term.could_extract_minus_sign()):
+        return term
+    return term.func(*map(_without_minima, term.args))
+
+
+def _require_no_bulge(joint: Term, x: Var, evaluator: Evaluator, alone: bool = False) -> None:
+    """`alone` moves only x along the chords, and not the term's other variables."""
     evaluator = type(evaluator)(evaluator.parameters, slack=1e-12)  # projections end a rounding outside
     f = _Surface(joint, [x, *sorted(variables(joint) - {x}, key=lambda v: v.serial)], evaluator)
     slow = joint.has(h.Binder, h.Opaque)
-    points = sample(int(f.ends[-1]), 24 if slow else 3000, 7 if is_explicit(joint) else 1)
+    points = sample(int(f.ends[-1]), 24 if slow else 3000, 1 if joint.has(h.Binder) else 7)
+    points = np.where(f.positive, np.abs(points), points)
     random = np.random.default_rng(1)
     steps = random.normal(size=points.shape) * (random.random(points.shape) < 0.7)
     steps *= (np.linalg.norm(points, axis=1, keepdims=True) + 1e-3) * 10 ** random.uniform(
@@ -98,6 +117,8 @@ def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
             reaches.append((centre - partner) / 2 * (1 - 1e-9))
             reaches += [direction * 10.0**-k for k in range(1, 8)]
     centre, reach = np.vstack(centres), np.vstack(reaches)
+    if alone:
+        reach[:, f.ends[0] :] = 0
     left, middle, right = f(centre - reach), f(centre), f(centre + reach)
     with np.errstate(invalid="ignore", over="ignore"):
         size = np.abs(left) + np.abs(right)

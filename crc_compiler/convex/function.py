@@ -13,8 +13,9 @@ from crc_compiler import atoms as h
 from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.cones.form import ConeForm, Curve
 from crc_compiler.convex import checks, fenchel, rules
-from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.convex.assumptions import Assumptions, rows_with_zeros
 from crc_compiler.convex.budget import within_time
+from crc_compiler.convex.goal import Goal
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.probing import is_explicit
@@ -23,6 +24,7 @@ from crc_compiler.syntax import limits
 from crc_compiler.terms.domains import limits_of, violation, without_limits
 from crc_compiler.terms.evaluate import Array, Point, Unbracketed
 from crc_compiler.terms.presentation import free_name
+from crc_compiler.terms.spelling import size
 
 _DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
 
@@ -52,21 +54,20 @@ class Convex:
             return self.source
         goal = self._goal()
         term = within_time(lambda: rules.conjugate(goal), limits.SECONDS_FOR_A_FORMULA)
-        # Around a supremum over a vector, other steps only obscure the definition.
-        if term is not None and not any(c.bound.dims and c != term for c in term.atoms(h.Conjugate) - self.term.atoms(h.Conjugate)):
-            derived = Convex(term, goal.y, self.assume, goal.log, self)
-            if derived.agrees(self.assume.probe.parameters):
-                return derived
-        return self.conjugate_by_definition()
+        definition = self.conjugate_by_definition()
+        if term is None or _obscures(term, definition.term):
+            return definition
+        derived = Convex(term, goal.y, self.assume, goal.log, self)
+        return derived if derived.agrees(self.assume.values) else definition
 
     def conjugate_by_definition(self) -> Convex:
         goal = self._goal()
         return Convex(rules.by_definition(goal), goal.y, self.assume, goal.log, self)
 
-    def _goal(self) -> rules.Goal:
+    def _goal(self) -> Goal:
         taken = [symbol.name for symbol in symbols(self.term)] + [p.name for p in self.assume.values]
         y = variable(free_name([_DUAL_NAMES.get(self.x.name, "s")], taken), self.x.dims)
-        return rules.Goal(self.term, self.x, y, self.assume, Log())
+        return Goal(self.term, self.x, y, self.assume, Log(), rules.conjugate)
 
     @property
     def is_by_definition(self) -> bool:
@@ -86,8 +87,12 @@ class Convex:
         """Whether the derived formula meets the definition of the conjugate, at these values."""
         if self.source is None or self.is_by_definition:
             return True
+        f, x = self.source.term, self.source.x
+        trials = [Assumptions(parameters).probe.parameters]
+        if f.xreplace({x: -x}) != f:  # only for an even function is a formula sure to hold at a zero entry
+            trials += rows_with_zeros(parameters)
         try:
-            return fenchel.are_conjugate(self.source.term, self.source.x, self.term, self.x, Solving(parameters))
+            return all(fenchel.are_conjugate(f, x, self.term, self.x, Solving(values)) for values in trials)
         except (h.NotNumeric, Unbracketed):
             return False
 
@@ -149,3 +154,12 @@ def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:
     for limit in limits_of(term):
         within = within & (evaluator.value(limit, point) == 0)
     return bool((within & np.isnan(evaluator.value(without_limits(term), point))).any())
+
+
+def _obscures(term: Term, definition: Term) -> bool:
+    """Whether a result is an optimisation over vectors that says less than the definition does."""
+    new = term.atoms(h.Conjugate) - definition.args[0].atoms(h.Conjugate)
+    if any(inner.bound.dims and inner != term for inner in new):
+        return True
+    unknowns = {binder.bound for binder in term.atoms(h.Minimize) if binder.bound.dims}
+    return len(unknowns) > 1 and size(term) > 2 * size(definition)

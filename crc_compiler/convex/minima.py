@@ -23,7 +23,7 @@ from crc_compiler.convex.pieces import Pieces
 from crc_compiler.convex.powers import merged_powers, split_logs
 from crc_compiler.convex.scalar import conjugate_pieces
 from crc_compiler.convex.steps import Log
-from crc_compiler.terms.algebra import prenex, rewrite, summands
+from crc_compiler.terms.algebra import degree, prenex, rewrite, summands
 from crc_compiler.terms.domains import Facts, excess_of, limits_of, linear_parts
 from crc_compiler.terms.rational import factored, factors_of
 from crc_compiler.terms.recognise import recognise
@@ -40,7 +40,10 @@ def least(body: Term, t: Var, assume: Assumptions) -> Term:
         return h.Minimize(body, t)
     (u,) = inner or [t]
     # Only in the recentred unknown is a nested perspective jointly convex.
-    bodies = list(dict.fromkeys([*_recentred(body, u), *[body] * (not inner)])) or [body]
+    bodies = list(dict.fromkeys([*_recentred(body, u), *[body] * (not inner)]))
+    if not bodies:
+        rescaled = sp.Add(*_multiplied_out(body.xreplace({u: u / t})))
+        bodies = [rescaled if t.is_positive and degree(rescaled, variables(rescaled)) == 1 else body]
     for candidate in bodies if inner else [body, *bodies]:
         if (closed := eliminated(candidate, t, assume)) is not None:
             return least(closed, u, assume) if inner else closed
@@ -217,11 +220,15 @@ def _placed(body: Term, t: Var, value: Term) -> Term:
 
 
 def _at_root(body: Term, t: Var, assume: Assumptions) -> Term:
-    for limit in limits_of(body):
-        if isinstance(equation := limit.comparison, h.Equal) and not shape(equation):
-            a, b = _linear_in(excess_of(equation), t) or (0, 0)
-            if a != 0 and not variables(a) and assume.compare(a) != 0:
-                return _placed(body - limit, t, sp.expand_mul(-b / a))
+    equations = [limit for limit in limits_of(body) if isinstance(limit.comparison, h.Equal)]
+    for limit in sorted(equations, key=lambda limit: len(shape(limit.comparison))):
+        a, b = _linear_in(excess_of(limit.comparison), t) or (0, 0)
+        if a == 0 or variables(a):
+            continue
+        if not shape(b) and not shape(a) and assume.compare(a) != 0:
+            return _placed(body - limit, t, sp.expand_mul(-b / a))
+        if shape(b) and not isinstance(b, h.Slice):  # if any t meets all entries, least squares finds it
+            return _placed(body, t, -h.total(a * b) / h.Sum(a**2, shape(b)[0]))
     raise Undecided
 
 

@@ -58,4 +58,4 @@ def recheck_function(function: Convex, evaluator: Solving) -> bool:
     probe = Solving(Assumptions(evaluator.parameters).probe.parameters)
     if not function.proved:
         checks.require_convex(function.term, function.x, probe)
-    return function.conjugate_agrees(probe.parameters)
+    return function.conjugate_agrees(evaluator.parameters)

@@ -70,7 +70,7 @@ class Measure:
         moved = Convex(stated.term, stated.x, Assumptions(evaluator.parameters))
         moved.exact_form = stated.exact_form
         same_kind = _require(self.keyword, moved) == self.monotone
-        return same_kind and stated.conjugate_agrees(moved.assume.probe.parameters)
+        return same_kind and stated.conjugate_agrees(evaluator.parameters)
 
 
 def _require(keyword: str, stated: Convex) -> bool:

@@ -121,6 +121,7 @@ def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: 
     for step in range(_STEPS):
         right = np.where(np.isnan(new[_SLOPE]), new[_POINT] > near[_POINT], new[_SLOPE] >= 0)
         low, high = np.where(done | right, low, new), np.where(~done & right, new, high)
+        low[_LIMIT] = np.maximum(low[_LIMIT], 0) if positive else low[_LIMIT]
         near = np.where((low[_VALUE] <= high[_VALUE]) & ~np.isnan(low[_POINT]), low, high)
         found = near[_VALUE] < np.inf
         width = high[_LIMIT] - low[_LIMIT]
