@@ -1,5 +1,6 @@
-"""Write docs/discounts.md from the compiler's own derivations."""
+"""Write docs/discounts.md, and the table in docs/risk.md, from the compiler's own derivations."""
 
+import re
 from pathlib import Path
 
 import crc_compiler as crc
@@ -62,6 +63,19 @@ RISKS = [
     ("samples(D)", "cvar(X, p)"),
     ("samples(D)", "entropic(X, gamma)"),
 ]
+# Each φ, with what is assumed of its parameter.
+PHIS = {
+    "Kullback–Leibler": ("xlogx(d) - d + 1", None),
+    "Burg": ("d - 1 - log(d)", None),
+    "χ²": ("(d - 1)^2 / d", None),
+    "modified χ²": ("(d - 1)^2", None),
+    "Hellinger": ("(sqrt(d) - 1)^2", None),
+    "variation": ("abs(d - 1)", None),
+    "Jensen–Shannon": ("xlogx(d) - 2 * xlogx((1 + d) / 2)", None),
+    "Jeffreys": ("(d - 1) * log(d)", None),
+    "Cressie–Read, `k > 1`": ("(d^k - k * d + k - 1) / (k * (k - 1))", "k > 1"),
+}
+START, END = "<!-- generated: start -->\n", "<!-- generated: end -->\n"
 INTRODUCTION = """# Discounts and regularizers
 
 The compiler derived every regularizer here; `python docs/make_discounts.py` writes the page.
@@ -78,6 +92,22 @@ def row(statements: str, *stated: str) -> str:
     return f"| {formulas} | {spec.explain().facts['route']} |"
 
 
+def phi_table(divergence: str) -> list[str]:
+    """Each φ, its conjugate, and the risk of this divergence."""
+    lines = [f"| name | `φ(d)`, for `d >= 0` | `φ*(s)` | the risk of `{divergence.format('φ(Q)')}` |", "|---|---|---|---|"]
+    for name, (phi, assume) in PHIS.items():
+        conjugate = crc.conjugate(phi, types={"d": "nonnegative"}, assume=assume)
+        risk = crc.divergence(divergence.format(re.sub(r"\bd\b", "Q", phi)), assume=assume)
+        lines.append(f"| {name} | `{phi}` | `{conjugate}` | `{risk}` |")
+    return lines
+
+
+def risk_page(text: str) -> str:
+    """docs/risk.md, with its table renewed."""
+    table = "\n".join(phi_table("indicator(E[{}] <= r)"))
+    return f"{text[: text.index(START)]}{START}{table}\n{text[text.index(END) :]}"
+
+
 def page() -> str:
     lines = [INTRODUCTION]
     for title, discounts in DISCOUNTS.items():
@@ -85,8 +115,12 @@ def page() -> str:
         lines += [*(row(f"discount f(d) = {f}", f) for f in discounts), ""]
     lines += ["## Risk measures\n", "| noise | risk | regularizer `g(s)` | way |", "|---|---|---|---|"]
     lines += [row(f"noise ~ {law}\nrisk rho(X) = {risk}", law, risk) for law, risk in RISKS]
+    lines += ["\n## φ-divergences\n", "As penalties. [As balls](risk.md#φ-divergence-balls) they are coherent.\n"]
+    lines += phi_table("a * E[{}]")
     return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":
     Path(__file__).with_name("discounts.md").write_text(page(), encoding="utf-8")
+    risk = Path(__file__).with_name("risk.md")
+    risk.write_text(risk_page(risk.read_text(encoding="utf-8")), encoding="utf-8")

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import crc_compiler as crc
+from crc_compiler.atoms import BY_KEYWORD
 from crc_compiler.cli import main
 from crc_compiler.frontend.builtins import BUILTINS
 from crc_compiler.frontend.declarations import OPTIONS
@@ -60,7 +61,8 @@ def scratch(tmp_path, monkeypatch):
 
 
 @each(page for page in PAGES if any(blocks(page)))
-def test_code_blocks(path, scratch):
+def test_code_blocks(path, scratch, request):
+    request.addfinalizer(lambda: BY_KEYWORD.pop("exp_square", None))  # the manual's own atom
     namespace = {"__name__": "page"}
     for language, code, line in blocks(path):
         if language == "python":
@@ -113,6 +115,11 @@ def test_docstring_examples(path, scratch):
 def test_the_table_of_discounts_is_current():
     page = runpy.run_path(str(ROOT / "docs/make_discounts.py"))["page"]
     assert read("docs/discounts.md") == page(), "run python docs/make_discounts.py"
+
+
+def test_the_table_of_divergence_balls_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_discounts.py"))["risk_page"]
+    assert read("docs/risk.md") == page(read("docs/risk.md")), "run python docs/make_discounts.py"
 
 
 def test_the_reference_is_complete():

@@ -69,6 +69,9 @@ class Writer(Protocol):
     def wrap(self, term: Term) -> str:
         """The term, in brackets unless it is a name, a number or a call."""
 
+    def small(self, term: Term) -> str:
+        """The term on one line, for an index or a fraction within a fraction."""
+
 
 class Atom(sp.Function):
     """Acts by entry, unless it states its `dims`. `eval` holds the rewrites that are always right.

@@ -233,7 +233,7 @@ class RelEntr(Atom):
     def latex(cls, write: Writer, *args: Term) -> str:
         x, y = args
         factor = write.wrap(x) if x.is_Add or x.could_extract_minus_sign() else write(x)
-        return rf"{factor} \log \frac{{{write(x)}}}{{{write(y)}}}"
+        return rf"{factor} \log \frac{{{write.small(x)}}}{{{write.small(y)}}}"
 
     @classmethod
     def sympy(cls, *args: Term) -> Term:

@@ -326,7 +326,7 @@ class Product(Linear):
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
-        return " ".join(map(write.wrap, args))
+        return " ".join(write(part) if isinstance(part, Transpose) else write.wrap(part) for part in args)
 
 
 class Transpose(Atom):

@@ -88,7 +88,7 @@ class Norm(Gauge):
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
-        return _norm_signs(write, args[0], write(args[1]))
+        return _norm_signs(write, args[0], write.small(args[1]))
 
 
 class Ellipsoidal(Gauge):
@@ -281,7 +281,7 @@ class SumLargest(Reduction):
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
-        return rf"\sum_{{i=1}}^{{{write(args[1])}}} {{{write.wrap(args[0])}}}_{{[i]}}"
+        return rf"\sum_{{i=1}}^{{{write.small(args[1])}}} {{{write.wrap(args[0])}}}_{{[i]}}"
 
 
 class GeoMean(Reduction):

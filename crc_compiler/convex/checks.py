@@ -15,6 +15,7 @@ from crc_compiler.convex.probing import (
     equally_likely,
     is_dear,
     is_explicit,
+    on_a_thin_edge,
     sample,
     values_at,
     width_of,
@@ -54,7 +55,9 @@ class _Surface:
             for x, start, stop in zip(self.parts, [0, *self.ends], self.ends, strict=False)
         }
         term = self.term + sp.Add(*(h.Indicator(h.Every(h.AtMost(0, pieces[x]))) for x in self.parts if x.is_positive))
-        return with_domain_points(term.xreplace(pieces), whole, points, self.evaluator)[len(points) :]
+        term = term.xreplace(pieces)
+        more = with_domain_points(term, whole, points, self.evaluator)[len(points) :]
+        return np.vstack([more, on_a_thin_edge(term, whole, more, self.evaluator)]) if len(more) else more
 
     def __call__(self, points: np.ndarray, term: Term = None) -> np.ndarray:
         arrays = np.split(points, self.ends[:-1], axis=1)

@@ -23,8 +23,8 @@ from crc_compiler.convex.pieces import Pieces
 from crc_compiler.convex.powers import merged_powers, split_logs
 from crc_compiler.convex.scalar import conjugate_pieces
 from crc_compiler.convex.steps import Log
-from crc_compiler.terms.algebra import degree, prenex, rewrite, summands
-from crc_compiler.terms.domains import Facts, excess_of, limits_of, linear_parts
+from crc_compiler.terms.algebra import degree, is_affine, prenex, rewrite, summands
+from crc_compiler.terms.domains import Facts, excess_of, limits_of, linear_parts, without_limits
 from crc_compiler.terms.rational import factored, factors_of
 from crc_compiler.terms.recognise import recognise
 from crc_compiler.terms.simplify import largest, simplify
@@ -278,8 +278,10 @@ def _trend(term: Term, t: Var, facts: Facts, assume: Assumptions) -> int:
 def _at_bound(body: Term, t: Var, assume: Assumptions) -> Term:
     bounds: dict[int, list[Term]] = {1: [sp.S.Zero] * bool(t.is_positive), -1: []}
     rest = sp.S.Zero
+    # One strict bound has the infimum of a closed one, if the rest is linear.
+    closed = h.AtMost | h.Below if len(limits_of(body)) == 1 and is_affine(without_limits(body)) else h.AtMost
     for part in summands(body):
-        if not (isinstance(part, h.Indicator) and t in symbols(part) and isinstance(part.comparison, h.AtMost)):
+        if not (isinstance(part, h.Indicator) and t in symbols(part) and isinstance(part.comparison, closed)):
             rest += part
             continue
         for excess in linear_parts(excess_of(part.comparison)):

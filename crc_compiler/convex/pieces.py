@@ -18,7 +18,8 @@ from crc_compiler.terms.domains import limits_of, without_limits
 from crc_compiler.terms.rational import factored
 from crc_compiler.terms.spelling import shortest
 
-_MOST_PIECES = 200
+_MOST_PIECES = 200  # that are found by cutting; a maximum of lines may have any number
+_FEW_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Pieces:
 
     def formula(self, argument: Term, of_size: bool = False) -> Term:
         """The function at `argument`; `of_size` says that the argument is never negative."""
+        if len(self.parts) > _FEW_PIECES and all(map(self.is_linear, self.parts)):
+            return self._bounded(h.Max(*(piece.body for piece in self.parts)), argument, of_size)
         if not of_size and self._is_even():
             size = argument if len(self.parts) == 1 else h.Abs(argument)
             half = self.between(sp.S.Zero, sp.oo).formula(h.Abs(argument), of_size=True)

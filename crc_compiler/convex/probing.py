@@ -9,7 +9,7 @@ from crc_compiler import atoms as h
 from crc_compiler.atoms.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, is_random, variable
 from crc_compiler.terms.algebra import weigh
-from crc_compiler.terms.domains import excesses
+from crc_compiler.terms.domains import excesses, limits_of
 from crc_compiler.terms.evaluate import Evaluator, searchable
 
 OUTCOME_COUNT = 5
@@ -17,7 +17,7 @@ _MOST_NUMBERS = 400_000  # in one sample
 _ENOUGH_INSIDE = 0.05  # a share of a sample; with fewer, points are moved into the domain
 _PROJECTED = 24
 _PROJECTIONS = 150
-_BISECTIONS = 24
+_BISECTIONS = 14
 _EDGE_PAIRS = 16
 _BESIDE = 1e-3  # the distance from an edge, relative to the point's size
 
@@ -95,10 +95,29 @@ def beside_the_edge(term: Term, x: Var, points: Array, evaluator: Evaluator) -> 
     points = points[np.argsort(np.abs(np.log(np.abs(points).max(axis=1) + 1e-9)))]
     finite = np.isfinite(values_at(term, x, points, evaluator))
     count = min(finite.sum(), (~finite).sum(), _EDGE_PAIRS)
-    start = inner = points[finite][:count]
-    end = outer = points[~finite][:count]
-    for _ in range(_BISECTIONS if count else 0):
+    start, end = points[finite][:count], points[~finite][:count]
+    inner, outer = _bisected(term, x, start, end, evaluator, _BISECTIONS if count else 0)
+    return np.vstack([inner + _BESIDE * (start - inner), outer + _BESIDE * (end - outer)])
+
+
+def on_a_thin_edge(term: Term, x: Var, inside: Array, evaluator: Evaluator) -> Array:
+    """Points on the edge of a domain that linear equations make thin, seen from points inside it."""
+    equations = [limit for limit in limits_of(term) if isinstance(limit.comparison, h.Equal)]
+    width = inside.shape[1]
+    plain = projected(sp.Add(*equations), x, np.vstack([np.zeros(width), np.ones(width)]), evaluator)
+    inside = np.vstack([inside, plain])
+    inside = inside[np.isfinite(values_at(term, x, inside, evaluator))]
+    if not equations or not len(inside):
+        return inside
+    outer = projected(sp.Add(*equations), x, sample(width, _PROJECTED, 1), evaluator)
+    return _bisected(term, x, np.resize(inside, outer.shape), outer, evaluator, 2 * _BISECTIONS)[0]
+
+
+def _bisected(
+    term: Term, x: Var, inner: Array, outer: Array, evaluator: Evaluator, steps: int
+) -> tuple[Array, Array]:
+    for _ in range(steps):
         middle = (inner + outer) / 2
         within = np.isfinite(values_at(term, x, middle, evaluator))[:, None]
         inner, outer = np.where(within, middle, inner), np.where(within, outer, middle)
-    return np.vstack([inner + _BESIDE * (start - inner), outer + _BESIDE * (end - outer)])
+    return inner, outer

@@ -15,6 +15,8 @@ from crc_compiler.convex.pieces import Piece, Pieces
 from crc_compiler.convex.stationary import stationary
 from crc_compiler.convex.steps import Log
 
+_MOST_STEPS = 12  # of one kind that an explanation spells out
+
 
 def conjugate_pieces(f: Pieces, s: Var, log: Log, least_slope: Term = -sp.oo) -> Pieces:
     """f* for slopes from `least_slope` up."""
@@ -26,12 +28,11 @@ def conjugate_pieces(f: Pieces, s: Var, log: Log, least_slope: Term = -sp.oo) ->
         nonlocal reached
         if assume.compare(slope, reached) > 0:
             parts.append(Piece(reached, slope, at * s - value))
-            log.add(
-                "For {} the supremum is at {}, a kink or an end",
-                _range(parts[-1], s),
-                log.equation(x, at),
-                gives=parts[-1].body,
-            )
+            if len(parts) <= _MOST_STEPS:
+                sentence = "For {} the supremum is at {}, a kink or an end"
+                log.add(sentence, _range(parts[-1], s), log.equation(x, at), gives=parts[-1].body)
+            elif len(parts) == _MOST_STEPS + 1:
+                log.add("The other kinks follow likewise.")
             reached = slope
 
     for piece in (part for whole in f.parts for part in _one_signed(f, whole)):

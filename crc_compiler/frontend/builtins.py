@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import sympy as sp
 
@@ -22,10 +24,6 @@ class Builtin:
     optional: int = 0
     repeats: bool = False
 
-    @property
-    def arity(self) -> tuple[int, float]:
-        return len(self.kinds) - self.optional, float("inf") if self.repeats else len(self.kinds)
-
 
 def _extreme(atom: type[h.Extreme]) -> Builtin:
     """Of one argument, it is the extreme entry."""
@@ -36,11 +34,16 @@ def _extreme(atom: type[h.Extreme]) -> Builtin:
     return Builtin(build, repeats=True)
 
 
-BUILTINS = {
-    **{name: Builtin(a.build, a.kinds, a.optional, a.repeats) for name, a in h.BY_KEYWORD.items()},
+_SPECIAL = {
     "max": _extreme(h.Max),
     "min": _extreme(h.Min),
     "infconv": Builtin(sp.Tuple, ("entries", "entries")),
     # These return their argument, and refuse a value outside the type.
     **{name: Builtin(lambda x: x, (name,)) for name in ("positive", "nonnegative", "probability")},
 }
+# An atom has the same members as a Builtin.
+BUILTINS: Mapping[str, Any] = ChainMap(_SPECIAL, h.BY_KEYWORD)  # type: ignore[arg-type]
+
+
+def arity(builtin: Any) -> tuple[int, float]:
+    return len(builtin.kinds) - builtin.optional, float("inf") if builtin.repeats else len(builtin.kinds)

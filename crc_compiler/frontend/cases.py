@@ -159,12 +159,12 @@ class Cases(Generic[T]):
 
         # d^p is defined for negative d only when p is whole, so no one formula serves all values of p.
         self._facts = Facts.of(sp.Add(*(term for term in self.terms if variables(term))))
-        self._exponents = {s for term in self.terms for s in unguarded_exponents(term, self._facts)}
+        self.exponents = {s for term in self.terms for s in unguarded_exponents(term, self._facts)}
 
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
         """`need` touches the lazy parts that the caller will use, since those add conditions too."""
         substitution = {
-            symbol: _stand_in(symbol, values[symbol.name], symbol in self._exponents)
+            symbol: _stand_in(symbol, values[symbol.name], symbol in self.exponents)
             for symbol in self.inputs
         }
         with self._lock:

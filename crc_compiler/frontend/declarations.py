@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from crc_compiler.errors import did_you_mean
+from crc_compiler.frontend import builtins
 from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
 from crc_compiler.syntax import limits, tree
 from crc_compiler.syntax.parser import parse_spec
@@ -97,12 +98,14 @@ class Declarations:
             if owner and name in owner.lets and (count := len(owner.lets[name].arguments)):
                 arity = (count, count)
             elif not owner and name in BUILTINS:
-                arity = BUILTINS[name].arity
+                arity = builtins.arity(BUILTINS[name])
             elif not owner and name not in (*CONSTANTS, "C", "E"):
                 hint = did_you_mean(name, [*local, *self.names(), *BUILTINS])
                 advice = (
                     "; define it with 'let'" if isinstance(node, tree.Call) else "; declare it with 'param'"
                 )
+                if node.place.source.file == "<assume>":
+                    advice = "; the expression does not use it"
                 raise error(
                     f"unknown {'function' if isinstance(node, tree.Call) else 'name'} "
                     f"'{name}'{hint or advice}"

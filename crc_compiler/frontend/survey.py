@@ -16,7 +16,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms as h
-from crc_compiler.atoms.symbols import Term, is_random
+from crc_compiler.atoms.symbols import Term, is_random, symbols
 from crc_compiler.convex import fenchel, probing
 from crc_compiler.convex.assumptions import Condition
 from crc_compiler.convex.function import Convex
@@ -36,10 +36,12 @@ Pick = Callable[[Any], Convex]
 
 
 class _Verdict(Enum):
+    """From the best to the worst."""
+
     SAME = auto()
-    DIFFERENT = auto()
-    UNTESTED = auto()
     INVALID = auto()  # the stated function is not convex there, or not proper
+    UNTESTED = auto()
+    DIFFERENT = auto()
 
 
 @dataclass
@@ -64,12 +66,19 @@ class Shown:
 def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None) -> Shown:
     """The function at the given and default values, and at invented ones for the rest."""
     shown = _survey_at(model, cases, pick, model.generic(given or {}), given or ())
-    signed = [name for name, kind in model.ranges.items() if kind == "real"] if model.bare and not given else []
-    for values in [v for v in shown.others if any((v[name] < 0).all() for name in signed)][:1]:
-        # Names are positive unless declared, so one that was declared real is wanted where it is negative.
-        if (other := _survey_at(model, cases, pick, values)).function.has_formula:
-            return other
+    invented = {name for name, p in model.parameters.items() if p.default is None and name not in (given or ())}
+    for values in shown.others if invented >= {s.name for s in cases.inputs} & model.parameters.keys() else ():
+        # Names are positive unless declared, so a declared real one is wanted where it is negative.
+        negative = model.bare and any(model.ranges[n] == "real" and (values[n] < 0).all() for n in invented)
+        if negative or _names(shown) < invented:  # a formula that lacks a parameter is a degenerate case
+            other = _survey_at(model, cases, pick, values)
+            if other.function.has_formula and (negative or _names(other) > _names(shown)):
+                return other
     return shown
+
+
+def _names(shown: Shown) -> set[str]:
+    return {s.name for s in symbols(shown.function.term) if s in shown.bound.case.substitution.values()}
 
 
 def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()) -> Shown:
@@ -86,10 +95,9 @@ def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixe
         if broken & verdicts.keys():
             continue
         trial = sorts[broken][0]
-        verdict = _Verdict.DIFFERENT
-        for trial in _far_apart(sorts[broken]) if rank < _MOST_SORTS else ():
-            if (verdict := _compare(model, cases, pick, shown, trial)) is not _Verdict.SAME:
-                break
+        verdict, trial = _Verdict.DIFFERENT, None
+        if rank < _MOST_SORTS:
+            verdict, trial = _worst(model, cases, pick, shown, sorts[broken])
         if verdict is _Verdict.UNTESTED:
             verdict = _Verdict.DIFFERENT if broken else _Verdict.SAME  # it was checked where it was derived
         if verdict is _Verdict.SAME:
@@ -98,10 +106,14 @@ def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixe
             # It fails for a reason that no condition names, so only the definition can be printed.
             return replace(shown, function=shown.function.source.conjugate_by_definition())
         verdicts |= dict.fromkeys(broken, verdict)
-        shown.others += [trial] * (verdict is _Verdict.DIFFERENT and rank < _MOST_SORTS)
+        shown.others += [trial] if trial is not None and verdict is _Verdict.DIFFERENT else []
+    # A power of what may be negative has another domain at each whole exponent, and no draw is whole.
+    exponents = {symbol.name for symbol in cases.exponents if symbol.name not in fixed}
+    wholes = [c for c in stated if str(c.left) in exponents and c.right.is_Integer and c.right != 0]
+    verdicts |= dict.fromkeys(wholes, _Verdict.DIFFERENT)
     for condition in [c for c in reversed(stated) if c in verdicts]:  # drop those that the others imply
         rivals = {c for c in verdicts if c != condition and verdicts[c] is verdicts[condition]}
-        if all(broken & rivals for broken in sorts if condition in broken):
+        if condition not in wholes[:2] and all(broken & rivals for broken in sorts if condition in broken):
             del verdicts[condition]
     for condition in (c for c in stated if c in verdicts):
         kept = shown.restrictions if verdicts[condition] is _Verdict.DIFFERENT else shown.requirements
@@ -109,10 +121,15 @@ def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixe
     return shown
 
 
-def _far_apart(draws: list[Values]) -> list[Values]:
-    """The draws with the smallest and the largest values."""
+def _worst(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, draws: list[Values]) -> tuple[_Verdict, Values]:
+    """The worse verdict of the draws with the smallest and the largest values, and its draw."""
     ordered = sorted(draws, key=lambda values: sum(float(np.log(np.abs(v).max() + 1e-9)) for v in values.values()))
-    return [ordered[0], ordered[-1]][: len(draws)]
+    found = []
+    for trial in [ordered[0], ordered[-1]][: len(draws)]:
+        found.append((_compare(model, cases, pick, shown, trial), trial))
+        if found[-1][0] is _Verdict.DIFFERENT:
+            break
+    return max(found, key=lambda pair: pair[0].value)
 
 
 def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condition]:

@@ -35,7 +35,7 @@ class Call(h.Atom):
         if name == "infconv":
             return bracketed(rf"{write.wrap(x)} \mathbin{{\square}} {write.wrap(rest[0])}")
         if name in _SUBSCRIPTED:
-            index = f"_{{{write(rest[0])}}}" if rest else ""
+            index = f"_{{{write.small(rest[0])}}}" if rest else ""
             return rf"\operatorname{{{_SUBSCRIPTED[name]}}}{index}{bracketed(write(x))}"
         if len(name) == 1:
             return name + bracketed(", ".join(map(write, args[1:])))

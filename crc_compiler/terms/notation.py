@@ -74,6 +74,9 @@ class Notation:
     def wrap(self, term: Term, level: int = ATOM) -> str:
         return self(term) if self.level(term) >= level else self.bracket(self(term))
 
+    def small(self, term: Term) -> str:
+        return _INLINE(term) if isinstance(self, Latex) else self(term)
+
     def level(self, term: Term) -> int:
         if isinstance(term, h.Group):
             return self.level(term.args[0])

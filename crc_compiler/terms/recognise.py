@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 import sympy as sp
 
@@ -10,6 +12,8 @@ from crc_compiler.atoms.symbols import Literal, Term, is_random, shape, split_fa
 from crc_compiler.terms.algebra import is_affine, rewrite, summands
 from crc_compiler.terms.domains import Facts
 from crc_compiler.terms.rational import factored
+
+_MANY_PIECES = 8
 
 
 def recognise(term: Term) -> Term:
@@ -35,6 +39,8 @@ def _rule(term: Term) -> Term:
         return _root(term) or term
     if isinstance(term, h.Sum):
         return _sum(term)
+    if isinstance(term, h.Max) and len(term.args) > _MANY_PIECES:
+        return _polyhedral(term) or term
     if isinstance(term, h.Comparison):
         return _vanishing(isolated(_one_sided(term)))
     if isinstance(term, h.Minimize):
@@ -71,6 +77,30 @@ def _merged_sums(term: Term) -> Term | None:
 def _one_sided(condition: h.Comparison) -> Term:
     merged = _merged_sums(condition.args[0] - condition.args[1]) if all(map(_curved_sums, condition.args)) else None
     return condition if merged is None else condition.func(merged, 0)
+
+
+def _polyhedral(term: h.Max) -> Term | None:
+    """A maximum of many affine functions of a vector, with plain coefficients, as max(A @ x + b)."""
+    x, *others = variables(term)
+    if others or shape(term) or not shape(x):
+        return None
+    rows: list[dict[int, float]] = [defaultdict(float) for _ in term.args]  # by position; −1 is the constant
+    for row, piece in zip(rows, term.args, strict=True):
+        for factor, core in (part.as_coeff_Mul() for part in sp.Add.make_args(piece)):
+            weights = core.args[0] / x if isinstance(core, h.Sum) else None
+            if core == 1 or (isinstance(core, h.Entry) and core.args[0] == x and core.args[1].is_Integer):
+                row[-1 if core == 1 else int(core.args[1])] += float(factor)
+            elif isinstance(weights, Literal):
+                for position, weight in enumerate(weights.array):
+                    row[position] += float(factor) * weight
+            else:
+                return None
+    width = 1 + max(map(max, rows))
+    if width > _MANY_PIECES * len(rows):
+        return None
+    table = np.array([[row[position] for position in range(-1, width)] for row in rows])
+    used = x if term.has(h.Sum) else h.Slice(x, 0, width)
+    return h.Largest(h.Product(Literal(table[:, 1:]), used) + Literal(table[:, 0]))
 
 
 def _geometric_mean(exponent: Term) -> Term | None:

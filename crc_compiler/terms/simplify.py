@@ -12,6 +12,7 @@ from crc_compiler.terms.algebra import rewrite, summands
 from crc_compiler.terms.domains import Facts, excess_of
 from crc_compiler.terms.rational import factors_of
 from crc_compiler.terms.recognise import isolated
+from crc_compiler.terms.spelling import shortest
 
 _MOST_LIMITS = 12  # that are compared with each other
 _NO_FACTS = Facts()
@@ -78,7 +79,7 @@ def _constrained(term: Term, facts: Facts) -> Term:
 
     for equation in [limit for limit in limits if _fixes_a_sum(limit.comparison)]:
         whole, value = equation.comparison.args
-        rest = _with_total(rest, whole, value)
+        rest = shortest(*(_with_total(form, whole, value) for form in (rest, rewrite(rest, _unscaled_entropy))))
         moved = (limit if limit == equation else _with_total(limit, whole, value) for limit in limits)
         limits = [limit for limit in moved if limit != 0]
     limits = [limit for limit in limits if isinstance(limit, h.Indicator)] if sp.oo not in limits else [sp.oo]
@@ -123,6 +124,14 @@ def _fixes_a_sum(comparison: Term) -> bool:
     if not isinstance(comparison, h.Equal) or variables(comparison.args[1]):
         return False
     return isinstance(whole := comparison.args[0], h.Sum) and whole.args[0].is_Symbol
+
+
+def _unscaled_entropy(term: Term) -> Term:
+    """xlogx(c·x) is c·xlogx(x) + c·log(c)·x, for c > 0."""
+    if not isinstance(term, h.XLogX):
+        return term
+    c, x = split_factor(term.args[0], variables(term))
+    return c * h.XLogX(x) + c * sp.expand_log(sp.log(c)) * x if c.is_positive and not shape(c) else term
 
 
 def _with_total(term: Term, whole: h.Sum, value: Term) -> Term:
