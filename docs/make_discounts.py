@@ -94,7 +94,10 @@ def row(statements: str, *stated: str) -> str:
 
 def phi_table(divergence: str) -> list[str]:
     """Each φ, its conjugate, and the risk of this divergence."""
-    lines = [f"| name | `φ(d)`, for `d >= 0` | `φ*(s)` | the risk of `{divergence.format('φ(Q)')}` |", "|---|---|---|---|"]
+    lines = [
+        f"| name | `φ(d)`, for `d >= 0` | `φ*(s)` | the risk of `{divergence.format('φ(Q)')}` |",
+        "|---|---|---|---|",
+    ]
     for name, (phi, assume) in PHIS.items():
         conjugate = crc.conjugate(phi, types={"d": "nonnegative"}, assume=assume)
         risk = crc.divergence(divergence.format(re.sub(r"\bd\b", "Q", phi)), assume=assume)
@@ -115,7 +118,10 @@ def page() -> str:
         lines += [*(row(f"discount f(d) = {f}", f) for f in discounts), ""]
     lines += ["## Risk measures\n", "| noise | risk | regularizer `g(s)` | way |", "|---|---|---|---|"]
     lines += [row(f"noise ~ {law}\nrisk rho(X) = {risk}", law, risk) for law, risk in RISKS]
-    lines += ["\n## φ-divergences\n", "As penalties. [As balls](risk.md#φ-divergence-balls) they are coherent.\n"]
+    lines += [
+        "\n## φ-divergences\n",
+        "As penalties. [As balls](risk.md#φ-divergence-balls) they are coherent.\n",
+    ]
     lines += phi_table("a * E[{}]")
     return "\n".join(lines) + "\n"
 

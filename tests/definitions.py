@@ -74,7 +74,9 @@ _CURVES = _filled(
     ],
     LINES,
 )  # fmt: skip
-SCALAR_FUNCTIONS = _filled(["{0}", "{2} * ({0})", "{0} + {2} * d", "{0} + {1}", "{0} + {2} * ({1})"], _CURVES, _CURVES, NUMBERS)
+SCALAR_FUNCTIONS = _filled(
+    ["{0}", "{2} * ({0})", "{0} + {2} * d", "{0} + {1}", "{0} + {2} * ({1})"], _CURVES, _CURVES, NUMBERS
+)
 _PARTS = st.one_of(
     _filled(["sum({})"], _CURVES.filter(lambda curve: "indicator" not in curve)),
     _filled(

@@ -33,7 +33,19 @@ SPECS = {
     "rbf": "kernel rbf(0.5)",
     "broken": "discount f(d) = nrom(d)",
 }
-COMMANDS = ["init", "check", "explain", "conjugate", "dual", "emit", "fit", "predict", "tune", "influence", "report"]
+COMMANDS = [
+    "init",
+    "check",
+    "explain",
+    "conjugate",
+    "dual",
+    "emit",
+    "fit",
+    "predict",
+    "tune",
+    "influence",
+    "report",
+]
 
 
 class Run(NamedTuple):

@@ -151,7 +151,10 @@ def _assumptions(model: Model, derived: Convex) -> list[Step]:
         )
     shown = {condition.essence(): condition.term() for condition in reversed(derived.conditions)}
     steps += [
-        Step("They need {}, which is checked when values are given; other values get their own derivation.", (term,))
+        Step(
+            "They need {}, which is checked when values are given; other values get their own derivation.",
+            (term,),
+        )
         for term in shown.values()
     ]
     return steps

@@ -39,11 +39,17 @@ class RandomFunction(ConvexFunction):
     def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
         chances = _chances(values.get("probabilities"), size)
         function = measures.on_outcomes(self._pick(bound.derived), bound.evaluator().parameters, chances)
-        return function, Solving(function.assume.values)
+        # A density is about 1, and is often a subgradient, which lies on its constraints up to a rounding.
+        return function, Solving(
+            function.assume.values, **({"slack": 1e-9} if self._is_dual(self._pick(bound.derived)) else {})
+        )
+
+    def _is_dual(self, function: Convex) -> bool:
+        return (function.source is None) == (self._model.fear.keyword == "divergence")
 
     def _formula(self) -> Term:
         function = self._shown.function
-        if (function.source is None) != (self._model.fear.keyword == "divergence"):
+        if not self._is_dual(function):
             return self._shown.formula
         signed = [Signed(function.x)] * measures.is_signed(function)
         return self._shown.restricted(measures.without_densities(function.term, function.x), *signed)
@@ -54,7 +60,9 @@ def _chances(probabilities: Any, size: int) -> np.ndarray:
         return np.full((1, size), 1 / size)
     chances = as_numbers(probabilities, "probabilities")
     if chances.size != size:
-        raise DataError(f"probabilities must have {size} entries, one for each outcome, but has {chances.size}")
+        raise DataError(
+            f"probabilities must have {size} entries, one for each outcome, but has {chances.size}"
+        )
     if fault := RANGES["probabilities"](chances):
         raise DataError(f"probabilities must {fault}")
     return chances

@@ -27,7 +27,9 @@ class Var(sp.Symbol):
     serial: int
     _identity: tuple[Any, ...]
 
-    def __new__(cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False, negative: bool = False) -> Any:
+    def __new__(
+        cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False, negative: bool = False
+    ) -> Any:
         sign = "positive" if positive else "negative" if negative else "real"
         symbol = sp.Symbol.__xnew__(cls, name, **{sign: True})
         symbol.dims, symbol.serial = tuple(dims), serial

@@ -142,7 +142,9 @@ def _types(entries: list[str] | None) -> dict[str, str]:
     for entry in entries or ():
         name, _, kind = (part.strip() for part in entry.partition("="))
         if not name or not kind or name in types:
-            raise WrongCall(f"cannot use --type '{entry}'; write NAME=TYPE, such as b=vector, once for each name")
+            raise WrongCall(
+                f"cannot use --type '{entry}'; write NAME=TYPE, such as b=vector, once for each name"
+            )
         types[name] = kind
     return types
 

@@ -41,7 +41,9 @@ class Condition:
         """A sign, and the factors of left − right whose product has that sign."""
         sign, unsigned = self.sign, []
         for factor in factors_of(self.left - self.right):
-            base, power = factor.as_base_exp() if factor.is_Pow and factor.exp.is_Integer else (factor, sp.S.One)
+            base, power = (
+                factor.as_base_exp() if factor.is_Pow and factor.exp.is_Integer else (factor, sp.S.One)
+            )
             if factor.is_negative:
                 sign = -sign
             elif not factor.is_positive and (power.is_odd or not self.sign):
@@ -92,7 +94,9 @@ class Assumptions:
     @property
     def facts(self) -> Facts:
         """The signs that have been assumed so far."""
-        gaps = [c.sign * (c.left - c.right) for c in self.conditions if c.sign and not shape(c.left - c.right)]
+        gaps = [
+            c.sign * (c.left - c.right) for c in self.conditions if c.sign and not shape(c.left - c.right)
+        ]
         for gap in list(gaps):
             unsigned = [f.as_base_exp() for f in factors_of(gap) if not (f.is_positive or f.is_negative)]
             if len(unsigned) == 1 and unsigned[0][1].is_odd:

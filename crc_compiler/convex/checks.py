@@ -54,19 +54,25 @@ class _Surface:
             x: h.Slice(whole, start, stop) if x.dims else h.Entry(whole, start)
             for x, start, stop in zip(self.parts, [0, *self.ends], self.ends, strict=False)
         }
-        term = self.term + sp.Add(*(h.Indicator(h.Every(h.AtMost(0, pieces[x]))) for x in self.parts if x.is_positive))
+        term = self.term + sp.Add(
+            *(h.Indicator(h.Every(h.AtMost(0, pieces[x]))) for x in self.parts if x.is_positive)
+        )
         term = term.xreplace(pieces)
         more = with_domain_points(term, whole, points, self.evaluator)[len(points) :]
         return np.vstack([more, on_a_thin_edge(term, whole, more, self.evaluator)]) if len(more) else more
 
     def __call__(self, points: np.ndarray, term: Term = None) -> np.ndarray:
         arrays = np.split(points, self.ends[:-1], axis=1)
-        point = {x: np.where(a > 0, a, 1) if x.is_positive else a for x, a in zip(self.parts, arrays, strict=True)}
+        point = {
+            x: np.where(a > 0, a, 1) if x.is_positive else a for x, a in zip(self.parts, arrays, strict=True)
+        }
         values = self.evaluator.value(self.term if term is None else term, point)
         values = np.broadcast_to(values, (len(points), values.shape[1]))
         if term is not None:
             return values
-        return np.where(np.isnan(values[:, 0]) | (points[:, self.positive] <= 0).any(axis=1), np.inf, values[:, 0])
+        return np.where(
+            np.isnan(values[:, 0]) | (points[:, self.positive] <= 0).any(axis=1), np.inf, values[:, 0]
+        )
 
 
 def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
@@ -88,7 +94,11 @@ def _without_minima(term: Term) -> Term:
         t = term.bound
         own = variable(t.name, shape(term), bool(t.is_positive)) if term.by_entry else t
         return _without_minima(term.args[0].xreplace({t: own}))
-    if not term.has(h.Minimize) or isinstance(term, h.Conjugate) or (term.is_Mul and term.could_extract_minus_sign()):
+    if (
+        not term.has(h.Minimize)
+        or isinstance(term, h.Conjugate)
+        or (term.is_Mul and term.could_extract_minus_sign())
+    ):
         return term
     return term.func(*map(_without_minima, term.args))
 

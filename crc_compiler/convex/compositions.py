@@ -29,13 +29,20 @@ from crc_compiler.terms.recognise import recognise
 
 def linear_map(goal: Goal, inner: Log) -> Term | None:
     x, y = goal.x, goal.y
-    two_sided = [c for c in goal.f.atoms(h.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))]
+    two_sided = [
+        c for c in goal.f.atoms(h.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))
+    ]
     goal = replace(goal, f=goal.f.xreplace({c: c.func(excess_of(c), 0) for c in two_sided}))
     for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else []:
         z = variable(x.name if shape(argument) == shape(x) else "z", shape(argument))
         if argument == x or not is_affine(argument) or structure.is_selection(argument, x):
             continue
-        if goal.f.has(h.Sum(argument, x.dims[0])) and shape(argument) and len(goal.parts) == 1 and limits_of(goal.f):
+        if (
+            goal.f.has(h.Sum(argument, x.dims[0]))
+            and shape(argument)
+            and len(goal.parts) == 1
+            and limits_of(goal.f)
+        ):
             continue  # a bound on a·x is priced by one multiplier, with no division by a
         offset = argument.xreplace({x: sp.S.Zero})
         outer = through(goal.f, argument, z, frozenset([x]))
@@ -67,7 +74,9 @@ def dead_zone(goal: Goal, inner: Log) -> Term | None:
             continue
         if not variables(width) and goal.assume.compare(width) >= 0:
             result = goal.of(outer, inner, z) + h.total(width * h.Abs(y))
-            return goal.log.conclude(inner, "The dead zone in {} adds its support function", ramp, gives=result)
+            return goal.log.conclude(
+                inner, "The dead zone in {} adds its support function", ramp, gives=result
+            )
     return None
 
 
@@ -116,7 +125,9 @@ def orthant(goal: Goal, inner: Log) -> Term | None:
         limit = h.Indicator(h.Every(h.AtMost(0, x) if sign > 0 else h.AtMost(x, 0)))
         if limit in goal.parts and structure.ignores_signs(rest := sp.Add(*goal.parts) - limit, x):
             result = goal.of(rest, inner, at=h.Max(sign * y, 0))
-            return goal.log.conclude(inner, "Under {}, slopes of the other sign gain nothing", limit, gives=result)
+            return goal.log.conclude(
+                inner, "Under {}, slopes of the other sign gain nothing", limit, gives=result
+            )
     return None
 
 
@@ -157,7 +168,12 @@ def rising_function(goal: Goal, inner: Log) -> Term | None:
         if shape(argument) or is_affine(argument) or not isinstance(argument, h.Reduction):
             continue
         outer = goal.f.xreplace({argument: r})
-        if x in symbols(outer) or shape(outer) or isinstance(outer, h.Indicator) or not goal.is_convex(argument):
+        if (
+            x in symbols(outer)
+            or shape(outer)
+            or isinstance(outer, h.Indicator)
+            or not goal.is_convex(argument)
+        ):
             continue
         low = sp.S.Zero if argument.is_extended_nonnegative else -sp.oo
         pieces = Pieces.of(outer, r, goal.assume, low)

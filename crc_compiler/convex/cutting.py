@@ -68,7 +68,9 @@ class Planes:
         near = np.isfinite(values) | (np.abs(points - self.best).max(axis=1) <= 2 * _NEARBY[0] * self.size)
         for source, oracle in enumerate([self.objective, *self.constraints]):
             heights, slopes = oracle(points)
-            usable = np.isfinite(heights[:, 0] + slopes.sum(axis=1)) & ((near & within) if source == 0 else (within | self.flat[source - 1]))
+            usable = np.isfinite(heights[:, 0] + slopes.sum(axis=1)) & (
+                (near & within) if source == 0 else (within | self.flat[source - 1])
+            )
             self.cuts += [(source, points[i], heights[i, 0], slopes[i]) for i in np.flatnonzero(usable)]
 
     @property
@@ -108,7 +110,11 @@ def _descend(objective: Oracle, room: list[Callable[[Array], Array]], start: Arr
 
 
 def minimise(
-    objective: Oracle, constraints: list[Oracle], flat: list[bool], room: list[Callable[[Array], Array]], starts: Array
+    objective: Oracle,
+    constraints: list[Oracle],
+    flat: list[bool],
+    room: list[Callable[[Array], Array]],
+    starts: Array,
 ) -> Minimum | None:
     """The bracketed minimum, or None. `room` holds the constraints by entry, negated, for the local search."""
     planes = Planes(objective, constraints, flat, starts[0])

@@ -98,7 +98,9 @@ def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
     unit /= sp.ilcm(1, *(ratio.q for ratio in ratios))
     product = sp.Mul(*(log.args[0] ** sp.cancel(weight / unit) for weight, log in pairs))
     level = sp.Dummy("level", positive=True)
-    return [root.xreplace({level: sp.exp((target - constant) / unit)}) for root in solutions(product, x, level)]
+    return [
+        root.xreplace({level: sp.exp((target - constant) / unit)}) for root in solutions(product, x, level)
+    ]
 
 
 def _lambert(term: Term, x: Var, target: Term) -> list[Term]:

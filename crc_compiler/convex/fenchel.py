@@ -82,7 +82,9 @@ def _is_attained(g: _Sampled, f: _Sampled) -> bool:
     if not len(f.points) or not len(g.points):
         return True
     toward = f.points[np.arange(len(g.points)) % len(f.points)] - g.slopes
-    toward *= (1 + np.abs(g.slopes).max(axis=1, keepdims=True)) / (1 + np.abs(toward).max(axis=1, keepdims=True))
+    toward *= (1 + np.abs(g.slopes).max(axis=1, keepdims=True)) / (
+        1 + np.abs(toward).max(axis=1, keepdims=True)
+    )
     for step in (0.3, 0.01):
         moved = g.slopes + step * toward
         pairing = g.share * (moved * g.points).sum(axis=1)
@@ -128,7 +130,9 @@ def same_values(
     one: Term, other: Term, x: Var, evaluators: tuple[Evaluator, Evaluator], points: Array
 ) -> bool | None:
     """Whether two functions agree at these points; None if no point gave both a finite value."""
-    a, b = (_bracketed_values(term, x, points, own) for term, own in zip((one, other), evaluators, strict=True))
+    a, b = (
+        _bracketed_values(term, x, points, own) for term, own in zip((one, other), evaluators, strict=True)
+    )
     fair = np.minimum(np.abs(a), np.abs(b)) < _LARGEST_VALUE
     if not np.allclose(a[fair], b[fair], rtol=_SOLVER_TOLERANCE, atol=_SOLVER_TOLERANCE):
         return False

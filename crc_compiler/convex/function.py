@@ -8,6 +8,7 @@ from enum import Enum
 from functools import cached_property
 
 import numpy as np
+import sympy as sp
 
 from crc_compiler import atoms as h
 from crc_compiler.atoms.symbols import Term, Var, symbols, variable
@@ -83,14 +84,32 @@ class Convex:
         z = variable("z", self.x.dims)
         return (h.Conjugate(self.source.term.xreplace({self.source.x: z}), z, self.x),)
 
+    @property
+    def is_even(self) -> bool:
+        return bool(self.term.xreplace({self.x: -self.x}) == self.term)
+
+    @cached_property
+    def divisors(self) -> list[Var]:
+        """The vector parameters that the formula divides by, and that may have no zero entry.
+
+        The conjugate of an even function holds there in the limit, but another's need not.
+        """
+        if self.source is None or self.is_by_definition or self.source.is_even:
+            return []
+        singular = [p.base for p in self.term.atoms(sp.Pow) if p.exp.is_negative]
+        singular += [logarithm.args[0] for logarithm in self.term.atoms(sp.log)]
+        factors = {factor for term in singular for factor in sp.Mul.make_args(term)}
+        return sorted((s for s in factors & self.assume.values.keys() if len(s.dims) == 1), key=str)
+
     def agrees(self, parameters: Point) -> bool:
         """Whether the derived formula meets the definition of the conjugate, at these values."""
         if self.source is None or self.is_by_definition:
             return True
         f, x = self.source.term, self.source.x
+        if any((parameters[symbol] == 0).any() for symbol in self.divisors):
+            return False
         trials = [Assumptions(parameters).probe.parameters]
-        if f.xreplace({x: -x}) != f:  # only for an even function is a formula sure to hold at a zero entry
-            trials += rows_with_zeros(parameters)
+        trials += [] if self.source.is_even else rows_with_zeros(parameters)
         try:
             return all(fenchel.are_conjugate(f, x, self.term, self.x, Solving(values)) for values in trials)
         except (h.NotNumeric, Unbracketed):

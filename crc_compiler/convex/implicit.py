@@ -56,7 +56,9 @@ class Solving(Evaluator):
         if solved is None and (form is None or form.curves):
             solved = self._by_cutting_planes(term, point)
         if solved is None:
-            where = "".join(f" at {x.name} = {np.round(value[0, :8], 9).tolist()}" for x, value in point.items())
+            where = "".join(
+                f" at {x.name} = {np.round(value[0, :8], 9).tolist()}" for x, value in point.items()
+            )
             raise Unbracketed(
                 f"the optimisation over {term.bound.name} could not be bracketed{where}: it gave no point and "
                 "bound that meet, and no ray; move the point off the edge of the domain, or rescale it"
@@ -72,13 +74,17 @@ class Solving(Evaluator):
             program.require(Kind.ZERO, unknown[x] - value)
         program.linear.append(value_of := program.add(form, unknown, self))
         size = max((np.abs(value).max() for value in point.values()), default=1.0)
-        for tolerance, scale in ((1e-11, float(np.clip(size, 1e-3, 1.0))), (1e-8, max(size, 1.0))):
+        # A small point is first tried at its own scale, to as many digits as any other.
+        attempts = [(1e-11, min(size or 1.0, 1.0)), (1e-11, 1.0), (1e-8, max(size, 1.0))]
+        for tolerance, scale in dict.fromkeys(attempts):
             solution = Solver(tolerance=tolerance).solve_with_cuts(program, scale)
             # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
             if solution.has_ray and (solution.outcome is Outcome.INFEASIBLE or not program.curves):
                 return _flat(np.inf if solution.outcome is Outcome.INFEASIBLE else -np.inf, point)
             error = abs(solution.value - solution.bound) + solution.slack_worth
-            if error <= _ACCURACY * (1 + abs(solution.value)) < np.inf and not refine(program, solution, _ACCURACY):
+            if error <= _ACCURACY * (min(scale, 1) + abs(solution.value)) < np.inf and not refine(
+                program, solution, _ACCURACY
+            ):
                 break
         else:
             return None

@@ -114,7 +114,12 @@ class Lowering:
     def _by_structure(self, term: Term, side: int) -> Term:
         if term.is_Add:
             if self.tangents and len(leaves(term)) == 1:  # a curve is convex as a whole, not part by part
-                return self.include(Lowering(self.assume, ranges=self.ranges, facts=self.facts).form(side * term)) * side
+                return (
+                    self.include(
+                        Lowering(self.assume, ranges=self.ranges, facts=self.facts).form(side * term)
+                    )
+                    * side
+                )
             return sp.Add(*(self.bound(part, side) for part in term.args))
         if term.is_Mul:
             factor, rest = split_factor(term, variables(term))

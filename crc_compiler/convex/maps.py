@@ -71,7 +71,9 @@ def _entries(term: Term, x: Var, length: int | None = None) -> list[Term]:
         return [sp.Add(*_entries(term.args[0], x, _length_in(term)))]
     if isinstance(term, h.Product) and isinstance(matrix := term.args[0], Literal):
         inner = _entries(term.args[1], x, matrix.array.shape[1])
-        return [sp.Add(*(exact(a) * entry for a, entry in zip(row, inner, strict=True))) for row in matrix.array]
+        return [
+            sp.Add(*(exact(a) * entry for a, entry in zip(row, inner, strict=True))) for row in matrix.array
+        ]
     if not (term.is_Add or term.is_Mul):
         raise Undecided
     columns = [_entries(part, x, count) for part in term.args]
@@ -87,11 +89,15 @@ def _by_entries(dual: Term, v: Var, linear: Term, x: Var, y: Var, assume: Assump
     rows = [dict(split_factor(p, frozenset([x]))[::-1] for p in summands(row)) for row in _entries(linear, x)]
     width = 1 + max(int(entry.args[1]) for row in rows for entry in row if entry != 1)
     matrix = [[row.get(h.Entry(x, j), sp.S.Zero) for row in rows] for j in range(width)]
-    unused = h.Indicator(h.Every(h.Equal(h.Slice(y, width, x.dims[0]), 0))) if linear.has(h.Entry, h.Slice) else 0
+    unused = (
+        h.Indicator(h.Every(h.Equal(h.Slice(y, width, x.dims[0]), 0))) if linear.has(h.Entry, h.Slice) else 0
+    )
     if max(width, len(rows)) <= _SMALL:
         slopes = sp.symbols(f"y:{width}", cls=sp.Dummy)
         unknowns = sp.symbols(f"v:{len(rows)}", cls=sp.Dummy)
-        system = [sp.Add(*map(sp.Mul, column, unknowns)) - s for column, s in zip(matrix, slopes, strict=True)]
+        system = [
+            sp.Add(*map(sp.Mul, column, unknowns)) - s for column, s in zip(matrix, slopes, strict=True)
+        ]
         (solved,) = sp.linsolve(system, [*unknowns, *reversed(slopes)])
         free = [u for u in unknowns if u in solved]
         if len(free) < 2:
@@ -105,4 +111,7 @@ def _by_entries(dual: Term, v: Var, linear: Term, x: Var, y: Var, assume: Assump
     if not shape(v) or not all(entry.is_number for column in matrix for entry in column):
         raise Undecided
     pulled = h.Product(Literal(matrix), v)
-    return h.Minimize(dual + h.Indicator(h.Every(h.Equal(pulled, h.Slice(y, 0, width) if unused else y))), v) + unused
+    return (
+        h.Minimize(dual + h.Indicator(h.Every(h.Equal(pulled, h.Slice(y, 0, width) if unused else y))), v)
+        + unused
+    )

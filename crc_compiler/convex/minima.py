@@ -79,7 +79,10 @@ def _recentred(body: Term, u: Var) -> Iterator[Term]:
         parts = sp.Add.make_args(sp.expand_mul(argument, deep=True))
         own = sp.Add(*(part for part in parts if u in symbols(part)))
         vector = sp.Add(*(part for part in parts if shape(part) and u not in symbols(part)))
-        b, c = factored(sp.expand_mul(own / u)), sp.Add(*(p for p in parts if not shape(p) and u not in symbols(p)))
+        b, c = (
+            factored(sp.expand_mul(own / u)),
+            sp.Add(*(p for p in parts if not shape(p) and u not in symbols(p))),
+        )
         if u in symbols(b) or shape(b) or vector == 0:
             continue
         a = sp.Mul(*(factor for factor in factors_of(vector) if not shape(factor)))
@@ -227,8 +230,8 @@ def _at_root(body: Term, t: Var, assume: Assumptions) -> Term:
             continue
         if not shape(b) and not shape(a) and assume.compare(a) != 0:
             return _placed(body - limit, t, sp.expand_mul(-b / a))
-        if shape(b) and not isinstance(b, h.Slice):  # if any t meets all entries, least squares finds it
-            return _placed(body, t, -h.total(a * b) / h.Sum(a**2, shape(b)[0]))
+        if shape(b) and a.is_number and not b.has(h.Slice):  # if any t meets all entries, it is their mean
+            return _placed(body, t, -h.total(b) / (a * shape(b)[0]))
     raise Undecided
 
 
@@ -258,7 +261,13 @@ def _trend(term: Term, t: Var, facts: Facts, assume: Assumptions) -> int:
     if term.is_Mul:
         factor, rest = split_factor(term, frozenset([t]))
         if not rest.is_Mul:
-            sign = 1 if facts.nonnegative(factor) else -1 if facts.nonnegative(-factor) else assume.compare(factor)
+            sign = (
+                1
+                if facts.nonnegative(factor)
+                else -1
+                if facts.nonnegative(-factor)
+                else assume.compare(factor)
+            )
             return sign * _trend(rest, t, facts, assume)
     x = term.args[0]
     if isinstance(term, h.Indicator) and isinstance(term.comparison, h.AtMost | h.Below):

@@ -42,7 +42,9 @@ def least_perspective(goal: Goal, inner: Log) -> Term | None:
         return None
     base, free = recognise(coupled.xreplace({t: sp.S.One})), variable(t.name, shape(t))
     if shape(t):
-        mixing = coupled.atoms(h.Product, h.Entry, h.Slice) | {s for s in coupled.atoms(h.Reduction) if x not in symbols(s)}
+        mixing = coupled.atoms(h.Product, h.Entry, h.Slice) | {
+            s for s in coupled.atoms(h.Reduction) if x not in symbols(s)
+        }
         if any(t in symbols(part) for part in mixing):
             return None
         if (curve := structure.as_entry_function(base, x, entry := variable(x.name))) is None:

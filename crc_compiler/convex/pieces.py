@@ -95,7 +95,9 @@ class Pieces:
             return without_limits(half).xreplace({h.Abs(argument): size}) + sp.Add(*limits_of(half))
         first, last = self.parts[0], self.parts[-1]
         if not of_size and first is not last and (tilt := self._tilt(first, last)) != 0:
-            level = replace(self, parts=tuple(replace(p, body=_less(p.body, tilt, self.x)) for p in self.parts))
+            level = replace(
+                self, parts=tuple(replace(p, body=_less(p.body, tilt, self.x)) for p in self.parts)
+            )
             if level._is_even():
                 tilted = level.formula(argument) + tilt.xreplace({self.x: argument})
                 return shortest(tilted, self._bounded(self._body(), argument, of_size))
@@ -109,7 +111,11 @@ class Pieces:
         """The line by which two pieces fail to mirror each other, if that is all; else 0."""
         odd = sp.Add(*summands(left.body - right.body.xreplace({self.x: -self.x}))) / 2
         odd = sp.expand(odd) if odd.is_polynomial(self.x) else odd
-        return factored(odd / self.x) * self.x if is_affine(odd) and odd.xreplace({self.x: 0}) == 0 else sp.S.Zero
+        return (
+            factored(odd / self.x) * self.x
+            if is_affine(odd) and odd.xreplace({self.x: 0}) == 0
+            else sp.S.Zero
+        )
 
     def _bounded(self, body: Term, argument: Term, of_size: bool) -> Term:
         first, last = self.parts[0], self.parts[-1]
@@ -149,8 +155,13 @@ class Pieces:
                 and (self.assume.along(rise, x, points) <= 0).all()
             ):
                 forms.append(parts[0].body + scale * h.Max(rise, 0))
-        for flat, curved, edge in ((*parts, parts[0].high), (*parts[::-1], parts[0].high)) if len(parts) == 2 else ():
-            if x not in symbols(flat.body) and (clamped := self._clamped(curved, flat.body, edge)) is not None:
+        for flat, curved, edge in (
+            ((*parts, parts[0].high), (*parts[::-1], parts[0].high)) if len(parts) == 2 else ()
+        ):
+            if (
+                x not in symbols(flat.body)
+                and (clamped := self._clamped(curved, flat.body, edge)) is not None
+            ):
                 forms.append(clamped)
         parts = self._mirrors_joined()
         branches = parts[-1].body
@@ -171,7 +182,9 @@ class Pieces:
         """The piece with pos(…) around each base that vanishes at the edge, if it is then `level` beyond."""
         x, inward = self.x, 1 if piece.low == edge else -1
         ramps = {}
-        for power in (p for p in piece.body.atoms(sp.Pow) if x in symbols(p.base) and p.base.is_polynomial(x)):
+        for power in (
+            p for p in piece.body.atoms(sp.Pow) if x in symbols(p.base) and p.base.is_polynomial(x)
+        ):
             rate = power.base.diff(x)
             if x not in symbols(rate) and factored(power.base.xreplace({x: edge})) == 0:
                 if self.assume.compare(rate) != inward:
@@ -182,7 +195,9 @@ class Pieces:
 
     def _ramp(self, extra: Term, distance: Term) -> Term | None:
         """The term as a sum of positive multiples of powers of pos(distance), if it is one."""
-        if extra.has(sp.Function) or any(self.x in symbols(p.base) and not p.base.is_polynomial(self.x) for p in extra.atoms(sp.Pow)):
+        if extra.has(sp.Function) or any(
+            self.x in symbols(p.base) and not p.base.is_polynomial(self.x) for p in extra.atoms(sp.Pow)
+        ):
             return None
         y = sp.Dummy("y", positive=True)
         moved = sp.expand(extra.xreplace({self.x: self.x + (y - distance) * distance.diff(self.x)}))
@@ -217,7 +232,9 @@ def _split(
         return [
             part
             for low, high, line in _envelope(node, x, piece.low, piece.high, assume)
-            for part in _split(Piece(low, high, piece.body.xreplace({node: line})), x, assume, allowance, done)
+            for part in _split(
+                Piece(low, high, piece.body.xreplace({node: line})), x, assume, allowance, done
+            )
         ]
     allowance[0] -= 1
     if allowance[0] < 0:
@@ -232,7 +249,9 @@ def _split(
 
 def _envelope(node: h.Extreme, x: Var, low: Term, high: Term, assume: Assumptions) -> list[tuple[Term, ...]]:
     """The stretches of a maximum or minimum of lines, each with its line, by one sweep in order of slope."""
-    lines = [(node.direction * line.diff(x), node.direction * line.xreplace({x: 0}), line) for line in node.args]
+    lines = [
+        (node.direction * line.diff(x), node.direction * line.xreplace({x: 0}), line) for line in node.args
+    ]
     lines.sort(key=cmp_to_key(lambda a, b: assume.compare(a[0], b[0]) or assume.compare(a[1], b[1])))
     hull: list[tuple[Term, tuple[Term, ...]]] = []  # where each line takes over
     for line in lines:
@@ -248,7 +267,10 @@ def _envelope(node: h.Extreme, x: Var, low: Term, high: Term, assume: Assumption
         hull.append((start, line))
     stretches = []
     for (start, line), (stop, _) in pairwise([*hull, (sp.oo, ())]):
-        start, stop = start if assume.compare(start, low) > 0 else low, stop if assume.compare(stop, high) < 0 else high
+        start, stop = (
+            start if assume.compare(start, low) > 0 else low,
+            stop if assume.compare(stop, high) < 0 else high,
+        )
         if assume.compare(start, stop) < 0:
             stretches.append((start, stop, line[2]))
     return stretches

@@ -136,7 +136,9 @@ def _own_domain(goal: Goal, inner: Log) -> Term | None:
     rest = without_limits(sp.Add(*goal.parts))
     implied = Facts(tuple(-excess for excess in excesses(rest)))
     for limit in limits_of(goal.f):
-        if isinstance(limit.comparison, h.AtMost | h.Below) and implied.nonnegative(-excess_of(limit.comparison)):
+        if isinstance(limit.comparison, h.AtMost | h.Below) and implied.nonnegative(
+            -excess_of(limit.comparison)
+        ):
             return goal.of(sp.Add(*goal.parts) - limit, goal.log)
     return None
 

@@ -33,7 +33,9 @@ _CALLS = 200_000  # for one way of writing a result
 _SHORT_ENOUGH = 1.4  # a result this much longer than the function ends the search for a shorter one
 
 
-def stationary(piece: Piece, x: Var, slopes: tuple[Term, Term], s: Var, assume: Assumptions) -> tuple[Term, Term]:
+def stationary(
+    piece: Piece, x: Var, slopes: tuple[Term, Term], s: Var, assume: Assumptions
+) -> tuple[Term, Term]:
     """The x at which the piece has slope s, and s·x − f(x) there. `slopes` are those at its ends."""
     parts = summands(piece.body)
     if piece.body.is_polynomial(x) and sp.degree(piece.body, x) == 2:
@@ -65,7 +67,9 @@ def _of_parabola(body: Term, x: Var, s: Var) -> tuple[Term, Term]:
     curvature, tilt, level = (term.xreplace({x: sp.S.Zero}) for term in (body.diff(x, 2), body.diff(x), body))
     curvature, tilt = factored(curvature), sp.expand_mul(tilt)
     square = (s - tilt) ** 2 / (2 * curvature) - level
-    opened = s**2 / (2 * curvature) - factored(tilt / curvature) * s + factored(tilt**2 / (2 * curvature) - level)
+    opened = (
+        s**2 / (2 * curvature) - factored(tilt / curvature) * s + factored(tilt**2 / (2 * curvature) - level)
+    )
     return (s - tilt) / curvature, shortest(opened, square)
 
 
@@ -76,7 +80,9 @@ def _inner_line(term: Term, x: Var, z: Var) -> tuple[Term, Term, Term]:
         if x in symbols(node):
             yield from [node] if is_affine(node) else (line for part in node.args for line in lines(part))
 
-    first, *others = found = sorted(set(lines(term)), key=lambda line: (size(line), sp.default_sort_key(line)))
+    first, *others = found = sorted(
+        set(lines(term)), key=lambda line: (size(line), sp.default_sort_key(line))
+    )
     ratios = [sp.S.One, *(factored(other / first) for other in others)]
     if not all(ratio.is_Rational for ratio in ratios):
         return term.xreplace({x: z}), sp.S.One, sp.S.Zero
@@ -123,7 +129,9 @@ class _Core:
         self.points, self.slopes, self.values = points[fair], slopes[fair], values[fair]
         self.room = 2e-9 * (np.abs(self.slopes * self.points) + np.abs(self.values)) + 1e-11
         for term in (*sp.Add.make_args(self.body), *(self.x * part for part in sp.Add.make_args(self.slope))):
-            self.room += 1e-14 * np.abs(self.assume.along(term, self.x, self.points))  # the curve's own rounding
+            self.room += 1e-14 * np.abs(
+                self.assume.along(term, self.x, self.points)
+            )  # the curve's own rounding
 
     def is_accurate(self, form: Term) -> bool:
         """A right formula may still lose its digits, or be 0/0 at 0; then it is of no use."""
@@ -187,7 +195,12 @@ class _Writer:
         for value in self._eliminations():
             yield self._forms(value)
         raw = self._unsigned(self.y * self.best - elementary(self.body).xreplace({self.x: self.best}))
-        yield within_budget(partial(_without_exp_lambert if raw.has(sp.LambertW) else self._in_root, raw), _CALLS) or []
+        yield (
+            within_budget(
+                partial(_without_exp_lambert if raw.has(sp.LambertW) else self._in_root, raw), _CALLS
+            )
+            or []
+        )
 
     def _unsigned(self, term: Term) -> Term:
         return term.replace(sp.Abs, lambda inner: inner * self.sign(inner))
@@ -195,11 +208,19 @@ class _Writer:
     def _eliminations(self) -> Iterator[Term]:
         """y·x − f(x), with y or one of f's functions of x removed by the equation f′(x) = y."""
         x, y, body = self.x, self.y, elementary(self.body)
-        curves = [c for c in body.atoms(sp.Function, sp.Pow) if x in symbols(c) and not (c.is_Pow and c.exp.is_Integer)]
-        names = {curve: sp.Symbol(f"c'{i}") for i, curve in enumerate(sorted(curves, key=sp.default_sort_key))}
+        curves = [
+            c
+            for c in body.atoms(sp.Function, sp.Pow)
+            if x in symbols(c) and not (c.is_Pow and c.exp.is_Integer)
+        ]
+        names = {
+            curve: sp.Symbol(f"c'{i}") for i, curve in enumerate(sorted(curves, key=sp.default_sort_key))
+        }
         meanings = {name: curve for curve, name in names.items()}
         f = body.xreplace(names)
-        df = sp.Add(f.diff(x), *(f.diff(name) * curve.diff(x) for curve, name in names.items())).xreplace(names)
+        df = sp.Add(f.diff(x), *(f.diff(name) * curve.diff(x) for curve, name in names.items())).xreplace(
+            names
+        )
 
         def collected(term: Term) -> Term:
             return sp.collect(sp.expand_mul(term), list(meanings), factored).xreplace(meanings)
@@ -238,7 +259,9 @@ class _Writer:
         if not inner.is_polynomial(y) or inner in (1, y):
             return []
         stand_in = q / sp.sqrt(sp.Mul(*radicands[1:]))
-        moved = split.xreplace({root: stand_in ** (2 * root.exp) for root in roots if root.base == radicands[0]})
+        moved = split.xreplace(
+            {root: stand_in ** (2 * root.exp) for root in roots if root.base == radicands[0]}
+        )
         moved = moved.xreplace({y: solutions(inner, y, q**2)[0]})
         at = {q: np.sqrt(self.assume.number(inner.xreplace(self.typical)))}
         sign: Sign = _Writer(self.body, self.x, self.best, self.y, at, self.assume).sign
@@ -248,7 +271,9 @@ class _Writer:
 
 def _by_logarithm(term: Term) -> Term:
     """The term as a rational part plus multiples of logarithms, so that x·log(x) can be seen."""
-    names = {log: sp.Symbol(f"l'{i}") for i, log in enumerate(sorted(term.atoms(sp.log), key=sp.default_sort_key))}
+    names = {
+        log: sp.Symbol(f"l'{i}") for i, log in enumerate(sorted(term.atoms(sp.log), key=sp.default_sort_key))
+    }
     linear = term.xreplace(names)
     rates = [linear.diff(name) for name in names.values()]
     if any(rate.has(*names.values()) for rate in rates):

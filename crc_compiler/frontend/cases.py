@@ -69,7 +69,10 @@ class Case(Assumptions):
         if settled.has(sp.nan, sp.I):
             raise Refusal("is undefined at these values")
         for symbol in symbols(term) & self.substitution.keys() if variables(term) else ():
-            if symbol in unguarded_exponents(term, self._domain) and (p := self.substitution[symbol]).is_Symbol:
+            if (
+                symbol in unguarded_exponents(term, self._domain)
+                and (p := self.substitution[symbol]).is_Symbol
+            ):
                 # The power has another domain at each whole exponent.
                 for whole in (np.floor(self.number(p)), np.ceil(self.number(p))):
                     self.compare(p, exact(whole))
@@ -86,7 +89,9 @@ class Case(Assumptions):
         """The parameters at which the term is only a limit: those that are ∞, and 0 in a denominator."""
         below = {power.base for power in term.atoms(sp.Pow) if power.exp.is_negative}
         below |= {factor for base in below for factor in sp.Mul.make_args(base)}
-        found = [s for s in symbols(term) if (at := self.substitution.get(s)) == sp.oo or (at == 0 and s in below)]
+        found = [
+            s for s in symbols(term) if (at := self.substitution.get(s)) == sp.oo or (at == 0 and s in below)
+        ]
         return sorted(found, key=str)
 
     def _require_limit(self, term: Term, settled: Term, edges: list[Var]) -> None:
@@ -164,8 +169,7 @@ class Cases(Generic[T]):
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
         """`need` touches the lazy parts that the caller will use, since those add conditions too."""
         substitution = {
-            symbol: _stand_in(symbol, values[symbol.name], symbol in self.exponents)
-            for symbol in self.inputs
+            symbol: _stand_in(symbol, values[symbol.name], symbol in self.exponents) for symbol in self.inputs
         }
         with self._lock:
             for case, derived in self._known:

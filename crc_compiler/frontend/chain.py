@@ -34,7 +34,9 @@ class Chain:
             return cls(keyword, stated, stated if keyword == "regularizer" else stated.conjugate)
         measure = Measure.of(keyword, stated)
         under_law = UnderLaw(measure.primal, law)
-        regularizer = under_law.regularizer(variable(free_name("s", (p.name for p in assume.values)), (FEATURES,)))
+        regularizer = under_law.regularizer(
+            variable(free_name("s", (p.name for p in assume.values)), (FEATURES,))
+        )
         if term.has(h.Quantile):
             regularizer.require_convex()
             checks.require_least_at_zero(regularizer.term, regularizer.x, Solving(assume.values))

@@ -142,5 +142,6 @@ class Demands:
                 named = sorted((s for s in symbols(condition) if s in evaluator.parameters), key=str)
                 values = ", ".join(f"{s.name} = {show(evaluator.parameters[s][0].ravel())}" for s in named)
                 raise Unmet(
-                    f"{text(condition)} is assumed, but {values}; give values that meet it, or change it", place
+                    f"{text(condition)} is assumed, but {values}; give values that meet it, or change it",
+                    place,
                 )

@@ -391,7 +391,9 @@ class Elaborator:
         where = node.condition.place
         if isinstance(node.condition, tree.Signed):
             if scope.subject is None or scope.subject.name != node.condition.name:
-                raise where.error("only a divergence's own variable can be declared here, as in 'for Q: real'")
+                raise where.error(
+                    "only a divergence's own variable can be declared here, as in 'for Q: real'"
+                )
             self.signed[scope.subject] = where
             return self._number(node.body, scope)
         holds = self.expect(self._visit(node.condition, scope), "condition", where)
@@ -403,7 +405,9 @@ class Elaborator:
         if holds == h.FALSE:
             raise where.error("this assumption never holds; correct or remove it")
         for condition in h.conjuncts(holds):
-            self.demands.assumed.setdefault(condition.args[0] if isinstance(condition, h.Every) else condition, where)
+            self.demands.assumed.setdefault(
+                condition.args[0] if isinstance(condition, h.Every) else condition, where
+            )
         return self._number(node.body, scope)
 
     def _where_node(self, node: tree.Where, scope: Scope, place: Place) -> Any:

@@ -17,18 +17,29 @@ from crc_compiler.syntax.parser import parse_expression
 
 NUMBER, VECTOR, MATRIX, COVARIANCE = range(4)
 _SUBJECT_ONLY = -1  # the place takes a vector, which makes one of the variable but not of a parameter
-_RANK_OF_KIND = {"vector": _SUBJECT_ONLY, "array": VECTOR, "sized": VECTOR, "matrix": MATRIX, "covariance": COVARIANCE}
+_RANK_OF_KIND = {
+    "vector": _SUBJECT_ONLY,
+    "array": VECTOR,
+    "sized": VECTOR,
+    "matrix": MATRIX,
+    "covariance": COVARIANCE,
+}
 _SUBJECTS = {"function": ("d", "s"), "risk": ("X",), "divergence": ("Q",)}  # a printed conjugate is in s
 _SUBJECT_RANGES = {"positive": ("<",), "nonnegative": ("<=",), "probability": ("<=", "<=")}
 
 
 def compile_expression(
-    text: str, role: str = "function", types: Mapping[str, str] | None = None, assume: str | Iterable[str] | None = None
+    text: str,
+    role: str = "function",
+    types: Mapping[str, str] | None = None,
+    assume: str | Iterable[str] | None = None,
 ) -> Model:
     """The model of a function of d, a risk of X or a divergence of Q."""
     if not isinstance(text, str):
         raise CRCError(f"the expression must be text, such as 'norm(d)^2', not {type(text).__name__}")
-    if not isinstance(types or {}, Mapping) or not all(isinstance(w, str) for p in (types or {}).items() for w in p):
+    if not isinstance(types or {}, Mapping) or not all(
+        isinstance(w, str) for p in (types or {}).items() for w in p
+    ):
         raise CRCError(f"types must map names to types, as in {{'b': 'vector'}}, but is {str(types)[:60]}")
     conditions = [assume] if isinstance(assume, str) or not isinstance(assume, Iterable) else list(assume)
     if assume is not None and not all(isinstance(condition, str) for condition in conditions):
@@ -37,7 +48,9 @@ def compile_expression(
     try:
         return _compile(text, role, declared, tuple(filter(None, conditions)))
     except RecursionError:
-        raise SpecError("the expression nests too deeply; simplify it", text=text, file="<expression>") from None
+        raise SpecError(
+            "the expression nests too deeply; simplify it", text=text, file="<expression>"
+        ) from None
 
 
 def role_of(text: str) -> str:
@@ -159,4 +172,6 @@ class _Uses:
     def _is_array(self, node: tree.Node) -> bool:
         if isinstance(node, tree.Chain):
             return "@" in node.operators or any(map(self._is_array, node.operands))
-        return isinstance(node, tree.List) or (isinstance(node, tree.Name) and self.types.get(node.name) == "vector")
+        return isinstance(node, tree.List) or (
+            isinstance(node, tree.Name) and self.types.get(node.name) == "vector"
+        )

@@ -55,7 +55,9 @@ class Model(Statements):
             self._stated = stated = on_densities(stated, self.fear.x, self.fear.x in self.elaborator.signed)
         self.chains = Cases([stated, *by_law], self._chain, Chain.recheck)
         self.measures = Cases([stated], self._measure, Measure.recheck)
-        self.ranges = {name: trials.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()}
+        self.ranges = {
+            name: trials.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()
+        }
         self.losses = Cases([self.loss.term], self._convex_loss, recheck_function)
         self.penalties = Cases(
             [self.penalty.term], self._convex_penalty, lambda r, at: r.proved or self._sampled(r, at)
@@ -188,12 +190,27 @@ class Model(Statements):
         numbers = trials.invented(self.ranges, attempt)
         if self.elaborator.demands.assumed:
             numbers = trials.meeting(self.elaborator.demands, self.ranges, numbers, bind)
-        return bind(numbers, assumptions=True)
+        values = bind(numbers)
+        try:
+            return bind(numbers, assumptions=True) if self.elaborator.demands.assumed else values
+        except Unmet as fault:
+            if given or all(p.default is not None for p in self.parameters.values()):
+                raise
+            ranges = ", ".join(f"{name}: {kind}" for name, kind in self.ranges.items() if name != "C")
+            raise Unmet(
+                f"no values were found that meet the assumptions within the types ({ranges}); correct the "
+                "assumption, or widen a type, as types= and --type do for an expression",
+                fault.place,
+            ) from None
 
     @property
     def named(self) -> list[Var]:
         """Every symbol that the spec declares or uses."""
-        return [*(parameter.symbol for parameter in self.parameters.values()), *self.inputs, *self.laws.inputs]
+        return [
+            *(parameter.symbol for parameter in self.parameters.values()),
+            *self.inputs,
+            *self.laws.inputs,
+        ]
 
     def derivable(self, given: Mapping[str, Any]) -> Values:
         """Example values at which every statement derives. Invented ones get several tries."""
@@ -205,7 +222,10 @@ class Model(Statements):
         open_ended = any(p.default is None and p.name not in given for p in self.parameters.values())
         attempts = range(_ATTEMPTS if open_ended else 1)
         # Values at which a bare function is nowhere finite say nothing of it, so they are the last resort.
-        for attempt, choosy in [*((n, self.bare and open_ended) for n in attempts), *[(0, False)] * self.bare]:
+        for attempt, choosy in [
+            *((n, self.bare and open_ended) for n in attempts),
+            *[(0, False)] * self.bare,
+        ]:
             try:
                 values = self.example(given, attempt)
                 if choosy and self.seems_improper(values):
@@ -218,7 +238,9 @@ class Model(Statements):
         raise faults[0]
 
     def seems_improper(self, values: Values) -> bool:
-        lengths = {Var(name, positive=True): v for name, v in values.items() if name.startswith(("len(", "data.f"))}
+        lengths = {
+            Var(name, positive=True): v for name, v in values.items() if name.startswith(("len(", "data.f"))
+        }
         point = {symbol: values[symbol.name] for symbol in self.chains.inputs} | lengths
         return checks.seems_improper(self.fear.term, self.fear.x, Solving(point))
 

@@ -16,7 +16,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms as h
-from crc_compiler.atoms.symbols import Term, is_random, symbols
+from crc_compiler.atoms.symbols import Term, Var, is_random, symbols
 from crc_compiler.convex import fenchel, probing
 from crc_compiler.convex.assumptions import Condition
 from crc_compiler.convex.function import Convex
@@ -66,8 +66,12 @@ class Shown:
 def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None) -> Shown:
     """The function at the given and default values, and at invented ones for the rest."""
     shown = _survey_at(model, cases, pick, model.generic(given or {}), given or ())
-    invented = {name for name, p in model.parameters.items() if p.default is None and name not in (given or ())}
-    for values in shown.others if invented >= {s.name for s in cases.inputs} & model.parameters.keys() else ():
+    invented = {
+        name for name, p in model.parameters.items() if p.default is None and name not in (given or ())
+    }
+    for values in (
+        shown.others if invented >= {s.name for s in cases.inputs} & model.parameters.keys() else ()
+    ):
         # Names are positive unless declared, so a declared real one is wanted where it is negative.
         negative = model.bare and any(model.ranges[n] == "real" and (values[n] < 0).all() for n in invented)
         if negative or _names(shown) < invented:  # a formula that lacks a parameter is a degenerate case
@@ -81,7 +85,9 @@ def _names(shown: Shown) -> set[str]:
     return {s.name for s in symbols(shown.function.term) if s in shown.bound.case.substitution.values()}
 
 
-def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()) -> Shown:
+def _survey_at(
+    model: Model, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()
+) -> Shown:
     bound = model.derive(cases, values, pick)
     shown = Shown(pick(bound.derived), bound)
     stated = _conditions(model, bound, shown.function)
@@ -118,12 +124,20 @@ def _survey_at(model: Model, cases: Cases[Any], pick: Pick, values: Values, fixe
     for condition in (c for c in stated if c in verdicts):
         kept = shown.restrictions if verdicts[condition] is _Verdict.DIFFERENT else shown.requirements
         kept.append(condition.term())
+    for divisor in (Var(s.name, s.dims) for s in shown.function.divisors if s.is_positive):
+        for kept in (shown.restrictions, shown.requirements):
+            kept[:] = [term for term in kept if term.args != (0, divisor)]
+        shown.restrictions.append(h.Below(0, divisor))
     return shown
 
 
-def _worst(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, draws: list[Values]) -> tuple[_Verdict, Values]:
+def _worst(
+    model: Model, cases: Cases[Any], pick: Pick, shown: Shown, draws: list[Values]
+) -> tuple[_Verdict, Values]:
     """The worse verdict of the draws with the smallest and the largest values, and its draw."""
-    ordered = sorted(draws, key=lambda values: sum(float(np.log(np.abs(v).max() + 1e-9)) for v in values.values()))
+    ordered = sorted(
+        draws, key=lambda values: sum(float(np.log(np.abs(v).max() + 1e-9)) for v in values.values())
+    )
     found = []
     for trial in [ordered[0], ordered[-1]][: len(draws)]:
         found.append((_compare(model, cases, pick, shown, trial), trial))
@@ -180,8 +194,12 @@ def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: 
     if theirs is ours:  # reusing a derivation checks it
         return _Verdict.SAME
     # A reader takes the formula's parameters to have either sign.
-    unsigned = {stand_in: s for s, stand_in in shown.bound.case.substitution.items() if s.name in model.parameters}
-    formula, x = probing.equally_likely(ours.term.xreplace({k: s for k, s in unsigned.items() if k.is_Symbol}), ours.x)
+    unsigned = {
+        stand_in: s for s, stand_in in shown.bound.case.substitution.items() if s.name in model.parameters
+    }
+    formula, x = probing.equally_likely(
+        ours.term.xreplace({k: s for k, s in unsigned.items() if k.is_Symbol}), ours.x
+    )
     truth, z = probing.equally_likely(theirs.term, theirs.x)
     truth, own = truth.xreplace({z: x}), bound.evaluator()
     evaluator = _evaluator(shown.bound, values)

@@ -14,7 +14,7 @@ from crc_compiler.convex.checks import Refusal, show
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.probing import is_explicit
-from crc_compiler.terms.algebra import prenex, summands, weigh
+from crc_compiler.terms.algebra import leaves, prenex, summands, weigh
 from crc_compiler.terms.domains import Facts, excesses, limits_of
 from crc_compiler.terms.evaluate import Array, Point
 
@@ -23,15 +23,19 @@ _CHANCES = np.array([[0.002, 0.048, 0.15, 0.3, 0.5]])  # a rare outcome shows wh
 
 def on_densities(term: Term, q: Var, signed: bool = False) -> Term:
     limits = [h.Indicator(h.Equal(h.total(q), 1)), h.Indicator(h.Every(h.AtMost(0, q)))]
-    return term + sp.Add(*(limit for limit in limits[: 1 if signed else 2] if limit not in sp.Add.make_args(term)))
+    return term + sp.Add(
+        *(limit for limit in limits[: 1 if signed else 2] if limit not in sp.Add.make_args(term))
+    )
 
 
 def is_signed(alpha: Convex) -> bool:
     """Whether nothing in a divergence's formula keeps Q from being negative."""
     body, _ = prenex(alpha.term)
-    return not Facts(tuple(-excess for excess in excesses(body))).given(
-        limit.comparison for limit in limits_of(body)
-    ).nonnegative(alpha.x)
+    return (
+        not Facts(tuple(-excess for excess in excesses(body)))
+        .given(limit.comparison for limit in limits_of(body))
+        .nonnegative(alpha.x)
+    )
 
 
 def without_densities(term: Term, q: Var) -> Term:
@@ -51,7 +55,11 @@ class Measure:
     @classmethod
     def of(cls, keyword: str, stated: Convex) -> Measure:
         """Refuses what is no risk measure, or no divergence."""
-        return cls(keyword, stated, _require(keyword, stated))
+        monotone = _require(keyword, stated)
+        if keyword == "divergence" and _is_one_point(stated):  # no multiplier attains the risk of such a ball
+            q = stated.x
+            stated = Convex(on_densities(h.Indicator(h.Every(h.Equal(q, 1))), q), q, stated.assume)
+        return cls(keyword, stated, monotone)
 
     @property
     def primal(self) -> Convex:
@@ -73,6 +81,19 @@ class Measure:
         return same_kind and stated.conjugate_agrees(evaluator.parameters)
 
 
+def _is_one_point(alpha: Convex) -> bool:
+    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1, as Jensen's inequality shows if φ bends there."""
+    q, r = alpha.x, variable("r")
+    for limit in (limit.args[0] for limit in limits_of(alpha.term) if isinstance(limit.args[0], h.AtMost)):
+        factor, mean = split_factor(limit.args[0], frozenset([q]))
+        if isinstance(mean, h.Sum) and leaves(mean.args[0]) == [q] and factor.is_positive:
+            phi = (factor * mean.args[0] - limit.args[1]).xreplace({q: r})
+            below, at, above = alpha.assume.along(phi, r, 1 + np.array([-1e-6, 0, 1e-6]))
+            if phi.xreplace({r: sp.S.One}) == 0 and below + above > 2 * at:
+                return True
+    return False
+
+
 def _require(keyword: str, stated: Convex) -> bool:
     """Refuse an invalid risk or divergence, and say whether the risk is monotone."""
     if keyword == "risk":
@@ -85,7 +106,10 @@ def on_outcomes(function: Convex, parameters: Point, chances: Array) -> Convex:
     """A function of a random variable as one of its outcomes. Those of probability 0 play no part."""
     possible = np.flatnonzero(chances[0] > 0)
     count = sp.Integer(len(possible))
-    x, p = variable(function.x.name, (sp.Integer(chances.size),)), Var("probabilities'", (count,), positive=True)
+    x, p = (
+        variable(function.x.name, (sp.Integer(chances.size),)),
+        Var("probabilities'", (count,), positive=True),
+    )
     values, kept = {**parameters, p: chances[:, possible]}, x
     if len(possible) < chances.size:
         selection = Var("possible'", (count, x.dims[0]))

@@ -285,7 +285,11 @@ class UnderLaw:
             return 0
         if isinstance(term, Var):
             return 1
-        if isinstance(term, h.Largest | h.Every) or (isinstance(term, h.Indicator) and shape(term)) or self._ends(term):
+        if (
+            isinstance(term, h.Largest | h.Every)
+            or (isinstance(term, h.Indicator) and shape(term))
+            or self._ends(term)
+        ):
             return laws.FASTER
         inner = max(map(self._growth, term.args))
         if isinstance(term, sp.exp | sp.cosh | sp.sinh | h.LogSumExp | h.Conjugate) or (

@@ -64,7 +64,9 @@ def excesses(term: Term) -> tuple[Term, ...]:
 
 def _of_same_sign(term: Term) -> Term:
     """The term with a divisor as a factor, and less its positive factors, which makes a quotient linear."""
-    factors = (f.base if f.is_Pow and f.exp.is_odd else f for f in sp.Mul.make_args(term) if not f.is_positive)
+    factors = (
+        f.base if f.is_Pow and f.exp.is_odd else f for f in sp.Mul.make_args(term) if not f.is_positive
+    )
     return -excess_of(h.AtMost(0, sp.Mul(*factors), evaluate=False))
 
 
@@ -139,7 +141,9 @@ class Facts:
     def _follows(self, term: Term, room: Term) -> bool:
         """Whether the term is a multiple of `room`, plus something that is plainly not negative."""
         varying = variables(room) or symbols(room)
-        factors = dict(split_factor(part, varying)[::-1] for part in summands(room) if symbols(part) & varying)
+        factors = dict(
+            split_factor(part, varying)[::-1] for part in summands(room) if symbols(part) & varying
+        )
         for factor, core in (split_factor(part, varying) for part in summands(term)):
             if core in factors and (ratio := factor / factors[core]).is_extended_nonnegative:
                 rest = sp.Add(*summands(term), *(-ratio * part for part in summands(room)))

@@ -142,7 +142,6 @@ class Least(h.Atom):
     def by_entry(self) -> bool:
         return bool(self.dims)
 
-
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
         ranges = (t.name + (": vector" if shape(t) else " > 0" if t.is_positive else "") for t in args[1:])

@@ -37,7 +37,9 @@ def _factors(term: Term) -> tuple[Term, list[Term], list[Term]]:
     above, below = [], []
     for factor in sp.Mul.make_args(rest) if rest != 1 else ():
         if _is_reciprocal(factor):
-            below.append(factor.base if factor.exp == -1 else sp.Pow(factor.base, -factor.exp, evaluate=False))
+            below.append(
+                factor.base if factor.exp == -1 else sp.Pow(factor.base, -factor.exp, evaluate=False)
+            )
         else:
             above.append(factor)
     return number, sorted(above, key=_factor_order), sorted(below, key=_factor_order)
@@ -116,7 +118,10 @@ class Notation:
         if not number.is_Rational or (number.p != 1 and number.q != 1 and _decimal(number)):
             above = [number, *above]
         else:
-            above, below = [sp.S(number.p)] * (number.p != 1) + above, [sp.S(number.q)] * (number.q != 1) + below
+            above, below = (
+                [sp.S(number.p)] * (number.p != 1) + above,
+                [sp.S(number.q)] * (number.q != 1) + below,
+            )
         return self.fraction(above or [sp.S.One], below)
 
     def bracket(self, written: str) -> str:

@@ -27,7 +27,11 @@ def factors_of(term: Term) -> tuple[Term, ...]:
     def hide(node: Term) -> Term:
         if isinstance(node, h.Group):
             return hide(node.args[0])
-        if node.is_Add or node.is_Mul or (node.is_Pow and node.exp.is_Integer and abs(node.exp) <= _HIGHEST_POWER):
+        if (
+            node.is_Add
+            or node.is_Mul
+            or (node.is_Pow and node.exp.is_Integer and abs(node.exp) <= _HIGHEST_POWER)
+        ):
             return node.func(*map(hide, node.args))
         if isinstance(node, sp.exp) and (k := node.args[0].as_coeff_Mul()[0]).is_Integer and k != 1:
             return hide(sp.exp(node.args[0] / k)) ** k if abs(k) <= _HIGHEST_POWER else name(node)
@@ -39,7 +43,11 @@ def factors_of(term: Term) -> tuple[Term, ...]:
     if term.has(sp.oo, -sp.oo, sp.zoo, sp.nan):
         return sp.Mul.make_args(term)
     hidden = hide(term)
-    if not hidden.has(sp.Add) or hidden.has(sp.zoo) or sum(1 for _ in sp.preorder_traversal(hidden)) > _MOST_NODES:
+    if (
+        not hidden.has(sp.Add)
+        or hidden.has(sp.zoo)
+        or sum(1 for _ in sp.preorder_traversal(hidden)) > _MOST_NODES
+    ):
         return sp.Mul.make_args(term)
     meanings = {symbol: node for node, symbol in names.items()}
     return tuple(base.xreplace(meanings) ** k for base, k in _irreducible(hidden, tuple(meanings)))

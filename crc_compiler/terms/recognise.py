@@ -30,7 +30,8 @@ def _rule(term: Term) -> Term:
     if term.is_Add:
         return _quadratic_form(term) or _merged_sums(term) or term
     if isinstance(term, h.RelEntr) and not all(map(variables, term.args)):
-        return h.XLogX(term.args[0]) - term.args[0] * sp.log(term.args[1])
+        x, y = term.args  # where x is 0, the logarithm no longer keeps y from being negative
+        return h.XLogX(x) - x * sp.log(y) + (h.Indicator(h.AtMost(0, y)) if x == 0 else 0)
     if isinstance(term, sp.exp):
         return _geometric_mean(term.args[0]) or term
     if term.is_Mul:
@@ -75,7 +76,11 @@ def _merged_sums(term: Term) -> Term | None:
 
 
 def _one_sided(condition: h.Comparison) -> Term:
-    merged = _merged_sums(condition.args[0] - condition.args[1]) if all(map(_curved_sums, condition.args)) else None
+    merged = (
+        _merged_sums(condition.args[0] - condition.args[1])
+        if all(map(_curved_sums, condition.args))
+        else None
+    )
     return condition if merged is None else condition.func(merged, 0)
 
 

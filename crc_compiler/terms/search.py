@@ -71,7 +71,10 @@ def _end_at(t: Array, probe: Probe, violation: Probe | None) -> Array:
         excess, tilt = violation(t) if violation else (np.nan, np.nan)
         cuts = outside & np.isfinite(tilt) & ((excess > 0) | ((excess == 0) & (tilt != 0)))
         limit = np.where(cuts & (tilt != 0), t - excess / tilt, t)
-        value, slope = np.where(outside, np.inf, value), np.where(outside, np.where(cuts, tilt, np.nan), slope)
+        value, slope = (
+            np.where(outside, np.inf, value),
+            np.where(outside, np.where(cuts, tilt, np.nan), slope),
+        )
     return np.stack(np.broadcast_arrays(limit, value, slope, t))
 
 
@@ -100,7 +103,9 @@ def _wobble(probe: Probe, t: Array) -> Array:
     return -np.where(np.isfinite(bends), bends, 0).min(axis=0)
 
 
-def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: Probe | None = None) -> Bracket:
+def minimise(
+    probe: Probe, positive: bool, hint: Hint | None = None, violation: Probe | None = None
+) -> Bracket:
     """A hint is dropped unless its two points enclose the minimiser."""
     start = 1.0 if positive else 0.0 if violation is None else _OFF_WALLS
     first, stride = hint or (np.full((1, 1), start), np.ones((1, 1)))
@@ -137,11 +142,13 @@ def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: 
         # With no other end, only a fall that is dying out can be trusted to stop.
         tight = (gap <= _ACCURACY * size) & (~open_ended | (gap < fall))
         bracketed = found & (tight | closed | (near[_SLOPE] == 0))
-        steady = np.where(~done & open_ended & (np.abs(near[_LIMIT]) < _CANCELLING), gap >= 0.99 * fall, steady)
+        steady = np.where(
+            ~done & open_ended & (np.abs(near[_LIMIT]) < _CANCELLING), gap >= 0.99 * fall, steady
+        )
         record = np.fmin(record, near[_VALUE])
 
         # Cuts that cross by a rounding may still leave one point, which gets one more look.
-        empty |= ~done & ~found & (crossed | (new[_SLOPE] == 0) | (high[_LIMIT] <= (0 if positive else -np.inf)))
+        empty |= ~done & ~found & (crossed | (new[_SLOPE] == 0) | (positive & (high[_LIMIT] < 0)))
         crossed = closed
         far = ~done & open_ended & (np.abs(near[_LIMIT]) > _FAR)
         unbounded |= far & found & (gap >= 0.99 * fall) | (near[_VALUE] == -np.inf)
@@ -156,6 +163,7 @@ def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: 
         outward = np.where(np.isinf(high[_LIMIT]), low[_LIMIT] + stride, high[_LIMIT] - stride)
         reach = min(reach * (3 if step < 8 else reach**0.2), 1e120)
         t = np.where(open_ended, outward, _next_point(low, high, crossing, step, positive))
+        t = np.maximum(t, 0) if positive else t
         new = _end_at(np.where(done, np.nan_to_num(near[_POINT], nan=1.0), t), probe, violation)
 
     best = np.nan_to_num(near[_POINT], nan=1.0)
@@ -167,7 +175,9 @@ def minimise(probe: Probe, positive: bool, hint: Hint | None = None, violation: 
         unbounded |= noisy & steady & ~levelled
         lost = lost | (noisy & ~unbounded)
     steeper = high[_SLOPE] > low[_SLOPE]
-    share = np.where(enclosed & steeper, high[_SLOPE] / (high[_SLOPE] - low[_SLOPE]), low[_VALUE] <= high[_VALUE])
+    share = np.where(
+        enclosed & steeper, high[_SLOPE] / (high[_SLOPE] - low[_SLOPE]), low[_VALUE] <= high[_VALUE]
+    )
     other = np.where(low[_VALUE] <= high[_VALUE], high, low)
     at_edge = found & np.isinf(other[_VALUE]) & ~np.isnan(other[_POINT])
     multiplier = np.where(at_edge & np.isfinite(other[_SLOPE]), -near[_SLOPE] / other[_SLOPE], 0.0)

@@ -34,12 +34,16 @@ def simplify(term: Term, facts: Facts = _NO_FACTS) -> Term:
         return largest(term.args[0], facts.sign)
     if isinstance(term, h.LogSumExp):
         shift = sp.Add(*(part for part in summands(term.args[0]) if not shape(part) and not variables(part)))
-        return h.LogSumExp(sp.Add(*summands(term.args[0])) - shift, term.args[1]) + shift if shift != 0 else term
+        return (
+            h.LogSumExp(sp.Add(*summands(term.args[0])) - shift, term.args[1]) + shift if shift != 0 else term
+        )
     if isinstance(term, h.Abs):
         return next((x for x in (term.args[0], -term.args[0]) if facts.nonnegative(x)), term)
     if isinstance(term, h.Max) and len(term.args) == 2 and facts.known:
         a, b = term.args
-        larger = (x for x, y in ((a, b), (b, a)) if facts.nonnegative(x - y) and len(shape(x)) == len(shape(term)))
+        larger = (
+            x for x, y in ((a, b), (b, a)) if facts.nonnegative(x - y) and len(shape(x)) == len(shape(term))
+        )
         return next(larger, term)
     return term
 
@@ -51,7 +55,9 @@ def largest(term: Term, sign_of: Callable[[Term], int]) -> Term:
     if vector == 0 or variables(scale) or not (sign := sign_of(scale)):
         return h.Largest(term)
     rest = sp.Mul(*(factor for factor in factors_of(vector) if shape(factor)))
-    return sign * scale * h.Largest(sign * rest) + sp.Add(*(part for part in summands(term) if not shape(part)))
+    return sign * scale * h.Largest(sign * rest) + sp.Add(
+        *(part for part in summands(term) if not shape(part))
+    )
 
 
 def _decided(condition: Term, facts: Facts) -> bool | None:
@@ -71,7 +77,9 @@ def _minimum(term: h.Minimize, facts: Facts) -> Term:
 
 def _constrained(term: Term, facts: Facts) -> Term:
     parts = [part for whole in sp.Add.make_args(term) for part in _spread(whole)]
-    limits = [_restated(part, isolated(part.comparison, facts)) for part in parts if isinstance(part, h.Indicator)]
+    limits = [
+        _restated(part, isolated(part.comparison, facts)) for part in parts if isinstance(part, h.Indicator)
+    ]
     limits = [limit for limit in sp.Add.make_args(sp.Add(*limits)) if limit != 0]
     rest = sp.Add(*(part for part in parts if not isinstance(part, h.Indicator)))
     if not all(isinstance(limit, h.Indicator) for limit in limits):  # one never holds, or stands twice
@@ -79,7 +87,9 @@ def _constrained(term: Term, facts: Facts) -> Term:
 
     for equation in [limit for limit in limits if _fixes_a_sum(limit.comparison)]:
         whole, value = equation.comparison.args
-        rest = shortest(*(_with_total(form, whole, value) for form in (rest, rewrite(rest, _unscaled_entropy))))
+        rest = shortest(
+            *(_with_total(form, whole, value) for form in (rest, rewrite(rest, _unscaled_entropy)))
+        )
         moved = (limit if limit == equation else _with_total(limit, whole, value) for limit in limits)
         limits = [limit for limit in moved if limit != 0]
     limits = [limit for limit in limits if isinstance(limit, h.Indicator)] if sp.oo not in limits else [sp.oo]
@@ -101,7 +111,10 @@ def _spread(part: Term) -> list[Term]:
     """A multiple of a sum that holds constraints, as those constraints and the multiple of the rest."""
     if not any(isinstance(inner, h.Indicator) for inner in summands(split_factor(part, variables(part))[1])):
         return [part]
-    return [p if not isinstance(core := split_factor(p, variables(p))[1], h.Indicator) else core for p in summands(part)]
+    return [
+        p if not isinstance(core := split_factor(p, variables(p))[1], h.Indicator) else core
+        for p in summands(part)
+    ]
 
 
 def _restated(limit: Term, comparison: Term) -> Term:
@@ -142,11 +155,17 @@ def _with_total(term: Term, whole: h.Sum, value: Term) -> Term:
         if not isinstance(node, h.Sum) or node.args[1] != length:
             return node
         parts = summands(node.args[0])
-        linear = [part for part in parts if x in symbols(part) and not shape(part / x) and x not in symbols(part / x)]
+        linear = [
+            part
+            for part in parts
+            if x in symbols(part) and not shape(part / x) and x not in symbols(part / x)
+        ]
         if not linear:
             return node
         fixed = [part for part in parts if not shape(part) and (length == OUTCOMES or len(parts) == 2)]
         others = sp.Add(*(part for part in parts if part not in linear + fixed))
-        return h.Sum(others, length) + h.Sum(sp.Add(*fixed), length) + value * sp.Add(*(p / x for p in linear))
+        return (
+            h.Sum(others, length) + h.Sum(sp.Add(*fixed), length) + value * sp.Add(*(p / x for p in linear))
+        )
 
     return rewrite(term, rule)

@@ -41,7 +41,11 @@ def _length(term: Term) -> float:
 def size(term: Term) -> float:
     """About how long the term prints, if what is long and repeats gets a name."""
     counts = Counter(part for part in sp.preorder_traversal(term) if part.args)
-    savings = ((count - 1) * _length(part) - count - len(" where u = ") for part, count in counts.items() if count > 1)
+    savings = (
+        (count - 1) * _length(part) - count - len(" where u = ")
+        for part, count in counts.items()
+        if count > 1
+    )
     return _length(term) - max(max(savings, default=0), 0)
 
 
@@ -259,7 +263,11 @@ def _rearranged(term: h.Comparison, better: Respelling) -> Iterator[Term]:
         scaled = [part / scale for part in parts]
         splits: list[Callable[[Term], bool]] = [lambda p: not p.could_extract_minus_sign()]
         if variables(term):
-            splits += [lambda p: bool(variables(p)), lambda p: not variables(p), max(scaled, key=_length).__eq__]
+            splits += [
+                lambda p: bool(variables(p)),
+                lambda p: not variables(p),
+                max(scaled, key=_length).__eq__,
+            ]
         for on_left in splits:
             left = sp.Add(*filter(on_left, scaled))
             right = -sp.Add(*(part for part in scaled if not on_left(part)))

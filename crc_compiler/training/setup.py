@@ -216,7 +216,7 @@ def _cleared(value: Array, columns: Array) -> Array:
 
 
 def is_even(g: Convex) -> bool:
-    return any(f.term.xreplace({f.x: -f.x}) == f.term for f in (g, g.source) if f)
+    return any(f.is_even for f in (g, g.source) if f)
 
 
 def _form(g: Convex, parameters: dict[Var, Array]) -> ConeForm:

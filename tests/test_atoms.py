@@ -1,0 +1,136 @@
+"""Each atom's value, derivative, cone form, cvxpy form and printed forms agree."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import sympy
+from support import minimum
+
+from crc_compiler import atoms
+from crc_compiler.atoms.symbols import Literal, shape, variable, variables
+from crc_compiler.cones import to_cvxpy
+from crc_compiler.cones.program import Program
+from crc_compiler.cones.to_source import Printer
+from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.convex.lowering import lower
+from crc_compiler.frontend.declarations import Declarations, prelude
+from crc_compiler.frontend.elaborate import Elaborator
+from crc_compiler.syntax.parser import parse_expression
+from crc_compiler.terms import printing
+from crc_compiler.terms.evaluate import Evaluator
+
+S = "[[2, 0.6, 0], [0.6, 1, 0.2], [0, 0.2, 1.5]]"
+# A call of each atom, and its value at v = V, worked out apart from it.
+V = np.array([0.3, 0.8, 0.5])
+MATRIX = np.array(eval(S))
+CALLS = {
+    "abs(v - 0.4)": np.abs(V - 0.4),
+    "acosh(v + 1)": np.log(V + 1 + np.sqrt((V + 1) ** 2 - 1)),
+    "asinh(v)": np.log(V + np.sqrt(V**2 + 1)),
+    "atanh(v)": np.log((1 + V) / (1 - V)) / 2,
+    "centred([[1, 2, 3], [3, 2, 5]]) @ v": [-0.8, 0.8],
+    "cosh(v)": (np.exp(V) + np.exp(-V)) / 2,
+    f"diag({S}) * v": [0.6, 0.8, 0.75],
+    "dot([1, -2, 3], v)": 0.2,
+    "exp(v)": np.e**V,
+    "geo_mean(v)": 0.12 ** (1 / 3),
+    "indicator(v <= 1)": 0,
+    f"lambda_max({S}) * v[0]": 0.3 * np.linalg.norm(MATRIX, 2),
+    "lambertw(v * exp(v))": V,
+    "len(v) * v[1]": 2.4,
+    "log(v)": np.log(V),
+    "logsinhc(v)": np.log(np.sinh(V) / V),
+    f"mahalanobis(v, {S})": np.sqrt(V @ np.linalg.solve(MATRIX, V)),
+    "max(v, 0.4, 0.9 - v)": [0.6, 0.8, 0.5],
+    "min(v, 0.4)": [0.3, 0.4, 0.4],
+    "norm(v, 3)": (V**3).sum() ** (1 / 3),
+    "normal_density(0) * v[0]": 0.3 / np.sqrt(2 * np.pi),
+    "normal_quantile(0.975) * v[0]": 0.3 * 1.959963985,
+    f"sqrt(quad(v, {S}))": np.sqrt(V @ MATRIX @ V),
+    "rel_entr(v, 2 - v)": V * np.log(V / (2 - V)),
+    "sinh(v)": (np.exp(V) - np.exp(-V)) / 2,
+    "student_density(0, 1) * v[0]": 0.3 / np.pi,
+    "student_quantile(0.75, 1) * v[0]": 0.3,
+    "sum(v[1:])": 1.3,
+    "sum_largest(v, 1.5)": 1.05,
+    "sum_largest(v, 7)": 1.6,
+    "tanh(v)": np.sinh(V) / np.cosh(V),
+    "max(v)": 0.8,
+    "xlogx(v)": V * np.log(V),
+}
+OF_RANDOM_VARIABLES = {"worst", "quantile"}  # tested with the risks
+v = variable("v", (sympy.Integer(3),))
+NUMBERS = Evaluator({})
+
+
+def term_of(text):
+    return Elaborator(Declarations(outer=prelude())).term(parse_expression(text), {"v": v})
+
+
+def value_of(term, point=V):
+    return NUMBERS.value(term, {v: np.atleast_2d(point)})[0]
+
+
+def test_every_atom_has_a_call():
+    called = {word for call in CALLS for word in call.replace("(", " ").split()}
+    assert set(atoms.BY_KEYWORD) - OF_RANDOM_VARIABLES <= called
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_value_derivative_and_text(call):
+    term = term_of(call)
+    assert value_of(term) == pytest.approx(CALLS[call])
+    assert value_of(term_of(printing.text(term))) == pytest.approx(CALLS[call])
+    assert printing.latex(term).count("{") == printing.latex(term).count("}")
+    assert not printing.plain_sympy(term).has(atoms.Atom)
+    whole = atoms.total(term)
+    differences = [
+        (value_of(whole, V + step) - value_of(whole, V - step))[0] / 2e-6 for step in 1e-6 * np.eye(3)
+    ]
+    assert NUMBERS.gradient(whole, {v: V[None]}, v)[1][0] == pytest.approx(differences, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "call", [call for call in CALLS if "mahalanobis" not in call]
+)  # it is emitted as cones
+def test_emitted_source(call):
+    from scipy import special, stats
+
+    from crc_compiler.api import standalone
+    from crc_compiler.atoms import arrays
+
+    names = vars(arrays) | vars(standalone) | {"special": special, "stats": stats, "v": V[None]}
+    assert np.ravel(eval(Printer({v: "v"}).constant(term_of(call)), names)) == pytest.approx(CALLS[call])
+
+
+def has(call, member):
+    own = getattr(atoms.atom_of(term_of(call)), member).__func__
+    return own is not getattr(atoms.Atom, member).__func__
+
+
+@pytest.mark.parametrize("call", [call for call in CALLS if has(call, "epigraph") or has(call, "hypograph")])
+def test_cone_form(call):
+    sign = 1 if has(call, "epigraph") else -1
+    form, program = lower(sign * atoms.total(term_of(call)), Assumptions({})), Program()
+    program.linear.append(program.add(form, {v: program.variable(1, 3)}, NUMBERS))
+    unknowns = to_cvxpy.unknowns(program, cp.Constant(V))
+    least = minimum(
+        to_cvxpy.objective(program, unknowns), [to_cvxpy.constraint(b, unknowns) for b in program.blocks]
+    )
+    assert sign * least == pytest.approx(np.sum(CALLS[call]), abs=1e-6)
+
+
+@pytest.mark.parametrize("call", [call for call in CALLS if has(call, "cvxpy")])
+def test_cvxpy_form(call):
+    term, x = term_of(call), cp.Variable(3, value=V)
+
+    def argument(part):
+        if not variables(part):
+            return part.array if isinstance(part, Literal) else NUMBERS.value(part)[0].squeeze()[()]
+        slopes = np.array([value_of(part, unit) - value_of(part, np.zeros(3)) for unit in np.eye(3)]).T
+        affine = slopes @ x + value_of(part, np.zeros(3))
+        return affine if shape(part) else affine[0]
+
+    expression = atoms.atom_of(term).cvxpy(cp, *map(argument, term.args))
+    assert expression.is_dcp()
+    assert expression.value == pytest.approx(CALLS[call])
