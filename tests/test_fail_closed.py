@@ -223,7 +223,7 @@ def test_a_derivation_that_runs_on_is_left_as_its_definition(monkeypatch):
     monkeypatch.setattr(limits, "SECONDS_FOR_A_FORMULA", 60)
     monkeypatch.setattr(limits, "SECONDS_FOR_A_STATEMENT", 0.05)
     with pytest.raises(crc.SpecError, match="took more than"):
-        crc.conjugate("d^2 # endless again")
+        crc.conjugate("d^2 # endless again")(1)
 
 
 def test_the_time_limit_holds_in_any_thread():

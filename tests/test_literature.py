@@ -24,7 +24,7 @@ NOT_WRITTEN_OUT = {
     "power_p_inf",
     "chi2_set_discount",
 }
-LONGER = {"po_leastsquares", "bhv_polyhedron", "two_sided_log_barrier", "latent_group_lasso"}
+LONGER = {"ballbox", "po_leastsquares", "bhv_polyhedron", "two_sided_log_barrier", "latent_group_lasso"}
 # Shrinking would derive hundreds of functions.
 QUICK = {"deadline": None, "derandomize": True, "phases": [Phase.generate]}
 
@@ -119,7 +119,7 @@ def test_generated_divergences(expression, seed):
         ("d^2", {"types": {"d": "nonnegative"}}, "pos(s)^2/4"),
         ("indicator(d >= 0)", {"types": {"d": "vector"}}, "indicator(s <= 0)"),
         ("indicator(abs(d) <= 1 and norm(d, 1) <= k)", {}, "sum_largest(abs(s), k)"),
-        ("-geo_mean(d)", {}, "indicator(s <= 0 and geo_mean(-s) >= 1/len(s))"),
+        ("-geo_mean(d)", {}, "indicator(s <= 0 and len(s)*geo_mean(-s) >= 1)"),
         ("max(a*d, b*d)", {}, "indicator(a <= s <= b) for a < b"),
         ("max(a*d, b*d)", {"assume": ["a > 100", "b < a"]}, "indicator(b <= s <= a)"),
     ],

@@ -42,7 +42,7 @@ def conjugate(expression: str, types: Types = None, assume: Assumptions = None) 
     (s - b)^2/(2*a) - c
     """
     model = compile_expression(expression, "function", types, assume)
-    return ConvexFunction(model, model.chains, lambda chain: chain.regularizer)
+    return ConvexFunction(model, model.chains, lambda chain: chain.regularizer, lambda chain: chain.discount)
 
 
 def risk(expression: str, types: Types = None, assume: Assumptions = None) -> RiskMeasure:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +16,7 @@ from crc_compiler.frontend.cases import Bound, Cases
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
-from crc_compiler.frontend.survey import Shown, survey
+from crc_compiler.frontend.survey import Pick, Shown, survey
 from crc_compiler.terms import printing
 
 
@@ -45,8 +44,9 @@ class ConvexFunction:
     ('s^2/(4*a)', 1.125)
     """
 
-    def __init__(self, model: Model, cases: Cases[Any], pick: Callable[[Any], Convex]):
+    def __init__(self, model: Model, cases: Cases[Any], pick: Pick, pick_conjugate: Pick | None = None):
         self._model, self._cases, self._pick = model, cases, pick
+        self._pick_conjugate = pick_conjugate or (lambda derived: pick(derived).conjugate)
 
     @cached_property
     def _shown(self) -> Shown:
@@ -96,7 +96,8 @@ class ConvexFunction:
         return slope
 
     def conjugate(self) -> ConvexFunction:
-        return type(self)(self._model, self._cases, lambda derived: self._pick(derived).conjugate)
+        """The Legendre–Fenchel conjugate. That of a derived function is the stated one."""
+        return type(self)(self._model, self._cases, self._pick_conjugate, self._pick)
 
     @property
     def has_formula(self) -> bool:

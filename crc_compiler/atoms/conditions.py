@@ -210,6 +210,14 @@ class If(Atom):
         return None
 
     @classmethod
+    def stable(cls, term: Term) -> Term:
+        """A strict test forgives no rounding, which could lead into a branch where it is undefined."""
+        test, then, otherwise = term.args
+        if not isinstance(test, AtMost):
+            return term
+        return If(Below(*test.args[::-1], evaluate=False), otherwise, then, evaluate=False)
+
+    @classmethod
     def value(cls, *x: Any) -> Array:
         return np.where(*x)
 

@@ -188,7 +188,7 @@ class XLogX(Atom):
     def latex(cls, write: Writer, *args: Term) -> str:
         (x,) = args
         factor = write.wrap(x) if x.is_Add or x.could_extract_minus_sign() else write(x)
-        return rf"{factor} \log{' ' if x.is_Symbol else ''}{write.wrap(x)}"
+        return rf"{factor} \log {write.wrap(x)}"
 
     @classmethod
     def sympy(cls, *args: Term) -> Term:

@@ -24,6 +24,7 @@ from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Poin
 
 Solved = tuple[Array, Gradients]
 _ACCURACY = 1e-6
+_LEAST_RAY_SCALE = 1e-3  # an objective that is scaled up more makes the solver see rays that are not there
 _MOST_UNKNOWNS = 200  # for cutting planes, which take four tangents for each
 
 
@@ -75,11 +76,15 @@ class Solving(Evaluator):
         program.linear.append(value_of := program.add(form, unknown, self))
         size = max((np.abs(value).max() for value in point.values()), default=1.0)
         # A small point is first tried at its own scale, to as many digits as any other.
-        attempts = [(1e-11, min(size or 1.0, 1.0)), (1e-11, 1.0), (1e-8, max(size, 1.0))]
+        attempts = [(1e-11, float(np.clip(size or 1.0, 1e-9, 1.0))), (1e-11, 1.0), (1e-8, max(size, 1.0))]
         for tolerance, scale in dict.fromkeys(attempts):
             solution = Solver(tolerance=tolerance).solve_with_cuts(program, scale)
             # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
-            if solution.has_ray and (solution.outcome is Outcome.INFEASIBLE or not program.curves):
+            if (
+                solution.has_ray
+                and scale >= _LEAST_RAY_SCALE
+                and (solution.outcome is Outcome.INFEASIBLE or not program.curves)
+            ):
                 return _flat(np.inf if solution.outcome is Outcome.INFEASIBLE else -np.inf, point)
             error = abs(solution.value - solution.bound) + solution.slack_worth
             if error <= _ACCURACY * (min(scale, 1) + abs(solution.value)) < np.inf and not refine(

@@ -41,14 +41,15 @@ from crc_compiler.terms.recognise import recognise
 T = TypeVar("T")
 _KEPT = 32
 _APPROACH = (1e2, 1e4)  # values that stand for ∞, and whose inverses stand for 0
-_NO_FACTS = Facts()
 
 
 class Case(Assumptions):
     """Assumptions, and the substitution that makes a spec's terms specific to them."""
 
-    def __init__(self, substitution: dict[Var, Term], values: Values, facts: Facts = _NO_FACTS):
-        self.substitution, self.complete, self._domain = substitution, True, facts
+    def __init__(
+        self, substitution: dict[Var, Term], values: Values, exponents: frozenset[str] = frozenset()
+    ):
+        self.substitution, self.complete, self.exponents = substitution, True, exponents
         self._given = {name: value[:1].copy() if len(value) > 1 else value for name, value in values.items()}
         super().__init__(self.point(values))
 
@@ -69,10 +70,7 @@ class Case(Assumptions):
         if settled.has(sp.nan, sp.I):
             raise Refusal("is undefined at these values")
         for symbol in symbols(term) & self.substitution.keys() if variables(term) else ():
-            if (
-                symbol in unguarded_exponents(term, self._domain)
-                and (p := self.substitution[symbol]).is_Symbol
-            ):
+            if symbol.name in self.exponents and (p := self.substitution[symbol]).is_Symbol:
                 # The power has another domain at each whole exponent.
                 for whole in (np.floor(self.number(p)), np.ceil(self.number(p))):
                     self.compare(p, exact(whole))
@@ -162,14 +160,20 @@ class Cases(Generic[T]):
         }
         self.inputs = sorted((s for s in found if s not in (OUTCOMES, DIMENSION)), key=lambda s: s.name)
 
-        # d^p is defined for negative d only when p is whole, so no one formula serves all values of p.
-        self._facts = Facts.of(sp.Add(*(term for term in self.terms if variables(term))))
-        self.exponents = {s for term in self.terms for s in unguarded_exponents(term, self._facts)}
+    def _exponents(self, values: Values) -> frozenset[str]:
+        """d^p is defined for negative d only when p is whole, so no one formula serves all such p."""
+        signs = {
+            s: Var(s.name, positive=True) for s in self.inputs if not s.dims and values[s.name].min() > 0
+        }
+        return frozenset(
+            s.name for term in self.terms for s in unguarded_exponents(term.xreplace(signs), Facts())
+        )
 
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
         """`need` touches the lazy parts that the caller will use, since those add conditions too."""
+        exponents = self._exponents(values)
         substitution = {
-            symbol: _stand_in(symbol, values[symbol.name], symbol in self.exponents) for symbol in self.inputs
+            symbol: _stand_in(symbol, values[symbol.name], symbol.name in exponents) for symbol in self.inputs
         }
         with self._lock:
             for case, derived in self._known:
@@ -177,7 +181,7 @@ class Cases(Generic[T]):
                     bound := Bound(derived, case, values), need
                 ):
                     return bound
-            derived = self.derive(case := Case(substitution, values, self._facts))
+            derived = self.derive(case := Case(substitution, values, exponents))
             need(derived)
             case.forget_rows()
             self._known = [*self._known[-_KEPT:], (case, derived)]

@@ -20,9 +20,9 @@ from crc_compiler.terms.presentation import free_name
 class Chain:
     keyword: str
     stated: Convex
-    regularizer: Convex
     under_law: UnderLaw | None = None
     measure: Measure | None = None
+    from_law: Convex | None = None  # the regularizer that the law gives
 
     @classmethod
     def derive(cls, keyword: str, term: Term, x: Var, law: Law | None, assume: Assumptions) -> Chain:
@@ -31,7 +31,9 @@ class Chain:
             stated.require_convex()
             if keyword in ("discount", "regularizer"):
                 checks.require_least_at_zero(term, x, Solving(assume.values))
-            return cls(keyword, stated, stated if keyword == "regularizer" else stated.conjugate)
+            if keyword == "discount":
+                _ = stated.conjugate  # now, while the case still holds all the rows' values
+            return cls(keyword, stated)
         measure = Measure.of(keyword, stated)
         under_law = UnderLaw(measure.primal, law)
         regularizer = under_law.regularizer(
@@ -40,11 +42,18 @@ class Chain:
         if term.has(h.Quantile):
             regularizer.require_convex()
             checks.require_least_at_zero(regularizer.term, regularizer.x, Solving(assume.values))
-        return cls(keyword, measure.stated, regularizer, under_law, measure)
+        return cls(keyword, measure.stated, under_law, measure, regularizer)
+
+    @property
+    def regularizer(self) -> Convex:
+        if self.from_law is not None:
+            return self.from_law
+        return self.stated if self.keyword == "regularizer" else self.stated.conjugate
 
     @property
     def discount(self) -> Convex:
-        return self.regularizer.conjugate
+        is_stated = self.from_law is None and self.keyword != "regularizer"
+        return self.stated if is_stated else self.regularizer.conjugate
 
     def recheck(self, evaluator: Solving) -> bool:
         """Whether the derivation holds at other values; raises if the statement is invalid there."""

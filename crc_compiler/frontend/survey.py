@@ -114,7 +114,7 @@ def _survey_at(
         verdicts |= dict.fromkeys(broken, verdict)
         shown.others += [trial] if trial is not None and verdict is _Verdict.DIFFERENT else []
     # A power of what may be negative has another domain at each whole exponent, and no draw is whole.
-    exponents = {symbol.name for symbol in cases.exponents if symbol.name not in fixed}
+    exponents = {name for name in bound.case.exponents if name not in fixed}
     wholes = [c for c in stated if str(c.left) in exponents and c.right.is_Integer and c.right != 0]
     verdicts |= dict.fromkeys(wholes, _Verdict.DIFFERENT)
     for condition in [c for c in reversed(stated) if c in verdicts]:  # drop those that the others imply

@@ -180,6 +180,11 @@ def unguarded_exponents(term: Term, facts: Facts) -> frozenset[Var]:
         return frozenset()
     if term.is_Add:
         facts = facts.given(limit.comparison for limit in limits_of(term))
+    if isinstance(term, h.If) and isinstance(test := term.args[0], h.AtMost | h.Below):
+        branches = zip(term.args[1:], (test, h.AtMost(*test.args[::-1])), strict=True)
+        return frozenset().union(
+            *(unguarded_exponents(part, facts.given([known])) for part, known in branches)
+        )
     found = frozenset().union(*(unguarded_exponents(part, facts) for part in term.args))
     if term.is_Pow and variables(term.base) and not facts.nonnegative(term.base):
         return found | (symbols(term.exp) - variables(term.exp))

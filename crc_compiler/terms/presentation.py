@@ -98,8 +98,10 @@ def _huber(term: h.If) -> Term | None:
     if not isinstance(term.args[0], h.AtMost):
         return None
     (size, corner), (inside, outside) = term.args[0].args, term.args[1:]
+    sizes = [p for p in sp.Add.make_args(size - corner) if isinstance(p, h.Abs | h.Gauge)]
+    size, corner = (sizes[0], sizes[0] - size + corner) if len(sizes) == 1 else (size, corner)
     scale = 2 * inside / size**2
-    if not size.is_extended_nonnegative or variables(scale):
+    if not size.is_extended_nonnegative or variables(scale) or variables(corner):
         return None
     if sp.expand(outside - scale * corner * (size - corner / 2)) != 0:
         return None

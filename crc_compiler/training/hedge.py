@@ -19,7 +19,7 @@ from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.cones.program import Program
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.terms.algebra import summands
-from crc_compiler.terms.evaluate import Array, Point
+from crc_compiler.terms.evaluate import Array, Point, Unbracketed
 from crc_compiler.training.rows import Block, distinct
 
 MOST_GROUPS = 64
@@ -78,7 +78,10 @@ class Grouped(Hedge):
         self.groups = Solving(self.parameters)
 
     def hoisted(self, w: Array) -> Array:
-        value = self.groups.value(self.term, {self.s: self.directions * w})[:, 0]
+        try:
+            value = self.groups.value(self.term, {self.s: self.directions * w})[:, 0]
+        except Unbracketed:  # ∞ is a true upper bound, and keeps this w from being offered as a model
+            value = np.full(1, np.inf)
         return np.where(np.isnan(value), np.inf, np.broadcast_to(value, len(self.directions)))
 
     def bind(self, program: Program, w: Affine, v: Affine, cuts: dict[Any, Any]) -> None:
