@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.analysis.theory import ellipsoidal_profile, inverse_values
@@ -195,7 +195,7 @@ def _prior_reach(sample: Sample, noise: Noise, sizes: Array) -> tuple[Array | No
     if bound.derived.regularizer.term == 0:
         return None, [lacking + "this is the plain model."]
     t = ellipsoidal_profile(f.term, f.x)
-    if t is None or t.profile.has(h.Generated):
+    if t is None or t.profile.has(atoms.Generated):
         return None, [lacking + "Theorems 2 and 3 need a discount with a formula in one ellipsoidal norm."]
     s, counted = variable("s", f.x.dims), sample.weight > 0
     dual, ratios = dual_gauge(t.gauge, f.x, s, f.assume), []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.theory import ellipsoidal_profile
 from crc_compiler.atoms import arrays
@@ -91,7 +91,7 @@ def _implied(sample: Sample) -> Noise:
     gauge, of_discount = found.gauge, fear.keyword == "discount"
     scale, evaluator = split_factor(gauge.args[0], frozenset([fear.x]))[0], _evaluator(sample.values, gauge)
     covariance = np.ones((1, sample.model.n_features_in_))
-    if isinstance(gauge, h.Ellipsoidal):
+    if isinstance(gauge, atoms.Ellipsoidal):
         covariance = evaluator.matrix(gauge.args[1])
     elif not shape(scale):
         warnings.warn(
@@ -99,7 +99,7 @@ def _implied(sample: Sample) -> Noise:
             CRCWarning,
             stacklevel=4,
         )
-    if isinstance(gauge, h.QuadNorm if of_discount else h.Mahalanobis):
+    if isinstance(gauge, atoms.QuadNorm if of_discount else atoms.Mahalanobis):
         full = covariance if covariance.ndim == 3 else arrays.dense(covariance)
         if (np.linalg.matrix_rank(full) < full.shape[1]).any():
             raise DataError(f"the matrix in {text(gauge)} is singular, so it implies no noise; {_STATE_IT}")

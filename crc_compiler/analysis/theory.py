@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, split_factor, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.equations import derivative, elementary, grid, solutions
@@ -22,12 +22,12 @@ def ellipsoidal_profile(term: Term, x: Var) -> Profile | None:
     found = as_profile(term, x, sums_too=True)
     if found is None or split_factor(found.gauge.args[0], frozenset([x]))[1] != x:
         return None
-    return found if isinstance(found.gauge, h.Ellipsoidal) or found.gauge.args[1] == 2 else None
+    return found if isinstance(found.gauge, atoms.Ellipsoidal) or found.gauge.args[1] == 2 else None
 
 
 def inverse_formula(t: Profile, size: Var, assume: Assumptions) -> Term:
     """t⁻¹(size) = sup {r : t(r) ≤ size}. Raises Undecided where there is no formula."""
-    if t.profile.has(h.Binder, h.Opaque, h.Generated):
+    if t.profile.has(atoms.Binder, atoms.Opaque, atoms.Generated):
         raise Undecided
     pieces = Pieces.of(t.profile, t.r, assume, sp.S.Zero)
     last = pieces.parts[-1]
@@ -37,9 +37,13 @@ def inverse_formula(t: Profile, size: Var, assume: Assumptions) -> Term:
     inverse = _inverted(last, t.r, size, assume)
     if not last.high.is_infinite and (top := pieces.value(last, 1)) != sp.oo:
         linear = pieces.is_linear(last)
-        inverse = h.Min(inverse, last.high) if linear else h.If(h.AtMost(size, top), inverse, last.high)
+        inverse = (
+            atoms.Min(inverse, last.high) if linear else atoms.If(atoms.AtMost(size, top), inverse, last.high)
+        )
     for piece in reversed(rising[:-1]):
-        inverse = h.If(h.AtMost(size, pieces.value(piece, 1)), _inverted(piece, t.r, size, assume), inverse)
+        inverse = atoms.If(
+            atoms.AtMost(size, pieces.value(piece, 1)), _inverted(piece, t.r, size, assume), inverse
+        )
     return inverse
 
 
@@ -92,7 +96,7 @@ class Slopes:
 
 def _larger(*terms: Term) -> Term:
     """The largest of terms that are not negative."""
-    return sp.oo if sp.oo in terms else h.Max(*({t for t in terms if t != 0} or {sp.S.Zero}))
+    return sp.oo if sp.oo in terms else atoms.Max(*({t for t in terms if t != 0} or {sp.S.Zero}))
 
 
 def _largest_bend(pieces: Pieces, piece: Piece) -> Term | None:

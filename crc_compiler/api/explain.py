@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.api.document import Display, Explanation, Section, as_latex
 from crc_compiler.api.evidence import evidence
 from crc_compiler.atoms.symbols import Var, symbols
@@ -73,7 +73,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
 
 
 def explain_measure(model: Model, given: dict[str, Any]) -> Explanation:
-    has_dual = not model.fear.term.has(h.Quantile)
+    has_dual = not model.fear.term.has(atoms.Quantile)
     shown = survey(model, model.measures, lambda m: m.stated.conjugate if has_dual else m.stated, given)
     measure: Measure = shown.bound.derived
     *sections, derived = _measure_sections(measure)
@@ -90,7 +90,7 @@ def _function(key: str, letter: str, function: Convex) -> Section:
     if function.source is not None:
         if function.has_formula:
             steps.append(Step("The formula was checked numerically against the definition of the conjugate."))
-    elif not steps and not function.term.has(h.Quantile):
+    elif not steps and not function.term.has(atoms.Quantile):
         proof = (
             "Convexity is proved: it has a cone form."
             if function.proved
@@ -103,7 +103,7 @@ def _function(key: str, letter: str, function: Convex) -> Section:
 def _measure_sections(measure: Measure) -> list[Section]:
     rho = measure.primal
     risk = _function("risk", "ρ", rho)
-    if rho.term.has(h.Quantile):
+    if rho.term.has(atoms.Quantile):
         risk.steps.append(
             Step(
                 "A quantile is not convex, so it is not coherent and has no dual; "

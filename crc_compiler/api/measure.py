@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.api.document import Explanation
 from crc_compiler.api.explain import explain_measure
 from crc_compiler.api.functions import ConvexFunction, as_numbers
@@ -95,7 +95,7 @@ class RiskMeasure:
 
     @cached_property
     def dual(self) -> ConvexFunction:
-        if self._model.fear.term.has(h.Quantile):
+        if self._model.fear.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
         return RandomFunction(self._model, self._model.measures, lambda measure: measure.dual)
 

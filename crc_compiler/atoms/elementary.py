@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import sympy as sp
@@ -73,7 +73,7 @@ class Elementary(Atom):
 
 class Exp(Elementary):
     keyword, stands_for, numpy = "exp", sp.exp, "np.exp({})"
-    value = staticmethod(np.exp)
+    value: ClassVar[Any] = staticmethod(np.exp)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -103,7 +103,7 @@ class Exp(Elementary):
 
 class Log(Elementary):
     keyword, stands_for, numpy = "log", sp.log, "np.log({})"
-    value = staticmethod(np.log)
+    value: ClassVar[Any] = staticmethod(np.log)
 
     @classmethod
     def stable(cls, term: Term) -> Term:
@@ -135,7 +135,7 @@ class Log(Elementary):
 
 class Cosh(Elementary):
     keyword, stands_for, numpy = "cosh", sp.cosh, "np.cosh({})"
-    value = staticmethod(np.cosh)
+    value: ClassVar[Any] = staticmethod(np.cosh)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -157,7 +157,7 @@ class Cosh(Elementary):
 
 class Sinh(Elementary):
     keyword, stands_for, numpy = "sinh", sp.sinh, "np.sinh({})"
-    value = staticmethod(np.sinh)
+    value: ClassVar[Any] = staticmethod(np.sinh)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -170,7 +170,7 @@ class Sinh(Elementary):
 
 class Tanh(Elementary):
     keyword, stands_for, numpy = "tanh", sp.tanh, "np.tanh({})"
-    value = staticmethod(np.tanh)
+    value: ClassVar[Any] = staticmethod(np.tanh)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -183,7 +183,7 @@ class Tanh(Elementary):
 
 class Asinh(Atom):
     keyword, stands_for, numpy = "asinh", sp.asinh, "np.arcsinh({})"
-    value = staticmethod(np.arcsinh)
+    value: ClassVar[Any] = staticmethod(np.arcsinh)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -196,7 +196,7 @@ class Asinh(Atom):
 
 class Acosh(Atom):
     keyword, stands_for, numpy = "acosh", sp.acosh, "np.arccosh({})"
-    value = staticmethod(np.arccosh)
+    value: ClassVar[Any] = staticmethod(np.arccosh)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -213,7 +213,7 @@ class Acosh(Atom):
 
 class Atanh(Atom):
     keyword, stands_for, numpy = "atanh", sp.atanh, "np.arctanh({})"
-    value = staticmethod(np.arctanh)
+    value: ClassVar[Any] = staticmethod(np.arctanh)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:

@@ -20,7 +20,7 @@ _FEW_PARTS = 8  # of a maximum, up to which every pair is compared
 class Abs(Atom):
     keyword, stands_for, homogeneous, numpy = "abs", sp.Abs, True, "np.abs({})"
     is_nonnegative = True
-    value = staticmethod(np.abs)
+    value: ClassVar[Any] = staticmethod(np.abs)
     sympy = staticmethod(sp.Abs)
 
     @classmethod
@@ -271,7 +271,8 @@ class LogAddExp(Atom):
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.log_sum_exp(cp.vstack(cp.broadcast_to(part, sum(x).shape) for part in x), axis=0)
+        size = np.broadcast_shapes(*(np.shape(part) if np.isscalar(part) else part.shape for part in x))
+        return cp.log_sum_exp(cp.vstack([cp.broadcast_to(part, size) for part in x]), axis=0)
 
     @classmethod
     def sympy(cls, *args: Term) -> Term:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special
@@ -36,7 +36,7 @@ class LogSinhc(Special):
 class Log1p(Special):
     """log(1 + x), which keeps its digits near 0."""
 
-    value = staticmethod(np.log1p)
+    value: ClassVar[Any] = staticmethod(np.log1p)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:

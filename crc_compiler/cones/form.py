@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.base import Kind
 from crc_compiler.atoms.symbols import Shape, Term, Var, shape, split_factor, symbols, variable, variables
 
@@ -63,7 +63,7 @@ class ConeForm:
             cones += _dual_cone(cone, duals)
             for y, part in zip(duals, cone.parts, strict=True):
                 pairings.append((y, part))
-                value += (y * constant_part(part)) if by_entry else h.total(y * constant_part(part))
+                value += (y * constant_part(part)) if by_entry else atoms.total(y * constant_part(part))
         for z in (x, *self.variables):
             slope = sp.Add(*(adjoint(part, weight, z) for weight, part in pairings))
             cones.append(Cone(Kind.ZERO, (slope,)))
@@ -91,7 +91,7 @@ def adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
         return sp.S.Zero
     context = context or shape(weight)
     if context and not shape(term):
-        weight = h.Sum(weight, context[0])
+        weight = atoms.Sum(weight, context[0])
     own = shape(term)
     if term == z:
         return weight
@@ -100,14 +100,14 @@ def adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
     if term.is_Mul:
         factor, rest = split_factor(term, variables(term))
         return adjoint(rest, weight * factor, z, own)
-    if isinstance(term, h.Stack):
-        return sp.Add(*(adjoint(part, h.Entry(weight, i), z) for i, part in enumerate(term.args)))
-    if isinstance(term, h.Product):
-        return adjoint(term.args[1], h.Product(h.Transpose(term.args[0]), weight), z)
+    if isinstance(term, atoms.Stack):
+        return sp.Add(*(adjoint(part, atoms.Entry(weight, i), z) for i, part in enumerate(term.args)))
+    if isinstance(term, atoms.Product):
+        return adjoint(term.args[1], atoms.Product(atoms.Transpose(term.args[0]), weight), z)
     inner, *where = term.args
-    if isinstance(term, h.Sum):
+    if isinstance(term, atoms.Sum):
         return adjoint(inner, weight, z, shape(inner))
-    if isinstance(term, h.Embed):
-        return adjoint(inner, h.Slice(weight, *where[:2]), z, (where[1] - where[0],))
-    stop = where[0] + 1 if isinstance(term, h.Entry) else where[1]
-    return adjoint(inner, h.Embed(weight, where[0], stop, shape(inner)[0]), z)
+    if isinstance(term, atoms.Embed):
+        return adjoint(inner, atoms.Slice(weight, *where[:2]), z, (where[1] - where[0],))
+    stop = where[0] + 1 if isinstance(term, atoms.Entry) else where[1]
+    return adjoint(inner, atoms.Embed(weight, where[0], stop, shape(inner)[0]), z)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, variables
 from crc_compiler.cones.affine import Affine, side_by_side
 from crc_compiler.cones.cuts import Tangents
@@ -119,17 +119,17 @@ class _Assembly:
         if term.is_Mul:
             factor, rest = split_factor(term, variables(term))
             return self._scale(self.affine(rest, equation), self.evaluator.value(factor), equation)
-        if term.is_Add or isinstance(term, h.Stack):
+        if term.is_Add or isinstance(term, atoms.Stack):
             parts = [self.affine(part, equation) for part in term.args]
             return reduce(Affine.__add__, parts) if term.is_Add else side_by_side(parts)
-        if isinstance(term, h.Product):
+        if isinstance(term, atoms.Product):
             matrix, x = self.evaluator.matrix(term.args[0]), self.affine(term.args[1], equation)
             return self._scale(x, matrix, equation) if matrix.ndim == 2 else x.transform(matrix)
         x = self.affine(term.args[0], equation)
-        if isinstance(term, h.Sum):
+        if isinstance(term, atoms.Sum):
             return x.sum()
         start, *rest = map(self.evaluator.length, term.args[1:])
-        if isinstance(term, h.Embed):
+        if isinstance(term, atoms.Embed):
             before, after = (Affine.of(np.zeros((1, k))) for k in (start, max(rest[1] - rest[0], 0)))
             return side_by_side([before, x.broadcast((1, max(rest[0] - start, 0))), after])
         return x[:, start : rest[0] if shape(term) else start + 1]

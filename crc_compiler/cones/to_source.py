@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Literal, Term, Var, shape, split_factor, symbols, variables
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.terms.evaluate import Evaluator, NotNumeric
@@ -81,21 +81,21 @@ class Printer:
                 return _scaled(factor, f"({inner})" if rest.is_Add else inner)
             sign = -1 if factor.could_extract_minus_sign() else 1
             return _scaled(sign, f"cones.times({self.constant(sign * factor)}, {inner}{free})")
-        if isinstance(term, h.Product):
+        if isinstance(term, atoms.Product):
             return f"cones.product({self.matrix(term.args[0])}, {self.affine(term.args[1], equation)}{free})"
-        if isinstance(term, h.Stack):
+        if isinstance(term, atoms.Stack):
             return f"stack({', '.join(self.affine(part, equation) for part in term.args)})"
         return self._linear(term, self.affine(term.args[0], equation))
 
     def _linear(self, term: Term, x: str) -> str:
         """The maps that are written alike for numbers and for cvxpy expressions."""
-        if isinstance(term, h.Sum):
+        if isinstance(term, atoms.Sum):
             return f"total({x})"
         where = [self.length(position) for position in term.args[1:]]
-        if isinstance(term, h.Embed):
+        if isinstance(term, atoms.Embed):
             return f"embed({x}, {', '.join(where)})"
         x = x if isinstance(term.args[0], Var) else f"({x})"
-        if isinstance(term, h.Slice):
+        if isinstance(term, atoms.Slice):
             return f"{x}[:, {where[0]}:{where[1]}]"
         return f"{x}[:, {where[0]}]" if shape(term) else f"{x}[:, [{where[0]}]]"
 
@@ -103,10 +103,10 @@ class Printer:
         """A constant matrix, which may be held as its diagonal."""
         if isinstance(term, Var) and not isinstance(term, Literal):
             return f"p[{string(term.name)}]"
-        if isinstance(term, h.Diag) and len(shape(term)) == 2:
+        if isinstance(term, atoms.Diag) and len(shape(term)) == 2:
             return self.constant(term.args[0])
-        if isinstance(term, h.Root | h.Transpose):
-            return f"{'root' if isinstance(term, h.Root) else 'transpose'}({self.matrix(term.args[0])})"
+        if isinstance(term, atoms.Root | atoms.Transpose):
+            return f"{'root' if isinstance(term, atoms.Root) else 'transpose'}({self.matrix(term.args[0])})"
         return self.constant(term)
 
     def constant(self, term: Term) -> str:
@@ -114,7 +114,7 @@ class Printer:
             return self.names[term]
         if isinstance(term, Literal):
             return f"np.array([{numbers(term.array)}], float)"
-        if isinstance(term, Var | h.Root | h.Diag) and len(shape(term)) == 2:
+        if isinstance(term, Var | atoms.Root | atoms.Diag) and len(shape(term)) == 2:
             return f"in_full({self.matrix(term)})"
         if isinstance(term, Var):
             return self.matrix(term)
@@ -123,23 +123,23 @@ class Printer:
                 return numbers(Evaluator({}).value(term).item())
             except NotNumeric:
                 raise Unprintable(term) from None
-        if isinstance(term, h.Opaque | h.Binder | h.Generated):
+        if isinstance(term, atoms.Opaque | atoms.Binder | atoms.Generated):
             raise Unprintable(term)
         return self._whole(term) if hasattr(term, "dims") else self._by_entry(term)
 
     def _whole(self, term: Term) -> str:
-        if isinstance(term, h.QuadNorm):
-            return self.constant(h.Norm(h.Product(h.Root(term.args[1]), term.args[0]), 2))
-        if isinstance(term, h.Sum | h.Entry | h.Slice | h.Embed):
+        if isinstance(term, atoms.QuadNorm):
+            return self.constant(atoms.Norm(atoms.Product(atoms.Root(term.args[1]), term.args[0]), 2))
+        if isinstance(term, atoms.Sum | atoms.Entry | atoms.Slice | atoms.Embed):
             return self._linear(term, self.constant(term.args[0]))
         parts = [self.constant(part) for part in term.args]
-        if isinstance(term, h.Product) and len(shape(term)) == 1:
+        if isinstance(term, atoms.Product) and len(shape(term)) == 1:
             return f"apply({self.matrix(term.args[0])}, np.atleast_2d({parts[1]}))"
-        if isinstance(term, h.Product):
+        if isinstance(term, atoms.Product):
             return f"np.matmul({parts[0]}, {parts[1]})"
-        if isinstance(term, h.Stack) and len(shape(term)) == 2:
+        if isinstance(term, atoms.Stack) and len(shape(term)) == 2:
             return f"np.stack(np.broadcast_arrays({', '.join(parts)}), axis=1)"
-        if isinstance(term, h.Stack):
+        if isinstance(term, atoms.Stack):
             return f"stack({', '.join(parts)})"
         return _call(term, parts)
 
@@ -167,7 +167,7 @@ class Printer:
 
 
 def _call(term: Term, parts: list[str]) -> str:
-    atom = h.atom_of(term)
+    atom = atoms.atom_of(term)
     if not atom.numpy:
         raise Unprintable(term)
     return atom.source(*parts)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
 from crc_compiler.terms.domains import Facts
 from crc_compiler.terms.evaluate import Evaluator, NotNumeric, Point
@@ -51,7 +51,9 @@ class Condition:
         return sign, unsigned
 
     def term(self) -> Term:
-        kind = h.Equal if self.sign == 0 else h.AtMost if shape(self.left - self.right) else h.Below
+        kind = (
+            atoms.Equal if self.sign == 0 else atoms.AtMost if shape(self.left - self.right) else atoms.Below
+        )
         sign, unsigned = self._factors()
         left, right = sp.Mul(*unsigned), sp.S.Zero
         if not unsigned or shape(self.left - self.right) or not self.sign:

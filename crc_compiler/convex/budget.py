@@ -91,7 +91,7 @@ def within_budget(work: Callable[[], T], calls: int = CALLS, cold: bool = False)
 
 def within_time(work: Callable[[], T], seconds: float) -> T | None:
     """The result, or None if the time runs out."""
-    late = type("_Late", (BaseException,), {})  # this call's own, so that limits can nest
+    late: Any = type("_Late", (BaseException,), {})  # this call's own, so that limits can nest
     thread, lock, running = ctypes.c_ulong(threading.get_ident()), threading.Lock(), True
 
     def interrupt() -> None:

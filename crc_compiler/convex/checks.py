@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, is_random, shape, variable, variables
 from crc_compiler.convex.probing import (
     equally_likely,
@@ -51,11 +51,11 @@ class _Surface:
         """More points, if the domain is too thin for these to have hit it."""
         whole = variable("x", (sp.Integer(self.ends[-1]),))
         pieces = {
-            x: h.Slice(whole, start, stop) if x.dims else h.Entry(whole, start)
+            x: atoms.Slice(whole, start, stop) if x.dims else atoms.Entry(whole, start)
             for x, start, stop in zip(self.parts, [0, *self.ends], self.ends, strict=False)
         }
         term = self.term + sp.Add(
-            *(h.Indicator(h.Every(h.AtMost(0, pieces[x]))) for x in self.parts if x.is_positive)
+            *(atoms.Indicator(atoms.Every(atoms.AtMost(0, pieces[x]))) for x in self.parts if x.is_positive)
         )
         term = term.xreplace(pieces)
         more = with_domain_points(term, whole, points, self.evaluator)[len(points) :]
@@ -81,22 +81,22 @@ def require_convex(term: Term, x: Var, evaluator: Evaluator) -> None:
     # A minimum is convex when its body is convex in all variables. Any other optimisation is computed,
     # which needs its body to be convex in its own variable.
     joint = _without_minima(term)
-    for binder in joint.atoms(h.Binder):
-        body = binder.args[0] if not binder.by_entry else h.total(binder.args[0])
+    for binder in joint.atoms(atoms.Binder):
+        body = binder.args[0] if not binder.by_entry else atoms.total(binder.args[0])
         _require_no_bulge(_without_minima(body), binder.bound, evaluator, alone=True)
-    if not (isinstance(joint, h.Conjugate) and is_affine(joint.args[2])):
+    if not (isinstance(joint, atoms.Conjugate) and is_affine(joint.args[2])):
         _require_no_bulge(joint, x, evaluator)
 
 
 def _without_minima(term: Term) -> Term:
     """The term with the body of each minimum that it adds, in place of that minimum."""
-    if isinstance(term, h.Minimize):
+    if isinstance(term, atoms.Minimize):
         t = term.bound
         own = variable(t.name, shape(term), bool(t.is_positive)) if term.by_entry else t
         return _without_minima(term.args[0].xreplace({t: own}))
     if (
-        not term.has(h.Minimize)
-        or isinstance(term, h.Conjugate)
+        not term.has(atoms.Minimize)
+        or isinstance(term, atoms.Conjugate)
         or (term.is_Mul and term.could_extract_minus_sign())
     ):
         return term
@@ -107,8 +107,8 @@ def _require_no_bulge(joint: Term, x: Var, evaluator: Evaluator, alone: bool = F
     """`alone` moves only x along the chords, and not the term's other variables."""
     evaluator = type(evaluator)(evaluator.parameters, slack=1e-12)  # projections end a rounding outside
     f = _Surface(joint, [x, *sorted(variables(joint) - {x}, key=lambda v: v.serial)], evaluator)
-    slow = joint.has(h.Binder, h.Opaque)
-    points = sample(int(f.ends[-1]), 24 if slow else 3000, 1 if joint.has(h.Binder) else 7)
+    slow = joint.has(atoms.Binder, atoms.Opaque)
+    points = sample(int(f.ends[-1]), 24 if slow else 3000, 1 if joint.has(atoms.Binder) else 7)
     points = np.where(f.positive, np.abs(points), points)
     random = np.random.default_rng(1)
     steps = random.normal(size=points.shape) * (random.random(points.shape) < 0.7)
@@ -173,14 +173,16 @@ def _rounding(f: _Surface, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
 
 
 def _side(f: _Surface, switch: Term, points: np.ndarray) -> np.ndarray:
-    return (f(points, switch) > 0).any(axis=1)
+    return np.count_nonzero(f(points, switch) > 0, axis=1) > 0
 
 
 def _seams(f: _Surface, points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """Points where a branch changes, with directions that cross it. A small kink or jump shows only there."""
     found = []
-    switches = [n.args[0] - n.args[1] for n in f.term.atoms(h.Comparison, h.Extreme)]
-    for switch in sorted(switches + [n.args[0] for n in f.term.atoms(h.Abs)], key=sp.default_sort_key)[:20]:
+    switches = [n.args[0] - n.args[1] for n in f.term.atoms(atoms.Comparison, atoms.Extreme)]
+    for switch in sorted(switches + [n.args[0] for n in f.term.atoms(atoms.Abs)], key=sp.default_sort_key)[
+        :20
+    ]:
         side = partial(_side, f, switch)
         a, b = points, np.roll(points, 1, axis=0)
         crossing = side(a) != side(b)
@@ -201,7 +203,7 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     width = width_of(x, evaluator)
     at_zero = evaluator.value(term, {x: np.zeros((1, width))})
     explicit = is_explicit(term)
-    noise = 1e-12 if explicit and not term.has(h.Binder) else 1e-7
+    noise = 1e-12 if explicit and not term.has(atoms.Binder) else 1e-7
     if not (np.abs(at_zero) <= noise).all():
         row = int(np.argmax(~(np.abs(at_zero) <= noise)))
         where = f" for row {row}" if len(at_zero) > 1 else ""
@@ -212,7 +214,7 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     downhill = -evaluator.gradient(term, {x: np.zeros((1, width))}, x)[1]
     downhill = np.nan_to_num(downhill, posinf=1e300, neginf=-1e300)
     downhill /= np.abs(downhill).max() or 1
-    count = 240 if explicit and not term.has(h.Binder) else 4
+    count = 240 if explicit and not term.has(atoms.Binder) else 4
     points = np.vstack(
         [downhill * 10.0 ** np.arange(0, -9, -1 if explicit else -3)[:, None], sample(width, count)[-count:]]
     )
@@ -227,7 +229,7 @@ def seems_improper(term: Term, x: Var, evaluator: Evaluator) -> bool:
     if is_random(x) or is_dear(term):
         return False
     points = sample(width_of(x, evaluator), 24, 1)
-    with np.errstate(all="ignore"), suppress(Unbracketed, h.NotNumeric):
+    with np.errstate(all="ignore"), suppress(Unbracketed, atoms.NotNumeric):
         values = values_at(term, x, points, evaluator)
         if not np.isfinite(values).any():
             values = values_at(term, x, with_domain_points(term, x, points, evaluator), evaluator)

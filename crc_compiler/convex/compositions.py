@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variable, variables
 from crc_compiler.convex import maps, structure
 from crc_compiler.convex.assumptions import Undecided
@@ -30,7 +30,7 @@ from crc_compiler.terms.recognise import recognise
 def linear_map(goal: Goal, inner: Log) -> Term | None:
     x, y = goal.x, goal.y
     two_sided = [
-        c for c in goal.f.atoms(h.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))
+        c for c in goal.f.atoms(atoms.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))
     ]
     goal = replace(goal, f=goal.f.xreplace({c: c.func(excess_of(c), 0) for c in two_sided}))
     for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else []:
@@ -38,7 +38,7 @@ def linear_map(goal: Goal, inner: Log) -> Term | None:
         if argument == x or not is_affine(argument) or structure.is_selection(argument, x):
             continue
         if (
-            goal.f.has(h.Sum(argument, x.dims[0]))
+            goal.f.has(atoms.Sum(argument, x.dims[0]))
             and shape(argument)
             and len(goal.parts) == 1
             and limits_of(goal.f)
@@ -52,7 +52,7 @@ def linear_map(goal: Goal, inner: Log) -> Term | None:
         if outer is None:
             continue
         v = variable("z" if shape(z) else "t", shape(z))
-        dual = goal.of(outer, inner, z, at=v) - h.total(v * offset)
+        dual = goal.of(outer, inner, z, at=v) - atoms.total(v * offset)
         if (result := maps.image(dual, v, distribute(argument - offset), x, y, goal.assume)) is not None:
             sentence = (
                 "The function sees {} only through {}, so its conjugate is an image under the adjoint map"
@@ -65,15 +65,15 @@ def linear_map(goal: Goal, inner: Log) -> Term | None:
 def dead_zone(goal: Goal, inner: Log) -> Term | None:
     """F(pos(|x| − a)), for an F that grows with the size of each entry."""
     x, y = goal.x, goal.y
-    for ramp in sorted(goal.f.atoms(h.Max), key=sp.default_sort_key):
+    for ramp in sorted(goal.f.atoms(atoms.Max), key=sp.default_sort_key):
         if ramp.ramp is None or not shape(ramp):
             continue
         z = variable(x.name, shape(x))
-        outer, width = goal.f.xreplace({ramp: z}), h.Abs(x) - ramp.ramp
+        outer, width = goal.f.xreplace({ramp: z}), atoms.Abs(x) - ramp.ramp
         if x in symbols(outer) or not structure.ignores_signs(outer, z):
             continue
         if not variables(width) and goal.assume.compare(width) >= 0:
-            result = goal.of(outer, inner, z) + h.total(width * h.Abs(y))
+            result = goal.of(outer, inner, z) + atoms.total(width * atoms.Abs(y))
             return goal.log.conclude(
                 inner, "The dead zone in {} adds its support function", ramp, gives=result
             )
@@ -89,9 +89,13 @@ def sizes(goal: Goal, inner: Log) -> Term | None:
         z = variable("z", shape(x))
         if x in symbols(outer := goal.f.xreplace({size: z})):
             continue
-        if isinstance(outer, h.SumLargest | h.Largest) and outer.args[0] == z:
+        if isinstance(outer, atoms.SumLargest | atoms.Largest) and outer.args[0] == z:
             # On what is not negative, the weights of the largest entries need not add up in full.
-            dual = outer.dual(z, *outer.args[1:]).replace(h.Equal, h.AtMost).replace(h.Min, lambda k, _: k)
+            dual = (
+                outer.dual(z, *outer.args[1:])
+                .replace(atoms.Equal, atoms.AtMost)
+                .replace(atoms.Min, lambda k, _: k)
+            )
         elif structure.ignores_signs(outer, z) and degree(size, frozenset([x])) == 1:
             dual = goal.of(outer, inner, z, at=z)
         else:
@@ -107,24 +111,26 @@ def _through_polar(dual: Term, z: Var, size: Term, goal: Goal, log: Log) -> Term
     if degree(size, frozenset([x])) != 1:
         entry = variable(x.name)
         curve = goal.of(size.xreplace({x: entry}), log, entry, at=y / z)
-        if curve.has(h.Indicator, h.Binder):
+        if curve.has(atoms.Indicator, atoms.Binder):
             raise Undecided
-        return h.Minimize(dual + h.total(z * curve), z)
+        return atoms.Minimize(dual + atoms.total(z * curve), z)
     slopes = {sign: size.xreplace({x: sp.S(sign)}) for sign in (1, -1)}
     if any(slope != 0 and goal.assume.compare(slope) <= 0 for slope in slopes.values()):
         raise Undecided
-    flat = sp.Add(*(h.Indicator(h.Every(h.AtMost(sign * y, 0))) for sign, a in slopes.items() if a == 0))
-    polar = h.Max(*(sign * y / a for sign, a in slopes.items() if a != 0))
-    return dual.xreplace({z: h.Abs(y) / slopes[1] if slopes[1] == slopes[-1] else polar}) + flat
+    flat = sp.Add(
+        *(atoms.Indicator(atoms.Every(atoms.AtMost(sign * y, 0))) for sign, a in slopes.items() if a == 0)
+    )
+    polar = atoms.Max(*(sign * y / a for sign, a in slopes.items() if a != 0))
+    return dual.xreplace({z: atoms.Abs(y) / slopes[1] if slopes[1] == slopes[-1] else polar}) + flat
 
 
 def orthant(goal: Goal, inner: Log) -> Term | None:
     """F(x) on x ≥ 0, for an F that depends on the sizes of the entries alone."""
     x, y = goal.x, goal.y
     for sign in (1, -1) if shape(x) else ():
-        limit = h.Indicator(h.Every(h.AtMost(0, x) if sign > 0 else h.AtMost(x, 0)))
+        limit = atoms.Indicator(atoms.Every(atoms.AtMost(0, x) if sign > 0 else atoms.AtMost(x, 0)))
         if limit in goal.parts and structure.ignores_signs(rest := sp.Add(*goal.parts) - limit, x):
-            result = goal.of(rest, inner, at=h.Max(sign * y, 0))
+            result = goal.of(rest, inner, at=atoms.Max(sign * y, 0))
             return goal.log.conclude(
                 inner, "Under {}, slopes of the other sign gain nothing", limit, gives=result
             )
@@ -137,8 +143,8 @@ def soft_threshold(goal: Goal, inner: Log) -> Term | None:
     rest = sp.Add(*(part for part, w in weights.items() if w is None))
     if width == 0 or rest == 0 or not structure.ignores_signs(rest, goal.x):
         return None
-    dual = goal.of(rest, inner, at=h.Max(h.Abs(goal.y) - width, 0))
-    if dual.has(h.Minimize):
+    dual = goal.of(rest, inner, at=atoms.Max(atoms.Abs(goal.y) - width, 0))
+    if dual.has(atoms.Minimize):
         return None
     return goal.log.conclude(inner, "A 1-norm with weight {} becomes a soft threshold", width, gives=dual)
 
@@ -148,12 +154,12 @@ def homogeneous(goal: Goal, inner: Log) -> Term | None:
     if not shape(goal.x) or degree(goal.f, frozenset([goal.x])) not in (1, sp.oo):
         return None
     facts = Facts(tuple(-excess for excess in excesses(goal.f)))
-    for entry in sorted(goal.f.atoms(h.Entry), key=sp.default_sort_key, reverse=True):
+    for entry in sorted(goal.f.atoms(atoms.Entry), key=sp.default_sort_key, reverse=True):
         if entry.args[0] != goal.x or not facts.nonnegative(entry):
             continue
-        base = recognise(goal.f.xreplace({entry: sp.S.One})) + h.Indicator(h.Equal(entry, 1))
+        base = recognise(goal.f.xreplace({entry: sp.S.One})) + atoms.Indicator(atoms.Equal(entry, 1))
         if structure.as_blocks(base, goal.x) or not degree(base, frozenset([goal.x])):
-            if any(s == goal.x for part in base.atoms(h.Reduction) for s in part.args[:1]):
+            if any(s == goal.x for part in base.atoms(atoms.Reduction) for s in part.args[:1]):
                 continue
             result = structure.sublevel_set(goal.of(base, inner))
             sentence = "The function scales with {}, so it supports a sublevel set of its conjugate at {}"
@@ -165,13 +171,13 @@ def rising_function(goal: Goal, inner: Log) -> Term | None:
     """H(G(x)), for a rising H of one number, has the conjugate min over k ≥ 0 of H*(k) + k·G*(y / k)."""
     x, r, k = goal.x, variable("r"), variable("k", positive=True)
     for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else ():
-        if shape(argument) or is_affine(argument) or not isinstance(argument, h.Reduction):
+        if shape(argument) or is_affine(argument) or not isinstance(argument, atoms.Reduction):
             continue
         outer = goal.f.xreplace({argument: r})
         if (
             x in symbols(outer)
             or shape(outer)
-            or isinstance(outer, h.Indicator)
+            or isinstance(outer, atoms.Indicator)
             or not goal.is_convex(argument)
         ):
             continue
@@ -180,7 +186,7 @@ def rising_function(goal: Goal, inner: Log) -> Term | None:
         if pieces.parts[0].low != low or goal.assume.compare(pieces.slope(pieces.parts[0], 0)) < 0:
             continue
         price = conjugate_pieces(pieces, variable("k"), inner, sp.S.Zero).formula(k, of_size=True)
-        result = least(price + h.times(k, goal.of(argument, inner, at=goal.y / k)), k, goal.assume)
+        result = least(price + atoms.times(k, goal.of(argument, inner, at=goal.y / k)), k, goal.assume)
         sentence = "A rising function of {} is priced by a multiplier {}"
         return goal.log.conclude(inner, sentence, argument, k, gives=result)
     return None

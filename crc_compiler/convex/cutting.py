@@ -11,7 +11,7 @@ gives the next point.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -42,7 +42,7 @@ class Minimum:
 @dataclass
 class Planes:
     objective: Oracle
-    constraints: list[Oracle]
+    constraints: Sequence[Oracle]
     flat: list[bool]  # which constraints are linear inequalities
     best: Array
     upper: float = np.inf
@@ -111,7 +111,7 @@ def _descend(objective: Oracle, room: list[Callable[[Array], Array]], start: Arr
 
 def minimise(
     objective: Oracle,
-    constraints: list[Oracle],
+    constraints: Sequence[Oracle],
     flat: list[bool],
     room: list[Callable[[Array], Array]],
     starts: Array,

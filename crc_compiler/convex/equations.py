@@ -6,13 +6,14 @@ import numpy as np
 import sympy as sp
 from scipy.optimize import brentq
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
 from crc_compiler.terms.algebra import rewrite
 from crc_compiler.terms.rational import factored
 
+_MOST_OPERATIONS = 16  # of an equation in parameters whose roots are sought
 _FLATTEST = 0.02  # a flatter power has an inverse whose constant factor overflows
 
 
@@ -20,14 +21,14 @@ def elementary(term: Term) -> Term:
     """The term in sympy's own functions."""
 
     def rule(node: Term) -> Term:
-        expanded = h.atom_of(node).expanded(*node.args)
+        expanded = atoms.atom_of(node).expanded(*node.args)
         return node if expanded is None else expanded
 
     return rewrite(term, rule)
 
 
 def derivative(term: Term, x: Var) -> Term:
-    if any(x in symbols(head) for head in elementary(term).atoms(h.Atom)):
+    if any(x in symbols(head) for head in elementary(term).atoms(atoms.Atom)):
         raise Undecided
     slope = term.diff(x)
     if slope.is_Add and len(roots := {p.base for p in slope.atoms(sp.Pow) if p.exp == -sp.S.Half}) > 1:
@@ -54,7 +55,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         elif term.is_Pow:
             values = [sp.log(target) / sp.log(term.base)]
         else:
-            values = h.atom_of(term).inverse(target)
+            values = atoms.atom_of(term).inverse(target)
         return [found for value in values for found in solutions(inner, x, value)]
     if term.is_Mul and target == 0:
         return [found for factor in varying for found in solutions(factor, x, target)]
@@ -158,6 +159,8 @@ def roots(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> lis
         )
         changes = np.flatnonzero(np.sign(values[:-1]) != np.sign(values[1:]))
         parametric = bool(symbols(term) - {x})
+        if parametric and sp.count_ops(term) > _MOST_OPERATIONS:
+            raise Undecided
         candidates = solutions(term, x, sp.S.Zero) if len(changes) or parametric else []
         found = [
             c for c in candidates if not c.has(sp.zoo, sp.nan) and _is_root(term, x, assume.number(c), assume)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, is_random, variable
 from crc_compiler.convex import probing
@@ -155,21 +155,22 @@ def telling_points(f: Term, x: Var, evaluator: Evaluator, share: float, count: i
     return np.vstack([np.random.default_rng(3).dirichlet(np.ones(len(slopes)), count) @ slopes, anywhere])
 
 
-def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator) -> bool:
+def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator, has_cones: bool) -> bool:
+    """`has_cones` says that f has a cone form, which makes its supremum cheap to compute."""
     share = 1 / probing.OUTCOME_COUNT if is_random(x) else 1.0
     (f, x), (g, y) = probing.equally_likely(f, x), probing.equally_likely(g, y)
-    searched = (f + g).has(h.Binder)
+    searched = (f + g).has(atoms.Binder)
     with np.errstate(all="ignore"):
-        if probing.is_dear(f) or probing.is_dear(g):
+        if not probing.is_explicit(f + g) or (has_cones and probing.is_dear(f + g)):
             # Each value takes a solver or nested searches, so the supremum itself costs no more.
             z = variable("z", x.dims)
-            supremum = h.Conjugate(f.xreplace({x: z}), z, share * y)
+            supremum = atoms.Conjugate(f.xreplace({x: z}), z, share * y)
             points = telling_points(f, x, evaluator, share, _SOLVED_POINTS)
             return bool(same_values(g, supremum, y, (evaluator, evaluator), points))
         evaluator = type(evaluator)(evaluator.parameters, slack=1e-9 if searched else 1e-10)
         primal, dual = _Sampled(f, x, evaluator, share), _Sampled(g, y, evaluator, share)
         primal.probe(_SEARCHED_POINTS if searched else _POINTS, with_edge=False)
-        dual.probe(_SEARCHED_POINTS if searched else _POINTS, with_edge=not g.has(h.Binder))
+        dual.probe(_SEARCHED_POINTS if searched else _POINTS, with_edge=not g.has(atoms.Binder))
         return (
             len(primal.points) + len(dual.points) > 0
             and all(_meets_identity(a, b) for a, b in ((primal, dual), (dual, primal)) if len(a.points))

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.cones.form import ConeForm, Curve
 from crc_compiler.convex import checks, fenchel, rules
@@ -19,7 +19,7 @@ from crc_compiler.convex.budget import within_time
 from crc_compiler.convex.goal import Goal
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
-from crc_compiler.convex.probing import is_explicit
+from crc_compiler.convex.probing import is_dear, is_explicit
 from crc_compiler.convex.steps import Log
 from crc_compiler.syntax import limits
 from crc_compiler.terms.domains import limits_of, violation, without_limits
@@ -72,7 +72,7 @@ class Convex:
 
     @property
     def is_by_definition(self) -> bool:
-        if self.source is None or not isinstance(self.term, h.Conjugate) or self.term.args[2] != self.x:
+        if self.source is None or not isinstance(self.term, atoms.Conjugate) or self.term.args[2] != self.x:
             return False
         return bool(self.term.args[0] == self.source.term.xreplace({self.source.x: self.term.bound}))
 
@@ -82,7 +82,7 @@ class Convex:
         if self.source is None or self.is_by_definition:
             return self.equals
         z = variable("z", self.x.dims)
-        return (h.Conjugate(self.source.term.xreplace({self.source.x: z}), z, self.x),)
+        return (atoms.Conjugate(self.source.term.xreplace({self.source.x: z}), z, self.x),)
 
     @property
     def is_even(self) -> bool:
@@ -108,11 +108,15 @@ class Convex:
         f, x = self.source.term, self.source.x
         if any((parameters[symbol] == 0).any() for symbol in self.divisors):
             return False
+        has_cones = is_dear(f + self.term) and lower(f, Assumptions(parameters)) is not None
         trials = [Assumptions(parameters).probe.parameters]
         trials += [] if self.source.is_even else rows_with_zeros(parameters)
         try:
-            return all(fenchel.are_conjugate(f, x, self.term, self.x, Solving(values)) for values in trials)
-        except (h.NotNumeric, Unbracketed):
+            return all(
+                fenchel.are_conjugate(f, x, self.term, self.x, Solving(values), has_cones)
+                for values in trials
+            )
+        except (atoms.NotNumeric, Unbracketed):
             return False
 
     def conjugate_agrees(self, parameters: Point) -> bool:
@@ -144,7 +148,7 @@ class Convex:
 
     @property
     def has_formula(self) -> bool:
-        return not self.term.has(h.Conjugate, h.Opaque) and is_explicit(self.term)
+        return not self.term.has(atoms.Conjugate, atoms.Opaque) and is_explicit(self.term)
 
     @cached_property
     def lowered(self) -> tuple[Route, ConeForm]:
@@ -166,7 +170,7 @@ class Convex:
 
 def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:
     """Whether a formula fails, as 0/0 or ∞ − ∞ does, where none of its constraints is broken."""
-    if term.has(h.Binder):
+    if term.has(atoms.Binder):
         return False
     excess = violation(term)
     within = True if excess is None else evaluator.value(excess, point) <= 0
@@ -177,8 +181,8 @@ def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:
 
 def _obscures(term: Term, definition: Term) -> bool:
     """Whether a result is an optimisation over vectors that says less than the definition does."""
-    new = term.atoms(h.Conjugate) - definition.args[0].atoms(h.Conjugate)
+    new = term.atoms(atoms.Conjugate) - definition.args[0].atoms(atoms.Conjugate)
     if any(inner.bound.dims and inner != term for inner in new):
         return True
-    unknowns = {binder.bound for binder in term.atoms(h.Minimize) if binder.bound.dims}
+    unknowns = {binder.bound for binder in term.atoms(atoms.Minimize) if binder.bound.dims}
     return len(unknowns) > 1 and size(term) > 2 * size(definition)

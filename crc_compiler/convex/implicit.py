@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.cones.program import Program
@@ -53,7 +53,7 @@ class Solving(Evaluator):
 
     def _solve_one(self, term: Term, point: Point) -> Solved:
         form = _form(term, self)
-        solved = form and self._by_cones(form, point)
+        solved = None if form is None else self._by_cones(form, point)
         if solved is None and (form is None or form.curves):
             solved = self._by_cutting_planes(term, point)
         if solved is None:
@@ -103,14 +103,14 @@ class Solving(Evaluator):
         if shape(term):
             return None
         sign, body = 1, term
-        if isinstance(term, h.Conjugate):
-            sign, body = -1, h.Minimize(term.args[0] - h.total(term.args[2] * term.bound), term.bound)
+        if isinstance(term, atoms.Conjugate):
+            sign, body = -1, atoms.Minimize(term.args[0] - atoms.total(term.args[2] * term.bound), term.bound)
         body, unknowns = prenex(body)
         ends = np.cumsum([self.length(z.dims[0]) if z.dims else 1 for z in unknowns])
         if ends[-1] > _MOST_UNKNOWNS:
             return None
         limits = [*excesses(body), *(-z for z in unknowns if z.is_positive)]
-        parts = [without_limits(body), *map(h.Largest, limits)]
+        parts = [without_limits(body), *map(atoms.Largest, limits)]
 
         def frame(z: Array) -> dict[Var, Array]:
             return {**point, **dict(zip(unknowns, np.split(z, ends[:-1], axis=1), strict=True))}
@@ -146,4 +146,4 @@ def _form(term: Term, evaluator: Evaluator) -> ConeForm | None:
         return None
     assume = Assumptions(evaluator.parameters)
     form = lower(term, assume)
-    return form if form or isinstance(term, h.Conjugate) else lower(term, assume, tangents=True)
+    return form if form or isinstance(term, atoms.Conjugate) else lower(term, assume, tangents=True)

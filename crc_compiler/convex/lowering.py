@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, subterms, symbols, variable, variables
 from crc_compiler.cones.form import Cone, ConeForm, Curve, Kind
 from crc_compiler.convex.assumptions import Assumptions, Undecided
@@ -47,13 +47,13 @@ def lower(term: Term, assume: Assumptions, tangents: bool = False, squares: bool
 
 def _square_root(part: Term, assume: Assumptions) -> Term | None:
     factor, rest = split_factor(part, variables(part))
-    if isinstance(rest, h.Sum):
+    if isinstance(rest, atoms.Sum):
         inner = _square_root(rest.args[0], assume)
         return sp.sqrt(factor) * inner if inner is not None and factor.is_positive else None
     base, power = rest.as_base_exp()
-    if isinstance(base, h.QuadNorm):
-        base = h.Product(h.Root(base.args[1]), base.args[0])
-    elif isinstance(base, h.Norm) and base.args[1] == 2:
+    if isinstance(base, atoms.QuadNorm):
+        base = atoms.Product(atoms.Root(base.args[1]), base.args[0])
+    elif isinstance(base, atoms.Norm) and base.args[1] == 2:
         base = base.args[0]
     return sp.sqrt(factor) * base if power == 2 and factor.is_positive and is_affine(base) else None
 
@@ -126,15 +126,19 @@ class Lowering:
             if rest.is_Mul:
                 raise Undecided
             return factor * self.bound(rest, side * (self.assume.compare(factor) or 1))
-        if isinstance(term, h.Sum | h.Entry | h.Slice | h.Stack):
+        if isinstance(term, atoms.Sum | atoms.Entry | atoms.Slice | atoms.Stack):
             return term.func(*(self.bound(part, side) for part in term.args))
         if term.is_Pow:
             return self._power(term.base, term.exp, side)
-        if isinstance(term, h.Group):
+        if isinstance(term, atoms.Group):
             return self.bound(term.args[0], side)
-        if isinstance(term, h.Binder) and side == UP:
-            return self._minimize(*term.args) if isinstance(term, h.Minimize) else self._conjugate(*term.args)
-        atom = h.atom_of(term)
+        if isinstance(term, atoms.Binder) and side == UP:
+            return (
+                self._minimize(*term.args)
+                if isinstance(term, atoms.Minimize)
+                else self._conjugate(*term.args)
+            )
+        atom = atoms.atom_of(term)
         found = (atom.epigraph if side == UP else atom.hypograph)(self, *term.args)
         if found is None:
             raise Undecided
@@ -158,10 +162,10 @@ class Lowering:
         """An affine term that is at least as large in size."""
         if is_affine(term):
             return term
-        if isinstance(term, h.Stack):
-            return h.Stack(*map(self.magnitude, term.args))
+        if isinstance(term, atoms.Stack):
+            return atoms.Stack(*map(self.magnitude, term.args))
         factor, rest = split_factor(term, variables(term))
-        if isinstance(rest, h.Abs):
+        if isinstance(rest, atoms.Abs):
             return factor * self.magnitude(rest.args[0])
         if not rest.is_extended_nonnegative:
             raise Undecided
@@ -239,7 +243,7 @@ class Lowering:
 
     def _conjugate(self, body: Term, x: Var, s: Term) -> Term:
         # Over x ≥ 0 alone, the conjugate grows with s, so a convex s may be bounded from above.
-        rising = h.Indicator(h.AtMost(0, x)) in sp.Add.make_args(body)
+        rising = atoms.Indicator(atoms.AtMost(0, x)) in sp.Add.make_args(body)
         s = self.bound(s, UP) if rising else self.exact(s)
         entries = variable("x", shape(x) or max(shape(s), shape(body), key=len))
         inner = Lowering(self.assume).form(body.xreplace({x: entries}))
@@ -249,7 +253,9 @@ class Lowering:
         """z·h(x / z), for a z that is known not to be negative."""
         if not self.facts.known or degree(term, variables(term)) != 1:
             raise Undecided
-        candidates = (z for z in subterms(term) if isinstance(z, Var | h.Entry | h.Slice) and variables(z))
+        candidates = (
+            z for z in subterms(term) if isinstance(z, Var | atoms.Entry | atoms.Slice) and variables(z)
+        )
         for z in (z for z in candidates if self.facts.nonnegative(z)):
             base = recognise(term.xreplace({z: sp.S.One}))
             if variables(base) and len(shape(z)) <= min(len(shape(base)), len(shape(term))):
@@ -279,7 +285,7 @@ class Lowering:
                 raise Undecided
             if not is_affine(inner) and np.diff(self.assume.along(outer, r, np.array([0, 1e-6])))[0] < -1e-12:
                 raise Undecided
-            size = r if is_affine(inner) else h.Max(r, 0)
+            size = r if is_affine(inner) else atoms.Max(r, 0)
             self.curves.append(Curve(t := self.new(term), argument, outer.xreplace({r: size}), r))
             return t
 
@@ -290,7 +296,7 @@ class Lowering:
 
     def _pieces(self, outer: Term, r: Var, argument: Term, of_size: bool) -> Term:
         """Each piece gets a variable of its own. Rising slopes make them fill up in order."""
-        if any(r in symbols(a) for a in outer.atoms(h.Binder, h.Special, h.Opaque)):
+        if any(r in symbols(a) for a in outer.atoms(atoms.Binder, atoms.Special, atoms.Opaque)):
             raise Undecided
         pieces = Pieces.of(outer, r, self.assume, sp.S.Zero if of_size else -sp.oo)
         first = pieces.parts[0]

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, is_random, shape, split_factor, symbols, variable, variables
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.equations import solutions
@@ -36,8 +36,8 @@ def least(body: Term, t: Var, assume: Assumptions) -> Term:
     body, inner = prenex(sp.Add(*_multiplied_out(simplify(body, assume.facts))))
     if any(map(shape, inner)) or len(inner) > 1 or shape(body):
         for unknown in reversed(inner):
-            body = h.Minimize(body, unknown)
-        return h.Minimize(body, t)
+            body = atoms.Minimize(body, unknown)
+        return atoms.Minimize(body, t)
     (u,) = inner or [t]
     # Only in the recentred unknown is a nested perspective jointly convex.
     bodies = list(dict.fromkeys([*_recentred(body, u), *[body] * (not inner)]))
@@ -48,7 +48,7 @@ def least(body: Term, t: Var, assume: Assumptions) -> Term:
         if (closed := eliminated(candidate, t, assume)) is not None:
             return least(closed, u, assume) if inner else closed
     forms = [simplify(recognise(form), assume.facts) for b in bodies for form in (_scaled_in(b, t), b)]
-    return shortest(*(h.Minimize(h.Minimize(form, u) if inner else form, t) for form in forms))
+    return shortest(*(atoms.Minimize(atoms.Minimize(form, u) if inner else form, t) for form in forms))
 
 
 def eliminated(body: Term, t: Var, assume: Assumptions) -> Term | None:
@@ -70,7 +70,7 @@ def eliminated(body: Term, t: Var, assume: Assumptions) -> Term | None:
 def _recentred(body: Term, u: Var) -> Iterator[Term]:
     """The body with u shifted and scaled, so that an argument a·V + b·u + c becomes a·(V − u), or that + c."""
     arguments = {
-        excess_of(node) if isinstance(node, h.Comparison) else argument
+        excess_of(node) if isinstance(node, atoms.Comparison) else argument
         for node in sp.preorder_traversal(body)
         if not (node.is_Add or node.is_Mul)
         for argument in node.args
@@ -98,7 +98,7 @@ def _tidied(body: Term, u: Var) -> Term:
     def rule(node: Term) -> Term:
         if node.is_Add or node.is_Mul or u not in symbols(node) or not node.args:
             return node
-        if isinstance(node, h.Comparison):
+        if isinstance(node, atoms.Comparison):
             return node.func(sp.expand_mul(excess_of(node)), 0)
         plain = [shortest(sp.expand_mul(a), factored(a)) if _is_polynomial_sum(a) else a for a in node.args]
         return node.func(*plain)
@@ -107,7 +107,7 @@ def _tidied(body: Term, u: Var) -> Term:
 
 
 def _is_polynomial_sum(term: Term) -> bool:
-    return bool((term.is_Add or term.is_Mul) and not term.has(h.Atom, sp.Function)) and all(
+    return bool((term.is_Add or term.is_Mul) and not term.has(atoms.Atom, sp.Function)) and all(
         power.exp.is_Integer and not (power.base.is_Add and variables(power)) for power in term.atoms(sp.Pow)
     )
 
@@ -121,7 +121,7 @@ def _multiplied_out(term: Term) -> list[Term]:
             parts.append(part)
         else:
             outer = sp.Mul(*(f for f in part.args if f is not inner))
-            parts += _multiplied_out(sp.Add(*(h.times(outer, piece) for piece in inner.args)))
+            parts += _multiplied_out(sp.Add(*(atoms.times(outer, piece) for piece in inner.args)))
     return parts
 
 
@@ -148,11 +148,15 @@ def separated(body: Term, t: Var, assume: Assumptions) -> Term:
         if t not in symbols(node) or not node.args or node.is_Add or node.is_Mul or variables(node) == {t}:
             return node
         x = node.args[0]
-        if isinstance(node, h.Comparison):
+        if isinstance(node, atoms.Comparison):
             return node.func(sp.Add(*_multiplied_out(excess_of(node))), 0)
-        if isinstance(node, h.Sum):
+        if isinstance(node, atoms.Sum):
             return _separated_sum(x, node.args[1], t)
-        if isinstance(node, sp.exp | h.Largest | h.LogSumExp) and (shift := shift_of(x)) != 0 and shape(x):
+        if (
+            isinstance(node, sp.exp | atoms.Largest | atoms.LogSumExp)
+            and (shift := shift_of(x)) != 0
+            and shape(x)
+        ):
             inner = node.func(sp.Add(*_multiplied_out(x)) - shift, *node.args[1:])
             return inner * sp.exp(shift) if isinstance(node, sp.exp) else inner + shift
         scale, rest = _scale_of(x, t, assume)
@@ -160,11 +164,11 @@ def separated(body: Term, t: Var, assume: Assumptions) -> Term:
             return scale**node.exp * rest**node.exp
         if isinstance(node, sp.log):
             return sp.expand_log(sp.log(scale), force=True) + sp.log(rest)
-        if isinstance(node, h.XLogX):
-            return scale * (h.XLogX(rest) + rest * sp.expand_log(sp.log(scale), force=True))
-        if isinstance(node, h.Extreme):
+        if isinstance(node, atoms.XLogX):
+            return scale * (atoms.XLogX(rest) + rest * sp.expand_log(sp.log(scale), force=True))
+        if isinstance(node, atoms.Extreme):
             return scale * node.func(rest, *(sp.expand_mul(part / scale) for part in node.args[1:]))
-        if isinstance(node, h.Reduction | h.Abs) and node.homogeneous:
+        if isinstance(node, atoms.Reduction | atoms.Abs) and node.homogeneous:
             return scale * node.func(rest, *node.args[1:])
         return node
 
@@ -180,7 +184,7 @@ def _separated_sum(x: Term, length: Term, t: Var) -> Term:
         groups[own, bool(shape(part))] = groups.get((own, bool(shape(part))), 0) + part / own
     # Fractions over one denominator may cancel.
     plain = {key: min(rest, factored(rest), key=sp.count_ops) for key, rest in groups.items()}
-    return sp.Add(*(own * h.Sum(rest, length) for (own, _), rest in plain.items()))
+    return sp.Add(*(own * atoms.Sum(rest, length) for (own, _), rest in plain.items()))
 
 
 def _scaled_in(body: Term, t: Var) -> Term:
@@ -190,18 +194,18 @@ def _scaled_in(body: Term, t: Var) -> Term:
         factor, rest = split_factor(term, variables(term))
         if term.is_Add:
             return sp.Add(*map(times_t, term.args))
-        if isinstance(rest, h.Sum):
-            return factor * h.Sum(times_t(rest.args[0]), rest.args[1])
-        if isinstance(rest, h.Extreme | h.Abs | h.Largest):
+        if isinstance(rest, atoms.Sum):
+            return factor * atoms.Sum(times_t(rest.args[0]), rest.args[1])
+        if isinstance(rest, atoms.Extreme | atoms.Abs | atoms.Largest):
             return factor * rest.func(*map(times_t, rest.args))
-        if isinstance(rest, h.Norm):
-            return factor * h.Norm(times_t(rest.args[0]), rest.args[1])
-        if isinstance(rest, h.If):
-            return factor * h.If(rest.args[0], *map(times_t, rest.args[1:]))
+        if isinstance(rest, atoms.Norm):
+            return factor * atoms.Norm(times_t(rest.args[0]), rest.args[1])
+        if isinstance(rest, atoms.If):
+            return factor * atoms.If(rest.args[0], *map(times_t, rest.args[1:]))
         return sp.Add(*_multiplied_out(term * t))
 
     def rule(node: Term) -> Term:
-        if isinstance(node, h.Comparison) and node.has(1 / t):
+        if isinstance(node, atoms.Comparison) and node.has(1 / t):
             return node.func(excess_of(node), 0)
         return times_t(node / t) if node.is_Mul and t in node.args and node.has(1 / t) else node
 
@@ -219,19 +223,21 @@ def _linear_in(term: Term, t: Var) -> tuple[Term, Term] | None:
 
 
 def _placed(body: Term, t: Var, value: Term) -> Term:
-    return body.xreplace({t: value}) + (h.Indicator(h.AtMost(0, value)) if t.is_positive else 0)
+    return body.xreplace({t: value}) + (atoms.Indicator(atoms.AtMost(0, value)) if t.is_positive else 0)
 
 
 def _at_root(body: Term, t: Var, assume: Assumptions) -> Term:
-    equations = [limit for limit in limits_of(body) if isinstance(limit.comparison, h.Equal)]
+    equations = [limit for limit in limits_of(body) if isinstance(limit.comparison, atoms.Equal)]
     for limit in sorted(equations, key=lambda limit: len(shape(limit.comparison))):
-        a, b = _linear_in(excess_of(limit.comparison), t) or (0, 0)
+        a, b = _linear_in(excess_of(limit.comparison), t) or (sp.S.Zero, sp.S.Zero)
         if a == 0 or variables(a):
             continue
         if not shape(b) and not shape(a) and assume.compare(a) != 0:
             return _placed(body - limit, t, sp.expand_mul(-b / a))
-        if shape(b) and a.is_number and not b.has(h.Slice):  # if any t meets all entries, it is their mean
-            return _placed(body, t, -h.total(b) / (a * shape(b)[0]))
+        if (
+            shape(b) and a.is_number and not b.has(atoms.Slice)
+        ):  # if any t meets all entries, it is their mean
+            return _placed(body, t, -atoms.total(b) / (a * shape(b)[0]))
     raise Undecided
 
 
@@ -270,13 +276,15 @@ def _trend(term: Term, t: Var, facts: Facts, assume: Assumptions) -> int:
             )
             return sign * _trend(rest, t, facts, assume)
     x = term.args[0]
-    if isinstance(term, h.Indicator) and isinstance(term.comparison, h.AtMost | h.Below):
+    if isinstance(term, atoms.Indicator) and isinstance(term.comparison, atoms.AtMost | atoms.Below):
         return _trend(excess_of(term.comparison), t, facts, assume)
-    if term.is_Add or isinstance(term, h.Extreme | h.Sum | h.Largest | h.LogSumExp | sp.exp | sp.log):
+    if term.is_Add or isinstance(
+        term, atoms.Extreme | atoms.Sum | atoms.Largest | atoms.LogSumExp | sp.exp | sp.log
+    ):
         trends = {_trend(part, t, facts, assume) for part in term.args} - {0}
         if len(trends) == 1:
             return trends.pop()
-    if isinstance(term, h.Norm | h.Abs) or (term.is_Pow and t not in symbols(term.exp)):
+    if isinstance(term, atoms.Norm | atoms.Abs) or (term.is_Pow and t not in symbols(term.exp)):
         power = assume.compare(term.exp) if term.is_Pow else 1
         for sign in (1, -1) if not term.is_Pow or term.exp.is_even else (1,):
             if facts.nonnegative(sp.expand_mul(sign * x)):
@@ -288,34 +296,41 @@ def _at_bound(body: Term, t: Var, assume: Assumptions) -> Term:
     bounds: dict[int, list[Term]] = {1: [sp.S.Zero] * bool(t.is_positive), -1: []}
     rest = sp.S.Zero
     # One strict bound has the infimum of a closed one, if the rest is linear.
-    closed = h.AtMost | h.Below if len(limits_of(body)) == 1 and is_affine(without_limits(body)) else h.AtMost
+    closed = (
+        atoms.AtMost | atoms.Below
+        if len(limits_of(body)) == 1 and is_affine(without_limits(body))
+        else atoms.AtMost
+    )
     for part in summands(body):
-        if not (isinstance(part, h.Indicator) and t in symbols(part) and isinstance(part.comparison, closed)):
+        if not (
+            isinstance(part, atoms.Indicator) and t in symbols(part) and isinstance(part.comparison, closed)
+        ):
             rest += part
             continue
         for excess in linear_parts(excess_of(part.comparison)):
             if t in symbols(excess) and (bound := _bound_from(excess, t, assume)):
                 bounds[bound[0]].append(bound[1])
             else:
-                rest += h.Indicator(h.Every(h.AtMost(excess, 0)))
+                rest += atoms.Indicator(atoms.Every(atoms.AtMost(excess, 0)))
     # The rest must not need t > 0, or closing the bound at 0 would change it.
     if rest.has(1 / t) or any(t in symbols(log) for log in rest.atoms(sp.log)):
         raise Undecided
-    for mean in rest.atoms(h.Sum):  # a·t + a·E[pos(V − t)] is a·E[max(V, t)], which plainly rises
-        ramps = [m for m in sp.Add.make_args(mean.args[0]) if isinstance(m, h.Max) and m.ramp is not None]
+    for mean in rest.atoms(atoms.Sum):  # a·t + a·E[pos(V − t)] is a·E[max(V, t)], which plainly rises
+        ramps = [m for m in sp.Add.make_args(mean.args[0]) if isinstance(m, atoms.Max) and m.ramp is not None]
         if is_random(mean.args[0]) and len(ramps) == 1 and rest.coeff(mean) == rest.coeff(t) != 0:
-            raised = h.Max(ramps[0].ramp + t, t)
+            raised = atoms.Max(ramps[0].ramp + t, t)
             rest = rest.xreplace({ramps[0]: raised}) - rest.coeff(t) * t
     side = _trend(rest, t, Facts.of(body), assume)
     if side and not bounds[side]:
         raise Undecided
-    fits = sp.Add(*(h.Indicator(h.AtMost(low, high)) for low in bounds[1] for high in bounds[-1]))
-    best = (h.Max if side > 0 else h.Min)(*bounds[side]) if side else sp.S.Zero
+    fits = sp.Add(*(atoms.Indicator(atoms.AtMost(low, high)) for low in bounds[1] for high in bounds[-1]))
+    best = (atoms.Max if side > 0 else atoms.Min)(*bounds[side]) if side else sp.S.Zero
     return rest.xreplace({t: best}) + fits
 
 
 def _by_conjugate(body: Term, t: Var, assume: Assumptions) -> Term:
-    price, free, curves = sp.S.Zero, sp.S.Zero, {}
+    price, free = sp.S.Zero, sp.S.Zero
+    curves: dict[Term, Term] = {}  # ψ, by its weight
     for part in sp.Add.make_args(body):
         own = sp.Mul(*(factor for factor in sp.Mul.make_args(part) if t in symbols(factor)))
         if variables(own) - {t} or shape(own):
@@ -331,7 +346,7 @@ def _by_conjugate(body: Term, t: Var, assume: Assumptions) -> Term:
     facts, r, y = Facts.of(body), variable("t"), variable("y")
     if not facts.nonnegative(weight):
         weight, curve = -weight, -curve
-    if not facts.nonnegative(weight) or curve.has(h.Binder):
+    if not facts.nonnegative(weight) or curve.has(atoms.Binder):
         raise Undecided
     pieces = Pieces.of(recognise(curve.xreplace({t: r})), r, assume, sp.S.Zero if t.is_positive else -sp.oo)
     dual = conjugate_pieces(pieces, y, Log())
@@ -350,7 +365,7 @@ def _by_conjugate(body: Term, t: Var, assume: Assumptions) -> Term:
     def sign_of(factor: Term) -> int:
         return 1 if variables(factor) else assume.compare(factor)
 
-    value = value.replace(h.XLogX, lambda x: x * sp.log(x))
+    value = value.replace(atoms.XLogX, lambda x: x * sp.log(x))
     value = sp.Add(*_multiplied_out(merged_powers(split_logs(value, sign_of), sign_of)))
     return free + value.xreplace({a: sign * price, b: weight})
 
@@ -360,13 +375,13 @@ def _at_threshold(body: Term, t: Var, assume: Assumptions) -> Term:
     moving = [split_factor(part, variables(part)) for part in summands(body) if t in symbols(part)]
     price = sp.Add(*(factor for factor, core in moving if core == t))
     sums = [(factor, core) for factor, core in moving if core != t]
-    if not t.is_positive or len(sums) != 1 or not isinstance(sums[0][1], h.Sum):
+    if not t.is_positive or len(sums) != 1 or not isinstance(sums[0][1], atoms.Sum):
         raise Undecided
     weight, ramp = sums[0][0], sums[0][1].args[0]
-    if not isinstance(ramp, h.Max) or ramp.ramp is None or is_random(ramp):
+    if not isinstance(ramp, atoms.Max) or ramp.ramp is None or is_random(ramp):
         raise Undecided
     a, v = _linear_in(ramp.ramp, t) or (t, t)
     if variables(a) or shape(a) or assume.compare(a) >= 0 or assume.compare(price / weight) <= 0:
         raise Undecided
     free = sp.Add(*(part for part in summands(body) if t not in symbols(part)))
-    return free + weight * h.SumLargest(h.Max(v, 0), -price / (a * weight))
+    return free + weight * atoms.SumLargest(atoms.Max(v, 0), -price / (a * weight))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variable, variables
 from crc_compiler.cones.form import adjoint
 from crc_compiler.convex import maps, structure
@@ -26,13 +26,15 @@ from crc_compiler.terms.recognise import recognise
 
 def _over_all(term: Term, t: Var, free: Var) -> Term:
     """A function of t as one of the unrestricted variable `free`."""
-    return term.xreplace({t: free}) + (h.Indicator(h.Every(h.AtMost(0, free))) if t.is_positive else 0)
+    return term.xreplace({t: free}) + (
+        atoms.Indicator(atoms.Every(atoms.AtMost(0, free))) if t.is_positive else 0
+    )
 
 
 def least_perspective(goal: Goal, inner: Log) -> Term | None:
     """The least t·F(x / t) + G(t) over t ≥ 0, which may act by entry, has the conjugate G*(F*(y))."""
     x, (body, unknowns) = goal.x, prenex(goal.f)
-    if len(unknowns) > 1 and isinstance(goal.f, h.Minimize):
+    if len(unknowns) > 1 and isinstance(goal.f, atoms.Minimize):
         body, unknowns = goal.f.args[0], [goal.f.bound]
     if len(unknowns) != 1 or not Facts.of(body).nonnegative(t := unknowns[0]):
         return None
@@ -42,8 +44,8 @@ def least_perspective(goal: Goal, inner: Log) -> Term | None:
         return None
     base, free = recognise(coupled.xreplace({t: sp.S.One})), variable(t.name, shape(t))
     if shape(t):
-        mixing = coupled.atoms(h.Product, h.Entry, h.Slice) | {
-            s for s in coupled.atoms(h.Reduction) if x not in symbols(s)
+        mixing = coupled.atoms(atoms.Product, atoms.Entry, atoms.Slice) | {
+            s for s in coupled.atoms(atoms.Reduction) if x not in symbols(s)
         }
         if any(t in symbols(part) for part in mixing):
             return None
@@ -53,24 +55,28 @@ def least_perspective(goal: Goal, inner: Log) -> Term | None:
     else:
         dual = goal.of(base, inner)
     price = recognise(_over_all(own, t, free))
-    limits = sp.Add(*(h.Indicator(h.Every(limit.args[0])) for limit in limits_of(dual)))
+    limits = sp.Add(*(atoms.Indicator(atoms.Every(limit.args[0])) for limit in limits_of(dual)))
     result = goal.of(price, inner, free, at=without_limits(sp.Add(*summands(dual)))) + limits
     return goal.log.conclude(inner, "The least perspective of {} composes two conjugates", base, gives=result)
 
 
 def partial_minimum(goal: Goal, inner: Log) -> Term | None:
-    if not isinstance(goal.f, h.Minimize):
+    if not isinstance(goal.f, atoms.Minimize):
         return None
     (body, t), x, y = goal.f.args, goal.x, goal.y
     own = sp.Add(*(part for part in summands(body) if x not in symbols(part)))
     coupled = sp.Add(*(part for part in summands(body) if x in symbols(part)))
     z, free = variable(x.name, shape(x)), variable(t.name, shape(t))
     own = _over_all(own, t, free)
-    if isinstance(coupled, h.Indicator) and isinstance(equation := coupled.comparison, h.Equal):
+    if isinstance(coupled, atoms.Indicator) and isinstance(equation := coupled.comparison, atoms.Equal):
         gap = distribute(excess_of(equation))
         image = x - distribute(gap / gap.coeff(x)) if gap.coeff(x) != 0 else x
-        if x not in symbols(image) and is_affine(image) and not (pulled := adjoint(image, y, t)).has(h.Embed):
-            result = goal.of(own, inner, free, at=pulled) + h.total(y * image.xreplace({t: sp.S.Zero}))
+        if (
+            x not in symbols(image)
+            and is_affine(image)
+            and not (pulled := adjoint(image, y, t)).has(atoms.Embed)
+        ):
+            result = goal.of(own, inner, free, at=pulled) + atoms.total(y * image.xreplace({t: sp.S.Zero}))
             return goal.log.conclude(inner, "An image under {} becomes a composition", image, gives=result)
     for argument in inner_terms(coupled + z, frozenset([x, t])):
         scale, shift = (distribute(argument).coeff(v) for v in (x, t))
@@ -84,7 +90,7 @@ def partial_minimum(goal: Goal, inner: Log) -> Term | None:
             continue
         moved = -shift / scale * y
         result = goal.of(outer, inner, z) + goal.of(
-            own, inner, free, at=moved if shape(t) else h.total(moved)
+            own, inner, free, at=moved if shape(t) else atoms.total(moved)
         )
         return goal.log.conclude(
             inner, "A minimum over {} is an infimal convolution, whose conjugate is a sum", t, gives=result
@@ -96,12 +102,14 @@ def along_a_direction(goal: Goal, inner: Log) -> Term | None:
     """H(a·x) + G(x) has the conjugate min over t of H*(t) + G*(y − t·a)."""
     x, r, t = goal.x, variable("r"), variable("t")
     for part in (part for part in goal.parts if shape(x) and not is_affine(part)):
-        sums = (s for s in inner_terms(part, frozenset([x])) if isinstance(s, h.Sum) and is_affine(s))
+        sums = (s for s in inner_terms(part, frozenset([x])) if isinstance(s, atoms.Sum) and is_affine(s))
         if (whole := next(sums, None)) is None or (slope := maps.slope(whole, x)) is None:
             continue
         along = [p for p in goal.parts if x not in symbols(p.xreplace({whole: r}))]
         rest = sp.Add(*(p for p in goal.parts if p not in along))
-        if not along or all(isinstance(p, h.Indicator) and is_affine(excess_of(p.comparison)) for p in along):
+        if not along or all(
+            isinstance(p, atoms.Indicator) and is_affine(excess_of(p.comparison)) for p in along
+        ):
             continue
         if not goal.is_convex(rest):
             continue
@@ -115,29 +123,31 @@ def along_a_direction(goal: Goal, inner: Log) -> Term | None:
 def constraint(goal: Goal, inner: Log) -> Term | None:
     """Price one scalar constraint."""
     x, y = goal.x, goal.y
-    limits = [p for p in goal.parts if isinstance(p, h.Indicator) and isinstance(p.args[0], h.Comparison)]
+    limits = [
+        p for p in goal.parts if isinstance(p, atoms.Indicator) and isinstance(p.args[0], atoms.Comparison)
+    ]
     for limit in sorted(
-        limits, key=lambda p: (p.has(h.Equal), structure.as_entry_function(p, x, y) is not None)
+        limits, key=lambda p: (p.has(atoms.Equal), structure.as_entry_function(p, x, y) is not None)
     ):
         excess, rest = (
             limit.args[0].args[0] - limit.args[0].args[1],
             sp.Add(*(p for p in goal.parts if p != limit)),
         )
-        domain = sp.Add(*(p for p in limits_of(rest) if isinstance(p.args[0], h.Every)))
+        domain = sp.Add(*(p for p in limits_of(rest) if isinstance(p.args[0], atoms.Every)))
         if not shape(x) or not goal.is_convex(rest) or not goal.is_convex(excess + domain):
             continue
         if is_affine(excess) and (slope := maps.slope(excess, x)) is not None:
-            t = variable("t", positive=not isinstance(limit.args[0], h.Equal))
+            t = variable("t", positive=not isinstance(limit.args[0], atoms.Equal))
             body = goal.of(rest, inner, at=y - t * slope) - t * excess.xreplace({x: sp.S.Zero})
             result = least(body, t, goal.assume)
-        elif isinstance(limit.args[0], h.AtMost):
+        elif isinstance(limit.args[0], atoms.AtMost):
             excess, t = structure.as_sum_by_entry(limit.args[0]), variable("k", positive=True)
-            if all(isinstance(part, h.Indicator) for part in summands(rest)) or rest == 0:
-                body = h.times(t, goal.of(excess + rest, inner, at=y / t))
+            if all(isinstance(part, atoms.Indicator) for part in summands(rest)) or rest == 0:
+                body = atoms.times(t, goal.of(excess + rest, inner, at=y / t))
             else:
                 with goal.assume.any_positive("k") as price:
                     body = goal.of(price * excess + rest, inner).xreplace({price: t})
-            if any(shape(binder.bound) for binder in body.atoms(h.Binder)):
+            if any(shape(binder.bound) for binder in body.atoms(atoms.Binder)):
                 inner.steps.clear()
                 continue
             result = least(body, t, goal.assume)
@@ -157,10 +167,10 @@ def sum_of_parts(goal: Goal, inner: Log) -> Term | None:
         return None
     z = variable("z", shape(goal.x))
     body = goal.of(first, inner, at=z) + goal.of(sp.Add(*others), inner, at=goal.y - z)
-    if body.has(h.Conjugate):
+    if body.has(atoms.Conjugate):
         return None
     return goal.log.conclude(
         inner,
         "The conjugate of a sum is the infimal convolution of the conjugates",
-        gives=h.Minimize(body, z),
+        gives=atoms.Minimize(body, z),
     )

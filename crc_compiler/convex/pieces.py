@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.equations import derivative, grid, limit, roots
@@ -88,11 +88,11 @@ class Pieces:
     def formula(self, argument: Term, of_size: bool = False) -> Term:
         """The function at `argument`; `of_size` says that the argument is never negative."""
         if len(self.parts) > _FEW_PIECES and all(map(self.is_linear, self.parts)):
-            return self._bounded(h.Max(*(piece.body for piece in self.parts)), argument, of_size)
+            return self._bounded(atoms.Max(*(piece.body for piece in self.parts)), argument, of_size)
         if not of_size and self._is_even():
-            size = argument if len(self.parts) == 1 else h.Abs(argument)
-            half = self.between(sp.S.Zero, sp.oo).formula(h.Abs(argument), of_size=True)
-            return without_limits(half).xreplace({h.Abs(argument): size}) + sp.Add(*limits_of(half))
+            size = argument if len(self.parts) == 1 else atoms.Abs(argument)
+            half = self.between(sp.S.Zero, sp.oo).formula(atoms.Abs(argument), of_size=True)
+            return without_limits(half).xreplace({atoms.Abs(argument): size}) + sp.Add(*limits_of(half))
         first, last = self.parts[0], self.parts[-1]
         if not of_size and first is not last and (tilt := self._tilt(first, last)) != 0:
             level = replace(
@@ -102,8 +102,8 @@ class Pieces:
                 tilted = level.formula(argument) + tilt.xreplace({self.x: argument})
                 return shortest(tilted, self._bounded(self._body(), argument, of_size))
         if first.low == last.high:
-            return first.body + h.Indicator(
-                h.AtMost(argument, 0) if of_size else h.Equal(argument, first.low)
+            return first.body + atoms.Indicator(
+                atoms.AtMost(argument, 0) if of_size else atoms.Equal(argument, first.low)
             )
         return self._bounded(self._body(), argument, of_size)
 
@@ -121,9 +121,13 @@ class Pieces:
         first, last = self.parts[0], self.parts[-1]
         term = body.xreplace({self.x: argument})
         if not first.low.is_infinite and not (of_size and first.low == 0):
-            term += h.Indicator((h.Below if self.value(first, 0) == sp.oo else h.AtMost)(first.low, argument))
+            term += atoms.Indicator(
+                (atoms.Below if self.value(first, 0) == sp.oo else atoms.AtMost)(first.low, argument)
+            )
         if not last.high.is_infinite:
-            term += h.Indicator((h.Below if self.value(last, 1) == sp.oo else h.AtMost)(argument, last.high))
+            term += atoms.Indicator(
+                (atoms.Below if self.value(last, 1) == sp.oo else atoms.AtMost)(argument, last.high)
+            )
         return term
 
     def _is_even(self) -> bool:
@@ -137,7 +141,7 @@ class Pieces:
     def _body(self) -> Term:
         x, parts = self.x, self.parts
         if all(map(self.is_linear, parts)) and symbols(parts[0].body) >= {x}:
-            return h.Max(*(piece.body for piece in parts))
+            return atoms.Max(*(piece.body for piece in parts))
         # Around a flat or single piece, the others may add powers of the distance beyond their start.
         middle = next((i for i, piece in enumerate(parts) if x not in symbols(piece.body)), 0)
         ramps = [self._ramp(b.body - a.body, x - b.low) for a, b in pairwise(parts[middle:])]
@@ -154,7 +158,7 @@ class Pieces:
                 and rise.is_polynomial(x)
                 and (self.assume.along(rise, x, points) <= 0).all()
             ):
-                forms.append(parts[0].body + scale * h.Max(rise, 0))
+                forms.append(parts[0].body + scale * atoms.Max(rise, 0))
         for flat, curved, edge in (
             ((*parts, parts[0].high), (*parts[::-1], parts[0].high)) if len(parts) == 2 else ()
         ):
@@ -166,7 +170,7 @@ class Pieces:
         parts = self._mirrors_joined()
         branches = parts[-1].body
         for piece in reversed(parts[:-1]):
-            branches = h.If(h.AtMost(x, piece.high), piece.body, branches)
+            branches = atoms.If(atoms.AtMost(x, piece.high), piece.body, branches)
         return shortest(*forms) if forms else branches
 
     def _mirrors_joined(self) -> tuple[Piece, ...]:
@@ -174,7 +178,7 @@ class Pieces:
         for i, (left, right) in enumerate(pairwise(self.parts)):
             line = self._tilt(left, right) if left.high == 0 else sp.S.Zero
             if left.high == 0 and left.body - line == (right.body - line).xreplace({self.x: -self.x}):
-                body = (right.body - line).xreplace({self.x: h.Abs(self.x)}) + line
+                body = (right.body - line).xreplace({self.x: atoms.Abs(self.x)}) + line
                 return (*self.parts[:i], Piece(left.low, right.high, body), *self.parts[i + 2 :])
         return self.parts
 
@@ -189,7 +193,7 @@ class Pieces:
             if x not in symbols(rate) and factored(power.base.xreplace({x: edge})) == 0:
                 if self.assume.compare(rate) != inward:
                     return None
-                ramps[power] = h.Max(power.base, 0) ** power.exp
+                ramps[power] = atoms.Max(power.base, 0) ** power.exp
         rest = piece.body.xreplace(dict.fromkeys(ramps, sp.S.Zero))
         return piece.body.xreplace(ramps) if ramps and factored(rest - level) == 0 else None
 
@@ -207,7 +211,7 @@ class Pieces:
             base, exponent = power.as_base_exp()
             if base != y or self.assume.number(factor) < 0 or self.assume.number(exponent) <= 0:
                 return None
-            ramp += factored(factor) * h.Max(distance, 0) ** exponent
+            ramp += factored(factor) * atoms.Max(distance, 0) ** exponent
         return ramp
 
 
@@ -228,7 +232,7 @@ def _split(
     node, switch = next(((n, s) for n in nodes if (s := _switch(n, x)) is not None), (None, None))
     if node is None:
         return [piece]
-    if isinstance(node, h.Extreme) and len(node.args) > 2 and all(map(is_affine, node.args)):
+    if isinstance(node, atoms.Extreme) and len(node.args) > 2 and all(map(is_affine, node.args)):
         return [
             part
             for low, high, line in _envelope(node, x, piece.low, piece.high, assume)
@@ -247,12 +251,18 @@ def _split(
     return found
 
 
-def _envelope(node: h.Extreme, x: Var, low: Term, high: Term, assume: Assumptions) -> list[tuple[Term, ...]]:
+def _envelope(
+    node: atoms.Extreme, x: Var, low: Term, high: Term, assume: Assumptions
+) -> list[tuple[Term, ...]]:
     """The stretches of a maximum or minimum of lines, each with its line, by one sweep in order of slope."""
+
+    def order(a: tuple[Term, ...], b: tuple[Term, ...]) -> int:
+        return assume.compare(a[0], b[0]) or assume.compare(a[1], b[1])
+
     lines = [
         (node.direction * line.diff(x), node.direction * line.xreplace({x: 0}), line) for line in node.args
     ]
-    lines.sort(key=cmp_to_key(lambda a, b: assume.compare(a[0], b[0]) or assume.compare(a[1], b[1])))
+    lines.sort(key=cmp_to_key(order))
     hull: list[tuple[Term, tuple[Term, ...]]] = []  # where each line takes over
     for line in lines:
         start = -sp.oo
@@ -285,9 +295,9 @@ def _inside(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> f
 
 def _switch(node: Term, x: Var) -> Term | None:
     """The term whose sign decides how `node` behaves."""
-    if isinstance(node, h.Comparison | h.Extreme):
+    if isinstance(node, atoms.Comparison | atoms.Extreme):
         return node.args[0] - node.args[1]
-    if isinstance(node, h.Abs | h.XLogX | sp.log):
+    if isinstance(node, atoms.Abs | atoms.XLogX | sp.log):
         return node.args[0]
     if node.is_Pow and x in symbols(node.base) and not (node.exp.is_Integer and node.exp > 0):
         return None if node.base.is_positive else node.base
@@ -295,8 +305,8 @@ def _switch(node: Term, x: Var) -> Term | None:
 
 
 def _branch(node: Term, sign: int) -> Term:
-    if isinstance(node, h.Comparison):
-        return h.TRUE if sign in node.holds else h.FALSE
-    if isinstance(node, h.Extreme):
+    if isinstance(node, atoms.Comparison):
+        return atoms.TRUE if sign in node.holds else atoms.FALSE
+    if isinstance(node, atoms.Extreme):
         return node.func(node.args[0 if sign * node.direction >= 0 else 1], *node.args[2:])
-    return sign * node.args[0] if isinstance(node, h.Abs) else node
+    return sign * node.args[0] if isinstance(node, atoms.Abs) else node

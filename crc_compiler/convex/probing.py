@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, is_random, variable
 from crc_compiler.terms.algebra import weigh
@@ -24,12 +24,14 @@ _BESIDE = 1e-3  # the distance from an edge, relative to the point's size
 
 def is_explicit(term: Term) -> bool:
     """Whether numpy alone evaluates the term."""
-    return all(map(searchable, term.atoms(h.Binder)))
+    return all(map(searchable, term.atoms(atoms.Binder)))
 
 
 def is_dear(term: Term) -> bool:
     """Whether a value takes a solver, or a search within a search."""
-    return not is_explicit(term) or any(binder.args[0].has(h.Binder) for binder in term.atoms(h.Binder))
+    return not is_explicit(term) or any(
+        binder.args[0].has(atoms.Binder) for binder in term.atoms(atoms.Binder)
+    )
 
 
 def width_of(x: Var, evaluator: Evaluator) -> int:
@@ -66,7 +68,9 @@ def values_at(term: Term, x: Var, points: Array, evaluator: Evaluator) -> Array:
 
 def projected(term: Term, x: Var, points: Array, evaluator: Evaluator) -> Array:
     """The points moved toward the term's domain, by Polyak's steps on one constraint after another."""
-    distances = [h.Norm(h.Max(excess, 0), 2) for excess in excesses(term) if not excess.has(h.Binder)]
+    distances = [
+        atoms.Norm(atoms.Max(excess, 0), 2) for excess in excesses(term) if not excess.has(atoms.Binder)
+    ]
     for _ in range(_PROJECTIONS if distances else 0):
         before = points
         for distance in distances:
@@ -102,7 +106,7 @@ def beside_the_edge(term: Term, x: Var, points: Array, evaluator: Evaluator) -> 
 
 def on_a_thin_edge(term: Term, x: Var, inside: Array, evaluator: Evaluator) -> Array:
     """Points on the edge of a domain that linear equations make thin, seen from points inside it."""
-    equations = [limit for limit in limits_of(term) if isinstance(limit.comparison, h.Equal)]
+    equations = [limit for limit in limits_of(term) if isinstance(limit.comparison, atoms.Equal)]
     width = inside.shape[1]
     plain = projected(sp.Add(*equations), x, np.vstack([np.zeros(width), np.ones(width)]), evaluator)
     inside = np.vstack([inside, plain])

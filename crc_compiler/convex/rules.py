@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, is_random, shape, split_factor, symbols, variable, variables
 from crc_compiler.convex import compositions, maps, multipliers, structure
 from crc_compiler.convex.assumptions import Undecided
@@ -41,7 +41,7 @@ def conjugate(goal: Goal) -> Term:
 
 def by_definition(goal: Goal) -> Term:
     z = variable("z" if shape(goal.x) else "t", shape(goal.x))
-    result = h.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)
+    result = atoms.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)
     goal.log.add(
         "No rule gives a formula for the conjugate of {}, so it is computed from its definition",
         goal.f,
@@ -52,7 +52,7 @@ def by_definition(goal: Goal) -> Term:
 
 def _biconjugate(goal: Goal, inner: Log) -> Term | None:
     f = goal.f
-    if isinstance(f, h.Conjugate) and f.args[2] == goal.x and len(shape(f.bound)) == len(shape(goal.x)):
+    if isinstance(f, atoms.Conjugate) and f.args[2] == goal.x and len(shape(f.bound)) == len(shape(goal.x)):
         result = f.args[0].xreplace({f.bound: goal.y})
         return goal.log.conclude(inner, "A closed convex function is its conjugate's conjugate", gives=result)
     return None
@@ -60,13 +60,13 @@ def _biconjugate(goal: Goal, inner: Log) -> Term | None:
 
 def _constant(goal: Goal, inner: Log) -> Term | None:
     if goal.x not in symbols(goal.f):
-        result = h.Indicator(h.Every(h.Equal(goal.y, 0))) - goal.f
+        result = atoms.Indicator(atoms.Every(atoms.Equal(goal.y, 0))) - goal.f
         return goal.log.conclude(inner, "A constant has no slope but 0", gives=result)
     return None
 
 
 def _one_variable(goal: Goal, inner: Log) -> Term | None:
-    if shape(goal.x) or goal.f.has(h.Binder):
+    if shape(goal.x) or goal.f.has(atoms.Binder):
         return None
     result = conjugate_pieces(Pieces.of(goal.f, goal.x, goal.assume), goal.y, inner).formula(goal.y)
     return goal.log.conclude(inner, "The conjugate of {} follows piece by piece", goal.f, gives=result)
@@ -85,7 +85,7 @@ def _profile(goal: Goal, inner: Log) -> Term | None:
         inner.steps += steps.steps
     except Undecided:
         inner.add("The profile's conjugate has no formula; a search in one variable computes it.")
-        result = h.Conjugate(found.profile + h.Indicator(h.AtMost(0, found.r)), found.r, dual)
+        result = atoms.Conjugate(found.profile + atoms.Indicator(atoms.AtMost(0, found.r)), found.r, dual)
     sentence = "The profile {} of a norm becomes its conjugate profile of the dual norm"
     return goal.log.conclude(inner, sentence, found.profile, gives=result)
 
@@ -115,7 +115,7 @@ def _scale(goal: Goal, inner: Log) -> Term | None:
     factor, rest = split_factor(goal.f, variables(goal.f))
     if factor == 1 or shape(factor) or goal.assume.compare(factor) <= 0:
         return None
-    result = h.times(factor, goal.of(rest, inner, at=goal.y / factor))
+    result = atoms.times(factor, goal.of(rest, inner, at=goal.y / factor))
     return goal.log.conclude(
         inner, "The factor {} scales the conjugate and its argument", factor, gives=result
     )
@@ -126,7 +126,7 @@ def _listed(goal: Goal, inner: Log) -> Term | None:
     sign, atom = goal.f.as_coeff_Mul()
     if abs(sign) != 1 or atom.args[:1] != (goal.x,):
         return None
-    if (result := h.atom_of(atom).dual(goal.y, *atom.args[1:])) is None:
+    if (result := atoms.atom_of(atom).dual(goal.y, *atom.args[1:])) is None:
         return None
     return goal.log.conclude(inner, "The conjugate of {} is known", goal.f, gives=result)
 
@@ -136,7 +136,7 @@ def _own_domain(goal: Goal, inner: Log) -> Term | None:
     rest = without_limits(sp.Add(*goal.parts))
     implied = Facts(tuple(-excess for excess in excesses(rest)))
     for limit in limits_of(goal.f):
-        if isinstance(limit.comparison, h.AtMost | h.Below) and implied.nonnegative(
+        if isinstance(limit.comparison, atoms.AtMost | atoms.Below) and implied.nonnegative(
             -excess_of(limit.comparison)
         ):
             return goal.of(sp.Add(*goal.parts) - limit, goal.log)
@@ -148,7 +148,9 @@ def _blocks(goal: Goal, inner: Log) -> Term | None:
         return None
     blocks, unused = found
     result = sp.Add(*(goal.of(f, inner, z, at=part.xreplace({goal.x: goal.y})) for f, z, part in blocks))
-    result += sp.Add(*(h.Indicator(h.Every(h.Equal(part.xreplace({goal.x: goal.y}), 0))) for part in unused))
+    result += sp.Add(
+        *(atoms.Indicator(atoms.Every(atoms.Equal(part.xreplace({goal.x: goal.y}), 0))) for part in unused)
+    )
     return goal.log.conclude(inner, "Blocks that share no entry are conjugated one by one", gives=result)
 
 
@@ -156,29 +158,35 @@ def _restated(goal: Goal, inner: Log) -> Term | None:
     """The same function, written so that another rule may apply."""
     f, x = goal.f, goal.x
     same = None
-    if isinstance(f, h.Minimize) and not shape(f.bound):
+    if isinstance(f, atoms.Minimize) and not shape(f.bound):
         free = sp.Add(*(part for part in summands(f.args[0]) if f.bound not in symbols(part)))
         if variables(free):
-            same = free + h.Minimize(sp.Add(*summands(f.args[0])) - free, f.bound)
+            same = free + atoms.Minimize(sp.Add(*summands(f.args[0])) - free, f.bound)
         else:
-            same = eliminated(*f.args, goal.assume)
-    elif isinstance(f, h.Max | h.LogAddExp) and shape(x) and all(map(is_affine, f.args)):
-        same = h.Largest(h.Stack(*f.args)) if isinstance(f, h.Max) else h.LogSumExp(h.Stack(*f.args), 1)
-    elif (half := f.coeff(h.Largest(x))) != 0 and sp.expand(f - half * (h.Largest(x) + h.Largest(-x))) == 0:
+            same = eliminated(f.args[0], f.bound, goal.assume)
+    elif isinstance(f, atoms.Max | atoms.LogAddExp) and shape(x) and all(map(is_affine, f.args)):
+        same = (
+            atoms.Largest(atoms.Stack(*f.args))
+            if isinstance(f, atoms.Max)
+            else atoms.LogSumExp(atoms.Stack(*f.args), 1)
+        )
+    elif (half := f.coeff(atoms.Largest(x))) != 0 and sp.expand(
+        f - half * (atoms.Largest(x) + atoms.Largest(-x))
+    ) == 0:
         t = variable("t")
-        same = 2 * half * h.Minimize(h.Norm(x - t, sp.oo), t)
+        same = 2 * half * atoms.Minimize(atoms.Norm(x - t, sp.oo), t)
     if same is None:
         return None
     return goal.log.conclude(inner, "The function equals {}", same, gives=goal.of(same, inner))
 
 
 def _maximum(goal: Goal, inner: Log) -> Term | None:
-    if not isinstance(goal.f, h.Max):
+    if not isinstance(goal.f, atoms.Max):
         return None
     for part in filter(goal.is_convex, goal.f.args):
         goal.of(part, inner)
     z = variable("z", shape(goal.x))
-    result = h.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)
+    result = atoms.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)
     return goal.log.conclude(
         inner, "The conjugate of a maximum is the convex hull of its parts' conjugates", gives=result
     )

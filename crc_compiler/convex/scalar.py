@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Undecided
 from crc_compiler.convex.equations import derivative, roots
@@ -73,5 +73,5 @@ def _one_signed(f: Pieces, piece: Piece) -> list[Piece]:
 
 
 def _range(piece: Piece, s: Var) -> Term:
-    bounds = h.Both(h.AtMost(piece.low, s), h.AtMost(s, piece.high))
-    return sp.Symbol(f"all {s.name}") if bounds == h.TRUE else bounds
+    bounds = atoms.Both(atoms.AtMost(piece.low, s), atoms.AtMost(s, piece.high))
+    return sp.Symbol(f"all {s.name}") if bounds == atoms.TRUE else bounds

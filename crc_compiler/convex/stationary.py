@@ -17,7 +17,7 @@ from functools import partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, split_factor, symbols, variable
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
@@ -115,7 +115,7 @@ class _Core:
 
     def __post_init__(self) -> None:
         self.slope = derivative(self.body, self.x)
-        points = grid(*self.ends, 61)
+        points = grid(self.ends[0], self.ends[1], 61)
         slopes, values = (self.assume.along(term, self.x, points) for term in (self.slope, self.body))
         with np.errstate(all="ignore"):
             fair = np.isfinite(values + slopes)
@@ -243,7 +243,7 @@ class _Writer:
     def _forms(self, value: Term) -> list[Term]:
         placed = _by_identities(self._unsigned(self._placed(value)))
         merged = merged_powers(placed, self.sign)
-        forms = [placed, merged, _by_logarithm(merged), value.xreplace({self.x: h.Group(self.best)})]
+        forms = [placed, merged, _by_logarithm(merged), value.xreplace({self.x: atoms.Group(self.best)})]
         if placed.has(sp.log):
             split = split_logs(merged, self.sign)
             forms += [_by_logarithm(split), _by_logarithm(rewrite(split, _other_exponential))]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import (
     OUTCOMES,
     Term,
@@ -34,9 +34,9 @@ class Profile:
 
 def as_profile(f: Term, x: Var, sums_too: bool = False) -> Profile | None:
     """f as a function of one norm. A plain sum of powers is left to the rule for sums, unless asked for."""
-    if sums_too or not any(isinstance(split_factor(p, variables(p))[1], h.Sum) for p in summands(f)):
-        f = rewrite(f, lambda t: (isinstance(t, h.Sum) and x in symbols(t) and as_power_of_norm(t)) or t)
-    gauges = [t for t in subterms(f) if isinstance(t, h.Gauge) and variables(t) == {x}]
+    if sums_too or not any(isinstance(split_factor(p, variables(p))[1], atoms.Sum) for p in summands(f)):
+        f = rewrite(f, lambda t: (isinstance(t, atoms.Sum) and x in symbols(t) and as_power_of_norm(t)) or t)
+    gauges = [t for t in subterms(f) if isinstance(t, atoms.Gauge) and variables(t) == {x}]
     r = variable("r")
     if gauges and x not in symbols(profile := f.xreplace({gauges[0]: r})) and not shape(profile):
         return Profile(profile, r, gauges[0])
@@ -47,14 +47,16 @@ def dual_gauge(gauge: Term, x: Var, y: Term, assume: Assumptions) -> Term | None
     scale, argument = split_factor(gauge.args[0], frozenset([x]))
     if argument != x:
         return None
-    if isinstance(gauge, h.Ellipsoidal):
-        return (h.QuadNorm if isinstance(gauge, h.Mahalanobis) else h.Mahalanobis)(y / scale, gauge.args[1])
+    if isinstance(gauge, atoms.Ellipsoidal):
+        return (atoms.QuadNorm if isinstance(gauge, atoms.Mahalanobis) else atoms.Mahalanobis)(
+            y / scale, gauge.args[1]
+        )
     p = gauge.args[1]
     if p == sp.oo:
-        return h.Norm(y / scale, 1)
+        return atoms.Norm(y / scale, 1)
     if (side := assume.compare(p, 1)) < 0:
         return None
-    return h.Norm(y / scale, sp.factor(p / (p - 1)) if side else sp.oo)
+    return atoms.Norm(y / scale, sp.factor(p / (p - 1)) if side else sp.oo)
 
 
 def as_entry_function(f: Term, x: Var, entry: Var) -> Term | None:
@@ -63,18 +65,18 @@ def as_entry_function(f: Term, x: Var, entry: Var) -> Term | None:
     for part in summands(f):
         factor, rest = split_factor(part, variables(part))
         base, power = rest.as_base_exp()
-        if isinstance(rest, h.Sum):
+        if isinstance(rest, atoms.Sum):
             bodies.append(factor * rest.args[0])
-        elif isinstance(base, h.Norm) and base.args[1] == power:
-            bodies.append(factor * h.Abs(base.args[0]) ** power)
-        elif isinstance(rest, h.Indicator) and isinstance(condition := rest.args[0], h.Every):
-            bodies.append(h.Indicator(condition.args[0]))
-        elif isinstance(rest, h.Indicator) and isinstance(condition, h.AtMost):
+        elif isinstance(base, atoms.Norm) and base.args[1] == power:
+            bodies.append(factor * atoms.Abs(base.args[0]) ** power)
+        elif isinstance(rest, atoms.Indicator) and isinstance(condition := rest.args[0], atoms.Every):
+            bodies.append(atoms.Indicator(condition.args[0]))
+        elif isinstance(rest, atoms.Indicator) and isinstance(condition, atoms.AtMost):
             scale, size = split_factor(condition.args[0], variables(condition))
-            if not scale.is_positive or not (isinstance(size, h.Largest) or size.args[1:] == (sp.oo,)):
+            if not scale.is_positive or not (isinstance(size, atoms.Largest) or size.args[1:] == (sp.oo,)):
                 return None
-            inner = size.args[0] if isinstance(size, h.Largest) else h.Abs(size.args[0])
-            bodies.append(h.Indicator(h.AtMost(scale * inner, condition.args[1])))
+            inner = size.args[0] if isinstance(size, atoms.Largest) else atoms.Abs(size.args[0])
+            bodies.append(atoms.Indicator(atoms.AtMost(scale * inner, condition.args[1])))
         else:
             return None
     body = sp.Add(*bodies)
@@ -83,29 +85,31 @@ def as_entry_function(f: Term, x: Var, entry: Var) -> Term | None:
 
 def summed(body: Term, length: Term) -> Term:
     """Σ body, part by part if every part is then a norm or linear."""
-    parts = [recognise(h.Sum(part, length)) for part in summands(body)]
-    plain = all(is_affine(part) or not any(variables(s) for s in part.atoms(h.Sum)) for part in parts)
-    return sp.Add(*parts) if plain and length != OUTCOMES else h.Sum(body, length)
+    parts = [recognise(atoms.Sum(part, length)) for part in summands(body)]
+    plain = all(is_affine(part) or not any(variables(s) for s in part.atoms(atoms.Sum)) for part in parts)
+    return sp.Add(*parts) if plain and length != OUTCOMES else atoms.Sum(body, length)
 
 
 def as_sum_by_entry(condition: Term) -> Term:
     """A function that is at most 0 where the condition holds; a norm's ball is stated by its power."""
     size, radius = condition.args
-    power = size.args[1] if isinstance(size, h.Norm) and size.args[1].is_finite and radius.is_positive else 1
+    power = (
+        size.args[1] if isinstance(size, atoms.Norm) and size.args[1].is_finite and radius.is_positive else 1
+    )
     return size**power - radius**power
 
 
 def sublevel_set(f: Term) -> Term:
-    limits = sp.Add(*(part for part in summands(f) if isinstance(part, h.Indicator)))
+    limits = sp.Add(*(part for part in summands(f) if isinstance(part, atoms.Indicator)))
     constant = sp.Add(*(part for part in summands(f) if not variables(part)))
-    return limits + h.Indicator(h.AtMost(sp.Add(*summands(f)) - limits - constant, -constant))
+    return limits + atoms.Indicator(atoms.AtMost(sp.Add(*summands(f)) - limits - constant, -constant))
 
 
 def ignores_signs(f: Term, x: Var) -> bool:
     """Whether f plainly depends on the sizes of x's entries alone."""
 
     def hide(node: Term) -> Term:
-        even = isinstance(node, h.Abs | h.Norm) or (node.is_Pow and node.exp.is_even)
+        even = isinstance(node, atoms.Abs | atoms.Norm) or (node.is_Pow and node.exp.is_even)
         core = split_factor(node.args[0], frozenset([x]))[1] if even else None
         return sp.Dummy() if core is not None and (core == x or is_selection(core, x)) else node
 
@@ -114,18 +118,18 @@ def ignores_signs(f: Term, x: Var) -> bool:
 
 def one_norm_weights(part: Term, x: Var) -> Term | None:
     factor, rest = split_factor(part, frozenset([x]))
-    if isinstance(rest, h.Norm) and rest.args[1] == 1 and factor.is_positive:
+    if isinstance(rest, atoms.Norm) and rest.args[1] == 1 and factor.is_positive:
         scale, core = split_factor(rest.args[0], frozenset([x]))
-        return factor * h.Abs(scale) if core == x else None
+        return factor * atoms.Abs(scale) if core == x else None
     return None
 
 
 def is_selection(term: Term, x: Var) -> bool:
-    if isinstance(term, h.Stack):
+    if isinstance(term, atoms.Stack):
         return len(set(term.args)) == len(term.args) and all(
-            isinstance(p, h.Entry) and is_selection(p, x) for p in term.args
+            isinstance(p, atoms.Entry) and is_selection(p, x) for p in term.args
         )
-    return isinstance(term, h.Entry | h.Slice) and term.args[0] == x and term.args[1].is_Integer
+    return isinstance(term, atoms.Entry | atoms.Slice) and term.args[0] == x and term.args[1].is_Integer
 
 
 def as_blocks(f: Term, x: Var) -> tuple[list[tuple[Term, Var, Term]], list[Term]] | None:
@@ -136,16 +140,18 @@ def as_blocks(f: Term, x: Var) -> tuple[list[tuple[Term, Var, Term]], list[Term]
         if chosen is None or x in symbols(part.xreplace({chosen: variable("z", shape(chosen))})):
             return None
         groups[chosen] = groups.get(chosen, 0) + part
-    runs = [run for chosen in groups for run in (chosen.args if isinstance(chosen, h.Stack) else [chosen])]
+    runs = [
+        run for chosen in groups for run in (chosen.args if isinstance(chosen, atoms.Stack) else [chosen])
+    ]
     unused, reached = [], sp.S.Zero
     for start, stop in sorted(
         ((r.args[1], r.args[2] if shape(r) else r.args[1] + 1) for r in runs), key=lambda r: r[0]
     ):
         if not reached.is_Integer or start < reached:
             return None
-        unused += [h.Slice(x, reached, start)] if start > reached else []
+        unused += [atoms.Slice(x, reached, start)] if start > reached else []
         reached = stop
-    unused += [h.Slice(x, reached, x.dims[0])] if reached != x.dims[0] else []
+    unused += [atoms.Slice(x, reached, x.dims[0])] if reached != x.dims[0] else []
     blocks = [
         (z := variable("z", shape(chosen)), part.xreplace({chosen: z}), chosen)
         for chosen, part in groups.items()

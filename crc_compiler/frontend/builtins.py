@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term
 
 CONSTANTS = {"inf": sp.oo, "pi": sp.pi}
@@ -25,24 +25,24 @@ class Builtin:
     repeats: bool = False
 
 
-def _extreme(atom: type[h.Extreme]) -> Builtin:
+def _extreme(atom: type[atoms.Extreme]) -> Builtin:
     """Of one argument, it is the extreme entry."""
 
     def build(*parts: Term) -> Term:
-        return atom(*parts) if len(parts) > 1 else atom.direction * h.Largest(atom.direction * parts[0])
+        return atom(*parts) if len(parts) > 1 else atom.direction * atoms.Largest(atom.direction * parts[0])
 
     return Builtin(build, repeats=True)
 
 
 _SPECIAL = {
-    "max": _extreme(h.Max),
-    "min": _extreme(h.Min),
+    "max": _extreme(atoms.Max),
+    "min": _extreme(atoms.Min),
     "infconv": Builtin(sp.Tuple, ("entries", "entries")),
     # These return their argument, and refuse a value outside the type.
     **{name: Builtin(lambda x: x, (name,)) for name in ("positive", "nonnegative", "probability")},
 }
 # An atom has the same members as a Builtin.
-BUILTINS: Mapping[str, Any] = ChainMap(_SPECIAL, h.BY_KEYWORD)  # type: ignore[arg-type]
+BUILTINS: Mapping[str, Any] = ChainMap(_SPECIAL, atoms.BY_KEYWORD)
 
 
 def arity(builtin: Any) -> tuple[int, float]:

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import (
     DIMENSION,
     OUTCOMES,
@@ -115,21 +115,23 @@ class Case(Assumptions):
 
     def _settled(self, term: Term) -> Term:
         """Take the branches that depend on parameters alone."""
-        if isinstance(term, h.Comparison) and not variables(term) and not shape(term):
+        if isinstance(term, atoms.Comparison) and not variables(term) and not shape(term):
             try:
-                return h.TRUE if self.compare(*term.args) in term.holds else h.FALSE
+                return atoms.TRUE if self.compare(*term.args) in term.holds else atoms.FALSE
             except Undecided:
                 return term
-        if isinstance(term, h.AtMost) and not variables(term.args[1]):
+        if isinstance(term, atoms.AtMost) and not variables(term.args[1]):
             factor, rest = split_factor(term.args[0], variables(term))
             # The logarithm of a convex sum is not convex, but a bound on it is one on the sum.
             if isinstance(rest, sp.log) and _is_sum_of_powers(rest.args[0]) and not shape(factor):
                 level, whole = sp.exp(term.args[1] / factor), rest.args[0]
                 with suppress(Undecided):
-                    return h.AtMost(whole, level) if self.compare(factor) > 0 else h.AtMost(level, whole)
-        if isinstance(term, h.If) and (holds := self._settled(term.args[0])) in (h.TRUE, h.FALSE):
-            return self._settled(term.args[1 if holds == h.TRUE else 2])
-        return term.func(*map(self._settled, term.args)) if term.has(h.Comparison) else term
+                    return (
+                        atoms.AtMost(whole, level) if self.compare(factor) > 0 else atoms.AtMost(level, whole)
+                    )
+        if isinstance(term, atoms.If) and (holds := self._settled(term.args[0])) in (atoms.TRUE, atoms.FALSE):
+            return self._settled(term.args[1 if holds == atoms.TRUE else 2])
+        return term.func(*map(self._settled, term.args)) if term.has(atoms.Comparison) else term
 
 
 @dataclass(frozen=True)
@@ -200,16 +202,16 @@ class Cases(Generic[T]):
 
 
 def _is_sum_of_powers(term: Term) -> bool:
-    core = split_factor(term.args[0], variables(term))[1] if isinstance(term, h.Sum) else term
+    core = split_factor(term.args[0], variables(term))[1] if isinstance(term, atoms.Sum) else term
     return bool(core is not term and core.is_Pow and not core.exp.is_odd)
 
 
 def _as_wall(endless: dict[Var, Term], term: Term) -> Term:
     """|x|^∞ is the constraint |x| ≤ 1, whatever positive factor it has."""
     if term.is_Pow and variables(term.base) and term.exp.xreplace(endless) == sp.oo:
-        return h.Indicator(h.AtMost(h.Abs(term.base), 1))
+        return atoms.Indicator(atoms.AtMost(atoms.Abs(term.base), 1))
     factor, rest = split_factor(term, variables(term))
-    return rest if isinstance(rest, h.Indicator) and not factor.could_extract_minus_sign() else term
+    return rest if isinstance(rest, atoms.Indicator) and not factor.could_extract_minus_sign() else term
 
 
 def _heights(term: Term, stated: Term, case: Case) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import FEATURES, Term, Var, variable
 from crc_compiler.convex import checks
 from crc_compiler.convex.assumptions import Assumptions
@@ -39,7 +39,7 @@ class Chain:
         regularizer = under_law.regularizer(
             variable(free_name("s", (p.name for p in assume.values)), (FEATURES,))
         )
-        if term.has(h.Quantile):
+        if term.has(atoms.Quantile):
             regularizer.require_convex()
             checks.require_least_at_zero(regularizer.term, regularizer.x, Solving(assume.values))
         return cls(keyword, measure.stated, under_law, measure, regularizer)

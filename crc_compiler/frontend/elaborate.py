@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import (
     FEATURES,
     OUTCOMES,
@@ -37,8 +37,8 @@ DATA = {
     "x": Var("row.x", (FEATURES,)),
 }
 _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
-    "<=": h.AtMost, "<": h.Below, "==": h.Equal,
-    ">=": lambda a, b: h.AtMost(b, a), ">": lambda a, b: h.Below(b, a),
+    "<=": atoms.AtMost, "<": atoms.Below, "==": atoms.Equal,
+    ">=": lambda a, b: atoms.AtMost(b, a), ">": lambda a, b: atoms.Below(b, a),
 }  # fmt: skip
 
 
@@ -195,7 +195,7 @@ class Elaborator:
             return DATA[node.name.name]
         if node.name.name != "T":
             raise place.error(f"there is no field '{node.name.name}' here; a matrix has only '.T'")
-        return h.Transpose(self._number(node.owner, scope))
+        return atoms.Transpose(self._number(node.owner, scope))
 
     def _call_node(self, node: tree.Call, scope: Scope, place: Place) -> Any:
         values = [self._visit(argument, scope) for argument in node.arguments]
@@ -233,12 +233,14 @@ class Elaborator:
             raise place.error("infconv works in a statement's own variable, and there is none here")
         if x.dims and all(map(shape, terms)):  # each entry has its own minimum
             z = variable("z")
-            if not any(x in symbols(part) for term in terms for part in term.atoms(h.Reduction, h.Linear)):
-                return h.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
+            if not any(
+                x in symbols(part) for term in terms for part in term.atoms(atoms.Reduction, atoms.Linear)
+            ):
+                return atoms.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
         if any(map(shape, terms)):
             raise place.error("infconv takes two numbers, or two functions by entry; a sum(…) may be missing")
         z = variable("z", x.dims)
-        return h.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
+        return atoms.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
 
     def _chain_node(self, node: tree.Chain, scope: Scope, place: Place) -> Any:
         operator, values = node.operators[0], [self._visit(operand, scope) for operand in node.operands]
@@ -248,7 +250,7 @@ class Elaborator:
         ]
         if operator == "and":
             alike = len({shape(term) for term in terms}) == 1
-            return Truth(h.Both(*(terms if alike else map(h.Every, terms))))
+            return Truth(atoms.Both(*(terms if alike else map(atoms.Every, terms))))
         if operator in ("*", "/", "@"):
             product = terms[0]
             for operator, term in zip(node.operators, terms[1:], strict=True):
@@ -259,7 +261,7 @@ class Elaborator:
             return self._power(terms[0], terms[1], place)
         if operator in _COMPARISONS:
             pairs = zip(node.operators, terms, terms[1:], strict=False)
-            return Truth(h.Both(*(_COMPARISONS[op](a, b) for op, a, b in pairs)))
+            return Truth(atoms.Both(*(_COMPARISONS[op](a, b) for op, a, b in pairs)))
         return sp.Add(
             terms[0], *(t if op == "+" else -t for op, t in zip(node.operators, terms[1:], strict=True))
         )
@@ -271,13 +273,17 @@ class Elaborator:
                 right = sp.oo if right == 0 else 1 / right
                 if variables(left) and shape(left) and not is_random(left):
                     self._error_bars(right, place, lambda power: power.exp.is_negative)
-            return h.times(right, left) if left.has(h.Indicator) else h.times(left, right)
+            return atoms.times(right, left) if left.has(atoms.Indicator) else atoms.times(left, right)
         if not shape(left) or not shape(right) or is_random(left) or is_random(right):
             raise place.error("'@' multiplies matrices and vectors; for a number, write '*'")
         self.agree([shape(left)[-1], shape(right)[0]], place)
         if len(shape(left)) == 2:
-            return h.Product(left, right)
-        return h.Product(h.Transpose(right), left) if len(shape(right)) == 2 else h.total(left * right)
+            return atoms.Product(left, right)
+        return (
+            atoms.Product(atoms.Transpose(right), left)
+            if len(shape(right)) == 2
+            else atoms.total(left * right)
+        )
 
     def _power(self, base: Term, exponent: Term, place: Place) -> Term:
         if not exponent.is_number:
@@ -310,9 +316,9 @@ class Elaborator:
         )
         branches = [self._number(node.then, scope), self._number(node.otherwise, scope)]
         # In `0 if d >= 0 else inf` and the like, no branch is a vector, so every entry must hold.
-        holds = holds if any(map(shape, branches)) else h.Every(holds)
+        holds = holds if any(map(shape, branches)) else atoms.Every(holds)
         self._by_entry([holds, *branches], place)
-        return h.If(holds, *branches)
+        return atoms.If(holds, *branches)
 
     def _position(self, node: tree.Node, length: Term, scope: Scope, extra: int) -> Term:
         position = self._number(node, scope)
@@ -334,9 +340,9 @@ class Elaborator:
 
     def _index_node(self, node: tree.Index, scope: Scope, place: Place) -> Term:
         if isinstance(node.owner, tree.Name) and node.owner.name == "E":
-            return h.total(self.expect(self._visit(node.position, scope), "random", place))
+            return atoms.total(self.expect(self._visit(node.position, scope), "random", place))
         owner = self._indexed(node.owner, scope, place)
-        return h.Entry(owner, self._position(node.position, shape(owner)[0], scope, 1))
+        return atoms.Entry(owner, self._position(node.position, shape(owner)[0], scope, 1))
 
     def _slice_node(self, node: tree.Slice, scope: Scope, place: Place) -> Term:
         length = shape(owner := self._indexed(node.owner, scope, place))[0]
@@ -344,7 +350,7 @@ class Elaborator:
         stop = self._position(node.stop, length, scope, 0) if node.stop else length
         if (stop - start).is_number and stop <= start:
             raise place.error("this slice is empty; d[0:3] holds entries 0, 1 and 2")
-        return h.Slice(owner, start, stop)
+        return atoms.Slice(owner, start, stop)
 
     def _list_node(self, node: tree.List, scope: Scope, place: Place) -> Term:
         if all(isinstance(entry, tree.Number) for entry in node.entries):
@@ -356,7 +362,7 @@ class Elaborator:
             raise place.error(
                 "a list holds numbers, or rows of one length; these entries differ or nest too deeply"
             )
-        self._by_entry([stacked := h.Stack(*entries)], place)
+        self._by_entry([stacked := atoms.Stack(*entries)], place)
         return stacked
 
     def _mapping_node(self, node: tree.Mapping, scope: Scope, place: Place) -> Term:
@@ -382,10 +388,10 @@ class Elaborator:
             )
         t = variable(node.variable, dims, node.range == "positive")
         body = self._number(node.body, replace(scope, local=scope.local | {node.variable: t}))
-        reduced = any(t in symbols(part) for part in body.atoms(h.Reduction))
+        reduced = any(t in symbols(part) for part in body.atoms(atoms.Reduction))
         if shape(body) and (dims or reduced):  # otherwise each entry has its own minimum
             raise place.error("the body of min(… for …) must be one number; a sum(…) or E[…] may be missing")
-        return h.Minimize(body, t)
+        return atoms.Minimize(body, t)
 
     def _provided_node(self, node: tree.Provided, scope: Scope, place: Place) -> Term:
         where = node.condition.place
@@ -402,11 +408,11 @@ class Elaborator:
             raise where.error(
                 f"an assumption is about parameters alone; to restrict {name}, write 'A if CONDITION else inf'"
             )
-        if holds == h.FALSE:
+        if holds == atoms.FALSE:
             raise where.error("this assumption never holds; correct or remove it")
-        for condition in h.conjuncts(holds):
+        for condition in atoms.conjuncts(holds):
             self.demands.assumed.setdefault(
-                condition.args[0] if isinstance(condition, h.Every) else condition, where
+                condition.args[0] if isinstance(condition, atoms.Every) else condition, where
             )
         return self._number(node.body, scope)
 

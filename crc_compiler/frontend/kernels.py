@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Term, Var, shape, split_factor, symbols, variable
 from crc_compiler.convex import structure
 from crc_compiler.convex.checks import Refusal
@@ -44,7 +44,7 @@ class Lifted:
 
 
 def is_radial(term: Term, x: Var) -> bool:
-    return x not in symbols(term.xreplace({h.Norm(x, 2): variable("r")}))
+    return x not in symbols(term.xreplace({atoms.Norm(x, 2): variable("r")}))
 
 
 def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
@@ -54,17 +54,17 @@ def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
     assume, s = regularizer.assume, regularizer.x
     u, rho, d = variable("u"), variable("rho"), variable("d", (DIMENSION,))
     # t* is the most that g reaches on a ball of the dual norm.
-    ceiling = _ceiling(regularizer.term.xreplace({s: s / units}), s, h.Abs(u), 2 if name == "rbf" else 1)
+    ceiling = _ceiling(regularizer.term.xreplace({s: s / units}), s, atoms.Abs(u), 2 if name == "rbf" else 1)
     floor = Convex(ceiling, u, assume).conjugate
     r = variable("r", positive=True)
     profile = floor.term.xreplace({floor.x: r})
     spent = -sp.log(1 - rho**2 / 2) / gamma
     distance = sp.sqrt(spent) if name == "rbf" else spent
-    reach = h.Indicator(h.Below(rho, sp.sqrt(2)))
+    reach = atoms.Indicator(atoms.Below(rho, sp.sqrt(2)))
     for limit in summands(profile):  # state a bound on the distance as one on ρ
-        if isinstance(limit, h.Indicator) and limit.args[0].args[0] == r:
+        if isinstance(limit, atoms.Indicator) and limit.args[0].args[0] == r:
             radius = limit.args[0].args[1]
-            reach = h.Indicator(
+            reach = atoms.Indicator(
                 limit.args[0].func(
                     rho, sp.sqrt(2 - 2 * sp.exp(-gamma * radius ** (2 if name == "rbf" else 1)))
                 )
@@ -73,7 +73,7 @@ def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:
             break
     else:
         lifted = profile.xreplace({r: distance}) + reach
-    return Lifted(Convex(lifted.xreplace({rho: h.Norm(d, 2)}), d, assume), lifted, rho, profile, r)
+    return Lifted(Convex(lifted.xreplace({rho: atoms.Norm(d, 2)}), d, assume), lifted, rho, profile, r)
 
 
 def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
@@ -87,7 +87,7 @@ def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
         return found.profile.xreplace({found.r: stretch * u})
     entry = variable("t")
     if (body := structure.as_entry_function(g, s, entry)) is not None and not shape(body):
-        return FEATURES * h.Max(body.xreplace({entry: u}), body.xreplace({entry: -u}))
+        return FEATURES * atoms.Max(body.xreplace({entry: u}), body.xreplace({entry: -u}))
     if len(parts := summands(g)) > 1:
         return sp.Add(*(_ceiling(part, s, u, order) for part in parts))
     raise Refusal(
@@ -99,17 +99,20 @@ def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
 def _stretch(gauge: Term, s: Var, order: int) -> Term | None:
     """A bound on the gauge over the unit ball."""
     scale, core = split_factor(gauge.args[0], frozenset([s]))
-    if core != s or isinstance(gauge, h.Mahalanobis):
+    if core != s or isinstance(gauge, atoms.Mahalanobis):
         return None
-    if isinstance(gauge, h.QuadNorm):
+    if isinstance(gauge, atoms.QuadNorm):
         matrix = gauge.args[1]
         if shape(scale):
-            matrix, scale = h.Product(h.Diag(scale), h.Product(matrix, h.Diag(scale))), sp.S.One
+            matrix, scale = (
+                atoms.Product(atoms.Diag(scale), atoms.Product(matrix, atoms.Diag(scale))),
+                sp.S.One,
+            )
         if order == 2:
-            return h.Abs(scale) * sp.sqrt(h.LargestEigenvalue(matrix))
-        return h.Abs(scale) * sp.sqrt(h.Sum(h.Product(h.Abs(matrix), 1), FEATURES))
+            return atoms.Abs(scale) * sp.sqrt(atoms.LargestEigenvalue(matrix))
+        return atoms.Abs(scale) * sp.sqrt(atoms.Sum(atoms.Product(atoms.Abs(matrix), 1), FEATURES))
     p = gauge.args[1]
     if order == 2 and not p.is_number:
         return None
     power = p if order == 1 else sp.oo if p >= 2 else 2 * p / (2 - p)  # Hölder's inequality
-    return h.Norm(scale, power) if shape(scale) else h.Abs(scale) * FEATURES ** (1 / power)
+    return atoms.Norm(scale, power) if shape(scale) else atoms.Abs(scale) * FEATURES ** (1 / power)

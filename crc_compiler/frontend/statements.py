@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import (
     DIMENSION,
     FEATURES,
@@ -131,7 +131,7 @@ class Statements:
     def _penalty(self, statement: tree.Definition | None) -> Formula:
         w = variable("w", (DIMENSION if self._in_kernel else FEATURES,))
         if statement is None:
-            return Formula("penalty", h.Norm(w, 2) ** 2 / 2, w, self._start)
+            return Formula("penalty", atoms.Norm(w, 2) ** 2 / 2, w, self._start)
         return self._formula(
             "penalty",
             statement.body,

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, is_random, symbols
 from crc_compiler.convex import fenchel, probing
 from crc_compiler.convex.assumptions import Condition
@@ -59,7 +59,7 @@ class Shown:
         return self.restricted(self.function.term)
 
     def restricted(self, term: Term, *provisos: Term) -> Term:
-        provisos += (h.Both(*self.restrictions),) * bool(self.restrictions)
+        provisos += (atoms.Both(*self.restrictions),) * bool(self.restrictions)
         return Provided(term, *provisos) if provisos else term
 
 
@@ -101,7 +101,7 @@ def _survey_at(
         if broken & verdicts.keys():
             continue
         trial = sorts[broken][0]
-        verdict, trial = _Verdict.DIFFERENT, None
+        verdict, trial = _Verdict.DIFFERENT, sorts[broken][0]
         if rank < _MOST_SORTS:
             verdict, trial = _worst(model, cases, pick, shown, sorts[broken])
         if verdict is _Verdict.UNTESTED:
@@ -112,7 +112,7 @@ def _survey_at(
             # It fails for a reason that no condition names, so only the definition can be printed.
             return replace(shown, function=shown.function.source.conjugate_by_definition())
         verdicts |= dict.fromkeys(broken, verdict)
-        shown.others += [trial] if trial is not None and verdict is _Verdict.DIFFERENT else []
+        shown.others += [trial] if verdict is _Verdict.DIFFERENT else []
     # A power of what may be negative has another domain at each whole exponent, and no draw is whole.
     exponents = {name for name in bound.case.exponents if name not in fixed}
     wholes = [c for c in stated if str(c.left) in exponents and c.right.is_Integer and c.right != 0]
@@ -127,7 +127,7 @@ def _survey_at(
     for divisor in (Var(s.name, s.dims) for s in shown.function.divisors if s.is_positive):
         for kept in (shown.restrictions, shown.requirements):
             kept[:] = [term for term in kept if term.args != (0, divisor)]
-        shown.restrictions.append(h.Below(0, divisor))
+        shown.restrictions.append(atoms.Below(0, divisor))
     return shown
 
 
@@ -210,7 +210,7 @@ def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: 
             f, d = probing.equally_likely(theirs.source.term, theirs.source.x)
             share = 1 / probing.OUTCOME_COUNT if is_random(ours.x) else 1.0
             points = fenchel.telling_points(f, d, own, share, count)
-        if probing.is_explicit(truth) and not truth.has(h.Binder):
+        if probing.is_explicit(truth) and not truth.has(atoms.Binder):
             points = probing.with_domain_points(truth, x, points, own)
         same = fenchel.same_values(formula, truth, x, (evaluator, own), points)
     return {True: _Verdict.SAME, False: _Verdict.DIFFERENT, None: _Verdict.UNTESTED}[same]

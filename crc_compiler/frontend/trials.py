@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.frontend.demands import Demands, Unmet
 from crc_compiler.frontend.parameters import Parameter, Values
 from crc_compiler.terms.domains import excess_of
@@ -66,7 +66,7 @@ def meeting(
         parts = []
         for condition in demands.assumed:
             excess = np.nan_to_num(evaluator.value(excess_of(condition)).ravel(), nan=1e6)
-            parts.append(excess if isinstance(condition, h.Equal) else np.maximum(excess + margin, 0))
+            parts.append(excess if isinstance(condition, atoms.Equal) else np.maximum(excess + margin, 0))
         return np.concatenate(parts)
 
     if not free:

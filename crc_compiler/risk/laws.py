@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms import arrays
 from crc_compiler.atoms.symbols import FEATURES, Shape, Term, shape
 from crc_compiler.terms.evaluate import Array, Evaluator
@@ -57,7 +57,7 @@ class Law:
         raise NotImplementedError
 
 
-class Nodes(h.Generated):
+class Nodes(atoms.Generated):
     """Nodes(kind, order, which): a trapezoid rule (0) and its weights (1), dense where the mass is."""
 
     dims: Shape = (sp.Integer(NODES),)
@@ -86,7 +86,7 @@ class Elliptical(Law):
     kind: ClassVar[int]
 
     def spread(self, s: Term) -> Term:
-        return h.QuadNorm(s, self.arguments[-1])
+        return atoms.QuadNorm(s, self.arguments[-1])
 
     @property
     def order(self) -> Term:
@@ -107,7 +107,7 @@ class Elliptical(Law):
 
     def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
         normal = random.normal(size=(rows, evaluator.length(FEATURES)))
-        factor = arrays.transpose(evaluator.matrix(h.Root(self.arguments[-1])))
+        factor = arrays.transpose(evaluator.matrix(atoms.Root(self.arguments[-1])))
         return arrays.apply(factor, normal * self.radius(random, normal, evaluator))
 
 
@@ -131,10 +131,10 @@ class Gaussian(Elliptical):
         return 2 ** (p / 2) * sp.gamma((p + 1) / 2) / sp.sqrt(sp.pi)
 
     def quantile(self, p: Term) -> Term:
-        return h.NormalQuantile(p)
+        return atoms.NormalQuantile(p)
 
     def tail_mean(self, p: Term) -> Term:
-        return h.NormalDensity(self.quantile(p)) / (1 - p)
+        return atoms.NormalDensity(self.quantile(p)) / (1 - p)
 
 
 class Student(Elliptical):
@@ -151,11 +151,11 @@ class Student(Elliptical):
         return x * sp.sqrt(self.order / (self.order - 2))
 
     def quantile(self, p: Term) -> Term:
-        return h.StudentQuantile(p, self.order)
+        return atoms.StudentQuantile(p, self.order)
 
     def tail_mean(self, p: Term) -> Term:
         q, nu = self.quantile(p), self.order
-        return h.StudentDensity(q, nu) * (nu + q**2) / ((nu - 1) * (1 - p))
+        return atoms.StudentDensity(q, nu) * (nu + q**2) / ((nu - 1) * (1 - p))
 
     def radius(self, random: np.random.Generator, normal: Array, evaluator: Evaluator) -> Array:
         nu = np.broadcast_to(evaluator.value(self.order), (len(normal), 1))
@@ -172,7 +172,7 @@ class Ellipsoid(Elliptical):
         return x
 
     def quantile(self, p: Term) -> Term:
-        q = h.StudentQuantile(p, FEATURES + 1)  # one coordinate of a ball is a rescaled Student variable
+        q = atoms.StudentQuantile(p, FEATURES + 1)  # one coordinate of a ball is a rescaled Student variable
         return q / sp.sqrt(FEATURES + 1 + q**2)
 
     def radius(self, random: np.random.Generator, normal: Array, evaluator: Evaluator) -> Array:
@@ -197,7 +197,7 @@ class Moments(Elliptical):
     tail_mean = quantile
 
 
-class Draws(h.Generated):
+class Draws(atoms.Generated):
     """Draws(kind, features): seeded standard draws, each beside its mirror image so that the mean is 0."""
 
     dims: Shape = (sp.Integer(DRAWS), FEATURES)
@@ -221,13 +221,13 @@ class Independent(Law):
         return self.arguments[0] * s
 
     def deviation(self, x: Term) -> Term:
-        return sp.sqrt(self.variance) * h.Norm(x, 2)
+        return sp.sqrt(self.variance) * atoms.Norm(x, 2)
 
     def worst(self, x: Term) -> Term:
-        return h.Norm(x, 1)
+        return atoms.Norm(x, 1)
 
     def outcomes(self, x: Term) -> tuple[Term, Term]:
-        return h.Product(Draws(INDEPENDENT.index(type(self)), FEATURES), x), sp.Rational(1, DRAWS)
+        return atoms.Product(Draws(INDEPENDENT.index(type(self)), FEATURES), x), sp.Rational(1, DRAWS)
 
     def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
         return evaluator.value(self.arguments[0]) * self.standard(random, (rows, evaluator.length(FEATURES)))
@@ -241,7 +241,7 @@ class Uniform(Independent):
         return random.uniform(-1, 1, size)
 
     def cumulant(self, x: Term) -> Term:
-        return h.total(h.LogSinhc(x))
+        return atoms.total(atoms.LogSinhc(x))
 
 
 class Rademacher(Independent):
@@ -252,7 +252,7 @@ class Rademacher(Independent):
         return random.choice([-1.0, 1.0], size)
 
     def cumulant(self, x: Term) -> Term:
-        return h.total(sp.log(sp.cosh(x)))
+        return atoms.total(sp.log(sp.cosh(x)))
 
 
 class Laplace(Independent):
@@ -269,7 +269,7 @@ class Laplace(Independent):
         return None
 
     def cumulant(self, x: Term) -> Term:
-        return h.total(-sp.log(1 - x**2) + h.Indicator(h.Below(h.Abs(x), 1)))
+        return atoms.total(-sp.log(1 - x**2) + atoms.Indicator(atoms.Below(atoms.Abs(x), 1)))
 
 
 class Samples(Law):
@@ -281,13 +281,13 @@ class Samples(Law):
 
     @property
     def draws(self) -> Term:
-        return h.Centred(self.arguments[0], self.probabilities)
+        return atoms.Centred(self.arguments[0], self.probabilities)
 
     def spread(self, s: Term) -> Term:
         return s
 
     def outcomes(self, x: Term) -> tuple[Term, Term]:
-        return h.Product(self.draws, x), self.probabilities
+        return atoms.Product(self.draws, x), self.probabilities
 
     def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
         draws, chances = evaluator.value(self.draws), evaluator.value(self.probabilities)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.checks import Refusal, show
@@ -22,7 +22,10 @@ _CHANCES = np.array([[0.002, 0.048, 0.15, 0.3, 0.5]])  # a rare outcome shows wh
 
 
 def on_densities(term: Term, q: Var, signed: bool = False) -> Term:
-    limits = [h.Indicator(h.Equal(h.total(q), 1)), h.Indicator(h.Every(h.AtMost(0, q)))]
+    limits = [
+        atoms.Indicator(atoms.Equal(atoms.total(q), 1)),
+        atoms.Indicator(atoms.Every(atoms.AtMost(0, q))),
+    ]
     return term + sp.Add(
         *(limit for limit in limits[: 1 if signed else 2] if limit not in sp.Add.make_args(term))
     )
@@ -58,7 +61,9 @@ class Measure:
         monotone = _require(keyword, stated)
         if keyword == "divergence" and _is_one_point(stated):  # no multiplier attains the risk of such a ball
             q = stated.x
-            stated = Convex(on_densities(h.Indicator(h.Every(h.Equal(q, 1))), q), q, stated.assume)
+            stated = Convex(
+                on_densities(atoms.Indicator(atoms.Every(atoms.Equal(q, 1))), q), q, stated.assume
+            )
         return cls(keyword, stated, monotone)
 
     @property
@@ -84,9 +89,11 @@ class Measure:
 def _is_one_point(alpha: Convex) -> bool:
     """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1, as Jensen's inequality shows if φ bends there."""
     q, r = alpha.x, variable("r")
-    for limit in (limit.args[0] for limit in limits_of(alpha.term) if isinstance(limit.args[0], h.AtMost)):
+    for limit in (
+        limit.args[0] for limit in limits_of(alpha.term) if isinstance(limit.args[0], atoms.AtMost)
+    ):
         factor, mean = split_factor(limit.args[0], frozenset([q]))
-        if isinstance(mean, h.Sum) and leaves(mean.args[0]) == [q] and factor.is_positive:
+        if isinstance(mean, atoms.Sum) and leaves(mean.args[0]) == [q] and factor.is_positive:
             phi = (factor * mean.args[0] - limit.args[1]).xreplace({q: r})
             below, at, above = alpha.assume.along(phi, r, 1 + np.array([-1e-6, 0, 1e-6]))
             if phi.xreplace({r: sp.S.One}) == 0 and below + above > 2 * at:
@@ -113,7 +120,7 @@ def on_outcomes(function: Convex, parameters: Point, chances: Array) -> Convex:
     values, kept = {**parameters, p: chances[:, possible]}, x
     if len(possible) < chances.size:
         selection = Var("possible'", (count, x.dims[0]))
-        values[selection], kept = np.eye(chances.size)[None, possible], h.Product(selection, x)
+        values[selection], kept = np.eye(chances.size)[None, possible], atoms.Product(selection, x)
     terms = [weigh(term, {function.x: kept}, p, count) for term in (function.term, *function.definitions)]
     return Convex(terms[0], x, Assumptions(values), equals=tuple(terms[1:]))
 
@@ -135,7 +142,7 @@ def _trials(function: Convex) -> Array:
 
 def require_risk(rho: Convex) -> bool:
     """Refuse what is not a normalised convex risk measure; say whether it is monotone as well."""
-    if not rho.term.has(h.Quantile):
+    if not rho.term.has(atoms.Quantile):
         rho.require_convex()
     trials = _trials(rho)
     values, slopes = evaluate(rho, rho.assume.probe.parameters, np.vstack([trials, trials + 1]), _CHANCES)
@@ -152,7 +159,7 @@ def require_risk(rho: Convex) -> bool:
                 f"try min(t + E[ℓ({name} - t)] for t), "
                 f"and for a spread, add E[{name}]"
             )
-    if rho.term.has(h.Quantile):
+    if rho.term.has(atoms.Quantile):
         return True
     for i in np.flatnonzero(values < (means := trials @ _CHANCES[0]) - room)[:1]:
         raise Refusal(
@@ -188,10 +195,10 @@ def scales(rho: Convex) -> bool:
 
 def cvar_level(term: Term, x: Var) -> Term | None:
     """p, if the term is min t + E[pos(x − t)] / (1 − p)."""
-    if not isinstance(term, h.Minimize) or shape(term.bound) or term.bound.is_positive:
+    if not isinstance(term, atoms.Minimize) or shape(term.bound) or term.bound.is_positive:
         return None
     factor, rest = split_factor(term.args[0] - term.bound, variables(term.args[0]))
-    return 1 - 1 / factor if rest == h.total(h.Max(x - term.bound, 0)) else None
+    return 1 - 1 / factor if rest == atoms.total(atoms.Max(x - term.bound, 0)) else None
 
 
 def known_as(rho: Convex) -> tuple[str, tuple[Term, ...]] | None:
@@ -202,12 +209,12 @@ def known_as(rho: Convex) -> tuple[str, tuple[Term, ...]] | None:
         return "cvar", (level,)
     if len(parts) != 1:
         return None
-    (part,), entropy = parts, h.total(h.XLogX(q))
+    (part,), entropy = parts, atoms.total(atoms.XLogX(q))
     if not variables(entropy / part):
         return "entropic", (entropy / part,)
     if (
-        isinstance(part, h.Indicator)
-        and isinstance(bound := part.args[0], h.AtMost)
+        isinstance(part, atoms.Indicator)
+        and isinstance(bound := part.args[0], atoms.AtMost)
         and bound.args[0] == entropy
     ):
         return "evar", (1 - sp.exp(-bound.args[1]),)

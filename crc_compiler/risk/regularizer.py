@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import (
     FEATURES,
     Term,
@@ -85,7 +85,7 @@ class UnderLaw:
     def _formula(self, s: Var) -> Term:
         x, law = self.rho.x, self.law
         elliptical = isinstance(law, laws.Elliptical)
-        for quantile in self.rho.term.atoms(h.Quantile):
+        for quantile in self.rho.term.atoms(atoms.Quantile):
             self._require_convex_quantile(quantile, elliptical)
         term = rewrite(self.rho.term, self._drop_mean)
         if isinstance(law, laws.Samples):
@@ -109,7 +109,7 @@ class UnderLaw:
             self.log.add(
                 f"No exact form exists, so {laws.DRAWS:,} seeded draws stand for the law: an approximation."
             )
-            result = h.Opaque(self._on_outcomes(term, size), self._label(s))
+            result = atoms.Opaque(self._on_outcomes(term, size), self._label(s))
         assert x not in symbols(result)
         if self.integrated and not self.sampled:  # the label names the whole risk, and never a part of it
             result = self._labelled(result, size)
@@ -135,7 +135,7 @@ class UnderLaw:
             raise Refusal(f"is not convex, and below the mean, for a quantile under 0.5; {advice}")
 
     def _drop_mean(self, node: Term) -> Term:
-        if isinstance(node, h.Sum) and is_affine(node) and self.rho.x in symbols(node):
+        if isinstance(node, atoms.Sum) and is_affine(node) and self.rho.x in symbols(node):
             return node.xreplace({self.rho.x: sp.S.Zero})
         return node
 
@@ -144,10 +144,10 @@ class UnderLaw:
         return weigh(term, {self.rho.x: values}, chances, shape(values)[0])
 
     def _labelled(self, term: Term, size: Term) -> Term:
-        plain = term.replace(h.Opaque, lambda inner, _: inner)
-        if not any(map(variables, term.atoms(h.Opaque))) and degree(term, frozenset([size])) == 1:
-            return h.Opaque(term.xreplace({size: sp.S.One}), self._label(sp.S.One)) * size
-        return h.Opaque(plain, self._label(size))
+        plain = term.replace(atoms.Opaque, lambda inner, _: inner)
+        if not any(map(variables, term.atoms(atoms.Opaque))) and degree(term, frozenset([size])) == 1:
+            return atoms.Opaque(term.xreplace({size: sp.S.One}), self._label(sp.S.One)) * size
+        return atoms.Opaque(plain, self._label(size))
 
     def _label(self, argument: Term) -> Term:
         return call(f"risk_under_{self.law.name}", argument)
@@ -171,11 +171,11 @@ class UnderLaw:
         self.log.add("{} is a one-dimensional integral, computed by quadrature to about 1e-8.", term)
         if (power := degree(term, frozenset([x]))) in (None, sp.oo):
             self.integrated = True
-            return h.Opaque(self._on_outcomes(term, size), self._label(size))
+            return atoms.Opaque(self._on_outcomes(term, size), self._label(size))
         constant = self._on_outcomes(term, sp.S.One)
         if symbols(constant):
             self.integrated = True
-            return h.Opaque(constant, self._label(sp.S.One)) * size**power
+            return atoms.Opaque(constant, self._label(sp.S.One)) * size**power
         return sp.Float(f"{Solving({}).value(constant).item():.9g}") * size**power
 
     def _closed_form(self, term: Term, size: Term) -> Term | None:
@@ -184,7 +184,7 @@ class UnderLaw:
             self._note_growth(term)
             tail = sp.S.Zero if self.assume.compare(level) == 0 else law.tail_mean(level)
             return None if tail is None else tail * size
-        if isinstance(term, h.Minimize):
+        if isinstance(term, atoms.Minimize):
             try:
                 return self._least(self._reduce(term.args[0], size), term.bound, size)
             except Undecided:
@@ -197,24 +197,28 @@ class UnderLaw:
         scale = sp.expand((inner - offset) / x)
         if x in symbols(scale):
             return None
-        scaled = h.Abs(scale) * size
-        if isinstance(term, h.LogSumExp) and (closed := law.cumulant(scaled)) is not None:
+        scaled = atoms.Abs(scale) * size
+        if isinstance(term, atoms.LogSumExp) and (closed := law.cumulant(scaled)) is not None:
             return closed + offset + sp.log(term.args[1])
         self._note_growth(term)
-        if isinstance(term, h.Norm) and term.args[1] == 2 and offset == 0:
+        if isinstance(term, atoms.Norm) and term.args[1] == 2 and offset == 0:
             return law.deviation(scaled)
-        if isinstance(term, h.Quantile) and isinstance(law, laws.Elliptical) and scale.is_positive:
+        if isinstance(term, atoms.Quantile) and isinstance(law, laws.Elliptical) and scale.is_positive:
             return law.quantile(term.args[1]) * scaled + offset
-        closed = law.worst(scaled) if isinstance(term, h.Largest) else None
+        closed = law.worst(scaled) if isinstance(term, atoms.Largest) else None
         return None if closed is None else closed + offset
 
     def _moment(self, term: Term, size: Term) -> Term | None:
         """E[c·|X|^p], where c may differ between the two signs, under a symmetric law."""
         x = self.rho.x
-        if not isinstance(term, h.Sum | h.Norm) or variables(term) != {x} or leaves(term.args[0]) != [x]:
+        if (
+            not isinstance(term, atoms.Sum | atoms.Norm)
+            or variables(term) != {x}
+            or leaves(term.args[0]) != [x]
+        ):
             return None
-        root = term.args[1] if isinstance(term, h.Norm) else sp.S.One
-        body = h.Abs(term.args[0]) ** root if isinstance(term, h.Norm) else term.args[0]
+        root = term.args[1] if isinstance(term, atoms.Norm) else sp.S.One
+        body = atoms.Abs(term.args[0]) ** root if isinstance(term, atoms.Norm) else term.args[0]
         power = degree(body, frozenset([x]))
         if power is None or not power.is_Integer or (moment := self.law.absolute_moment(power)) is None:
             return None
@@ -230,21 +234,21 @@ class UnderLaw:
                 if self.assume.number(best) > 0:
                     value = unit.xreplace({t: best})
                     return size * min(value, sp.sqrt(sp.factor(sp.expand(value**2))), key=sp.count_ops)
-        return h.Minimize(body, t)
+        return atoms.Minimize(body, t)
 
     def _worst_law(self, term: Term, size: Term) -> Term:
         """The worst law differs between the parts of a sum, so their worst cases do not add up."""
         x = self.rho.x
-        if isinstance(term, h.Max):
-            return h.Max(*(self._worst_law(part, size) for part in term.args))
+        if isinstance(term, atoms.Max):
+            return atoms.Max(*(self._worst_law(part, size) for part in term.args))
         self._note_growth(term)
         result, tails, others = sp.S.Zero, [], []
         for part in summands(term):
             factor, rest = split_factor(part, variables(part))
             if (level := cvar_level(rest, x)) is not None:
                 tails.append((factor, level))
-            elif x not in symbols(part.xreplace({h.Norm(x, 2): size})):
-                result += part.xreplace({h.Norm(x, 2): size})
+            elif x not in symbols(part.xreplace({atoms.Norm(x, 2): size})):
+                result += part.xreplace({atoms.Norm(x, 2): size})
             else:
                 others.append((factor, rest))
         if not others:
@@ -252,9 +256,13 @@ class UnderLaw:
             lower = lambda p, q: p if p == q or self.assume.compare(p, q) <= 0 else q  # noqa: E731
             spread = sum(a * b * lower(p, q) / (1 - lower(p, q)) for a, p in tails for b, q in tails)
             result += size * sp.sqrt(spread)
-        elif len(others) == 1 and not tails and others[0][1] in (h.total(h.Max(x, 0)), h.Norm(x, 1)):
-            result += others[0][0] * size / (2 if isinstance(others[0][1], h.Sum) else 1)
-        elif len(others) == 1 and not tails and isinstance(others[0][1], h.Quantile):
+        elif (
+            len(others) == 1
+            and not tails
+            and others[0][1] in (atoms.total(atoms.Max(x, 0)), atoms.Norm(x, 1))
+        ):
+            result += others[0][0] * size / (2 if isinstance(others[0][1], atoms.Sum) else 1)
+        elif len(others) == 1 and not tails and isinstance(others[0][1], atoms.Quantile):
             result += others[0][0] * self._reduce(others[0][1], size)
         else:
             raise Refusal(
@@ -270,34 +278,34 @@ class UnderLaw:
 
     def _ends(self, term: Term) -> bool:
         """Whether a function of X is finite only up to some point, which a finite grid would hide."""
-        if isinstance(term, h.Conjugate):
+        if isinstance(term, atoms.Conjugate):
             far = np.array([1e8, 1e16])
             slopes = self.assume.along(term.args[0], term.bound, far) / far
             return bool(slopes[1] < 1.01 * slopes[0])
-        partial = isinstance(term, sp.log | h.XLogX) or (
+        partial = isinstance(term, sp.log | atoms.XLogX) or (
             term.is_Pow and not (term.exp.is_Integer and term.exp > 0)
         )
         return partial and is_random(term.args[0]) and not term.args[0].is_extended_nonnegative
 
     def _growth(self, term: Term) -> float:
         """How fast the integrands grow in X."""
-        if self.rho.x not in symbols(term) or isinstance(term, h.Quantile):
+        if self.rho.x not in symbols(term) or isinstance(term, atoms.Quantile):
             return 0
         if isinstance(term, Var):
             return 1
         if (
-            isinstance(term, h.Largest | h.Every)
-            or (isinstance(term, h.Indicator) and shape(term))
+            isinstance(term, atoms.Largest | atoms.Every)
+            or (isinstance(term, atoms.Indicator) and shape(term))
             or self._ends(term)
         ):
             return laws.FASTER
         inner = max(map(self._growth, term.args))
-        if isinstance(term, sp.exp | sp.cosh | sp.sinh | h.LogSumExp | h.Conjugate) or (
+        if isinstance(term, sp.exp | sp.cosh | sp.sinh | atoms.LogSumExp | atoms.Conjugate) or (
             term.is_Pow and variables(term.exp)
         ):
             return max(inner, laws.EXPONENTIAL) if inner <= 1 or not is_random(term.args[0]) else laws.FASTER
         if inner >= laws.EXPONENTIAL:
             return inner
-        if isinstance(term, h.Norm) or (term.is_Pow and is_random(term)):
+        if isinstance(term, atoms.Norm) or (term.is_Pow and is_random(term)):
             return inner * float(np.abs(self.assume.actual.value(term.args[1])).max())
         return sum(map(self._growth, term.args)) if term.is_Mul and is_random(term) else inner

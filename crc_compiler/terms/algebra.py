@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import (
     OUTCOMES,
     Term,
@@ -40,7 +40,7 @@ def is_affine(term: Term) -> bool:
     if not variables(term) or isinstance(term, Var):
         return True
     varying = [part for part in term.args if variables(part)]
-    linear = term.is_Add or isinstance(term, h.Linear) or (term.is_Mul and len(varying) == 1)
+    linear = term.is_Add or isinstance(term, atoms.Linear) or (term.is_Mul and len(varying) == 1)
     return linear and all(map(is_affine, varying))
 
 
@@ -51,7 +51,7 @@ def distribute(term: Term) -> Term:
         if not node.is_Mul:
             return node
         factor, rest = split_factor(node, variables(node))
-        return sp.Add(*(h.times(factor, part) for part in rest.args)) if rest.is_Add else node
+        return sp.Add(*(atoms.times(factor, part) for part in rest.args)) if rest.is_Add else node
 
     return rewrite(term, spread)
 
@@ -61,7 +61,7 @@ def summands(term: Term) -> list[Term]:
     parts = []
     for part in sp.Add.make_args(term):
         factor, rest = split_factor(part, variables(part))
-        parts += [h.times(factor, inner) for inner in summands(rest)] if rest.is_Add else [part]
+        parts += [atoms.times(factor, inner) for inner in summands(rest)] if rest.is_Add else [part]
     return parts
 
 
@@ -69,10 +69,12 @@ def prenex(term: Term) -> tuple[Term, list[Var]]:
     """The term as one minimum over several variables: its body, and those variables."""
     body, unknowns = sp.S.Zero, []
     for part in summands(term):
-        rest = next((f for f in sp.Mul.make_args(part) if isinstance(f, h.Minimize) and not f.by_entry), None)
+        rest = next(
+            (f for f in sp.Mul.make_args(part) if isinstance(f, atoms.Minimize) and not f.by_entry), None
+        )
         if rest is not None and (factor := part / rest).is_positive:
             inner, more = prenex(rest.args[0])
-            part = h.times(factor, inner)
+            part = atoms.times(factor, inner)
             unknowns += [rest.bound, *more]
         body += part
     return body, unknowns
@@ -84,17 +86,21 @@ def degree(term: Term, varying: frozenset[Var]) -> Term | None:
         return sp.S.Zero
     if isinstance(term, Var):
         return sp.S.One
-    if isinstance(term, h.Minimize):
+    if isinstance(term, atoms.Minimize):
         scaled = degree(term.args[0], varying | {term.bound})
         return degree(term.args[0], varying) if scaled is None else scaled
     inner = [part for part in term.args if part != 0]
-    if isinstance(term, h.Indicator):
+    if isinstance(term, atoms.Indicator):
         return None if degree(inner[0], varying) is None else sp.S.Infinity  # it has every degree
-    if isinstance(term, (h.Reduction, h.Entry, h.Slice)) and not isinstance(term, h.LogSumExp):
+    if isinstance(term, (atoms.Reduction, atoms.Entry, atoms.Slice)) and not isinstance(
+        term, atoms.LogSumExp
+    ):
         inner = inner[:1]
-    if isinstance(term, h.If) and degree(term.args[0], varying) is None:
+    if isinstance(term, atoms.If) and degree(term.args[0], varying) is None:
         return None
-    degrees = [degree(part, varying) for part in (inner[1:] if isinstance(term, h.Product | h.If) else inner)]
+    degrees = [
+        degree(part, varying) for part in (inner[1:] if isinstance(term, atoms.Product | atoms.If) else inner)
+    ]
     if None in degrees:
         return None
     if term.is_Mul:
@@ -102,9 +108,9 @@ def degree(term: Term, varying: frozenset[Var]) -> Term | None:
     degrees = [k for k in degrees if k != sp.oo] or degrees
     if term.is_Pow and degrees[1] == 0:
         return degrees[0] * term.exp
-    if len(set(degrees)) == 1 and (h.atom_of(term).homogeneous or degrees[0] == 0):
+    if len(set(degrees)) == 1 and (atoms.atom_of(term).homogeneous or degrees[0] == 0):
         return degrees[0]
-    return sp.S.Zero if len(set(degrees)) == 1 and isinstance(term, h.Comparison) else None
+    return sp.S.Zero if len(set(degrees)) == 1 and isinstance(term, atoms.Comparison) else None
 
 
 def perspective_base(body: Term, t: Var) -> Term | None:
@@ -118,13 +124,13 @@ def leaves(term: Term) -> list[Term]:
     """The largest subterms with variables that are not made by entry from others."""
     if not variables(term):
         return []
-    if isinstance(term, h.Opaque) and not shape(argument := term.args[1].args[-1]):
+    if isinstance(term, atoms.Opaque) and not shape(argument := term.args[1].args[-1]):
         return leaves(argument)
-    if isinstance(term, h.Minimize) and term.by_entry:
+    if isinstance(term, atoms.Minimize) and term.by_entry:
         return [leaf for leaf in leaves(term.args[0]) if leaf != term.bound]
-    if hasattr(term, "dims") and not (isinstance(term, h.Conjugate) and not shape(term.bound)):
+    if hasattr(term, "dims") and not (isinstance(term, atoms.Conjugate) and not shape(term.bound)):
         return [term]
-    inner = term.args[2:] if isinstance(term, h.Conjugate) else term.args
+    inner = term.args[2:] if isinstance(term, atoms.Conjugate) else term.args
     return list(dict.fromkeys(leaf for part in inner for leaf in leaves(part)))
 
 
@@ -154,13 +160,13 @@ def weigh(term: Term, outcomes: dict[Var, Term], p: Term, count: Term) -> Term:
         if not node.args:
             return outcomes.get(node, node)
         args = [visit(arg) for arg in node.args]
-        if isinstance(node, h.Sum) and node.args[1] == OUTCOMES:
-            return h.Sum(p * args[0], count)
-        if isinstance(node, h.Conjugate) and is_random(node.bound):
+        if isinstance(node, atoms.Sum) and node.args[1] == OUTCOMES:
+            return atoms.Sum(p * args[0], count)
+        if isinstance(node, atoms.Conjugate) and is_random(node.bound):
             args[2] *= p
-        elif isinstance(node, h.Norm) and is_random(node.args[0]):
+        elif isinstance(node, atoms.Norm) and is_random(node.args[0]):
             args[0] *= p ** (1 / args[1])
-        elif isinstance(node, h.LogSumExp | h.Quantile) and is_random(node.args[0]):
+        elif isinstance(node, atoms.LogSumExp | atoms.Quantile) and is_random(node.args[0]):
             args[-1] *= p
         return node.func(*args)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.terms.algebra import degree, summands
@@ -19,7 +19,7 @@ from crc_compiler.terms.algebra import degree, summands
 _FEW_PARTS = 5
 
 
-class Violation(h.Max):
+class Violation(atoms.Max):
     """The largest of the excesses that are defined. One may be undefined where another is positive."""
 
     @classmethod
@@ -43,20 +43,20 @@ def excess_of(comparison: Term) -> Term:
 @lru_cache(maxsize=4096)
 def excesses(term: Term) -> tuple[Term, ...]:
     """Terms that are at most 0, in every entry, wherever this one is finite."""
-    if not variables(term) or isinstance(term, h.If | h.Conjugate | h.Opaque):
+    if not variables(term) or isinstance(term, atoms.If | atoms.Conjugate | atoms.Opaque):
         return ()
-    if isinstance(term, h.Minimize):
+    if isinstance(term, atoms.Minimize):
         t = term.bound
         found = [e for e in excesses(term.args[0]) if t not in symbols(e)]
-        if not shape(t) and len(found) < len(excesses(term.args[0])) and not term.has(h.Equal):
-            found.append(h.Minimize(h.Max(violation(term.args[0]), 0), t))
+        if not shape(t) and len(found) < len(excesses(term.args[0])) and not term.has(atoms.Equal):
+            found.append(atoms.Minimize(atoms.Max(violation(term.args[0]), 0), t))
         return tuple(found)
     found = [inner for part in term.args for inner in excesses(part)]
-    if isinstance(term, h.Comparison):
+    if isinstance(term, atoms.Comparison):
         found.append(excess_of(term))
-    if isinstance(term, h.Equal):
+    if isinstance(term, atoms.Equal):
         found.append(-excess_of(term))
-    for size in h.atom_of(term).domain(*term.args):
+    for size in atoms.atom_of(term).domain(*term.args):
         if variables(size) and not size.is_extended_nonnegative:
             found.append(-_of_same_sign(size))
     return tuple(dict.fromkeys(found))
@@ -67,13 +67,13 @@ def _of_same_sign(term: Term) -> Term:
     factors = (
         f.base if f.is_Pow and f.exp.is_odd else f for f in sp.Mul.make_args(term) if not f.is_positive
     )
-    return -excess_of(h.AtMost(0, sp.Mul(*factors), evaluate=False))
+    return -excess_of(atoms.AtMost(0, sp.Mul(*factors), evaluate=False))
 
 
 @lru_cache(maxsize=1024)
 def violation(term: Term) -> Term:
     """How far a point lies outside the term's domain, in the term's shape; None if no bound is stated."""
-    parts = [e if shape(term) else h.Largest(e) for e in excesses(term)]
+    parts = [e if shape(term) else atoms.Largest(e) for e in excesses(term)]
     return Violation(*parts) if parts else None
 
 
@@ -82,8 +82,8 @@ def linear_parts(excess: Term) -> list[Term]:
     parts = summands(excess)
     for part in parts if len(parts) < _FEW_PARTS else ():
         factor, core = split_factor(part, variables(part))
-        is_size = isinstance(core, h.Abs) or (isinstance(core, h.Norm) and core.args[1] == sp.oo)
-        if factor.is_positive and (is_size or (isinstance(core, h.Max) and len(core.args) < _FEW_PARTS)):
+        is_size = isinstance(core, atoms.Abs) or (isinstance(core, atoms.Norm) and core.args[1] == sp.oo)
+        if factor.is_positive and (is_size or (isinstance(core, atoms.Max) and len(core.args) < _FEW_PARTS)):
             if shape(core.args[0]) and not shape(core) and shape(excess):
                 continue
             branches = (core.args[0], -core.args[0]) if is_size else core.args
@@ -92,11 +92,11 @@ def linear_parts(excess: Term) -> list[Term]:
 
 
 def limits_of(term: Term) -> list[Term]:
-    return [part for part in summands(term) if isinstance(part, h.Indicator)]
+    return [part for part in summands(term) if isinstance(part, atoms.Indicator)]
 
 
 def without_limits(term: Term) -> Term:
-    return sp.Add(*(part for part in sp.Add.make_args(term) if not isinstance(part, h.Indicator)))
+    return sp.Add(*(part for part in sp.Add.make_args(term) if not isinstance(part, atoms.Indicator)))
 
 
 @dataclass(frozen=True)
@@ -112,9 +112,11 @@ class Facts:
 
     def given(self, comparisons: Iterable[Term]) -> Facts:
         found = list(self.known)
-        for comparison in (c for c in comparisons if isinstance(c, h.Comparison)):
+        for comparison in (c for c in comparisons if isinstance(c, atoms.Comparison)):
             rooms = [-excess_of(comparison)]
-            rooms += [-rooms[0]] if isinstance(comparison, h.Equal) else [-e for e in linear_parts(-rooms[0])]
+            rooms += (
+                [-rooms[0]] if isinstance(comparison, atoms.Equal) else [-e for e in linear_parts(-rooms[0])]
+            )
             found += dict.fromkeys(sp.Add(*summands(room)) for room in rooms)
         return Facts(tuple(found))
 
@@ -129,7 +131,7 @@ class Facts:
         """1 if the term is never negative, −1 if it is never positive, and 0 if that is not known."""
         if term.is_Mul:
             return math.prod(map(self.sign, term.args))
-        if isinstance(term, h.Sum) or (term.is_Pow and term.exp.is_odd):
+        if isinstance(term, atoms.Sum) or (term.is_Pow and term.exp.is_odd):
             return self.sign(term.args[0])
         if self.nonnegative(term):
             return 1
@@ -152,13 +154,21 @@ class Facts:
         return False
 
     def _by_structure(self, term: Term) -> bool:
-        if term.is_Add or isinstance(term, h.Min):
+        if term.is_Add or isinstance(term, atoms.Min):
             return all(map(self.nonnegative, term.args))
         if term.is_Mul or (term.is_Pow and term.exp.is_odd):
             return self.sign(term) > 0
-        if isinstance(term, h.Max):
+        if isinstance(term, atoms.Max):
             return any(map(self.nonnegative, term.args))
-        keeps_sign = (h.Sum, h.Entry, h.Slice, h.Largest, h.GeoMean, h.SumLargest, sp.Pow)
+        keeps_sign = (
+            atoms.Sum,
+            atoms.Entry,
+            atoms.Slice,
+            atoms.Largest,
+            atoms.GeoMean,
+            atoms.SumLargest,
+            sp.Pow,
+        )
         return isinstance(term, keeps_sign) and self.nonnegative(term.args[0])
 
     def without(self, leaf: Term) -> Facts:
@@ -169,8 +179,8 @@ class Facts:
         """The known bounds that involve `leaf` alone, by entry, as constraints on x."""
         entry = variable("entry", shape(leaf))  # a number in its place would hide a sum over it
         moved = (room.xreplace({leaf: entry}) for room in self.known)
-        own = [room for room in moved if variables(room) == {entry} and not room.has(h.Atom)]
-        return sp.Add(*(h.Indicator(h.AtMost(0, room.xreplace({entry: x}))) for room in own))
+        own = [room for room in moved if variables(room) == {entry} and not room.has(atoms.Atom)]
+        return sp.Add(*(atoms.Indicator(atoms.AtMost(0, room.xreplace({entry: x}))) for room in own))
 
 
 @lru_cache(maxsize=1024)
@@ -180,8 +190,8 @@ def unguarded_exponents(term: Term, facts: Facts) -> frozenset[Var]:
         return frozenset()
     if term.is_Add:
         facts = facts.given(limit.comparison for limit in limits_of(term))
-    if isinstance(term, h.If) and isinstance(test := term.args[0], h.AtMost | h.Below):
-        branches = zip(term.args[1:], (test, h.AtMost(*test.args[::-1])), strict=True)
+    if isinstance(term, atoms.If) and isinstance(test := term.args[0], atoms.AtMost | atoms.Below):
+        branches = zip(term.args[1:], (test, atoms.AtMost(*test.args[::-1])), strict=True)
         return frozenset().union(
             *(unguarded_exponents(part, facts.given([known])) for part, known in branches)
         )

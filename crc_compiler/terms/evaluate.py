@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms import NotNumeric, arrays
 from crc_compiler.atoms.arrays import Array, multiply
 from crc_compiler.atoms.symbols import Literal, Term, Var, shape, symbols, variables
@@ -24,7 +24,7 @@ Pull = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the 
 Traced = tuple[Array, Pull | None]
 
 _MANY_KINKS = 200
-_FLAT = (h.Comparison, h.Both, h.Every, h.Indicator)  # they pass no gradient on
+_FLAT = (atoms.Comparison, atoms.Both, atoms.Every, atoms.Indicator)  # they pass no gradient on
 
 
 class Unbracketed(SolveError):
@@ -76,10 +76,12 @@ class Evaluator:
     def _compact(self, term: Term) -> Array:
         if term in self.parameters:
             return self.parameters[term]
-        if isinstance(term, h.Diag):
+        if isinstance(term, atoms.Diag):
             return self.value(term.args[0])
-        if isinstance(term, h.Root | h.Transpose):
-            return (arrays.root if isinstance(term, h.Root) else arrays.transpose)(self.matrix(term.args[0]))
+        if isinstance(term, atoms.Root | atoms.Transpose):
+            return (arrays.root if isinstance(term, atoms.Root) else arrays.transpose)(
+                self.matrix(term.args[0])
+            )
         if term.is_Mul and len(matrices := [f for f in term.args if shape(f)]) == 1:
             return multiply(*arrays.aligned(self.matrix(matrices[0]), self.value(term / matrices[0])))
         return self.value(term)
@@ -110,18 +112,18 @@ class Evaluator:
             if not (term.is_extended_real or term in (sp.nan, sp.zoo)):
                 raise NotNumeric(term)
             return np.full((1, 1), np.inf if term is sp.zoo else float(term)), None
-        if isinstance(term, h.Binder):
+        if isinstance(term, atoms.Binder):
             return (searchable(term) and self._search(term, frame)) or self.solve(term, frame)
-        if isinstance(term, h.Compact):
+        if isinstance(term, atoms.Compact):
             return self.matrix(term.args[0]), None
         if (stable := _stable_or_none(term)) is not None:
             return self.trace(stable, frame)
-        atom = h.atom_of(term)
+        atom = atoms.atom_of(term)
         traced = [self.trace(operand, frame) for operand in atom.operands(term)]
         x = [value for value, _ in traced]
         if not hasattr(term, "dims"):
             x = arrays.aligned(*x)
-        y = atom.value(*x, self.slack) if isinstance(term, h.Comparison) else atom.value(*x)
+        y = atom.value(*x, self.slack) if isinstance(term, atoms.Comparison) else atom.value(*x)
         if term.is_Add and _is_constrained(term):  # outside, the other parts may be undefined or −∞
             y = np.where(np.isnan(y), np.inf, y)
 
@@ -145,9 +147,9 @@ class Evaluator:
 
         return frame.point[x], pull
 
-    def _search(self, term: h.Binder, frame: Frame) -> Traced | None:
+    def _search(self, term: atoms.Binder, frame: Frame) -> Traced | None:
         """The optimum over one number, for each row and entry; None if any of them is not bracketed."""
-        t, is_minimum = term.bound, isinstance(term, h.Minimize)
+        t, is_minimum = term.bound, isinstance(term, atoms.Minimize)
         sign, body = (1, term.args[0]) if is_minimum else (-1, term.args[0] - term.args[2] * t)
         entries = self._entries(term, frame)
         outer = {sub: self.trace(sub, frame) for sub in _parts_without(body, t)}
@@ -183,16 +185,16 @@ class Evaluator:
         value = np.where(found.unbounded, -np.inf, np.where(found.empty, np.inf, value))
         return sign * value, pull if variables(term) else None
 
-    def _entries(self, term: h.Binder, frame: Frame) -> Array:
+    def _entries(self, term: atoms.Binder, frame: Frame) -> Array:
         """A row of zeros, one for each search that a row needs."""
         if not shape(term):
             return np.zeros((1, 1))
         owners = [frame.point[owner] for owner in variables(term) if shape(owner) == shape(term)]
-        if isinstance(term, h.Conjugate) and shape(term.args[2]):
+        if isinstance(term, atoms.Conjugate) and shape(term.args[2]):
             owners.append(self.trace(term.args[2], frame)[0])
         return np.zeros((1, owners[-1].shape[1] if owners else self.length(shape(term)[0])))
 
-    def _hint(self, term: h.Binder, body: Term, frame: Frame, probe: search.Probe) -> search.Hint | None:
+    def _hint(self, term: atoms.Binder, body: Term, frame: Frame, probe: search.Probe) -> search.Hint | None:
         for outcomes in _outcomes_above(body, term.bound):
             kinks = self.trace(outcomes, frame)[0]
             if kinks.shape[1] > _MANY_KINKS and np.isfinite(kinks).all():
@@ -204,38 +206,38 @@ class Evaluator:
 
 @lru_cache(maxsize=20_000)
 def _stable_or_none(term: Term) -> Term:
-    stable = h.atom_of(term).stable(term)
+    stable = atoms.atom_of(term).stable(term)
     return None if stable is term else stable
 
 
 @lru_cache(maxsize=20_000)
 def _is_constrained(term: Term) -> bool:
-    return bool(term.has(h.Indicator))
+    return bool(term.has(atoms.Indicator))
 
 
 @lru_cache(maxsize=256)
 def _outcomes_above(body: Term, t: Var) -> list[Term]:
     """The vectors z in parts pos(z − t), as in cvar: the minimum is likely to be at one of their entries."""
-    if body.has(h.Binder):  # a part may depend on an inner search
+    if body.has(atoms.Binder):  # a part may depend on an inner search
         return []
-    parts = (z + t for ramp in body.atoms(h.Max) if sp.S.Zero in ramp.args for z in ramp.args)
+    parts = (z + t for ramp in body.atoms(atoms.Max) if sp.S.Zero in ramp.args for z in ramp.args)
     return sorted((z for z in parts if t not in symbols(z) and len(shape(z)) == 1), key=str)
 
 
 @lru_cache(maxsize=4096)
 def searchable(term: Term) -> bool:
     """Whether an optimisation is over numbers alone, and nested shallowly enough for a search."""
-    inner = [sub for sub in term.args[0].atoms(h.Binder) if term.bound in symbols(sub)]
-    equations = [sub for sub in term.args[0].atoms(h.Equal) if term.bound in symbols(sub)]
+    inner = [sub for sub in term.args[0].atoms(atoms.Binder) if term.bound in symbols(sub)]
+    equations = [sub for sub in term.args[0].atoms(atoms.Equal) if term.bound in symbols(sub)]
     by_number = not shape(term.bound)
-    deep = any(shape(sub.bound) or sub.args[0].has(h.Binder) for sub in inner)
-    return by_number and not equations and (not deep or term.has(h.Opaque))
+    deep = any(shape(sub.bound) or sub.args[0].has(atoms.Binder) for sub in inner)
+    return by_number and not equations and (not deep or term.has(atoms.Opaque))
 
 
 def _parts_without(term: Term, t: Var) -> list[Term]:
     """The largest subterms that a search over t need not compute again."""
     if t not in symbols(term):
         return [term] if variables(term) else []
-    if isinstance(term, h.Binder):
+    if isinstance(term, atoms.Binder):
         return []
     return [part for operand in term.args for part in _parts_without(operand, t)]

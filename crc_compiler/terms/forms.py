@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.base import Writer, bracketed, operator
 from crc_compiler.atoms.symbols import Shape, Term, shape
 
 
-class Call(h.Atom):
+class Call(atoms.Atom):
     """Call(name, …): a function of the prelude, or any other name with arguments."""
 
     @property
@@ -30,7 +30,7 @@ class Call(h.Atom):
         if name == "quad":
             return rf"{write.wrap(x)}^\top {write.wrap(rest[0])}\, {write.wrap(x)}"
         if name in ("min", "max", "worst"):
-            largest = h.Largest.latex(write, x)
+            largest = atoms.Largest.latex(write, x)
             return largest if name != "min" else largest.replace("sup", "inf", 1).replace("max", "min", 1)
         if name == "infconv":
             return bracketed(rf"{write.wrap(x)} \mathbin{{\square}} {write.wrap(rest[0])}")
@@ -53,7 +53,7 @@ def call(name: str, *arguments: Term) -> Term:
     return Call(sp.Symbol(name), *arguments)
 
 
-class Branch(h.If):
+class Branch(atoms.If):
     """`then if condition else otherwise`, with no rewriting."""
 
     @classmethod
@@ -61,7 +61,7 @@ class Branch(h.If):
         return None
 
 
-class Confined(h.Indicator):
+class Confined(atoms.Indicator):
     """One indicator of several conditions."""
 
     @classmethod
@@ -69,7 +69,7 @@ class Confined(h.Indicator):
         return None
 
 
-class Between(h.Atom):
+class Between(atoms.Atom):
     """Between(lower comparison, upper comparison), written as a chain."""
 
     @classmethod
@@ -85,7 +85,7 @@ class Between(h.Atom):
         return cls._chain(write, args[0], args[1], [part.latex_signs[0] for part in args])
 
 
-class Defines(h.Atom):
+class Defines(atoms.Atom):
     """`left = right`."""
 
     @classmethod
@@ -95,7 +95,7 @@ class Defines(h.Atom):
     latex = text
 
 
-class Where(h.Atom):
+class Where(atoms.Atom):
     """Where(body, definitions…)."""
 
     @classmethod
@@ -107,7 +107,7 @@ class Where(h.Atom):
         return write(args[0]) + r" \quad \text{where } " + r",\ ".join(map(write, args[1:]))
 
 
-class Provided(h.Atom):
+class Provided(atoms.Atom):
     """Provided(formula, provisos…)."""
 
     @classmethod
@@ -119,7 +119,7 @@ class Provided(h.Atom):
         return write(args[0]) + r" \quad \text{for } " + r",\ ".join(map(write, args[1:]))
 
 
-class Signed(h.Atom):
+class Signed(atoms.Atom):
     """The proviso that a density may be negative."""
 
     @classmethod
@@ -131,7 +131,7 @@ class Signed(h.Atom):
         return write(args[0]) + r" \text{ of either sign}"
 
 
-class Least(h.Atom):
+class Least(atoms.Atom):
     """Least(body, variables…)."""
 
     @property

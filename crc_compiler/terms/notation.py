@@ -9,7 +9,7 @@ from typing import Any
 import sympy as sp
 from sympy.printing.latex import greek_letters_set
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.base import bracketed
 from crc_compiler.atoms.symbols import Literal, Term, symbols, variables
 from crc_compiler.terms.forms import Least
@@ -80,13 +80,13 @@ class Notation:
         return _INLINE(term) if isinstance(self, Latex) else self(term)
 
     def level(self, term: Term) -> int:
-        if isinstance(term, h.Group):
+        if isinstance(term, atoms.Group):
             return self.level(term.args[0])
-        if isinstance(term, h.If):
+        if isinstance(term, atoms.If):
             return BRANCH
         if term.is_Add:
             return SUM
-        if term.is_Mul or isinstance(term, h.Product) or _is_negated(term):
+        if term.is_Mul or isinstance(term, atoms.Product) or _is_negated(term):
             return PRODUCT
         if term.is_Rational:
             return ATOM if _decimal(term) else PRODUCT
@@ -111,7 +111,7 @@ class Notation:
             return self._product(term)
         if term.is_Pow:
             return self.power(*term.args)
-        return getattr(h.atom_of(term), self.method)(self, *term.args)
+        return getattr(atoms.atom_of(term), self.method)(self, *term.args)
 
     def _product(self, term: Term) -> str:
         number, above, below = _factors(term)
@@ -177,14 +177,14 @@ class Latex(Notation):
 
     def level(self, term: Term) -> int:
         """Some forms that are calls in text run on to the right here."""
-        if isinstance(term, h.Group):
+        if isinstance(term, atoms.Group):
             return self.level(term.args[0])
-        if isinstance(term, h.If):
+        if isinstance(term, atoms.If):
             return ATOM if not self.inline else BRANCH
-        runs_on = h.XLogX | h.RelEntr | h.Largest | h.SumLargest | h.LogSinhc | Least
-        if isinstance(term, runs_on) or (isinstance(term, h.Sum) and r"\mathbb" not in self(term)[:8]):
+        runs_on = atoms.XLogX | atoms.RelEntr | atoms.Largest | atoms.SumLargest | atoms.LogSinhc | Least
+        if isinstance(term, runs_on) or (isinstance(term, atoms.Sum) and r"\mathbb" not in self(term)[:8]):
             return PRODUCT
-        if isinstance(term, sp.exp | sp.log | sp.cosh | sp.sinh | sp.tanh | h.GeoMean | h.Transpose):
+        if isinstance(term, sp.exp | sp.log | sp.cosh | sp.sinh | sp.tanh | atoms.GeoMean | atoms.Transpose):
             return POWER
         return super().level(term)
 

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import FEATURES, Term, Var, is_random, shape, split_factor, symbols, variables
 from crc_compiler.terms.algebra import degree, distribute, leaves, rewrite, summands
 from crc_compiler.terms.forms import Between, Branch, Confined, Defines, Least, Provided, Where, call
@@ -28,7 +28,7 @@ _WORTH_A_NAME = 12  # characters that a `where` must save
 @lru_cache(maxsize=2048)
 def present(term: Term) -> Term:
     if isinstance(term, Provided):
-        provisos = (_chained([respell(c) for c in h.conjuncts(proviso)]) for proviso in term.args[1:])
+        provisos = (_chained([respell(c) for c in atoms.conjuncts(proviso)]) for proviso in term.args[1:])
         return Provided(present(term.args[0]), *provisos)
     if isinstance(term, Defines):
         return Defines(*(rewrite(_spelled(side), _fold) for side in term.args))
@@ -39,7 +39,7 @@ def present(term: Term) -> Term:
 def _spelled(term: Term) -> Term:
     for x in (x for x in variables(term) if x.dims == (FEATURES,) and term.has(FEATURES)):
         term = term.xreplace({FEATURES: Var(f"len({x.name})", positive=True)})
-    term = rewrite(term.replace(h.Opaque, lambda _, label: label), _as_minimum)
+    term = rewrite(term.replace(atoms.Opaque, lambda _, label: label), _as_minimum)
     return respell(rewrite(_rename_bound(term), _abbreviate))
 
 
@@ -52,40 +52,40 @@ def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
 def _rename_bound(term: Term) -> Term:
     taken = {symbol.name for symbol in symbols(term)}
     names = {}
-    for local in dict.fromkeys(s.bound for s in sp.preorder_traversal(term) if isinstance(s, h.Binder)):
+    for local in dict.fromkeys(s.bound for s in sp.preorder_traversal(term) if isinstance(s, atoms.Binder)):
         taken.add(name := free_name([local.name], taken))
         names[local] = Var(name, local.dims, local.serial, bool(local.is_positive))
     return term.xreplace(names)
 
 
 def _as_minimum(term: Term) -> Term:
-    if not isinstance(term, h.Conjugate):
+    if not isinstance(term, atoms.Conjugate):
         return term
     body, x, s = term.args
-    return -h.Minimize(body - (h.total(s * x) if shape(x) else s * x), x)
+    return -atoms.Minimize(body - (atoms.total(s * x) if shape(x) else s * x), x)
 
 
 # The prelude's names
 
 
 def _abbreviate(term: Term) -> Term:
-    if isinstance(term, h.If):
+    if isinstance(term, atoms.If):
         return _huber(term) or term
-    if isinstance(term, h.LogAddExp):
+    if isinstance(term, atoms.LogAddExp):
         if len(term.args) == 2 and sum(term.args) == 0:
             return sp.log(sp.cosh(term.args[0])) + sp.log(2)
         return sp.log(sp.Add(*map(sp.exp, term.args)))
-    if isinstance(term, h.LogSumExp):
-        return sp.log(h.total(term.args[1] * sp.exp(term.args[0])))
-    if isinstance(term, h.QuadNorm):
+    if isinstance(term, atoms.LogSumExp):
+        return sp.log(atoms.total(term.args[1] * sp.exp(term.args[0])))
+    if isinstance(term, atoms.QuadNorm):
         return sp.sqrt(call("quad", *term.args))
-    if isinstance(term, h.Norm) and is_random(term.args[0]):
+    if isinstance(term, atoms.Norm) and is_random(term.args[0]):
         return _moment(*term.args)
-    if isinstance(term, h.Largest) and _is_negated(term.args[0]):
+    if isinstance(term, atoms.Largest) and _is_negated(term.args[0]):
         return -call("min", -term.args[0])
-    if isinstance(term, h.Largest) and term.args[0].is_Symbol and term.args[0].name == "Q":
+    if isinstance(term, atoms.Largest) and term.args[0].is_Symbol and term.args[0].name == "Q":
         return call("max", term.args[0])
-    if isinstance(term, h.Minimize) and not term.by_entry:
+    if isinstance(term, atoms.Minimize) and not term.by_entry:
         return _cvar(term) or _expectile(term) or _infconv(term) or term
     return term
 
@@ -94,59 +94,64 @@ def _is_negated(term: Term) -> bool:
     return all(part.could_extract_minus_sign() for part in sp.Add.make_args(term) if shape(part))
 
 
-def _huber(term: h.If) -> Term | None:
-    if not isinstance(term.args[0], h.AtMost):
+def _huber(term: atoms.If) -> Term | None:
+    if not isinstance(term.args[0], atoms.AtMost):
         return None
     (size, corner), (inside, outside) = term.args[0].args, term.args[1:]
-    sizes = [p for p in sp.Add.make_args(size - corner) if isinstance(p, h.Abs | h.Gauge)]
+    sizes = [p for p in sp.Add.make_args(size - corner) if isinstance(p, atoms.Abs | atoms.Gauge)]
     size, corner = (sizes[0], sizes[0] - size + corner) if len(sizes) == 1 else (size, corner)
     scale = 2 * inside / size**2
     if not size.is_extended_nonnegative or variables(scale) or variables(corner):
         return None
     if sp.expand(outside - scale * corner * (size - corner / 2)) != 0:
         return None
-    return scale * call("huber", size.args[0] if isinstance(size, h.Abs) else size, corner)
+    return scale * call("huber", size.args[0] if isinstance(size, atoms.Abs) else size, corner)
 
 
 def _moment(x: Term, p: Term) -> Term:
     if p == sp.oo:
-        return call("worst", h.Abs(x))
-    for centre in (v for v in variables(x) if p == 2 and x in (v - h.total(v), h.total(v) - v)):
+        return call("worst", atoms.Abs(x))
+    for centre in (v for v in variables(x) if p == 2 and x in (v - atoms.total(v), atoms.total(v) - v)):
         return sp.sqrt(call("var", centre))
-    return h.total(h.Abs(x) ** p) ** (1 / p)
+    return atoms.total(atoms.Abs(x) ** p) ** (1 / p)
 
 
-def _cvar(term: h.Minimize) -> Term | None:
+def _cvar(term: atoms.Minimize) -> Term | None:
     """min a·t + b·E[pos(X − t)] is a·cvar(X, 1 − a/b)."""
     t, parts = term.bound, summands(term.args[0])
     if len(parts) != 2 or t.is_positive:
         return None
     (a, linear), (b, tail) = sorted((split_factor(p, variables(p)) for p in parts), key=lambda p: p[1] != t)
-    if linear != t or not isinstance(tail, h.Sum) or not is_random(ramp := tail.args[0]):
+    if linear != t or not isinstance(tail, atoms.Sum) or not is_random(ramp := tail.args[0]):
         return None
-    if not isinstance(ramp, h.Max) or ramp.ramp is None or t in symbols(ramp.ramp + t):
+    if not isinstance(ramp, atoms.Max) or ramp.ramp is None or t in symbols(ramp.ramp + t):
         return None
     return a * call("cvar", ramp.ramp + t, factored(1 - a / b))
 
 
-def _expectile(term: h.Minimize) -> Term | None:
+def _expectile(term: atoms.Minimize) -> Term | None:
     """The least t with E[ℓ(X − t)] ≤ 0, for an ℓ of slopes a below 0 and b above, is at b/(a + b)."""
     t, limit = term.bound, term.args[0] - term.bound
-    if not isinstance(limit, h.Indicator) or not isinstance(limit.args[0], h.AtMost) or t.is_positive:
+    if not isinstance(limit, atoms.Indicator) or not isinstance(limit.args[0], atoms.AtMost) or t.is_positive:
         return None
     mean, level = limit.args[0].args
-    if level != 0 or not isinstance(mean, h.Sum) or not is_random(mean.args[0]) or len(variables(term)) != 1:
+    if (
+        level != 0
+        or not isinstance(mean, atoms.Sum)
+        or not is_random(mean.args[0])
+        or len(variables(term)) != 1
+    ):
         return None
     (x,) = variables(term)
     loss = distribute(mean.args[0].xreplace({x: x + t}))
     if leaves(loss) != [x] or degree(loss, frozenset([x])) != 1:
         return None
     a, b = -loss.xreplace({x: sp.S.NegativeOne}), loss.xreplace({x: sp.S.One})
-    both = sp.Add(*loss.args) / x if isinstance(loss, h.Max) and len(loss.args) == 2 else a + b
+    both = sp.Add(*loss.args) / x if isinstance(loss, atoms.Max) and len(loss.args) == 2 else a + b
     return call("expectile", x, factored(b / both))
 
 
-def _infconv(term: h.Minimize) -> Term | None:
+def _infconv(term: atoms.Minimize) -> Term | None:
     z, outer = term.bound, [v for v in variables(term) if v.serial > 0]
     if len(outer) != 1 or not shape(z) or shape(outer[0]) != shape(z) or outer[0].name not in "dswXQ":
         return None
@@ -167,11 +172,13 @@ def _repeated(term: Term) -> Iterator[tuple[int, Term]]:
     for part, count in counts.items():
         if count < 2 or not part.args or not variables(part) <= variables(term) or not symbols(part):
             continue
-        if isinstance(part, h.Comparison | h.Both | h.Every | h.Indicator) or part.has(h.Indicator):
+        if isinstance(part, atoms.Comparison | atoms.Both | atoms.Every | atoms.Indicator) or part.has(
+            atoms.Indicator
+        ):
             continue
         size = len(TEXT(rewrite(part, _fold)))
         saving = (count - 1) * size - count - len(" where u = ")
-        is_norm = isinstance(part, h.Gauge) or (part.is_Pow and TEXT(part).startswith("sqrt(quad("))
+        is_norm = isinstance(part, atoms.Gauge) or (part.is_Pow and TEXT(part).startswith("sqrt(quad("))
         if saving >= _WORTH_A_NAME or (is_norm and variables(part)):
             yield saving, part
 
@@ -190,7 +197,7 @@ def _with_names(term: Term, whole: Term) -> Term:
     taken = {s.name for s in whole.atoms(sp.Symbol)}
     while len(definitions) < _MOST_NAMES and (found := list(_repeated(sp.Tuple(term, *definitions)))):
         part = max(found, key=lambda pair: pair[0])[1]
-        if any(c.args[:1] == (sp.Symbol("infconv"),) and c.has(part) for c in term.atoms(h.Atom)):
+        if any(c.args[:1] == (sp.Symbol("infconv"),) and c.has(part) for c in term.atoms(atoms.Atom)):
             break
         name = Var(free_name("uvq", taken), shape(part), serial=-1 if variables(part) else 0)
         taken.add(name.name)
@@ -202,14 +209,14 @@ def _with_names(term: Term, whole: Term) -> Term:
 
 
 def _outermost_minima(term: Term) -> list[Term]:
-    if isinstance(term, h.Minimize):
+    if isinstance(term, atoms.Minimize):
         return [term]
     return [found for part in term.args for found in _outermost_minima(part)]
 
 
-def _scoped(minimum: h.Minimize, whole: Term) -> Term:
+def _scoped(minimum: atoms.Minimize, whole: Term) -> Term:
     body, unknowns = minimum.args[0], [minimum.bound]
-    while isinstance(body, h.Minimize):
+    while isinstance(body, atoms.Minimize):
         body, unknowns = body.args[0], [body.bound, *unknowns]
     return Least(_with_names(body, whole), *unknowns)
 
@@ -218,7 +225,7 @@ def _scoped(minimum: h.Minimize, whole: Term) -> Term:
 
 
 def _fold(term: Term) -> Term:
-    limits = [part for part in sp.Add.make_args(term) if type(part) is h.Indicator]
+    limits = [part for part in sp.Add.make_args(term) if type(part) is atoms.Indicator]
     if not limits or term in limits:
         return term
     rest = sp.Add(*(part for part in term.args if part not in limits))
@@ -230,10 +237,12 @@ def _fold(term: Term) -> Term:
 
 def _chained(conditions: list[Term]) -> Term:
     """Join the conditions with `and`, a lower and an upper bound on one thing as a chain."""
-    parts = [c.args[0] if isinstance(c, h.Every) else c for c in conditions]
-    parts.sort(key=lambda c: (isinstance(c, h.Equal), len(TEXT(c)), TEXT(c)))
-    for low, high in itertools.permutations([c for c in parts if isinstance(c, h.AtMost | h.Below)], 2):
+    parts = [c.args[0] if isinstance(c, atoms.Every) else c for c in conditions]
+    parts.sort(key=lambda c: (isinstance(c, atoms.Equal), len(TEXT(c)), TEXT(c)))
+    for low, high in itertools.permutations(
+        [c for c in parts if isinstance(c, atoms.AtMost | atoms.Below)], 2
+    ):
         if low in parts and high in parts and low.args[1] == high.args[0] and symbols(low.args[1]):
             parts[parts.index(low)] = Between(low, high)
             parts.remove(high)
-    return h.Both(*parts)
+    return atoms.Both(*parts)

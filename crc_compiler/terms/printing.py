@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var
 from crc_compiler.terms.notation import LATEX, TEXT
 from crc_compiler.terms.presentation import present
@@ -24,6 +24,6 @@ def plain_sympy(term: Term) -> Term:
     if isinstance(term, Var):
         return sp.Symbol(term.name)
     args = [plain_sympy(arg) for arg in term.args]
-    if isinstance(term, h.Atom):
+    if isinstance(term, atoms.Atom):
         return term.sympy(*args)
     return term.func(*args) if args else term

@@ -8,7 +8,7 @@ from typing import Any
 import sympy as sp
 from sympy.polys.fields import FracField
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term
 
 _MOST_NODES = 70  # of a term that is factored
@@ -25,7 +25,7 @@ def factors_of(term: Term) -> tuple[Term, ...]:
     names: dict[Term, Term] = {}
 
     def hide(node: Term) -> Term:
-        if isinstance(node, h.Group):
+        if isinstance(node, atoms.Group):
             return hide(node.args[0])
         if (
             node.is_Add

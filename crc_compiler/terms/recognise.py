@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Literal, Term, is_random, shape, split_factor, symbols, variables
 from crc_compiler.terms.algebra import is_affine, rewrite, summands
 from crc_compiler.terms.domains import Facts
@@ -24,36 +24,36 @@ def _rule(term: Term) -> Term:
     if not variables(term):
         return sp.oo if term is sp.zoo else term
     if isinstance(term, sp.Abs):
-        return h.Abs(term.args[0])
+        return atoms.Abs(term.args[0])
     if isinstance(term, sp.log):
         return _exponent(term.args[0]) or term
     if term.is_Add:
         return _quadratic_form(term) or _merged_sums(term) or term
-    if isinstance(term, h.RelEntr) and not all(map(variables, term.args)):
+    if isinstance(term, atoms.RelEntr) and not all(map(variables, term.args)):
         x, y = term.args  # where x is 0, the logarithm no longer keeps y from being negative
-        return h.XLogX(x) - x * sp.log(y) + (h.Indicator(h.AtMost(0, y)) if x == 0 else 0)
+        return atoms.XLogX(x) - x * sp.log(y) + (atoms.Indicator(atoms.AtMost(0, y)) if x == 0 else 0)
     if isinstance(term, sp.exp):
         return _geometric_mean(term.args[0]) or term
     if term.is_Mul:
         return _product(term)
     if term.is_Pow and not variables(term.exp) and not term.exp.is_Integer:
         return _root(term) or term
-    if isinstance(term, h.Sum):
+    if isinstance(term, atoms.Sum):
         return _sum(term)
-    if isinstance(term, h.Max) and len(term.args) > _MANY_PIECES:
+    if isinstance(term, atoms.Max) and len(term.args) > _MANY_PIECES:
         return _polyhedral(term) or term
-    if isinstance(term, h.Comparison):
+    if isinstance(term, atoms.Comparison):
         return _vanishing(isolated(_one_sided(term)))
-    if isinstance(term, h.Minimize):
+    if isinstance(term, atoms.Minimize):
         return _supremum(term) or term
     return term
 
 
-def _sum(term: h.Sum) -> Term:
+def _sum(term: atoms.Sum) -> Term:
     factor, rest = split_factor(term.args[0], variables(term))
-    for product in (f for f in rest.args if isinstance(f, h.Product) and rest == f * f.args[1]):
+    for product in (f for f in rest.args if isinstance(f, atoms.Product) and rest == f * f.args[1]):
         if factor == 1:
-            return h.QuadNorm(product.args[1], product.args[0]) ** 2
+            return atoms.QuadNorm(product.args[1], product.args[0]) ** 2
     found = _as_power(term.args[0])
     plain = found and (found[1] == 1 or (found[1] == 2 and factor == 1))
     return (plain and as_power_of_norm(term)) or term
@@ -61,7 +61,7 @@ def _sum(term: h.Sum) -> Term:
 
 def _curved_sums(term: Term) -> list[Term]:
     parts = (part for part in summands(term) if not is_affine(part))
-    return [part for part in parts if isinstance(split_factor(part, variables(part))[1], h.Sum)]
+    return [part for part in parts if isinstance(split_factor(part, variables(part))[1], atoms.Sum)]
 
 
 def _merged_sums(term: Term) -> Term | None:
@@ -71,11 +71,11 @@ def _merged_sums(term: Term) -> Term | None:
     alike = len({(whole.args[1], variables(whole)) for _, whole in pairs}) == 1
     if len(parts) < 2 or not alike or all(factor.is_positive for factor, _ in pairs):
         return None
-    merged = h.Sum(sp.Add(*(factor * whole.args[0] for factor, whole in pairs)), pairs[0][1].args[1])
+    merged = atoms.Sum(sp.Add(*(factor * whole.args[0] for factor, whole in pairs)), pairs[0][1].args[1])
     return sp.Add(*summands(term)) - sp.Add(*parts) + merged
 
 
-def _one_sided(condition: h.Comparison) -> Term:
+def _one_sided(condition: atoms.Comparison) -> Term:
     merged = (
         _merged_sums(condition.args[0] - condition.args[1])
         if all(map(_curved_sums, condition.args))
@@ -84,7 +84,7 @@ def _one_sided(condition: h.Comparison) -> Term:
     return condition if merged is None else condition.func(merged, 0)
 
 
-def _polyhedral(term: h.Max) -> Term | None:
+def _polyhedral(term: atoms.Max) -> Term | None:
     """A maximum of many affine functions of a vector, with plain coefficients, as max(A @ x + b)."""
     x, *others = variables(term)
     if others or shape(term) or not shape(x):
@@ -92,8 +92,8 @@ def _polyhedral(term: h.Max) -> Term | None:
     rows: list[dict[int, float]] = [defaultdict(float) for _ in term.args]  # by position; −1 is the constant
     for row, piece in zip(rows, term.args, strict=True):
         for factor, core in (part.as_coeff_Mul() for part in sp.Add.make_args(piece)):
-            weights = core.args[0] / x if isinstance(core, h.Sum) else None
-            if core == 1 or (isinstance(core, h.Entry) and core.args[0] == x and core.args[1].is_Integer):
+            weights = core.args[0] / x if isinstance(core, atoms.Sum) else None
+            if core == 1 or (isinstance(core, atoms.Entry) and core.args[0] == x and core.args[1].is_Integer):
                 row[-1 if core == 1 else int(core.args[1])] += float(factor)
             elif isinstance(weights, Literal):
                 for position, weight in enumerate(weights.array):
@@ -104,14 +104,14 @@ def _polyhedral(term: h.Max) -> Term | None:
     if width > _MANY_PIECES * len(rows):
         return None
     table = np.array([[row[position] for position in range(-1, width)] for row in rows])
-    used = x if term.has(h.Sum) else h.Slice(x, 0, width)
-    return h.Largest(h.Product(Literal(table[:, 1:]), used) + Literal(table[:, 0]))
+    used = x if term.has(atoms.Sum) else atoms.Slice(x, 0, width)
+    return atoms.Largest(atoms.Product(Literal(table[:, 1:]), used) + Literal(table[:, 0]))
 
 
 def _geometric_mean(exponent: Term) -> Term | None:
     factor, rest = split_factor(exponent, variables(exponent))
-    if isinstance(rest, h.Sum) and isinstance(rest.args[0], sp.log) and factor * rest.args[1] == 1:
-        return None if is_random(rest.args[0]) else h.GeoMean(rest.args[0].args[0])
+    if isinstance(rest, atoms.Sum) and isinstance(rest.args[0], sp.log) and factor * rest.args[1] == 1:
+        return None if is_random(rest.args[0]) else atoms.GeoMean(rest.args[0].args[0])
     return None
 
 
@@ -121,7 +121,7 @@ def _quadratic_form(term: Term) -> Term | None:
     quadratic = {
         p: f
         for p, f in factors.items()
-        if all(isinstance(e, h.Entry) for e in f) and sorted(f.values(), key=str) in ([2], [1, 1])
+        if all(isinstance(e, atoms.Entry) for e in f) and sorted(f.values(), key=str) in ([2], [1, 1])
     }
     if not any(len(powers) == 2 for powers in quadratic.values()):
         return None
@@ -132,7 +132,7 @@ def _quadratic_form(term: Term) -> Term | None:
         matrix[places[0], places[-1]] += float(part.as_coeff_Mul()[0]) / 2
     if np.linalg.eigvalsh(matrix := matrix + matrix.T).min() < -1e-15 * np.abs(matrix).max():
         return None
-    return term - sp.Add(*quadratic) + h.QuadNorm(h.Stack(*entries), Literal(matrix)) ** 2
+    return term - sp.Add(*quadratic) + atoms.QuadNorm(atoms.Stack(*entries), Literal(matrix)) ** 2
 
 
 def _exponent(term: Term) -> Term | None:
@@ -144,11 +144,11 @@ def _exponent(term: Term) -> Term | None:
     if rest == 1 or isinstance(rest, sp.exp):
         inner = sp.S.Zero if rest == 1 else rest.args[0]
     elif isinstance(rest, sp.cosh):
-        inner = h.LogAddExp(rest.args[0], -rest.args[0]) - sp.log(2)
-    elif isinstance(rest, h.Sum):
+        inner = atoms.LogAddExp(rest.args[0], -rest.args[0]) - sp.log(2)
+    elif isinstance(rest, atoms.Sum):
         weights, core = split_factor(rest.args[0], variables(rest))
         if isinstance(core, sp.exp) and weights.is_positive:
-            inner = h.LogSumExp(core.args[0], weights)
+            inner = atoms.LogSumExp(core.args[0], weights)
     elif rest.is_Add:
         inner = _log_of_sum(rest)
     elif rest.is_Pow and not variables(rest.exp) and (base := _exponent(rest.base)) is not None:
@@ -160,9 +160,9 @@ def _log_of_sum(term: Term) -> Term | None:
     exponents = [_exponent(part) for part in summands(term)]
     if None in exponents:
         return None
-    if all(isinstance(exponent, h.Entry) for exponent in exponents):
-        return h.LogSumExp(h.Stack(*sorted(exponents, key=sp.default_sort_key)), 1)
-    return h.LogAddExp(*exponents)
+    if all(isinstance(exponent, atoms.Entry) for exponent in exponents):
+        return atoms.LogSumExp(atoms.Stack(*sorted(exponents, key=sp.default_sort_key)), 1)
+    return atoms.LogAddExp(*exponents)
 
 
 def _product(term: Term) -> Term:
@@ -170,23 +170,27 @@ def _product(term: Term) -> Term:
     if factor.has(sp.oo) and not factor.is_extended_negative:  # the limit of an ever larger factor
         if is_affine(rest):
             return term
-        return h.Indicator(_vanishing(h.AtMost(rest, 0)))
-    if isinstance(rest, h.Indicator):
-        return h.times(factor, rest)
+        return atoms.Indicator(_vanishing(atoms.AtMost(rest, 0)))
+    if isinstance(rest, atoms.Indicator):
+        return atoms.times(factor, rest)
     for logarithm in (f for f in rest.args if isinstance(f, sp.log)):
         if not variables(ratio := factored(rest / logarithm / logarithm.args[0])):
-            return factor * ratio * h.XLogX(logarithm.args[0])
+            return factor * ratio * atoms.XLogX(logarithm.args[0])
     return term
 
 
 def isolated(condition: Term, facts: Facts | None = None) -> Term:
     """a·x + b ≤ c as x ≤ (c − b) / a, for a plain number a; with `facts`, for any a of known sign."""
-    if not isinstance(condition, h.Comparison):
+    if not isinstance(condition, atoms.Comparison):
         return condition
 
     def opened(node: Term) -> Term:
-        affine_sum = isinstance(node, h.Sum) and is_affine(node)
-        return sp.Add(*(h.Sum(part, node.args[1]) for part in summands(node.args[0]))) if affine_sum else node
+        affine_sum = isinstance(node, atoms.Sum) and is_affine(node)
+        return (
+            sp.Add(*(atoms.Sum(part, node.args[1]) for part in summands(node.args[0])))
+            if affine_sum
+            else node
+        )
 
     parts = summands(sp.Add(*summands(rewrite(condition.args[0] - condition.args[1], opened))))
     varying = [part for part in parts if variables(part)]
@@ -199,7 +203,7 @@ def isolated(condition: Term, facts: Facts | None = None) -> Term:
     if not sign:
         return condition
     sides = varying[0] / factor, sp.expand_mul((varying[0] - sp.Add(*parts)) / factor)
-    return condition.func(*(sides if sign > 0 or isinstance(condition, h.Equal) else sides[::-1]))
+    return condition.func(*(sides if sign > 0 or isinstance(condition, atoms.Equal) else sides[::-1]))
 
 
 def _without_denominators(condition: Term, parts: list[Term], facts: Facts) -> Term:
@@ -213,15 +217,17 @@ def _without_denominators(condition: Term, parts: list[Term], facts: Facts) -> T
 
 def _vanishing(condition: Term) -> Term:
     """Say plainly what it means that something non-negative is at most 0."""
-    if not isinstance(condition, h.AtMost) or condition.args[1] != 0:
+    if not isinstance(condition, atoms.AtMost) or condition.args[1] != 0:
         return condition
     x = condition.args[0]
     if x.is_Pow and x.exp.is_positive and (x.base.is_extended_nonnegative or x.exp.is_even):
-        return _vanishing(h.AtMost(h.Abs(x.base), 0))
-    if isinstance(x, h.Max):
-        return h.Both(*(h.AtMost(part, 0) for part in x.args))
-    if isinstance(x, h.Sum | h.Norm) and (isinstance(x, h.Norm) or x.args[0].is_extended_nonnegative):
-        return h.Every(_vanishing(h.AtMost(h.Abs(x.args[0]), 0)))
+        return _vanishing(atoms.AtMost(atoms.Abs(x.base), 0))
+    if isinstance(x, atoms.Max):
+        return atoms.Both(*(atoms.AtMost(part, 0) for part in x.args))
+    if isinstance(x, atoms.Sum | atoms.Norm) and (
+        isinstance(x, atoms.Norm) or x.args[0].is_extended_nonnegative
+    ):
+        return atoms.Every(_vanishing(atoms.AtMost(atoms.Abs(x.args[0]), 0)))
     return condition
 
 
@@ -231,16 +237,16 @@ def _as_power(term: Term, order: Term = None) -> tuple[Term, Term] | None:
     base, k = rest.as_base_exp()
     high = k >= 1 if k.is_number else k == order
     if factor.is_positive and (base.is_extended_nonnegative or k.is_even) and high:
-        return factor ** (1 / k) * (base.args[0] if isinstance(base, h.Abs) else base), k
+        return factor ** (1 / k) * (base.args[0] if isinstance(base, atoms.Abs) else base), k
     return None
 
 
 def as_power_of_norm(term: Term, order: Term = None) -> Term | None:
     """A sum of like powers, as that power of a norm."""
-    if isinstance(term, h.Sum):
+    if isinstance(term, atoms.Sum):
         found = _as_power(term.args[0], order)
         return (
-            h.Norm(*found) ** found[1]
+            atoms.Norm(*found) ** found[1]
             if found and (is_affine(found[0]) or (found[1] != 1 and found[0].is_extended_nonnegative))
             else None
         )
@@ -248,11 +254,15 @@ def as_power_of_norm(term: Term, order: Term = None) -> Term | None:
     if shape(term) or len(parts) != len(summands(term)) or None in parts:
         return None
     bases, powers = zip(*sorted(parts, key=sp.default_sort_key), strict=True)
-    return h.Norm(h.Stack(*bases), powers[0]) ** powers[0] if len(set(powers)) == 1 < len(bases) else None
+    return (
+        atoms.Norm(atoms.Stack(*bases), powers[0]) ** powers[0]
+        if len(set(powers)) == 1 < len(bases)
+        else None
+    )
 
 
 def _root(term: Term) -> Term | None:
-    if not (term.base.is_Add or isinstance(term.base, h.Sum)):
+    if not (term.base.is_Add or isinstance(term.base, atoms.Sum)):
         return None
     orders = [power.exp for power in term.base.atoms(sp.Pow) if symbols(power.exp)]
     order = next((k for k in orders if sp.cancel(k * term.exp) == 1), None)
@@ -260,7 +270,7 @@ def _root(term: Term) -> Term | None:
     return power and (power.base if order is not None and power.exp == order else power**term.exp)
 
 
-def _supremum(term: h.Minimize) -> Term | None:
+def _supremum(term: atoms.Minimize) -> Term | None:
     """min f(t) − s·t is −f*(s)."""
     t, outer = term.bound, variables(term)
     parts = [piece for part in summands(term.args[0]) for piece in _apart(part, outer)]
@@ -268,21 +278,21 @@ def _supremum(term: h.Minimize) -> Term | None:
     if len(coupled) != 1:
         return None
     factor, pairing = split_factor(coupled[0], variables(coupled[0]))
-    by_entry = not isinstance(pairing, h.Sum)
+    by_entry = not isinstance(pairing, atoms.Sum)
     slope = (pairing if by_entry else pairing.args[0]) / t
     if t in symbols(slope) or by_entry == bool(shape(t)):
         return None
     rest = sp.Add(*(part for part in parts if part not in coupled))
     free = type(t)(t.name, t.dims, t.serial)
-    domain = h.Indicator(h.AtMost(0, free)) if t.is_positive else 0
-    return -h.Conjugate(rest.xreplace({t: free}) + domain, free, -factor * slope)
+    domain = atoms.Indicator(atoms.AtMost(0, free)) if t.is_positive else 0
+    return -atoms.Conjugate(rest.xreplace({t: free}) + domain, free, -factor * slope)
 
 
 def _apart(part: Term, outer: frozenset[Term]) -> list[Term]:
     """A sum as two: of what involves these variables, and of the rest."""
     factor, whole = split_factor(part, variables(part))
-    if not isinstance(whole, h.Sum):
+    if not isinstance(whole, atoms.Sum):
         return [part]
     involved = sp.Add(*(piece for piece in summands(whole.args[0]) if symbols(piece) & outer))
     halves = (involved, sp.Add(*summands(whole.args[0])) - involved)
-    return [factor * h.Sum(half, whole.args[1]) for half in halves if half != 0]
+    return [factor * atoms.Sum(half, whole.args[1]) for half in halves if half != 0]

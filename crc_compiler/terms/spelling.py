@@ -15,7 +15,7 @@ from itertools import permutations
 
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import OUTCOMES, Term, shape, split_factor, symbols, variables
 from crc_compiler.terms.notation import TEXT
 from crc_compiler.terms.rational import factored, factors_of
@@ -62,7 +62,7 @@ def respell(term: Term) -> Term:
 def _respelled(term: Term) -> Term:
     if not term.args:
         return term
-    limits = [part for part in term.args if isinstance(part, h.Indicator)] if term.is_Add else []
+    limits = [part for part in term.args if isinstance(part, atoms.Indicator)] if term.is_Add else []
     if limits:
         rest = sp.Add(*(part for part in term.args if part not in limits))
         return _respelled(rest) + sp.Add(*map(_respelled, limits))
@@ -72,7 +72,7 @@ def _respelled(term: Term) -> Term:
 
 @lru_cache(maxsize=20_000)
 def _improved(term: Term, depth: int = _DEPTH) -> Term:
-    if not depth or (term.has(h.Indicator) and not isinstance(term, h.Sum)):
+    if not depth or (term.has(atoms.Indicator) and not isinstance(term, atoms.Sum)):
         return term
     better = partial(_improved, depth=depth - 1)
     others = [other for offer in _offers(term) for other in offer(term, better) if other != term]
@@ -85,19 +85,19 @@ def _offers(term: Term) -> tuple[Callable[[Term, Respelling], Iterator[Term]], .
         return _collected, _common_factors, _factored, _completed_square, _merged, _relative_entropies
     if term.is_Mul:
         return _merged_powers, _multiplied_in, _factored
-    if isinstance(term, h.Sum):
+    if isinstance(term, atoms.Sum):
         return (_split_sum,)
-    if isinstance(term, h.Comparison):
+    if isinstance(term, atoms.Comparison):
         return (_rearranged,)
     return ()
 
 
 def _loose(term: Term) -> Term:
-    return term.args[0] if isinstance(term, h.Group) else term
+    return term.args[0] if isinstance(term, atoms.Group) else term
 
 
 def _held(term: Term) -> Term:
-    return h.Group(term) if term.is_Add else term
+    return atoms.Group(term) if term.is_Add else term
 
 
 def _scaled(factor: Term, inner: Term, better: Respelling) -> Term:
@@ -182,25 +182,25 @@ def _completed_square(term: Term, better: Respelling) -> Iterator[Term]:
 
 def _merged(term: Term, better: Respelling) -> Iterator[Term]:
     """Two logarithms, or two sums, as one."""
-    calls = [(p / f, f) for p in term.args for f in sp.Mul.make_args(p) if isinstance(f, sp.log | h.Sum)]
+    calls = [(p / f, f) for p in term.args for f in sp.Mul.make_args(p) if isinstance(f, sp.log | atoms.Sum)]
     for (a, first), (b, second) in permutations(calls, 2):
         if type(first) is not type(second) or a * first == b * second:
             continue
         rest = term - a * first - b * second
         if isinstance(first, sp.log) and b / a in (1, -1) and not variables(second):
             yield rest + a * sp.log(better(first.args[0] * second.args[0] ** (b / a)))
-        if isinstance(first, h.Sum) and first.args[1] == second.args[1] and not variables(b / a):
-            yield rest + a * h.Sum(better(first.args[0] + b / a * second.args[0]), first.args[1])
+        if isinstance(first, atoms.Sum) and first.args[1] == second.args[1] and not variables(b / a):
+            yield rest + a * atoms.Sum(better(first.args[0] + b / a * second.args[0]), first.args[1])
 
 
 def _relative_entropies(term: Term, better: Respelling) -> Iterator[Term]:
-    for entropy in (f for part in term.args for f in sp.Mul.make_args(part) if isinstance(f, h.XLogX)):
+    for entropy in (f for part in term.args for f in sp.Mul.make_args(part) if isinstance(f, atoms.XLogX)):
         factor, x = term.coeff(entropy), _loose(entropy.args[0])
         for logarithm in (f for part in term.args for f in sp.Mul.make_args(part) if isinstance(f, sp.log)):
             weight = term.coeff(logarithm)
             if factor != 0 and sp.expand(_loose(weight) + factor * x) == 0:
                 own = [part for part in term.args if {entropy, logarithm} & set(sp.Mul.make_args(part))]
-                yield term - sp.Add(*own) + factor * h.RelEntr(x, logarithm.args[0])
+                yield term - sp.Add(*own) + factor * atoms.RelEntr(x, logarithm.args[0])
 
 
 def _merged_powers(term: Term, better: Respelling) -> Iterator[Term]:
@@ -215,9 +215,9 @@ def _merged_powers(term: Term, better: Respelling) -> Iterator[Term]:
                 yield rest * base ** better(_loose(k) + _loose(m))
             elif other in powers and base != sp.E != second and not (variables(base) and variables(second)):
                 for sign in (sign for sign in (1, -1) if sp.expand(_loose(k) - sign * _loose(m)) == 0):
-                    yield rest * h.Group(better(_loose(base) * _loose(second) ** sign)) ** k
+                    yield rest * atoms.Group(better(_loose(base) * _loose(second) ** sign)) ** k
         if k == sp.S.Half and (number := abs(term.as_coeff_Mul()[0])) != 1 and number.is_Rational:
-            yield term / power / number * sp.sqrt(h.Group(better(number**2 * _loose(base))))
+            yield term / power / number * sp.sqrt(atoms.Group(better(number**2 * _loose(base))))
 
 
 def _multiplied_in(term: Term, better: Respelling) -> Iterator[Term]:
@@ -237,19 +237,19 @@ def _multiplied_in(term: Term, better: Respelling) -> Iterator[Term]:
             yield inner if moved == rest and power == 1 else rest / moved * _held(inner) ** power
 
 
-def _split_sum(term: h.Sum, better: Respelling) -> Iterator[Term]:
+def _split_sum(term: atoms.Sum, better: Respelling) -> Iterator[Term]:
     """A sum with its constant part taken out, or part by part."""
     inner, length = _loose(term.args[0]), term.args[1]
-    if not inner.is_Add or inner.has(h.Indicator):
+    if not inner.is_Add or inner.has(atoms.Indicator):
         return
     fixed = sp.Add(*(part for part in inner.args if not shape(part)))
     if fixed != 0 and length == OUTCOMES:
-        yield fixed + h.Sum(better(inner - fixed), length)
+        yield fixed + atoms.Sum(better(inner - fixed), length)
     if fixed == 0 or length == OUTCOMES:
-        yield better(sp.Add(*(h.Sum(part, length) for part in inner.args)))
+        yield better(sp.Add(*(atoms.Sum(part, length) for part in inner.args)))
 
 
-def _rearranged(term: h.Comparison, better: Respelling) -> Iterator[Term]:
+def _rearranged(term: atoms.Comparison, better: Respelling) -> Iterator[Term]:
     """A comparison with its parts moved across, and scaled by what is known to be positive."""
     parts = sp.Add.make_args(sp.Add(*_opened(_loose(term.args[0])), *_opened(-_loose(term.args[1]))))
     if term.has(sp.oo, -sp.oo) or len(parts) > _MOST_PARTS:

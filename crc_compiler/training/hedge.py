@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variables
 from crc_compiler.cones.affine import Affine, side_by_side
 from crc_compiler.cones.form import ConeForm, Kind
@@ -229,10 +229,10 @@ def factors(term: Term, s: Var, by_row: set[str]) -> list[tuple[Term, Term]] | N
         base, power = rest.as_base_exp()
         inner = sp.S.One
         if any(symbol.name in by_row for symbol in symbols(rest)):
-            if isinstance(base, h.Norm) and base.args[1] == power:
+            if isinstance(base, atoms.Norm) and base.args[1] == power:
                 inner, entry = split_factor(base.args[0], frozenset([s]))
-                inner, rest = h.Abs(inner) ** power, h.Abs(entry) ** power
-            elif isinstance(rest, h.Sum):
+                inner, rest = atoms.Abs(inner) ** power, atoms.Abs(entry) ** power
+            elif isinstance(rest, atoms.Sum):
                 inner, rest = split_factor(rest.args[0], frozenset([s]))
         if (
             any(symbol.name in by_row for symbol in symbols(rest))
@@ -240,4 +240,4 @@ def factors(term: Term, s: Var, by_row: set[str]) -> list[tuple[Term, Term]] | N
         ):
             return None
         found.append((outer * inner, rest))
-    return None if term.has(h.Indicator) else found
+    return None if term.has(atoms.Indicator) else found

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms import arrays
 from crc_compiler.atoms.symbols import split_factor, variables
 from crc_compiler.convex import structure
@@ -27,7 +27,7 @@ def ridge_of(problem: Problem) -> Array | None:
     """The weights of a penalty Σ ridge·w² / 2; None for any other."""
     r = problem.penalty
     scale, rest = split_factor(r.term, variables(r.term))
-    if (rest != h.Norm(r.w, 2) ** 2 and r.term != 0) or np.isinf(problem.spread).any():
+    if (rest != atoms.Norm(r.w, 2) ** 2 and r.term != 0) or np.isinf(problem.spread).any():
         return None
     return 2 * r.evaluator.value(scale).item() * r.units**2
 
@@ -93,19 +93,19 @@ class Radial:
         if not isinstance(hedge, Grouped) or len(hedge.directions) > 1:
             return None
         found = _as_profile(hedge.term, hedge.s, True)
-        if found is None or not (isinstance(found.gauge, h.QuadNorm) or found.gauge.args[1] == 2):
+        if found is None or not (isinstance(found.gauge, atoms.QuadNorm) or found.gauge.args[1] == 2):
             return None
         weights, core = split_factor(found.gauge.args[0], variables(found.gauge))
         if core != hedge.s:
             return None
         factor = hedge.groups.value(weights)
-        if isinstance(found.gauge, h.QuadNorm):
-            root = hedge.groups.matrix(h.Root(found.gauge.args[1]))
+        if isinstance(found.gauge, atoms.QuadNorm):
+            root = hedge.groups.matrix(atoms.Root(found.gauge.args[1]))
             factor = arrays.multiply(*arrays.aligned(root, factor))
-        if not np.isfinite(factor).all() or found.profile.has(h.Opaque):  # too dear to tabulate
+        if not np.isfinite(factor).all() or found.profile.has(atoms.Opaque):  # too dear to tabulate
             return None
         with suppress(Undecided):
-            if not found.profile.has(h.Binder):
+            if not found.profile.has(atoms.Binder):
                 pieces = Pieces.of(found.profile, found.r, Assumptions(hedge.parameters), sp.S.Zero)
                 return cls(ridge, factor, Kinked.of(pieces, hedge.groups))
         return cls(ridge, factor, Tabulated(found.profile, found.r, hedge.groups))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.cones.solve import Outcome, Solution, Solver
 from crc_compiler.convex.probing import is_explicit, sample
 from crc_compiler.errors import DataError, SolveError
@@ -106,7 +106,7 @@ def _solve(
             problem,
             scorer=replace(problem.scorer, hedge=replace(hedge, form=task.regularizer()[0].as_one_curve)),
         )
-        if not hedge.term.has(h.Indicator) or hedge.term.has(h.Centred):
+        if not hedge.term.has(atoms.Indicator) or hedge.term.has(atoms.Centred):
             search.problem = cuts
             solve_screened(search, search.best)
             search.problem, problem.passes, used = problem, cuts.passes, "cuts"
@@ -119,7 +119,7 @@ def _smooth_enough(problem: Problem) -> bool:
     """Whether Newton steps can work: the loss's pieces are known, and no single row bounds w."""
     hedge = problem.scorer.hedge
     walls = isinstance(hedge, ByRow) and (
-        hedge.term.has(h.Indicator, h.Conjugate) or not is_explicit(hedge.term)
+        hedge.term.has(atoms.Indicator, atoms.Conjugate) or not is_explicit(hedge.term)
     )
     return problem.scorer.loss.ramps is not None and not walls
 

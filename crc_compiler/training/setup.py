@@ -11,7 +11,7 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
-from crc_compiler import atoms as h
+from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variable
 from crc_compiler.cones.form import ConeForm
 from crc_compiler.convex.assumptions import Undecided
@@ -119,7 +119,7 @@ def loss_structure(loss: Convex, regression: bool) -> tuple[Term, Var, ConeForm,
 
 def _in_units(node: Term) -> Term:
     """Take the unit out of a maximum, so that the solver's unknown for it is about 1."""
-    if isinstance(node, h.Extreme) and degree(node.args[0], frozenset([UNIT])) != 0:
+    if isinstance(node, atoms.Extreme) and degree(node.args[0], frozenset([UNIT])) != 0:
         return UNIT * node.func(*(sp.expand_mul(part / UNIT) for part in node.args))
     return node
 
@@ -221,7 +221,7 @@ def is_even(g: Convex) -> bool:
 
 def _form(g: Convex, parameters: dict[Var, Array]) -> ConeForm:
     evaluator = Solving({symbol: value[:1] for symbol, value in parameters.items()})
-    lengths = [evaluator.length(shape(draws)[0]) for draws in g.term.atoms(h.Centred)]
+    lengths = [evaluator.length(shape(draws)[0]) for draws in g.term.atoms(atoms.Centred)]
     return g.as_one_curve if max(lengths, default=0) > _MOST_OUTCOMES else g.lowered[1]
 
 
