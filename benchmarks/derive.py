@@ -1,4 +1,4 @@
-"""The time to derive each conjugate of the test cases, from its text to its cone form."""
+"""The time to derive each function of the test cases, from its text to its printed formula."""
 
 import json
 import statistics
@@ -7,15 +7,33 @@ from pathlib import Path
 
 import crc_compiler as crc
 
+CASES = Path(__file__).parent.parent / "tests/data/cases"
+
+
+def formula(case: dict) -> str:
+    if "f" in case:
+        return str(crc.conjugate(case["f"], types=case.get("types")))
+    spec = crc.compile(case["spec"])
+    if case["kind"] == "regularizer":
+        return str(spec.regularizer)
+    return str(spec.risk_measure.primal if "divergence " in case["spec"] else spec.risk_measure.dual)
+
+
+def seconds(case: dict) -> float:
+    start = time.perf_counter()
+    formula(case)
+    return time.perf_counter() - start
+
+
 if __name__ == "__main__":
-    cases = json.loads((Path(__file__).parent.parent / "tests/data/cases/conjugates.json").read_text())
-    crc.conjugate("d^2 + abs(d) + 7")  # imports aside
-    seconds = {}
-    for case in cases:
-        start = time.perf_counter()
-        g = crc.conjugate(case["f"])
-        str(g), g._shown.function.lowered
-        seconds[case["id"]] = time.perf_counter() - start
-        print(f"{seconds[case['id']]:6.2f} s  {case['id']}")
-    slowest = max(seconds, key=seconds.get)
-    print(f"median {statistics.median(seconds.values()):.2f} s; slowest {seconds[slowest]:.2f} s ({slowest})")
+    formula({"f": "d^2 + abs(d) + 7"})  # imports aside
+    for name in ("conjugates", "published", "fresh"):
+        cases = json.loads((CASES / f"{name}.json").read_text(encoding="utf-8"))
+        times = {case["id"]: seconds(case) for case in cases}
+        slowest = max(times, key=times.get)
+        print(
+            f"{name}: {len(cases)} cases, median {statistics.median(times.values()):.2f} s, "
+            f"slowest {times[slowest]:.1f} s ({slowest})"
+        )
+    lines = ", ".join(f"{i} * d - {i * i}" for i in range(200))
+    print(f"a maximum of 200 lines: {seconds({'f': f'max({lines})'}):.1f} s")

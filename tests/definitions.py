@@ -68,12 +68,26 @@ VALUES = {"a": 1.5, "b": 0.7}
 LINES = _filled(["d", "d", "-d", "d - {}", "{} * d", "1 - {} * d", "d / {} + 1"], NUMBERS)
 _CURVES = _filled(
     [
-        "abs({})", "pos({})", "({})^2", "pos({})^2", "abs({})^3", "abs({})^1.5", "exp({})", "softplus({})",
-        "huber({}, 0.5)", "xlogx({})", "-log({})", "-sqrt({})", "rel_entr({}, 2)", "rel_entr(0.5, {})",
-        "indicator({} <= 2)", "indicator(abs({}) <= 3)", "pos(abs({}) - 1)",
+        "abs({})",
+        "pos({})",
+        "({})^2",
+        "pos({})^2",
+        "abs({})^3",
+        "abs({})^1.5",
+        "exp({})",
+        "softplus({})",
+        "huber({}, 0.5)",
+        "xlogx({})",
+        "-log({})",
+        "-sqrt({})",
+        "rel_entr({}, 2)",
+        "rel_entr(0.5, {})",
+        "indicator({} <= 2)",
+        "indicator(abs({}) <= 3)",
+        "pos(abs({}) - 1)",
     ],
     LINES,
-)  # fmt: skip
+)
 SCALAR_FUNCTIONS = _filled(
     ["{0}", "{2} * ({0})", "{0} + {2} * d", "{0} + {1}", "{0} + {2} * ({1})"], _CURVES, _CURVES, NUMBERS
 )
@@ -81,34 +95,70 @@ _PARTS = st.one_of(
     _filled(["sum({})"], _CURVES.filter(lambda curve: "indicator" not in curve)),
     _filled(
         [
-            "{} * norm(d)", "{} * norm(d, 1)", "{} * norm(d, inf)", "norm(d, 3)^2 * {}", "norm(d - {})", "max(d) * {}",
-            "lse(d) * {}", "sum_largest(d, 2) * {}", "sum_largest(abs(d), 2) * {}", "-geo_mean(d) * {}",
-            "pos(max(d) - {})^2", "abs(sum(d) - {})", "exp(sum(d) / {})", "norm(pos(d)) * {}", "norm(d)^2 / {}",
-            "abs(d[0] - d[2]) * {}", "norm(d[0:2]) + {} * d[2]^2", "rel_entr(d[0], d[1]) + {} * abs(d[2])",
-            "max(d[0], d[1] + {}, -d[2], d[0] + d[1])", "dot([1, -2, 0.5], d) * {}",
+            "{} * norm(d)",
+            "{} * norm(d, 1)",
+            "{} * norm(d, inf)",
+            "norm(d, 3)^2 * {}",
+            "norm(d - {})",
+            "max(d) * {}",
+            "lse(d) * {}",
+            "sum_largest(d, 2) * {}",
+            "sum_largest(abs(d), 2) * {}",
+            "-geo_mean(d) * {}",
+            "pos(max(d) - {})^2",
+            "abs(sum(d) - {})",
+            "exp(sum(d) / {})",
+            "norm(pos(d)) * {}",
+            "norm(d)^2 / {}",
+            "abs(d[0] - d[2]) * {}",
+            "norm(d[0:2]) + {} * d[2]^2",
+            "rel_entr(d[0], d[1]) + {} * abs(d[2])",
+            "max(d[0], d[1] + {}, -d[2], d[0] + d[1])",
+            "dot([1, -2, 0.5], d) * {}",
         ],
         NUMBERS,
     ),
     _filled(
         [
-            "indicator(norm(d) <= {})", "indicator(norm(d, 1) <= {})", "indicator(abs(d) <= {})",
-            "indicator(d >= 0 and sum(d) == {})", "indicator(d >= 0 and sum(d) <= {})", "indicator(d >= -{})",
-            "indicator(sum(exp(d)) <= 3 + {})", "indicator(norm(d[0:2]) <= {} * d[2])", "indicator(sum(d) == {})",
+            "indicator(norm(d) <= {})",
+            "indicator(norm(d, 1) <= {})",
+            "indicator(abs(d) <= {})",
+            "indicator(d >= 0 and sum(d) == {})",
+            "indicator(d >= 0 and sum(d) <= {})",
+            "indicator(d >= -{})",
+            "indicator(sum(exp(d)) <= 3 + {})",
+            "indicator(norm(d[0:2]) <= {} * d[2])",
+            "indicator(sum(d) == {})",
         ],
         NUMBERS,
     ),
-)  # fmt: skip
+)
 VECTOR_FUNCTIONS = _filled(["{0}", "{0} + {1}", "{0} + {1}"], _PARTS, _PARTS)
 _PHIS = st.sampled_from(
     [
-        "(Q - 1)^2", "abs(Q - 1)", "xlogx(Q)", "Q - 1 - log(Q)", "Q - 2 * sqrt(Q) + 1", "abs(Q - 1)^3",
-        "pos(Q - 1)^2", "huber(Q - 1, 0.5)", "xlogx(Q) - log(Q)", "pos(abs(Q - 1) - 0.2)", "Q^1.5 - 1",
+        "(Q - 1)^2",
+        "abs(Q - 1)",
+        "xlogx(Q)",
+        "Q - 1 - log(Q)",
+        "Q - 2 * sqrt(Q) + 1",
+        "abs(Q - 1)^3",
+        "pos(Q - 1)^2",
+        "huber(Q - 1, 0.5)",
+        "xlogx(Q) - log(Q)",
+        "pos(abs(Q - 1) - 0.2)",
+        "Q^1.5 - 1",
     ]
-)  # fmt: skip
+)
 DIVERGENCES = _filled(
     [
-        "E[{0}] / {2}", "indicator(E[{0}] <= {2} / 5)", "E[{0}] + indicator(Q <= 1 + {2})",
-        "indicator(E[{0}] <= {2} / 5 and Q >= 0.3)", "E[{0}] + {2} * E[{1}]", "E[{0}] + indicator(E[{1}] <= {2} / 5)",
+        "E[{0}] / {2}",
+        "indicator(E[{0}] <= {2} / 5)",
+        "E[{0}] + indicator(Q <= 1 + {2})",
+        "indicator(E[{0}] <= {2} / 5 and Q >= 0.3)",
+        "E[{0}] + {2} * E[{1}]",
+        "E[{0}] + indicator(E[{1}] <= {2} / 5)",
     ],
-    _PHIS, _PHIS, NUMBERS,
-)  # fmt: skip
+    _PHIS,
+    _PHIS,
+    NUMBERS,
+)

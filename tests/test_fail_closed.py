@@ -157,6 +157,12 @@ def test_a_zero_entry_is_not_taken_for_a_limit():
     assert str(crc.conjugate("max(a * d)", types={"a": "vector"})).endswith("for a > 0")
 
 
+def test_the_order_of_a_norm_is_no_infinite_factor():
+    g = crc.conjugate("norm(h, inf) * abs(d)", types={"h": "vector"})
+    assert str(g) == "indicator(abs(s) <= norm(h, inf))"
+    assert [g(s, h=[1, 2]) for s in (1.9, 2.1)] == [0, np.inf]
+
+
 def test_a_multiplier_may_be_zero():
     assert crc.conjugate("indicator(dot([1, -2], d) <= 1 and d >= 0)")([0, 0]) == pytest.approx(0)
 

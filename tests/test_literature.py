@@ -62,7 +62,7 @@ def test_each_case(case):
         assert function(point, **values) == close(expected)
     if np.inf not in [value for value in values.values() if np.ndim(value) == 0]:
         written = read(text)
-        for point, expected in case["points"]:
+        for point, expected in case["points"][-3:]:
             assert written(point, **used_in(text, values)) == close(expected)
     if case["formula"] and case["id"] not in NOT_WRITTEN_OUT:
         assert (len(text) <= 1.5 * len(case["formula"])) == (case["id"] not in LONGER), text

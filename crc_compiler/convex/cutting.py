@@ -116,7 +116,7 @@ def minimise(
     room: list[Callable[[Array], Array]],
     starts: Array,
 ) -> Minimum | None:
-    """The bracketed minimum, or None. `room` holds the constraints by entry, negated, for the local search."""
+    """The bracketed minimum, or None. `room` is the negated constraints by entry, for the local search."""
     planes = Planes(objective, constraints, flat, starts[0])
     planes.touch(starts)
     start, radius = planes.best, 1.0

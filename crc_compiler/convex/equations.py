@@ -10,7 +10,7 @@ from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
-from crc_compiler.terms.algebra import rewrite
+from crc_compiler.terms.algebra import has_infinity, rewrite
 from crc_compiler.terms.rational import factored
 
 _MOST_OPERATIONS = 16  # of an equation in parameters whose roots are sought
@@ -192,7 +192,7 @@ def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term
         lambda t: (0 if assume.compare(t.exp) > 0 else sp.zoo) * sp.S.One if t.is_Pow and t.base == 0 else t,
     )
     value = value.replace(lambda t: t.is_Pow and t.base == sp.oo, lambda t: sp.oo ** assume.compare(t.exp))
-    if not value.has(sp.nan, sp.zoo, sp.oo, -sp.oo, sp.AccumBounds):
+    if not value.has(sp.nan, sp.AccumBounds) and not has_infinity(value):
         return value
     if value in (sp.oo, -sp.oo):
         return value
@@ -209,4 +209,4 @@ def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term
     value = within_budget(lambda: sp.limit(moved, y, sp.oo), cold=True)
     if value is None or value.has(sp.Limit, sp.nan, sp.zoo, sp.I, sp.sign):
         raise Undecided
-    return sp.oo * int(np.sign(assume.number(value))) if value.has(sp.oo, -sp.oo) else value
+    return sp.oo * int(np.sign(assume.number(value))) if has_infinity(value) else value

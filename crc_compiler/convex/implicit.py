@@ -61,8 +61,8 @@ class Solving(Evaluator):
                 f" at {x.name} = {np.round(value[0, :8], 9).tolist()}" for x, value in point.items()
             )
             raise Unbracketed(
-                f"the optimisation over {term.bound.name} could not be bracketed{where}: it gave no point and "
-                "bound that meet, and no ray; move the point off the edge of the domain, or rescale it"
+                f"the optimisation over {term.bound.name} could not be bracketed{where}: it gave no point "
+                "and bound that meet, and no ray; move the point off the edge of the domain, or rescale it"
             )
         return solved
 

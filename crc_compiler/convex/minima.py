@@ -68,7 +68,7 @@ def eliminated(body: Term, t: Var, assume: Assumptions) -> Term | None:
 
 
 def _recentred(body: Term, u: Var) -> Iterator[Term]:
-    """The body with u shifted and scaled, so that an argument a·V + b·u + c becomes a·(V − u), or that + c."""
+    """The body with u shifted and scaled, so that a·V + b·u + c becomes a·(V − u), or that + c."""
     arguments = {
         excess_of(node) if isinstance(node, atoms.Comparison) else argument
         for node in sp.preorder_traversal(body)

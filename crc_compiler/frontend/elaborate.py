@@ -406,7 +406,8 @@ class Elaborator:
         if variables(holds):
             name = min(v.name for v in variables(holds))
             raise where.error(
-                f"an assumption is about parameters alone; to restrict {name}, write 'A if CONDITION else inf'"
+                f"an assumption is about parameters alone; to restrict {name}, "
+                "write 'A if CONDITION else inf'"
             )
         if holds == atoms.FALSE:
             raise where.error("this assumption never holds; correct or remove it")

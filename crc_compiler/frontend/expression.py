@@ -60,8 +60,8 @@ def role_of(text: str) -> str:
     roles = [role for role in ("risk", "divergence") if _SUBJECTS[role][0] in uses]
     if len(roles) != 1:
         raise body.place.error(
-            f"this uses {'both X and' if roles else 'neither X nor'} Q; write a risk in X, such as cvar(X, p), "
-            "or a divergence in Q, such as E[(Q - 1)^2]"
+            f"this uses {'both X and' if roles else 'neither X nor'} Q; write a risk in X, "
+            "such as cvar(X, p), or a divergence in Q, such as E[(Q - 1)^2]"
         )
     return roles[0]
 

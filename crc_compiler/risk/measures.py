@@ -87,7 +87,7 @@ class Measure:
 
 
 def _is_one_point(alpha: Convex) -> bool:
-    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1, as Jensen's inequality shows if φ bends there."""
+    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1: by Jensen, if φ bends there."""
     q, r = alpha.x, variable("r")
     for limit in (
         limit.args[0] for limit in limits_of(alpha.term) if isinstance(limit.args[0], atoms.AtMost)

@@ -75,8 +75,8 @@ class UnderLaw:
         if (count := shares.sum() ** 2) < _FEWEST_DRAWS * (shares**2).sum():
             what = f"{laws.DRAWS:,} draws" if self.sampled else "quadrature nodes"
             warnings.warn(
-                f"the tail holds too few draws: this risk rests on about {count / (shares**2).sum():.0f} of the "
-                f"{what} that stand for {self.law.name} noise, so it may be far too low; "
+                f"the tail holds too few draws: this risk rests on about {count / (shares**2).sum():.0f} "
+                f"of the {what} that stand for {self.law.name} noise, so it may be far too low; "
                 "use a lower level, a risk with an exact form such as evar, or samples(D) with more draws",
                 CRCWarning,
                 stacklevel=4,

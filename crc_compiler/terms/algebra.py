@@ -44,6 +44,13 @@ def is_affine(term: Term) -> bool:
     return linear and all(map(is_affine, varying))
 
 
+def has_infinity(term: Term) -> bool:
+    """Whether ∞ stands in the term as a number, and not only as the order of a norm."""
+    if isinstance(term, atoms.Norm):
+        return has_infinity(term.args[0])
+    return term in (sp.oo, -sp.oo, sp.zoo) or any(map(has_infinity, term.args))
+
+
 def distribute(term: Term) -> Term:
     """Multiply out constant factors of sums, and nothing else."""
 

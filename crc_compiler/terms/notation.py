@@ -1,8 +1,9 @@
-"""Writing a term as it stands, in the language or in LaTeX. Atoms write themselves; this is the arithmetic."""
+"""Writing a term as it stands, in the language or in LaTeX. Atoms write themselves; this is arithmetic."""
 
 from __future__ import annotations
 
 import re
+import unicodedata
 from functools import lru_cache
 from typing import Any
 
@@ -167,7 +168,7 @@ class Text(Notation):
 
 
 class Latex(Notation):
-    """For a document that loads amsmath and amssymb. `inline` sets fractions with a slash, as in exponents."""
+    """For a document that loads amsmath and amssymb. `inline` sets fractions with a slash."""
 
     method, infinity = "latex", r"\infty"
 
@@ -245,14 +246,14 @@ class Latex(Notation):
 
 _OPERATORS = (r"\sum", r"\log", r"\max", r"\min", r"\sup", r"\cosh", r"\sinh", r"\tanh", r"\operatorname{ess")
 _TALL = (r"\sum", r"\frac", r"\begin", r"\min_", r"\sup_", r"\mathbb{E}")
-_GREEK = {chr(code): name for code, name in zip(range(0x3B1, 0x3CA), ["alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "iota", "kappa", "lambda", "mu", "nu", "xi", "omicron", "pi", "rho", "varsigma", "sigma", "tau", "upsilon", "phi", "chi", "psi", "omega"], strict=True)}  # fmt: skip
 _SHORT_NAMES = {"lam": "lambda", "eps": "epsilon"}
 
 
 def _name(name: str) -> str:
     """A name is the user's text, so nothing in it may act as a command."""
-    if name.lower() in _GREEK:
-        name = _GREEK[name] if name.islower() else _GREEK[name.lower()].title()
+    if len(name) == 1 and (spelled := unicodedata.name(name, "").split())[:1] == ["GREEK"]:
+        letter = spelled[-1].lower().replace("lamda", "lambda")
+        name = letter if name.islower() else letter.title()
     name = _SHORT_NAMES.get(name, name)
     if name in greek_letters_set or (name.lower() in greek_letters_set and name.istitle()):
         return sp.latex(sp.Symbol(name))

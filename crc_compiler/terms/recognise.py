@@ -9,7 +9,7 @@ import sympy as sp
 
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Literal, Term, is_random, shape, split_factor, symbols, variables
-from crc_compiler.terms.algebra import is_affine, rewrite, summands
+from crc_compiler.terms.algebra import has_infinity, is_affine, rewrite, summands
 from crc_compiler.terms.domains import Facts
 from crc_compiler.terms.rational import factored
 
@@ -167,7 +167,7 @@ def _log_of_sum(term: Term) -> Term | None:
 
 def _product(term: Term) -> Term:
     factor, rest = split_factor(term, variables(term))
-    if factor.has(sp.oo) and not factor.is_extended_negative:  # the limit of an ever larger factor
+    if has_infinity(factor) and not factor.is_extended_negative:  # the limit of an ever larger factor
         if is_affine(rest):
             return term
         return atoms.Indicator(_vanishing(atoms.AtMost(rest, 0)))
