@@ -100,6 +100,7 @@ def subterms(term: Term) -> Iterator[Term]:
     return iter(dict.fromkeys(sp.preorder_traversal(term)))
 
 
+@lru_cache(maxsize=50_000)
 def split_factor(term: Term, varying: frozenset[Var]) -> tuple[Term, Term]:
     """`term` as a factor free of `varying`, times the rest."""
     factors = sp.Mul.make_args(term)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 import sympy as sp
 from scipy.optimize import brentq
@@ -9,7 +11,7 @@ from scipy.optimize import brentq
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.budget import within_budget
+from crc_compiler.convex.budget import CALLS, within_budget
 from crc_compiler.terms.algebra import has_infinity, rewrite
 from crc_compiler.terms.rational import factored
 
@@ -27,6 +29,7 @@ def elementary(term: Term) -> Term:
     return rewrite(term, rule)
 
 
+@lru_cache(maxsize=1024)
 def derivative(term: Term, x: Var) -> Term:
     if any(x in symbols(head) for head in elementary(term).atoms(atoms.Atom)):
         raise Undecided
@@ -59,7 +62,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         return [found for value in values for found in solutions(inner, x, value)]
     if term.is_Mul and target == 0:
         return [found for factor in varying for found in solutions(factor, x, target)]
-    return within_budget(lambda: _solve(term, x, target), cold=not term.is_polynomial(x)) or []
+    return within_budget(lambda: _solve(term, x, target)) or []
 
 
 def _solve(term: Term, x: Var, target: Term) -> list[Term]:
@@ -83,7 +86,8 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
         return []
     plain = sp.Dummy("x", real=True)
     options = {"check": False, "simplify": False, "cubics": False, "quartics": False, "rational": False}
-    return sp.solve((term - target).xreplace({x: plain}), plain, **options)
+    equation = (term - target).xreplace({x: plain})
+    return within_budget(lambda: sp.solve(equation, plain, **options), CALLS // 2, cold=True) or []
 
 
 def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
@@ -206,6 +210,10 @@ def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term
         return sp.oo * int(np.sign(near[-1]))
     y = sp.Dummy("y", positive=True)
     moved = elementary(term).xreplace({x: -side * y if end.is_infinite else end + side / y})
+    if moved.is_rational_function(y) and not moved.has(atoms.Atom, sp.Function):
+        inverse = factored(moved.xreplace({y: 1 / y})).xreplace({y: sp.S.Zero})
+        if not inverse.has(sp.nan) and not has_infinity(inverse):
+            return inverse
     value = within_budget(lambda: sp.limit(moved, y, sp.oo), cold=True)
     if value is None or value.has(sp.Limit, sp.nan, sp.zoo, sp.I, sp.sign):
         raise Undecided

@@ -16,7 +16,8 @@ OUTCOME_COUNT = 5
 _MOST_NUMBERS = 400_000  # in one sample
 _ENOUGH_INSIDE = 0.05  # a share of a sample; with fewer, points are moved into the domain
 _PROJECTED = 24
-_PROJECTIONS = 150
+_PROJECTIONS = 60
+_OVERSHOOT = 1.5  # of a step onto an inequality, so that the steps end after a few
 _BISECTIONS = 14
 _EDGE_PAIRS = 16
 _BESIDE = 1e-3  # the distance from an edge, relative to the point's size
@@ -68,17 +69,16 @@ def values_at(term: Term, x: Var, points: Array, evaluator: Evaluator) -> Array:
 
 def projected(term: Term, x: Var, points: Array, evaluator: Evaluator) -> Array:
     """The points moved toward the term's domain, by Polyak's steps on one constraint after another."""
-    distances = [
-        atoms.Norm(atoms.Max(excess, 0), 2) for excess in excesses(term) if not excess.has(atoms.Binder)
-    ]
+    limits = [excess for excess in excesses(term) if not excess.has(atoms.Binder)]
+    distances = [(atoms.Norm(atoms.Max(excess, 0), 2), -excess in limits) for excess in limits]
     for _ in range(_PROJECTIONS if distances else 0):
         before = points
-        for distance in distances:
+        for distance, is_equation in distances:
             value, slope = evaluator.gradient(distance, {x: points}, x)
             with np.errstate(all="ignore"):
                 step = value * slope / (slope**2).sum(axis=1, keepdims=True)
-            points = points - np.where(np.isfinite(step), step, 0)
-        if np.abs(points - before).max() <= 1e-13:
+            points = points - np.where(np.isfinite(step), step, 0) * (1 if is_equation else _OVERSHOOT)
+        if np.abs(points - before).max() <= 1e-12:
             break
     return points
 
@@ -88,7 +88,7 @@ def with_domain_points(term: Term, x: Var, points: Array, evaluator: Evaluator) 
     if np.isfinite(values_at(term, x, points, evaluator)).sum() >= max(_ENOUGH_INSIDE * len(points), 3):
         return points
     edge = projected(term, x, sample(points.shape[1], _PROJECTED, 1), evaluator)
-    # Projections end on the edge, where a function may be infinite, and mixtures of them lie within.
+    # Projections may end on the edge, where a function may be infinite, and mixtures of them lie within.
     random = np.random.default_rng(2)
     mixed = random.dirichlet(np.full(len(edge), 0.3), min(len(points), _PROJECTED)) @ edge
     return np.vstack([points, edge, mixed, mixed * (1 + 1e-2 * random.normal(size=(len(mixed), 1)))])

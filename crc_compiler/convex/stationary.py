@@ -30,7 +30,7 @@ from crc_compiler.terms.recognise import recognise
 from crc_compiler.terms.spelling import shortest, size
 
 _CALLS = 200_000  # for one way of writing a result
-_SHORT_ENOUGH = 1.4  # a result this much longer than the function ends the search for a shorter one
+_SHORT_ENOUGH = 28  # characters beyond the function's own, within which no shorter result is sought
 
 
 def stationary(
@@ -167,7 +167,7 @@ class _Core:
             for forms in _Writer(self.body, self.x, best, side * y, typical, self.assume).batches():
                 forms = [recognise(form.xreplace({y: side * self.s})) for form in dict.fromkeys(forms)]
                 results += [(inverse, form) for form in sorted(forms, key=size) if self.is_accurate(form)][:1]
-                if results and min(size(form) for _, form in results) <= _SHORT_ENOUGH * size(self.body):
+                if results and min(size(form) for _, form in results) <= _SHORT_ENOUGH + size(self.body):
                     break
             if results:
                 return min(results, key=lambda result: size(result[1]))

@@ -154,7 +154,9 @@ def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condi
             continue
         if stand_in.is_number:
             found.append(Condition(symbol, stand_in, 0))
-        elif stand_in.is_positive or stand_in.is_negative:
+        elif model.ranges[symbol.name] in ("real", "vector") and (
+            stand_in.is_positive or stand_in.is_negative
+        ):
             found.append(Condition(symbol, sp.S.Zero, 1 if stand_in.is_positive else -1))
     distinct = {condition.essence(): condition for condition in reversed(function.conditions)}
     return found + list(reversed(distinct.values()))

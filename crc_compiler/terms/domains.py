@@ -120,6 +120,7 @@ class Facts:
             found += dict.fromkeys(sp.Add(*summands(room)) for room in rooms)
         return Facts(tuple(found))
 
+    @lru_cache(maxsize=20_000)  # noqa: B019 (facts are small, and equal ones share the answers)
     def nonnegative(self, term: Term) -> bool:
         if term.is_extended_nonnegative:
             return True
