@@ -163,6 +163,11 @@ def test_the_order_of_a_norm_is_no_infinite_factor():
     assert [g(s, h=[1, 2]) for s in (1.9, 2.1)] == [0, np.inf]
 
 
+def test_a_formula_has_its_limit_at_the_end_of_its_domain():
+    g = crc.conjugate("lam * d / (mu - d) if d < mu else inf")
+    assert crc.conjugate(str(g)).conjugate()(0, lam=3, mu=2) == pytest.approx(3)
+
+
 def test_a_multiplier_may_be_zero():
     assert crc.conjugate("indicator(dot([1, -2], d) <= 1 and d >= 0)")([0, 0]) == pytest.approx(0)
 

@@ -62,7 +62,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         return [found for value in values for found in solutions(inner, x, value)]
     if term.is_Mul and target == 0:
         return [found for factor in varying for found in solutions(factor, x, target)]
-    return within_budget(lambda: _solve(term, x, target)) or []
+    return within_budget(lambda: _solve(term, x, target), 2 * CALLS) or []
 
 
 def _solve(term: Term, x: Var, target: Term) -> list[Term]:
@@ -87,7 +87,7 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     plain = sp.Dummy("x", real=True)
     options = {"check": False, "simplify": False, "cubics": False, "quartics": False, "rational": False}
     equation = (term - target).xreplace({x: plain})
-    return within_budget(lambda: sp.solve(equation, plain, **options), CALLS // 2, cold=True) or []
+    return within_budget(lambda: sp.solve(equation, plain, **options), cold=True) or []
 
 
 def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:

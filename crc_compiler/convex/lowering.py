@@ -321,7 +321,8 @@ class Lowering:
     def _respelled(self, term: Term) -> Term:
         """A smooth piece may fit the rules once it is multiplied out or split into partial fractions."""
         (x,) = variables(term)
-        if term in self.tried or len(self.tried) > 40:
+        is_power = split_factor(term, variables(term))[1].as_base_exp()[0] in (x, -x)
+        if (is_power and not term.is_polynomial(x)) or term in self.tried or len(self.tried) > 40:
             raise Undecided
         self.tried.add(term)
 
@@ -341,5 +342,5 @@ class Lowering:
         return self.first(
             lambda: attempt(lambda t: sp.expand(t, log=False)),
             lambda: attempt(lambda t: sp.expand_mul(split_logs(t, sign))),
-            lambda: attempt(lambda t: sp.apart(t, x)),
+            lambda: attempt(lambda t: sp.apart(t, x) if t.is_rational_function(x) else t),
         )

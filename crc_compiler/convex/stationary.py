@@ -141,9 +141,16 @@ class _Core:
             if np.isfinite(slope) and np.isinf(end) and self._settles(slope, np.sign(end)):
                 anchors.append(slope)
         anchors += [0.0] * (self.end_slopes[0] < 0 < self.end_slopes[1])
-        found = self.assume.along(form, self.s, np.concatenate([self.slopes, anchors]))
-        error = np.abs(found[: len(self.slopes)] - (self.slopes * self.points - self.values))
-        return bool((error <= self.room).all() and np.isfinite(found).all())
+        found = self.assume.along(form, self.s, self.slopes)
+        error = np.abs(found - (self.slopes * self.points - self.values))
+        return bool((error <= self.room).all()) and all(self._is_continuous(form, at) for at in anchors)
+
+    def _is_continuous(self, form: Term, slope: float) -> bool:
+        """Whether the formula has its own limit at this slope, and not a 0·∞ taken for 0."""
+        inward = (self.trial_slopes[self.trial_slopes != slope][0] - slope) * np.array([0, 1e-10, 1e-5])
+        at, nearer, near = self.assume.along(form, self.s, slope + inward)
+        with np.errstate(invalid="ignore"):
+            return bool(abs(at - nearer) <= abs(near - nearer) + 1e-6 * (1 + abs(near)))
 
     def _settles(self, slope: float, side: float) -> bool:
         """Whether s·x − f(x) has a finite limit at a slope that is only approached."""

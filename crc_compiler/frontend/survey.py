@@ -103,7 +103,9 @@ def _survey_at(
         trial = sorts[broken][0]
         verdict, trial = _Verdict.DIFFERENT, sorts[broken][0]
         if rank < _MOST_SORTS:
-            verdict, trial = _worst(model, cases, pick, shown, sorts[broken])
+            # Within its own case, a formula that is dear to check gets one more draw, not two.
+            few = not broken and probing.is_dear(shown.function.term + model.fear.term)
+            verdict, trial = _worst(model, cases, pick, shown, sorts[broken][: 1 if few else None])
         if verdict is _Verdict.UNTESTED:
             verdict = _Verdict.DIFFERENT if broken else _Verdict.SAME  # it was checked where it was derived
         if verdict is _Verdict.SAME:
