@@ -120,6 +120,7 @@ def test_generated_divergences(expression, seed):
         ("indicator(d >= 0)", {"types": {"d": "vector"}}, "indicator(s <= 0)"),
         ("indicator(abs(d) <= 1 and norm(d, 1) <= k)", {}, "sum_largest(abs(s), k)"),
         ("-geo_mean(d)", {}, "indicator(s <= 0 and len(s)*geo_mean(-s) >= 1)"),
+        ("max(a*d, 500*d)", {}, "indicator(a <= s <= 500) for a < 500"),
         ("max(a*d, b*d)", {}, "indicator(a <= s <= b) for a < b"),
         ("max(a*d, b*d)", {"assume": ["a > 100", "b < a"]}, "indicator(b <= s <= a)"),
     ],

@@ -7,9 +7,11 @@ each sort the function is derived afresh, and compared with the formula.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -91,16 +93,12 @@ def _survey_at(
     bound = model.derive(cases, values, pick)
     shown = Shown(pick(bound.derived), bound)
     stated = _conditions(model, bound, shown.function)
-    sorts: dict[frozenset[Condition], list[Values]] = {}
-    for trial in _draws(model, cases, values, fixed):
-        evaluator = _evaluator(bound, trial)
-        sorts.setdefault(frozenset(c for c in stated if not c.holds(evaluator)), []).append(trial)
+    sorts = _sorted_draws(model, cases, bound, stated, fixed)
 
     verdicts: dict[Condition, _Verdict] = {}
     for rank, broken in enumerate(sorted(sorts, key=len)):
         if broken & verdicts.keys():
             continue
-        trial = sorts[broken][0]
         verdict, trial = _Verdict.DIFFERENT, sorts[broken][0]
         if rank < _MOST_SORTS:
             # Within its own case, a formula that is dear to check gets one more draw, not two.
@@ -131,6 +129,36 @@ def _survey_at(
             kept[:] = [term for term in kept if term.args != (0, divisor)]
         shown.restrictions.append(atoms.Below(0, divisor))
     return shown
+
+
+def _sorted_draws(
+    model: Model, cases: Cases[Any], bound: Bound[Any], stated: list[Condition], fixed: Container[str]
+) -> dict[frozenset[Condition], list[Values]]:
+    """Draws by the conditions that they break. For one that ordinary sizes keep, others are tried."""
+    sorts: dict[frozenset[Condition], list[Values]] = {}
+
+    def broken_by(trial: Values) -> frozenset[Condition]:
+        evaluator = _evaluator(bound, trial)
+        return frozenset(condition for condition in stated if not condition.holds(evaluator))
+
+    varied = [
+        s.name for s in cases.inputs if s.name in model.parameters and s.name not in fixed and len(s.dims) < 2
+    ]
+    ranges = {name: model.ranges[name] for name in varied if not _is_distribution(model, name)}
+    ordinary = (trials.drawn(ranges, seed) for seed in range(_DRAWS if ranges else 0))
+    for trial in _admitted(model, bound.values, ordinary):
+        sorts.setdefault(broken_by(trial), []).append(trial)
+    for condition in stated:
+        named = {s.name for s in symbols(condition.left - condition.right)} & ranges.keys()
+        if not any(condition in broken for broken in sorts):
+            remote = _admitted(model, bound.values, trials.remote({n: ranges[n] for n in sorted(named)}))
+            for trial in islice((t for t in remote if condition in broken_by(t)), 1):
+                sorts[broken_by(trial)] = [trial]
+    return sorts
+
+
+def _is_distribution(model: Model, name: str) -> bool:
+    return (model.parameters[name].symbol, "probabilities") in model.elaborator.demands.ranges
 
 
 def _worst(
@@ -164,21 +192,16 @@ def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condi
     return found + list(reversed(distinct.values()))
 
 
-def _draws(model: Model, cases: Cases[Any], values: Values, fixed: Container[str]) -> Iterator[Values]:
-    """The values with their numbers and vectors drawn anew, wherever that meets the spec's demands."""
-    demands = model.elaborator.demands
-    varied = [s for s in cases.inputs if s.name in model.parameters and len(s.dims) < 2]
-    varied = [s for s in varied if s.name not in fixed and (s, "probabilities") not in demands.ranges]
-    ranges = {s.name: model.ranges[s.name] for s in varied}
-    for seed in range(_DRAWS if varied else 0):
+def _admitted(model: Model, values: Values, draws: Iterable[trials.Numbers]) -> Iterator[Values]:
+    """The values with each draw in its place, wherever that meets the spec's demands."""
+    named = model.named
+    for numbers in draws:
         trial = dict(values)
-        for name, number in trials.drawn(ranges, seed).items():
+        for name, number in numbers.items():
             trial[name] = number * np.linspace(1, 0.7, values[name].shape[1])[None]
-        try:
-            demands.check(Evaluator({s: trial[s.name] for s in model.named if s.name in trial}))
-        except Unmet:
-            continue
-        yield trial
+        with suppress(Unmet):
+            model.elaborator.demands.check(Evaluator({s: trial[s.name] for s in named if s.name in trial}))
+            yield trial
 
 
 def _evaluator(bound: Bound[Any], values: Values) -> Solving:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ Numbers = dict[str, Any]
 ORDERLY = 6  # the first attempts rise or fall with the parameters' order; later ones are drawn
 # Ordinary sizes on both sides of 1 and of 2, but not so near 1 that a dual exponent overflows.
 _SIZES = np.array([0.23, 0.41, 0.67, 1.37, 1.71, 2.9, 4.3])
+_REMOTE_POWERS = (1, 2, 3, 5, 9)
 _MARGIN = 0.2  # by which invented values keep inside an assumption, where they can
 _BOUNDS = {"probability": (1e-3, 1 - 1e-3), "positive": (1e-9, np.inf), "nonnegative": (1e-9, np.inf)}
 
@@ -49,6 +51,15 @@ def drawn(ranges: Mapping[str, str], seed: int) -> Numbers:
         sign = 1 if kind in _BOUNDS else random.choice([-1, 1])
         numbers[name] = float(size / (1 + size) if kind == "probability" else sign * size)
     return numbers
+
+
+def remote(ranges: Mapping[str, str]) -> Iterator[Numbers]:
+    """One parameter at a time, ever further from the ordinary sizes."""
+    for power, direction, (name, kind) in product(_REMOTE_POWERS, (1, -1), ranges.items()):
+        size = 1.37 * 10.0 ** (direction * power)
+        yield {name: size / (1 + size) if kind == "probability" else size}
+        if kind not in _BOUNDS:
+            yield {name: -size}
 
 
 def meeting(
