@@ -263,3 +263,17 @@ def test_the_budget_leaves_a_debugger_its_calls():
     finally:
         sys.settrace(before)
     assert "at_most" in seen
+
+
+@pytest.mark.parametrize(
+    ("expression", "s", "expected"),
+    [
+        ("-2*sqrt(d*(1 - d)) if 0 <= d <= 1 else inf", 1e9, 1e9),
+        ("-2*sqrt(d*(1 - d)) if 0 <= d <= 1 else inf", -1e9, 1e-9),
+        ("-sqrt(d*(3 - d)) if 0 <= d <= 3 else inf", 1e7, 3e7),
+        ("-log(d) - log(1 - d) if 0 < d < 1 else inf", 1e9, 1e9 - 1 - np.log(1e9)),
+        ("d^2/2 - log(d) if d > 0 else inf", -1e9, -1 - np.log(1e9)),
+    ],
+)
+def test_a_root_beside_its_asymptote_keeps_its_digits(expression, s, expected):
+    assert crc.conjugate(expression)(s) == pytest.approx(expected, rel=1e-12, abs=0)

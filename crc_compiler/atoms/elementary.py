@@ -11,14 +11,37 @@ from scipy import special
 
 from crc_compiler.atoms.arrays import Array, chain, multiply
 from crc_compiler.atoms.base import Atom, Cones, Kind, Writer, bracketed
-from crc_compiler.atoms.special import Log1p, WrightOmega
-from crc_compiler.atoms.symbols import Term
+from crc_compiler.atoms.special import Log1p, Rationalised, WrightOmega
+from crc_compiler.atoms.symbols import Term, split_factor, variables
 
 _SHORT_EXPONENT = 14  # characters of LaTeX, up to which exp(x) is set as a power of e
 
 
+def _is_quadratic(term: Term) -> bool:
+    """Whether the variables meet only sums, products and squares."""
+    if term.is_Symbol or not variables(term):
+        return True
+    plain = term.is_Add or term.is_Mul or (term.is_Pow and term.exp == 2)
+    return bool(plain) and all(map(_is_quadratic, term.args))
+
+
+def _is_hyperbola(term: Term) -> bool:
+    _, root = split_factor(term, variables(term))
+    return bool(root.is_Pow and root.exp == sp.S.Half) and _is_quadratic(root.base)
+
+
 class Plus(Atom):
     stands_for, homogeneous = sp.Add, True
+
+    @classmethod
+    def stable(cls, term: Term) -> Term:
+        """A hyperbola less its asymptote, such as √(x² + 1) − x, would lose every digit far out."""
+        for hyperbola in filter(_is_hyperbola, term.args):
+            others = [part for part in term.args if part != hyperbola]
+            for line in (sp.Add(*others), sp.Add(*filter(variables, others))):
+                if _is_quadratic(line) and not variables(gap := sp.expand(hyperbola**2 - line**2)):
+                    return Rationalised(hyperbola, line, gap) + (sp.Add(*others) - line)
+        return term
 
     @classmethod
     def value(cls, *x: Any) -> Array:

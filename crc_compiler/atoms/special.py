@@ -43,6 +43,20 @@ class Log1p(Special):
         return 1 / (1 + x[0])
 
 
+class Rationalised(Special):
+    """a + b, given a² − b². Where the two would cancel it is (a² − b²) / (a − b)."""
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        a, b, gap = x
+        return np.where(a * b < 0, gap / (a - b), a + b)
+
+    @classmethod
+    def derivative(cls, i: int, y: Array, *x: Any) -> Any:
+        a, b, _ = x
+        return np.where(a * b < 0, (-y, y, 1)[i] / (a - b), (1, 1, 0)[i])
+
+
 class WrightOmega(Special):
     """lambertw(exp(x)), which does not overflow."""
 
