@@ -1,7 +1,7 @@
 """The operations of the language, one class each. `base.Atom` says what such a class holds."""
 
 from crc_compiler.atoms.base import BY_KEYWORD, Atom, Compact, NotNumeric, Reduction, atom_of
-from crc_compiler.atoms.binders import Binder, Conjugate, Generated, Group, Minimize, Opaque
+from crc_compiler.atoms.binders import Binder, Conjugate, Generated, Group, Minimize, Opaque, conjugate_at
 from crc_compiler.atoms.conditions import (
     FALSE,
     TRUE,
@@ -13,6 +13,7 @@ from crc_compiler.atoms.conditions import (
     Every,
     If,
     Indicator,
+    by_entry,
     conjuncts,
     is_constraint,
     times,

@@ -8,7 +8,7 @@ import sympy as sp
 
 from crc_compiler.atoms.arrays import Array
 from crc_compiler.atoms.base import Atom, Writer
-from crc_compiler.atoms.symbols import Shape, Term, shape, symbols
+from crc_compiler.atoms.symbols import Shape, Term, Var, shape, symbols, variable
 
 
 class Binder(Atom):
@@ -49,6 +49,12 @@ class Conjugate(Binder):
     @property
     def dims(self) -> Shape:
         return () if shape(self.bound) else max(shape(self.args[0]), shape(self.args[2]), key=len)
+
+
+def conjugate_at(s: Term, f: Term, x: Var, name: str = "z") -> Term:
+    """f*(s) by its definition, with a variable of its own in place of x."""
+    z = variable(name, x.dims)
+    return Conjugate(f.xreplace({x: z}), z, s)
 
 
 class Group(Atom):

@@ -146,6 +146,11 @@ class Every(Reduction):
         return args[0]
 
 
+def by_entry(condition: Term) -> Term:
+    """What a condition asks of each entry."""
+    return condition.args[0] if isinstance(condition, Every) else condition
+
+
 class Indicator(Atom):
     """0 where the condition holds, else ∞."""
 
@@ -165,8 +170,7 @@ class Indicator(Atom):
     @property
     def comparison(self) -> Term:
         """The condition, by entry."""
-        condition = self.args[0]
-        return condition.args[0] if isinstance(condition, Every) else condition
+        return by_entry(self.args[0])
 
     @classmethod
     def value(cls, *x: Any) -> Array:
@@ -174,7 +178,7 @@ class Indicator(Atom):
 
     @classmethod
     def epigraph(cls, cones: Cones, *args: Term) -> Term:
-        whole = args[0].args[0] if isinstance(args[0], Every) else args[0]
+        whole = by_entry(args[0])
         if not isinstance(whole, Comparison):
             return None
         excess = whole.args[0] - whole.args[1]

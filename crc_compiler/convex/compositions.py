@@ -23,7 +23,7 @@ from crc_compiler.terms.algebra import (
     leaves,
     through,
 )
-from crc_compiler.terms.domains import Facts, excess_of, excesses, limits_of
+from crc_compiler.terms.domains import Facts, excess_of, limits_of
 from crc_compiler.terms.recognise import recognise
 
 
@@ -153,7 +153,7 @@ def homogeneous(goal: Goal, inner: Log) -> Term | None:
     """A function that scales with x is the perspective of its slice at xᵢ = 1, for an entry xᵢ ≥ 0."""
     if not shape(goal.x) or degree(goal.f, frozenset([goal.x])) not in (1, sp.oo):
         return None
-    facts = Facts(tuple(-excess for excess in excesses(goal.f)))
+    facts = Facts.where_finite(goal.f)
     for entry in sorted(goal.f.atoms(atoms.Entry), key=sp.default_sort_key, reverse=True):
         if entry.args[0] != goal.x or not facts.nonnegative(entry):
             continue

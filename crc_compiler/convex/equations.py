@@ -16,7 +16,7 @@ from crc_compiler.terms.algebra import has_infinity, rewrite
 from crc_compiler.terms.rational import factored
 
 _MOST_OPERATIONS = 16  # of an equation in parameters whose roots are sought
-_FLATTEST = 0.02  # a flatter power has an inverse whose constant factor overflows
+FLATTEST = 0.02  # a flatter power has an inverse whose constant factor overflows
 
 
 def elementary(term: Term) -> Term:
@@ -50,7 +50,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         rest = [part for part in term.args if part is not inner]
         if term.is_Add or term.is_Mul:
             return solutions(inner, x, target - sp.Add(*rest) if term.is_Add else target / sp.Mul(*rest))
-        if term.is_Pow and term.exp.is_number and abs(term.exp) < _FLATTEST:
+        if term.is_Pow and term.exp.is_number and abs(term.exp) < FLATTEST:
             return []
         if term.is_Pow and inner is term.base:
             root, mirrored = target ** (1 / term.exp), (-target) ** (1 / term.exp)

@@ -16,7 +16,7 @@ import numpy as np
 
 from crc_compiler import atoms
 from crc_compiler.atoms.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, is_random, variable
+from crc_compiler.atoms.symbols import Term, Var
 from crc_compiler.convex import probing
 from crc_compiler.terms.domains import violation
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
@@ -157,14 +157,13 @@ def telling_points(f: Term, x: Var, evaluator: Evaluator, share: float, count: i
 
 def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator, has_cones: bool) -> bool:
     """`has_cones` says that f has a cone form, which makes its supremum cheap to compute."""
-    share = 1 / probing.OUTCOME_COUNT if is_random(x) else 1.0
+    share = probing.share_of(x)
     (f, x), (g, y) = probing.equally_likely(f, x), probing.equally_likely(g, y)
     searched = (f + g).has(atoms.Binder)
     with np.errstate(all="ignore"):
         if not probing.is_explicit(f + g) or (has_cones and probing.is_dear(f + g)):
             # Each value takes a solver or nested searches, so the supremum itself costs no more.
-            z = variable("z", x.dims)
-            supremum = atoms.Conjugate(f.xreplace({x: z}), z, share * y)
+            supremum = atoms.conjugate_at(share * y, f, x)
             points = telling_points(f, x, evaluator, share, _SOLVED_POINTS)
             return bool(same_values(g, supremum, y, (evaluator, evaluator), points))
         evaluator = type(evaluator)(evaluator.parameters, slack=1e-9 if searched else 1e-10)

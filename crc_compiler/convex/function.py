@@ -81,8 +81,7 @@ class Convex:
         """Equal terms, to fall back on."""
         if self.source is None or self.is_by_definition:
             return self.equals
-        z = variable("z", self.x.dims)
-        return (atoms.Conjugate(self.source.term.xreplace({self.source.x: z}), z, self.x),)
+        return (atoms.conjugate_at(self.x, self.source.term, self.source.x),)
 
     @property
     def is_even(self) -> bool:

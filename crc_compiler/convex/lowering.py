@@ -25,7 +25,7 @@ from crc_compiler.terms.algebra import (
     summands,
     through,
 )
-from crc_compiler.terms.domains import Facts, limits_of
+from crc_compiler.terms.domains import Facts
 from crc_compiler.terms.recognise import recognise
 
 UP, DOWN = 1, -1
@@ -90,7 +90,7 @@ class Lowering:
         if is_affine(term):
             return term
         outer = self.facts
-        self.facts = outer.given(limit.comparison for limit in limits_of(term)) if side == UP else outer
+        self.facts = outer.under(term) if side == UP else outer
         try:
             return self.first(
                 lambda: self._by_structure(term, side),

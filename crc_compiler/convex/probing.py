@@ -48,6 +48,11 @@ def equally_likely(term: Term, x: Var) -> tuple[Term, Var]:
     return weigh(term, {x: plain}, 1 / count, count), plain
 
 
+def share_of(x: Var) -> float:
+    """Each entry's weight in a pairing with x, once `equally_likely` has given it outcomes."""
+    return 1 / OUTCOME_COUNT if is_random(x) else 1.0
+
+
 def sample(width: int, count: int = 240, reach: float = 5) -> Array:
     """Points in every direction and of sizes up to 10^±reach; some have zeros, and some one sign."""
     random = np.random.default_rng(0)

@@ -20,7 +20,7 @@ from crc_compiler.terms.algebra import (
     is_affine,
     summands,
 )
-from crc_compiler.terms.domains import Facts, excess_of, excesses, limits_of, without_limits
+from crc_compiler.terms.domains import Facts, excess_of, limits_of, without_limits
 from crc_compiler.terms.recognise import recognise
 from crc_compiler.terms.simplify import simplify
 
@@ -40,8 +40,7 @@ def conjugate(goal: Goal) -> Term:
 
 
 def by_definition(goal: Goal) -> Term:
-    z = variable("z" if shape(goal.x) else "t", shape(goal.x))
-    result = atoms.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)
+    result = atoms.conjugate_at(goal.y, goal.f, goal.x, "z" if shape(goal.x) else "t")
     goal.log.add(
         "No rule gives a formula for the conjugate of {}, so it is computed from its definition",
         goal.f,
@@ -134,7 +133,7 @@ def _listed(goal: Goal, inner: Log) -> Term | None:
 def _own_domain(goal: Goal, inner: Log) -> Term | None:
     """Leave out a constraint that only repeats the domain of the rest, or makes it open."""
     rest = without_limits(sp.Add(*goal.parts))
-    implied = Facts(tuple(-excess for excess in excesses(rest)))
+    implied = Facts.where_finite(rest)
     for limit in limits_of(goal.f):
         if isinstance(limit.comparison, atoms.AtMost | atoms.Below) and implied.nonnegative(
             -excess_of(limit.comparison)
@@ -185,8 +184,7 @@ def _maximum(goal: Goal, inner: Log) -> Term | None:
         return None
     for part in filter(goal.is_convex, goal.f.args):
         goal.of(part, inner)
-    z = variable("z", shape(goal.x))
-    result = atoms.Conjugate(goal.f.xreplace({goal.x: z}), z, goal.y)
+    result = atoms.conjugate_at(goal.y, goal.f, goal.x)
     return goal.log.conclude(
         inner, "The conjugate of a maximum is the convex hull of its parts' conjugates", gives=result
     )

@@ -21,7 +21,7 @@ from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, split_factor, symbols, variable
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
-from crc_compiler.convex.equations import derivative, elementary, grid, solutions
+from crc_compiler.convex.equations import FLATTEST, derivative, elementary, grid, solutions
 from crc_compiler.convex.pieces import Piece
 from crc_compiler.convex.powers import Sign, merged_powers, split_logs
 from crc_compiler.terms.algebra import is_affine, rewrite, summands
@@ -95,7 +95,7 @@ def _of_power(core: Term, z: Var, v: Var, ends: list[float]) -> tuple[Term, Term
     if not power.is_Pow or power.base != z or z in symbols(p := power.exp):
         return None
     side = 1 if ends[0] >= 0 else -1
-    if (side < 0 and (ends[1] > 1e-12 or not p.is_Integer)) or (p.is_number and abs(p - 1) < 0.02):
+    if (side < 0 and (ends[1] > 1e-12 or not p.is_Integer)) or (p.is_number and abs(p - 1) < FLATTEST):
         return None
     sign *= side**p
     base = side * v / (sign * p)

@@ -20,6 +20,7 @@ from crc_compiler.atoms.symbols import (
 )
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.terms.algebra import is_affine, leaves, rewrite, summands
+from crc_compiler.terms.domains import limits_of
 from crc_compiler.terms.recognise import as_power_of_norm, recognise
 
 
@@ -100,7 +101,7 @@ def as_sum_by_entry(condition: Term) -> Term:
 
 
 def sublevel_set(f: Term) -> Term:
-    limits = sp.Add(*(part for part in summands(f) if isinstance(part, atoms.Indicator)))
+    limits = sp.Add(*limits_of(f))
     constant = sp.Add(*(part for part in summands(f) if not variables(part)))
     return limits + atoms.Indicator(atoms.AtMost(sp.Add(*summands(f)) - limits - constant, -constant))
 

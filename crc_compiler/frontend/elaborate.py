@@ -231,15 +231,11 @@ class Elaborator:
     def _infconv(self, terms: list[Term], x: Var | None, place: Place) -> Term:
         if x is None:
             raise place.error("infconv works in a statement's own variable, and there is none here")
-        if x.dims and all(map(shape, terms)):  # each entry has its own minimum
-            z = variable("z")
-            if not any(
-                x in symbols(part) for term in terms for part in term.atoms(atoms.Reduction, atoms.Linear)
-            ):
-                return atoms.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
-        if any(map(shape, terms)):
+        mixed = any(x in symbols(p) for term in terms for p in term.atoms(atoms.Reduction, atoms.Linear))
+        by_entry = bool(x.dims) and all(map(shape, terms)) and not mixed  # each entry has its own minimum
+        if any(map(shape, terms)) and not by_entry:
             raise place.error("infconv takes two numbers, or two functions by entry; a sum(…) may be missing")
-        z = variable("z", x.dims)
+        z = variable("z", () if by_entry else x.dims)
         return atoms.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
 
     def _chain_node(self, node: tree.Chain, scope: Scope, place: Place) -> Any:
@@ -412,9 +408,7 @@ class Elaborator:
         if holds == atoms.FALSE:
             raise where.error("this assumption never holds; correct or remove it")
         for condition in atoms.conjuncts(holds):
-            self.demands.assumed.setdefault(
-                condition.args[0] if isinstance(condition, atoms.Every) else condition, where
-            )
+            self.demands.assumed.setdefault(atoms.by_entry(condition), where)
         return self._number(node.body, scope)
 
     def _where_node(self, node: tree.Where, scope: Scope, place: Place) -> Any:

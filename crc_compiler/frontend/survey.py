@@ -18,7 +18,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, is_random, symbols
+from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex import fenchel, probing
 from crc_compiler.convex.assumptions import Condition
 from crc_compiler.convex.function import Convex
@@ -235,8 +235,7 @@ def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: 
     with np.errstate(all="ignore"):
         if theirs.source is not None:
             f, d = probing.equally_likely(theirs.source.term, theirs.source.x)
-            share = 1 / probing.OUTCOME_COUNT if is_random(ours.x) else 1.0
-            points = fenchel.telling_points(f, d, own, share, count)
+            points = fenchel.telling_points(f, d, own, probing.share_of(ours.x), count)
         if probing.is_explicit(truth) and not truth.has(atoms.Binder):
             points = probing.with_domain_points(truth, x, points, own)
         same = fenchel.same_values(formula, truth, x, (evaluator, own), points)

@@ -15,7 +15,7 @@ from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.terms.algebra import leaves, prenex, summands, weigh
-from crc_compiler.terms.domains import Facts, excesses, limits_of
+from crc_compiler.terms.domains import Facts, limits_of
 from crc_compiler.terms.evaluate import Array, Point
 
 _CHANCES = np.array([[0.002, 0.048, 0.15, 0.3, 0.5]])  # a rare outcome shows what is not monotone
@@ -34,11 +34,7 @@ def on_densities(term: Term, q: Var, signed: bool = False) -> Term:
 def is_signed(alpha: Convex) -> bool:
     """Whether nothing in a divergence's formula keeps Q from being negative."""
     body, _ = prenex(alpha.term)
-    return (
-        not Facts(tuple(-excess for excess in excesses(body)))
-        .given(limit.comparison for limit in limits_of(body))
-        .nonnegative(alpha.x)
-    )
+    return not Facts.where_finite(body).under(body).nonnegative(alpha.x)
 
 
 def without_densities(term: Term, q: Var) -> Term:

@@ -108,7 +108,16 @@ class Facts:
     @classmethod
     def of(cls, term: Term) -> Facts:
         """What the constraints among a sum's parts state."""
-        return cls().given(limit.comparison for limit in limits_of(term))
+        return cls().under(term)
+
+    @classmethod
+    def where_finite(cls, term: Term) -> Facts:
+        """What holds wherever the term is finite."""
+        return cls(tuple(-excess for excess in excesses(term)))
+
+    def under(self, term: Term) -> Facts:
+        """These facts, and what the constraints among a sum's parts state."""
+        return self.given(limit.comparison for limit in limits_of(term))
 
     def given(self, comparisons: Iterable[Term]) -> Facts:
         found = list(self.known)
@@ -190,7 +199,7 @@ def unguarded_exponents(term: Term, facts: Facts) -> frozenset[Var]:
     if not variables(term):
         return frozenset()
     if term.is_Add:
-        facts = facts.given(limit.comparison for limit in limits_of(term))
+        facts = facts.under(term)
     if isinstance(term, atoms.If) and isinstance(test := term.args[0], atoms.AtMost | atoms.Below):
         branches = zip(term.args[1:], (test, atoms.AtMost(*test.args[::-1])), strict=True)
         return frozenset().union(

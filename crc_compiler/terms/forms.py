@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import sympy as sp
 
 from crc_compiler import atoms
@@ -95,28 +97,30 @@ class Defines(atoms.Atom):
     latex = text
 
 
-class Where(atoms.Atom):
+class Clause(atoms.Atom):
+    """Clause(formula, parts…): the formula, a word, and a list."""
+
+    word: ClassVar[str]
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        return f"{write(args[0])} {cls.word} {', '.join(map(write, args[1:]))}"
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return write(args[0]) + rf" \quad \text{{{cls.word} }} " + r",\ ".join(map(write, args[1:]))
+
+
+class Where(Clause):
     """Where(body, definitions…)."""
 
-    @classmethod
-    def text(cls, write: Writer, *args: Term) -> str:
-        return f"{write(args[0])} where {', '.join(map(write, args[1:]))}"
-
-    @classmethod
-    def latex(cls, write: Writer, *args: Term) -> str:
-        return write(args[0]) + r" \quad \text{where } " + r",\ ".join(map(write, args[1:]))
+    word = "where"
 
 
-class Provided(atoms.Atom):
+class Provided(Clause):
     """Provided(formula, provisos…)."""
 
-    @classmethod
-    def text(cls, write: Writer, *args: Term) -> str:
-        return f"{write(args[0])} for {', '.join(map(write, args[1:]))}"
-
-    @classmethod
-    def latex(cls, write: Writer, *args: Term) -> str:
-        return write(args[0]) + r" \quad \text{for } " + r",\ ".join(map(write, args[1:]))
+    word = "for"
 
 
 class Signed(atoms.Atom):

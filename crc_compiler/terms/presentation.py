@@ -74,7 +74,7 @@ def _abbreviate(term: Term) -> Term:
     if isinstance(term, atoms.LogAddExp):
         if len(term.args) == 2 and sum(term.args) == 0:
             return sp.log(sp.cosh(term.args[0])) + sp.log(2)
-        return sp.log(sp.Add(*map(sp.exp, term.args)))
+        return term.sympy(*term.args)
     if isinstance(term, atoms.LogSumExp):
         return sp.log(atoms.total(term.args[1] * sp.exp(term.args[0])))
     if isinstance(term, atoms.QuadNorm):
@@ -237,7 +237,7 @@ def _fold(term: Term) -> Term:
 
 def _chained(conditions: list[Term]) -> Term:
     """Join the conditions with `and`, a lower and an upper bound on one thing as a chain."""
-    parts = [c.args[0] if isinstance(c, atoms.Every) else c for c in conditions]
+    parts = list(map(atoms.by_entry, conditions))
     parts.sort(key=lambda c: (isinstance(c, atoms.Equal), len(TEXT(c)), TEXT(c)))
     for low, high in itertools.permutations(
         [c for c in parts if isinstance(c, atoms.AtMost | atoms.Below)], 2

@@ -9,7 +9,7 @@ import sympy as sp
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import OUTCOMES, Term, is_random, shape, split_factor, symbols, variables
 from crc_compiler.terms.algebra import rewrite, summands
-from crc_compiler.terms.domains import Facts, excess_of
+from crc_compiler.terms.domains import Facts, excess_of, limits_of
 from crc_compiler.terms.rational import factors_of
 from crc_compiler.terms.recognise import isolated
 from crc_compiler.terms.spelling import shortest
@@ -21,7 +21,7 @@ _NO_FACTS = Facts()
 def simplify(term: Term, facts: Facts = _NO_FACTS) -> Term:
     if not variables(term) or not term.args or isinstance(term, atoms.Conjugate | atoms.Opaque):
         return term
-    if any(isinstance(part, atoms.Indicator) for part in summands(term)):
+    if limits_of(term):
         return _constrained(term, facts)
     if isinstance(term, atoms.Minimize):
         return _minimum(term, facts)
@@ -115,9 +115,7 @@ def _constrained(term: Term, facts: Facts) -> Term:
 
 def _spread(part: Term) -> list[Term]:
     """A multiple of a sum that holds constraints, as those constraints and the multiple of the rest."""
-    if not any(
-        isinstance(inner, atoms.Indicator) for inner in summands(split_factor(part, variables(part))[1])
-    ):
+    if not limits_of(split_factor(part, variables(part))[1]):
         return [part]
     return [
         p if not isinstance(core := split_factor(p, variables(p))[1], atoms.Indicator) else core
