@@ -38,11 +38,12 @@ class RandomFunction(ConvexFunction):
 
     def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
         chances = _chances(values.get("probabilities"), size)
-        function = measures.on_outcomes(self._pick(bound.derived), bound.evaluator().parameters, chances)
+        random = self._pick(bound.derived)
+        function = measures.on_outcomes(random, bound.evaluator().parameters, chances)
+        if not self._is_dual(random):
+            return function, Solving(function.assume.values)
         # A density is about 1, and is often a subgradient, which lies on its constraints up to a rounding.
-        return function, Solving(
-            function.assume.values, **({"slack": 1e-9} if self._is_dual(self._pick(bound.derived)) else {})
-        )
+        return function, Solving(function.assume.values, slack=1e-9)
 
     def _is_dual(self, function: Convex) -> bool:
         return (function.source is None) == (self._model.fear.keyword == "divergence")

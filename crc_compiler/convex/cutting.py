@@ -50,24 +50,30 @@ class Planes:
 
     def values(self, points: Array) -> Array:
         """The objective, or ∞ outside the constraints."""
-        values = self.objective(points)[0][:, 0]
+        return self._confined(points, self._answers(points))
+
+    def _answers(self, points: Array) -> list[tuple[Array, Array]]:
+        return [oracle(points) for oracle in (self.objective, *self.constraints)]
+
+    def _confined(self, points: Array, answers: list[tuple[Array, Array]]) -> Array:
+        values, *excesses = (heights[:, 0] for heights, _ in answers)
         room = _FEASIBLE * (1 + np.abs(points).max(axis=1))
-        for constraint, is_flat in zip(self.constraints, self.flat, strict=True):
+        for excess, is_flat in zip(excesses, self.flat, strict=True):
             # Just beyond a linear bound, the objective may be anything.
-            values = np.where(constraint(points)[0][:, 0] <= room * (not is_flat), values, np.inf)
+            values = np.where(excess <= room * (not is_flat), values, np.inf)
         return values
 
     def touch(self, points: Array) -> None:
-        values = self.values(points)
+        answers = self._answers(points)
+        values = self._confined(points, answers)
         if values.min() < self.upper:
             self.upper, self.best = float(values.min()), points[values.argmin()]
         # The objective need be convex only on the domain, and a constraint only within the linear ones.
         within = np.ones(len(points), dtype=bool)
-        for constraint in compress(self.constraints, self.flat):
-            within &= constraint(points)[0][:, 0] <= 0
+        for excess, _ in compress(answers[1:], self.flat):
+            within &= excess[:, 0] <= 0
         near = np.isfinite(values) | (np.abs(points - self.best).max(axis=1) <= 2 * _NEARBY[0] * self.size)
-        for source, oracle in enumerate([self.objective, *self.constraints]):
-            heights, slopes = oracle(points)
+        for source, (heights, slopes) in enumerate(answers):
             usable = np.isfinite(heights[:, 0] + slopes.sum(axis=1)) & (
                 (near & within) if source == 0 else (within | self.flat[source - 1])
             )

@@ -12,7 +12,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 import sympy as sp
@@ -133,17 +134,21 @@ class _Core:
                 self.assume.along(term, self.x, self.points)
             )  # the curve's own rounding
 
-    def is_accurate(self, form: Term) -> bool:
-        """A right formula may still lose its digits, or be 0/0 at 0; then it is of no use."""
+    @cached_property
+    def anchors(self) -> list[float]:
+        """The slopes at which a formula must have its own limit."""
         pairs = zip(self.end_slopes, self.ends, strict=True)
         anchors = [slope for slope, end in pairs if np.isfinite(slope + end)]
         for slope, end in zip(self.end_slopes, self.ends, strict=True):
             if np.isfinite(slope) and np.isinf(end) and self._settles(slope, np.sign(end)):
                 anchors.append(slope)
-        anchors += [0.0] * (self.end_slopes[0] < 0 < self.end_slopes[1])
+        return anchors + [0.0] * (self.end_slopes[0] < 0 < self.end_slopes[1])
+
+    def is_accurate(self, form: Term) -> bool:
+        """A right formula may still lose its digits, or be 0/0 at 0; then it is of no use."""
         found = self.assume.along(form, self.s, self.slopes)
         error = np.abs(found - (self.slopes * self.points - self.values))
-        return bool((error <= self.room).all()) and all(self._is_continuous(form, at) for at in anchors)
+        return bool((error <= self.room).all()) and all(self._is_continuous(form, at) for at in self.anchors)
 
     def _is_continuous(self, form: Term, slope: float) -> bool:
         """Whether the formula has its own limit at this slope, and not a 0·∞ taken for 0."""
@@ -165,7 +170,7 @@ class _Core:
         y = Var(self.s.name, serial=-2, positive=bool(side))
         side = side or 1
         typical = {y: side * float(self.trial_slopes[0])}
-        results = []
+        results: list[Term] = []
         for best in solutions(self.slope, self.x, side * y):
             inverse = best.xreplace({y: side * self.s})
             found = self.assume.along(inverse, self.s, self.trial_slopes)
@@ -173,11 +178,11 @@ class _Core:
                 continue
             for forms in _Writer(self.body, self.x, best, side * y, typical, self.assume).batches():
                 forms = [recognise(form.xreplace({y: side * self.s})) for form in dict.fromkeys(forms)]
-                results += [(inverse, form) for form in sorted(forms, key=size) if self.is_accurate(form)][:1]
-                if results and min(size(form) for _, form in results) <= _SHORT_ENOUGH + size(self.body):
+                results += islice(filter(self.is_accurate, sorted(forms, key=size)), 1)
+                if results and min(map(size, results)) <= _SHORT_ENOUGH + size(self.body):
                     break
             if results:
-                return min(results, key=lambda result: size(result[1]))
+                return inverse, min(results, key=size)
         raise Undecided
 
 

@@ -167,18 +167,18 @@ def minimise(
         new = _end_at(np.where(done, np.nan_to_num(near[_POINT], nan=1.0), t), probe, violation)
 
     best = np.nan_to_num(near[_POINT], nan=1.0)
+    other = np.where(low[_VALUE] <= high[_VALUE], high, low)
     if (remote := found & ~unbounded & (np.abs(best) > _REMOTE)).any():
         # Far out, cancellation can fake a minimum. If the fall was steady until then, it has no end.
         allowed = np.clip(1e-14 * np.abs(best), _NOISE * size, 1e-4 * size)
         noisy = remote & (np.maximum(near[_VALUE] - record, _wobble(probe, best)) > allowed)
-        levelled = np.abs(np.where(low[_VALUE] <= high[_VALUE], high, low)[_SLOPE] * best) > 1e-3 * size
+        levelled = np.abs(other[_SLOPE] * best) > 1e-3 * size
         unbounded |= noisy & steady & ~levelled
         lost = lost | (noisy & ~unbounded)
     steeper = high[_SLOPE] > low[_SLOPE]
     share = np.where(
         enclosed & steeper, high[_SLOPE] / (high[_SLOPE] - low[_SLOPE]), low[_VALUE] <= high[_VALUE]
     )
-    other = np.where(low[_VALUE] <= high[_VALUE], high, low)
     at_edge = found & np.isinf(other[_VALUE]) & ~np.isnan(other[_POINT])
     multiplier = np.where(at_edge & np.isfinite(other[_SLOPE]), -near[_SLOPE] / other[_SLOPE], 0.0)
     blind = at_edge & np.isnan(other[_SLOPE]) & (np.abs(near[_SLOPE]) * (1 + np.abs(best)) > 1e-6 * size)
