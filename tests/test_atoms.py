@@ -8,13 +8,14 @@ from support import minimum
 
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Literal, shape, variable, variables
-from crc_compiler.cones import to_cvxpy
-from crc_compiler.cones.program import Program
+from crc_compiler.cones.assembly import assemble
 from crc_compiler.cones.to_source import Printer
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.elaborate import Elaborator
+from crc_compiler.programs import to_cvxpy
+from crc_compiler.programs.program import Program
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms import printing
 from crc_compiler.terms.evaluate import Evaluator
@@ -96,8 +97,8 @@ def test_value_derivative_and_text(call):
 def test_emitted_source(call):
     from scipy import special, stats
 
+    from crc_compiler import arrays
     from crc_compiler.api import standalone
-    from crc_compiler.atoms import arrays
 
     names = vars(arrays) | vars(standalone) | {"special": special, "stats": stats, "v": V[None]}
     assert np.ravel(eval(Printer({v: "v"}).constant(term_of(call)), names)) == pytest.approx(CALLS[call])
@@ -112,7 +113,7 @@ def has(call, member):
 def test_cone_form(call):
     sign = 1 if has(call, "epigraph") else -1
     form, program = lower(sign * atoms.total(term_of(call)), Assumptions({})), Program()
-    program.linear.append(program.add(form, {v: program.variable(1, 3)}, NUMBERS))
+    program.linear.append(assemble(program, form, {v: program.variable(1, 3)}, NUMBERS))
     unknowns = to_cvxpy.unknowns(program, cp.Constant(V))
     least = minimum(
         to_cvxpy.objective(program, unknowns), [to_cvxpy.constraint(b, unknowns) for b in program.blocks]

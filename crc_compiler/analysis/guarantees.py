@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from crc_compiler import atoms
+from crc_compiler import arrays, atoms
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.analysis.theory import ellipsoidal_profile, inverse_values
-from crc_compiler.atoms import arrays
 from crc_compiler.atoms.symbols import symbols, variable
 from crc_compiler.convex.structure import dual_gauge
 from crc_compiler.errors import CRCError, DataError

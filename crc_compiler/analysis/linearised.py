@@ -11,10 +11,10 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.analysis.optimality import Optimum, Unsettled
-from crc_compiler.cones.affine import Affine
 from crc_compiler.cones.form import Kind
-from crc_compiler.cones.solve import Solver
 from crc_compiler.errors import SolveError
+from crc_compiler.programs.affine import Affine
+from crc_compiler.programs.solve import Solver
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
 from crc_compiler.training.passes import Rounding, View

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
+from crc_compiler import arrays, atoms
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.theory import ellipsoidal_profile
-from crc_compiler.atoms import arrays
 from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, split_factor, symbols, variable
 from crc_compiler.errors import CRCError, CRCWarning, DataError
 from crc_compiler.frontend.declarations import Declarations, prelude

@@ -15,10 +15,10 @@ import numpy as np
 from scipy import linalg, optimize, sparse
 from scipy.sparse.linalg import splu
 
-from crc_compiler.cones.affine import Affine, side_by_side
 from crc_compiler.cones.cuts import Tangents
 from crc_compiler.cones.form import Kind
-from crc_compiler.cones.program import Block, Program
+from crc_compiler.programs.affine import Affine, side_by_side
+from crc_compiler.programs.program import Block, Program
 from crc_compiler.terms.evaluate import Array
 
 _ON = 1e-8  # a slack or a multiplier below this is 0; the program is scaled so that both are about 1

@@ -7,8 +7,8 @@ import inspect
 import re
 from functools import cache
 
+from crc_compiler import arrays
 from crc_compiler.api import standalone
-from crc_compiler.atoms import arrays
 from crc_compiler.frontend import demands
 from crc_compiler.syntax import limits
 

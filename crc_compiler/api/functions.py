@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.atoms.symbols import Term
-from crc_compiler.cones.program import Program
+from crc_compiler.cones.assembly import assemble
 from crc_compiler.convex.function import Convex, Route
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.errors import DataError, SolveError
@@ -17,6 +17,7 @@ from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
 from crc_compiler.frontend.survey import Pick, Shown, survey
+from crc_compiler.programs.program import Program
 from crc_compiler.terms import printing
 
 
@@ -119,7 +120,7 @@ class ConvexFunction:
         """
         import cvxpy as cp
 
-        from crc_compiler.cones import to_cvxpy
+        from crc_compiler.programs import to_cvxpy
 
         x = x if isinstance(x, cp.Expression) else cp.Constant(as_numbers(x, "the point")[0])
         if not x.is_affine() or x.size != max(x.shape, default=1):
@@ -133,7 +134,7 @@ class ConvexFunction:
                 "and exponential cones; bound it by tangents from subgradient(), as fit does"
             )
         program = Program()
-        program.linear.append(program.add(form, {function.x: program.variable(1, x.size)}, evaluator))
+        program.linear.append(assemble(program, form, {function.x: program.variable(1, x.size)}, evaluator))
         unknowns = to_cvxpy.unknowns(program, x)
         return to_cvxpy.objective(program, unknowns), [
             to_cvxpy.constraint(b, unknowns) for b in program.blocks

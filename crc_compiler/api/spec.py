@@ -102,7 +102,7 @@ class Spec:
         """The whole convex program, vectorised and hoisted, in the data's own units."""
         import cvxpy as cp
 
-        from crc_compiler.cones import to_cvxpy
+        from crc_compiler.programs import to_cvxpy
         from crc_compiler.training.setup import build
 
         estimator = self.estimator(**values)

@@ -13,7 +13,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse, spatial, special
 
-from crc_compiler.atoms.arrays import dense
+from crc_compiler.arrays import dense
 from crc_compiler.frontend.demands import RANGES
 
 Array = np.ndarray

@@ -7,14 +7,14 @@ and hold no table of functions. A member that an atom leaves out means that it h
 
 from __future__ import annotations
 
-from enum import Enum
 from functools import reduce
 from typing import Any, ClassVar, Protocol
 
 import sympy as sp
 
-from crc_compiler.atoms.arrays import Array, chain
+from crc_compiler.arrays import Array, chain
 from crc_compiler.atoms.symbols import Shape, Term, Var, symbols
+from crc_compiler.programs.program import Kind
 
 BY_KEYWORD: dict[str, type[Atom]] = {}
 _BY_SYMPY_CLASS: dict[type, type[Atom]] = {}
@@ -22,17 +22,6 @@ _BY_SYMPY_CLASS: dict[type, type[Atom]] = {}
 
 class NotNumeric(Exception):
     """A term holds an operation that has no real numerical meaning here."""
-
-
-class Kind(Enum):
-    """The cones. All but NORM act by entry on their parts."""
-
-    ZERO = "equation"  # a = 0
-    NONNEGATIVE = "linear"  # a ≥ 0
-    HYPOT = "second-order (by entry)"  # a ≥ √(b² + c² + …)
-    NORM = "second-order"  # a ≥ ‖b‖₂
-    EXPONENTIAL = "exponential"  # b·exp(a / b) ≤ c
-    POWER = "power"  # a^α · b^(1 − α) ≥ |c|
 
 
 class Cones(Protocol):

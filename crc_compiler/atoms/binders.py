@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.base import Atom, Writer
 from crc_compiler.atoms.symbols import Shape, Term, Var, shape, symbols, variable
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.base import Atom, Cones, Kind, Reduction, Writer, bracketed
 from crc_compiler.atoms.symbols import Term, shape, symbols, variables
 

@@ -9,7 +9,7 @@ import numpy as np
 import sympy as sp
 from scipy import special
 
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.base import Atom, Cones, Kind, Writer, bracketed
 from crc_compiler.atoms.elementary import Exp
 from crc_compiler.atoms.symbols import Term, variables

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms import arrays
-from crc_compiler.atoms.arrays import Array
+from crc_compiler import arrays
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.base import Atom, Compact, Reduction, Writer, bracketed
 from crc_compiler.atoms.conditions import Every, Indicator, times
 from crc_compiler.atoms.symbols import OUTCOMES, Literal, Shape, Term, Var, shape, split_factor, variables

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms import arrays
-from crc_compiler.atoms.arrays import Array, multiply
+from crc_compiler import arrays
+from crc_compiler.arrays import Array, multiply
 from crc_compiler.atoms.base import Compact, Cones, Kind, Reduction, Writer, bracketed
 from crc_compiler.atoms.conditions import AtMost, Equal, Every, Indicator
 from crc_compiler.atoms.elementary import Exp

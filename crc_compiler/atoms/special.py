@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import special
 
-from crc_compiler.atoms import arrays
-from crc_compiler.atoms.arrays import Array
+from crc_compiler import arrays
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.base import Atom, Writer, bracketed
 from crc_compiler.atoms.symbols import Term
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from crc_compiler.cones.affine import Affine
 from crc_compiler.cones.form import Curve
+from crc_compiler.programs.affine import Affine
 from crc_compiler.terms.evaluate import Evaluator
 
 _STEEPEST = 1e7  # a steeper tangent would swamp the solver

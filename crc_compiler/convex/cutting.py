@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 
 Oracle = Callable[[Array], tuple[Array, Array]]  # points to a column of values, and subgradients
 

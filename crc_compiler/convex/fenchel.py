@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crc_compiler import atoms
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var
 from crc_compiler.convex import probing
 from crc_compiler.terms.domains import violation

@@ -12,12 +12,13 @@ import numpy as np
 
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
+from crc_compiler.cones.assembly import assemble
 from crc_compiler.cones.form import ConeForm, Kind
-from crc_compiler.cones.program import Program
-from crc_compiler.cones.solve import Outcome, Solver, refine
 from crc_compiler.convex import cutting
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
+from crc_compiler.programs.program import Program
+from crc_compiler.programs.solve import Outcome, Solver, refine
 from crc_compiler.terms.algebra import is_affine, prenex
 from crc_compiler.terms.domains import excesses, without_limits
 from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Point, Traced, Unbracketed
@@ -73,7 +74,7 @@ class Solving(Evaluator):
         for x, value in point.items():
             unknown[x] = program.variable(*value.shape)
             program.require(Kind.ZERO, unknown[x] - value)
-        program.linear.append(value_of := program.add(form, unknown, self))
+        program.linear.append(value_of := assemble(program, form, unknown, self))
         size = max((np.abs(value).max() for value in point.values()), default=1.0)
         # A small point is first tried at its own scale, to as many digits as any other.
         attempts = [(1e-11, float(np.clip(size or 1.0, 1e-9, 1.0))), (1e-11, 1.0), (1e-8, max(size, 1.0))]

@@ -6,7 +6,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, is_random, variable
 from crc_compiler.terms.algebra import weigh
 from crc_compiler.terms.domains import excesses, limits_of

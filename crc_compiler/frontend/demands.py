@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from crc_compiler.atoms import arrays
+from crc_compiler import arrays
 from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, symbols
 from crc_compiler.convex.checks import show
 from crc_compiler.syntax import limits

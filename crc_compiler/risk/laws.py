@@ -8,8 +8,7 @@ from typing import ClassVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms import arrays
+from crc_compiler import arrays, atoms
 from crc_compiler.atoms.symbols import FEATURES, Shape, Term, shape
 from crc_compiler.terms.evaluate import Array, Evaluator
 

@@ -12,7 +12,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.terms.algebra import degree, summands
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms import NotNumeric, arrays
-from crc_compiler.atoms.arrays import Array, multiply
+from crc_compiler import arrays, atoms
+from crc_compiler.arrays import Array, multiply
+from crc_compiler.atoms import NotNumeric
 from crc_compiler.atoms.symbols import Literal, Term, Var, shape, symbols, variables
 from crc_compiler.errors import SolveError
 from crc_compiler.terms import search

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crc_compiler.atoms.arrays import Array
+from crc_compiler.arrays import Array
 
 Probe = Callable[[Array], tuple[Array, Array]]  # a point to its value and slope
 Hint = tuple[Array, Array]  # where to look first, and how far from there to look next

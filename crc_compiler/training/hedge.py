@@ -14,10 +14,11 @@ import sympy as sp
 
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variables
-from crc_compiler.cones.affine import Affine, side_by_side
+from crc_compiler.cones.assembly import assemble
 from crc_compiler.cones.form import ConeForm, Kind
-from crc_compiler.cones.program import Program
 from crc_compiler.convex.implicit import Solving
+from crc_compiler.programs.affine import Affine, side_by_side
+from crc_compiler.programs.program import Program
 from crc_compiler.terms.algebra import summands
 from crc_compiler.terms.evaluate import Array, Point, Unbracketed
 from crc_compiler.training.rows import Block, distinct
@@ -86,7 +87,7 @@ class Grouped(Hedge):
 
     def bind(self, program: Program, w: Affine, v: Affine, cuts: dict[Any, Any]) -> None:
         assert self.form and self.s
-        least = program.add(self.form, {self.s: w * self.directions}, self.groups, cuts, self.unit)
+        least = assemble(program, self.form, {self.s: w * self.directions}, self.groups, cuts, self.unit)
         program.require(Kind.NONNEGATIVE, v.reshape(-1, 1) - least)
         if self.form.curves:
             program.require(Kind.NONNEGATIVE, v)
@@ -142,7 +143,7 @@ class Factored(Hedge):
     def bind(self, program: Program, w: Affine, v: Affine, cuts: dict[Any, Any]) -> None:
         assert self.s
         parts = [
-            program.add(form, {self.s: w * sign}, self.shared, size=self.unit)
+            assemble(program, form, {self.s: w * sign}, self.shared, size=self.unit)
             for sign in self._signs
             for _, _, form in self.factors
         ]
@@ -215,7 +216,7 @@ class ByRow(Hedge):
         direction = self.direction(block, side)[:, None]
         first, group = distinct([direction, *block.values.values()])
         own = self.evaluator({name: value[first] for name, value in block.values.items()})
-        least = program.add(self.form, {self.s: w * direction[first]}, own, size=self.unit)
+        least = assemble(program, self.form, {self.s: w * direction[first]}, own, size=self.unit)
         if self.form.curves:
             program.require(Kind.NONNEGATIVE, least)
         return least.take(group[:, None])

@@ -12,11 +12,12 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.atoms.symbols import Term, Var
-from crc_compiler.cones.affine import Affine
+from crc_compiler.cones.assembly import assemble
 from crc_compiler.cones.form import ConeForm, Kind
-from crc_compiler.cones.program import Program
-from crc_compiler.cones.solve import Solver
 from crc_compiler.convex.implicit import Solving
+from crc_compiler.programs.affine import Affine
+from crc_compiler.programs.program import Program
+from crc_compiler.programs.solve import Solver
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import Hedge
 from crc_compiler.training.rows import Block, Rows
@@ -238,7 +239,9 @@ class Problem:
         )
         b = unknowns.all[:, n : n + 1] + (w * r.origin).sum()
         size = float(np.median(steps[:n] * r.units)) or 1.0
-        program.linear.append(program.add(r.form, {r.w: w * r.units, r.b: b}, r.evaluator, self.cuts, size))
+        program.linear.append(
+            assemble(program, r.form, {r.w: w * r.units, r.b: b}, r.evaluator, self.cuts, size)
+        )
         self.scorer.hedge.bind(program, w, unknowns.all[:, n + 1 :], self.cuts)
         return program, unknowns
 
@@ -262,7 +265,7 @@ class Problem:
             program.require(Kind.ZERO, (named := program.variable(len(weights))) - e)
             e = named
         ends = [e + g * (side / self.unit) for side, g in zip(loss.sides, cycle(moved))]
-        values = [program.add(loss.form, {loss.e: end}, loss.evaluator(own)) for end in ends]
+        values = [assemble(program, loss.form, {loss.e: end}, loss.evaluator(own)) for end in ends]
         if len(values) > 1:
             worst = program.variable(len(weights)) * float(values[0].row_sizes().max())
             program.require(Kind.NONNEGATIVE, worst - values[0])

@@ -9,8 +9,7 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms import arrays
+from crc_compiler import arrays, atoms
 from crc_compiler.atoms.symbols import split_factor, variables
 from crc_compiler.convex import structure
 from crc_compiler.convex.assumptions import Assumptions, Undecided

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crc_compiler import atoms
-from crc_compiler.cones.solve import Outcome, Solution, Solver
 from crc_compiler.convex.probing import is_explicit, sample
 from crc_compiler.errors import DataError, SolveError
+from crc_compiler.programs.solve import Outcome, Solution, Solver
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow, Grouped
 from crc_compiler.training.problem import Point, Problem

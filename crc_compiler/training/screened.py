@@ -11,10 +11,10 @@ from functools import partial
 
 import numpy as np
 
-from crc_compiler.cones.affine import side_by_side
 from crc_compiler.cones.form import Kind
-from crc_compiler.cones.program import Program
-from crc_compiler.cones.solve import Outcome
+from crc_compiler.programs.affine import side_by_side
+from crc_compiler.programs.program import Program
+from crc_compiler.programs.solve import Outcome
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow
 from crc_compiler.training.newton import Newton

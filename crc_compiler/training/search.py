@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from crc_compiler.cones.solve import Outcome, Solution, Solver
 from crc_compiler.errors import SolveError
+from crc_compiler.programs.solve import Outcome, Solution, Solver
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.problem import Point, Problem
 

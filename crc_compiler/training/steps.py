@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crc_compiler.cones.program import Program
-from crc_compiler.cones.solve import Outcome, Solution, Solver, refine
+from crc_compiler.programs.program import Program
+from crc_compiler.programs.solve import Outcome, Solution, Solver, refine
 from crc_compiler.terms.evaluate import Array
 from crc_compiler.training.hedge import ByRow, Grouped
 from crc_compiler.training.passes import Rounding, Summary

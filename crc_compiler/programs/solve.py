@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.cones.affine import Affine, side_by_side
-from crc_compiler.cones.form import Kind
-from crc_compiler.cones.program import Block, Program
 from crc_compiler.errors import SolveError
+from crc_compiler.programs.affine import Affine, side_by_side
+from crc_compiler.programs.program import Block, Kind, Program
 
 _SETTINGS = {"verbose": False, "equilibrate_min_scaling": 1e-9, "equilibrate_max_scaling": 1e9}
 _RAY_LENGTH = 1e6  # a ray must rule out every solution up to this size
@@ -118,7 +117,7 @@ class Solver:
     def _by_cvxpy(self, data: _StandardForm) -> tuple[Outcome, Any, Any]:
         import cvxpy as cp
 
-        from crc_compiler.cones.to_cvxpy import constraint, multipliers
+        from crc_compiler.programs.to_cvxpy import constraint, multipliers
 
         x = cp.Variable(len(data.q))
         constraints = [constraint(block, x) for block in data.blocks]

@@ -7,9 +7,8 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from crc_compiler.cones.affine import Affine
-from crc_compiler.cones.form import Kind
-from crc_compiler.cones.program import Block, Program
+from crc_compiler.programs.affine import Affine
+from crc_compiler.programs.program import Block, Kind, Program
 
 
 def unknowns(program: Program, *leading: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.atoms.arrays import multiply
+from crc_compiler.arrays import multiply
 
 
 @dataclass(frozen=True)
