@@ -16,6 +16,7 @@ from crc_compiler.analysis.theory import ellipsoidal_profile, inverse_values
 from crc_compiler.atoms.symbols import symbols, variable
 from crc_compiler.convex.structure import dual_gauge
 from crc_compiler.errors import CRCError, DataError
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.risk.laws import Gaussian
@@ -47,7 +48,7 @@ class Guarantee:
     def margin(self, disturbance: Any = 0.0) -> Array:
         """(1 − f(δ))/‖w‖: how far from the boundary a row with no hinge loss stays under this disturbance."""
         model = self._sample.model
-        if model._regression:
+        if Fitted(model).regression:
             raise CRCError("a regression has no margin; use interval")
         d = numbers(disturbance, "the disturbance", least=-np.inf)
         if len(d) not in (1, model.n_features_in_):
@@ -122,7 +123,7 @@ def guarantee(
 
     confidence: Any = (None, None)
     intervals: Any = (None, None)
-    if model._regression:
+    if Fitted(model).regression:
         widths = (special.ndtri((1 + level) / 2), 1 / np.sqrt(1 - level))
         intervals = [sample.scores + deviation * [-width, width] for width in widths]
     else:
@@ -160,7 +161,7 @@ def derived_chain(sample: Sample) -> Bound[Any]:
 
 def _ends(sample: Sample) -> list[tuple[Array, Array]]:
     """Each end of the rows' intervals that a loss cares for: its weights, and each row's direction."""
-    if sample.model._regression:
+    if Fitted(sample.model).regression:
         return [(sample.model.coef_, sign * sample.signs[:, 0]) for sign in (1, -1)]
     return list(zip(sample.model.coef_, sample.signs.T, strict=True))
 

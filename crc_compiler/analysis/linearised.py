@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,44 +10,50 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.analysis.optimality import Optimum, Unsettled
-from crc_compiler.cones.form import Kind
+from crc_compiler.arrays import Array
 from crc_compiler.errors import SolveError
 from crc_compiler.programs.affine import Affine
-from crc_compiler.programs.solve import Solver
-from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.hedge import ByRow
-from crc_compiler.training.passes import Rounding, View
-from crc_compiler.training.problem import Point, Problem
+from crc_compiler.programs.program import Kind
+from crc_compiler.programs.solve import ConeSolver
+from crc_compiler.solvers.certificate import nearby
+from crc_compiler.solvers.conic import ConeModel
+from crc_compiler.solvers.function import Jacobian
+from crc_compiler.solvers.lagrangian import RowState
+from crc_compiler.solvers.problem import Point, Problem
+from crc_compiler.solvers.screened import Position, quadratic
 
-_NEAR = 3e-3  # of the score's unit: about how far a fit within its gap may be from the optimum
+_SHARP = 1e-100  # a width at which no kink is rounded
+_NEAR = 3e-3  # typical errors: about how far a fit within its gap may be from the optimum
+_ON_A_KINK = 1e-7
 _REMEDY = "a strictly convex penalty, such as r(w, b) = norm(w)^2 / 2 + b^2 / 1000"
 
 
 class Linearised:
-    """Changes are in (w, c), where the score is (x − centre)·w + c."""
+    """Changes are in the problem's unknowns x, whose product with a row of `design` is its score."""
 
     def __init__(self, problem: Problem, start: Point):
-        # A step of 1 in an unknown must be no larger than the weights, or a cone would look like its tip.
-        finite = problem.spread[np.isfinite(problem.spread)]
-        step = max(np.abs(start.w).max(), problem.unit / finite.max(initial=1e-300))
-        self.problem = problem = replace(problem, spread=np.maximum(problem.spread, problem.unit / step))
+        self.problem, self.objective = problem, problem.objective
         self.block, self.size = problem.rows.whole, problem.features + 1
-        self.smooth_rows = problem.scorer.loss.ramps is not None and not isinstance(
-            problem.scorer.hedge, ByRow
-        )
-        losses = problem.scorer.losses(self.block, problem.zero) - problem.scorer.loss.floor
+        # A step of 1 in an unknown must be no larger than the weights, or a cone would look like its tip.
+        sizes = self.objective.basis.sizes
+        largest = max(np.abs(start.x[:-1]).max(), sizes[:-1][sizes[:-1] > 0].min(initial=1e300))
+        hoisted = np.full(self.objective.hedge.count, self.objective.unit)
+        self.steps = np.concatenate([np.minimum(sizes[:-1], largest), sizes[-1:], hoisted])
+        self.smooth_rows = self.objective.loss.pieces is not None and not self.objective.hedge.by_row
+        losses = self.objective.losses(self.block, problem.zero) - self.objective.loss.floor
         usual = self.block.weight.mean() * (np.median(losses[losses > 0]) if (losses > 0).any() else 1.0)
-        self.scale = float(np.clip(problem.objective(start) / len(self.block), 1e-6 * usual, usual))
+        self.scale = float(np.clip(problem.value(start) / len(self.block), 1e-6 * usual, usual))
 
         exact, count = np.full(len(self.block), not self.smooth_rows), 3 * self.size + 100
         for attempt in range(8):
+            origin = np.concatenate([start.x, *start.hoisted])
             if self.smooth_rows:
-                distance = _distance(self._view(start.vector), corners=False)
+                distance = self._state(origin).margin * _SHARP
                 nearest = np.argsort(distance)[: count * 3**attempt]
-                exact[nearest[distance[nearest] < _NEAR * problem.unit * 5**attempt]] = True
+                exact[nearest[distance[nearest] < _NEAR * 5**attempt]] = True
             with suppress(Unsettled):
-                self._solve(start, exact, 1e-10 if attempt else 1e-8)
-                missed = self._missed(start.vector) & ~exact
+                self._solve(origin, exact, 1e-10 if attempt else 1e-8)
+                missed = self._missed(origin) & ~exact
                 if not missed.any():
                     break
                 exact |= missed & (missed.sum() < count)
@@ -56,8 +61,8 @@ class Linearised:
             if attempt > 2 * self.smooth_rows:
                 raise _unsettled()
             # Smooth rows entered to second order only, so a better start helps.
-            found, objective = problem.settle(self.vector)
-            start = found if found and objective < problem.objective(start) else start
+            found = self._point(self.vector[: self.size])
+            start = found if found and problem.value(found) < problem.value(start) else start
         else:
             raise _unsettled()
         if not self.optimum.is_unique(self.size):
@@ -65,12 +70,17 @@ class Linearised:
                 f"the best w or b is not unique, or barely so, and has no influence function; use {_REMEDY}"
             )
 
-    def _solve(self, start: Point, exact: Array, tolerance: float) -> None:
-        problem, self.exact, self.vector = self.problem, exact.copy(), start.vector
-        program, self.unknowns = problem.program(start)
+    def _point(self, x: Array) -> Point | None:
+        points = nearby(self.objective, self.objective.basis.model(x))
+        return next((point for point in points if self.problem.value(point) < np.inf), None)
+
+    def _solve(self, origin: Array, exact: Array, tolerance: float) -> None:
+        self.exact, self.vector = exact.copy(), origin
+        self.unknowns = ConeModel(self.problem, origin, self.steps)
         if exact.any():
-            problem.add_rows(program, self.unknowns, self.block[exact])
-        n, steps = program.unknowns, self.unknowns.steps
+            self.unknowns.add_rows(self.block[exact])
+        program = self.unknowns.program
+        n, steps = program.unknowns, self.steps
         self.exact_losses = program.linear[-1].matrix(n) if exact.any() else sparse.csr_array((0, n))
         linear = sum(part.matrix(n).sum(axis=0) for part in program.linear)
         root = sparse.vstack([sparse.csr_array((0, n)), *(part.matrix(n) for part in program.squares)])
@@ -86,7 +96,7 @@ class Linearised:
             model.linear.append(Affine.from_matrix(gradient[None], np.zeros((1, 1))))
             # The small multiple of the identity keeps a program with few rows bounded.
             model.hessian = hessian + 1e-8 * self.scale * np.eye(len(steps))
-            solution = Solver(tolerance=tolerance).solve_with_cuts(model, self.scale)
+            solution = ConeSolver(tolerance=tolerance).solve_with_cuts(model, self.scale)
             if solution.multipliers is None:
                 raise Unsettled
             x, z = solution.x, solution.multipliers / self.scale
@@ -94,16 +104,19 @@ class Linearised:
         self.optimum = Optimum(program, objective, x, z, len(steps))
         self.vector = self.unknowns.at(self.optimum.x)
 
-    def _view(self, vector: Array, rows: Any = slice(None)) -> View:
-        point = Point(vector[: self.size - 1], vector[self.size - 1], vector[self.size :], 0.0)
-        return View(self.problem.scorer, self.block[rows], point, Rounding(1e-200, 0.0))
+    def _position(self, vector: Array) -> Position:
+        return Position(vector[: self.size], self.objective.hedge.separate(vector[self.size :]), _SHARP)
+
+    def _state(self, vector: Array, rows: Any = slice(None)) -> RowState:
+        return self._position(vector).state(self.objective, self.block[rows])
 
     def _smooth_part(self, x: Array) -> tuple[Array, Array]:
-        steps = self.unknowns.steps
+        steps, vector = self.steps, self.unknowns.at(x)
         if self.exact.all():
             return 0 * steps, np.zeros((len(steps),) * 2)
-        summary = self._view(self.unknowns.at(x), ~self.exact).summary()
-        return summary.gradient * steps, summary.hessian * np.outer(steps, steps)
+        state = self._state(vector, ~self.exact)
+        found = quadratic(state, self._position(vector), np.ones(len(state.block), dtype=bool))
+        return found.gradient * steps, found.hessian * np.outer(steps, steps)
 
     def _objective(self, linear: Array, quadratic: Any, x: Array) -> tuple[Array, Any]:
         gradient, hessian = self._smooth_part(x)
@@ -115,59 +128,49 @@ class Linearised:
         """Rows that crossed a kink on the way, or ended on a kink or a corner."""
         if not self.smooth_rows:
             return np.zeros(len(self.block), dtype=bool)
-        before, after = self._view(start), self._view(self.vector)
-        missed = _distance(after, corners=True) < 1e-7 * self.problem.unit
-        for i, ramp in enumerate(after.ramps):
-            kinks = [at for at, _ in ramp.kinks]
-            piece = [
-                (view.loss.shares[i] > 0) * (np.searchsorted(kinks, view.arguments[i]) + self._pays(view))
-                for view in (before, after)
-            ]
-            missed |= piece[0] != piece[1]
+        before, after = self._state(start).loss, self._state(self.vector).loss
+        missed = after.margin * _SHARP < _ON_A_KINK
+        missed |= before.maximum.values.argmax(axis=0)[:, 0] != after.maximum.values.argmax(axis=0)[:, 0]
+        for branch in after.branches:
+            for piece in branch.branch.pieces[1:]:
+                missed |= np.abs(after.ends[branch.side] - piece.low)[:, 0] < _ON_A_KINK * self.objective.unit
         return missed
-
-    @staticmethod
-    def _pays(view: View) -> Array | int:
-        """Marks which of two sides is the worse one, where that matters."""
-        return (view.loss.exact > 0) * 100 if len(view.sides) > 1 else 0
 
     def row_gradients(self) -> Any:
         """The gradient of each row's weighted loss, in the program's unknowns."""
         n, parts = len(self.optimum.x), [self.exact_losses]
         if not self.exact.all():
-            view = self._view(self.vector, ~self.exact)
-            block, slopes = view.block, [view.block.weight * slope for slope in view.loss.slopes]
-            pull = -block.sign * sum(side * slope for side, slope in zip(view.sides, slopes, strict=True))
-            gradients = np.zeros((len(block), len(self.vector)))
-            gradients[:, : self.size] = pull[:, None] * self.design(block.dense() + self.problem.shift)
-            for slope, (_, tilt) in zip(slopes, view.hedges, strict=True):
-                gradients[:, self.size :] += 0 if tilt is None else slope[:, None] * tilt
-            parts.append(sparse.csr_array(gradients * self.unknowns.steps))
+            state = self._state(self.vector, ~self.exact)
+            block, slopes, rows = state.block, state.loss.minorant.in_hedge, np.arange(len(state.block))
+            gradients = [state.in_score[:, None] * np.column_stack([block.dense(), np.ones(len(block))])]
+            for term, mixes in zip(self.objective.hedge.hoisted, state.part.terms.hoisted, strict=True):
+                identity = Jacobian(np.ones(term.count))
+                gradients.append(
+                    sum(slopes[side][:, None] * mix.times(identity, rows) for side, mix in mixes.items())
+                )
+            parts.append(sparse.csr_array(np.hstack(gradients) * self.steps))
             parts[-1].resize((len(block), n))
         order = np.argsort(np.argsort(~self.exact, kind="stable"))
         return sparse.vstack(parts, format="csr")[order] / self.scale
 
     def design(self, features: Array) -> Array:
-        """The rows whose product with (w, c) is the score."""
-        centred = features - self.problem.shift - self.problem.scorer.centre
-        return np.column_stack([centred, np.ones(len(features))])
+        """The rows whose product with x is the score, less the targets' level."""
+        return np.column_stack([self.objective.basis.columns(features), np.ones(len(features))])
 
     def removals(self) -> Array:
         """For each row, the change per share of its weight that is taken away."""
-        return (
-            self.optimum.responses(-self.row_gradients())[:, : self.size] * self.unknowns.steps[: self.size]
-        )
+        return self.optimum.responses(-self.row_gradients())[:, : self.size] * self.steps[: self.size]
 
     def replacement(self, gradient_at: Any) -> Array:
         """The change per share of all weight that moves to other rows, given their subgradient at a point.
 
         They may sit on kinks of their own, so subgradients are gathered just ahead until the answer stays.
         """
-        steps, leaving = self.unknowns.steps[: self.size], self.row_gradients().sum(axis=0)
+        steps, leaving = self.steps[: self.size], self.row_gradients().sum(axis=0)
         forces, move = [], np.zeros(self.size)
         for _ in range(200):
             ahead = self.vector[: self.size] + 1e-7 * steps * move / (np.abs(move).max() or 1)
-            point = self.problem.settle(ahead)[0]
+            point = self._point(ahead)
             if point is None:
                 break
             forces.append(
@@ -177,12 +180,6 @@ class Linearised:
             if len(forces) > 1 and np.abs(move - before).max() <= 1e-5 * np.abs(move).max() + 1e-8:
                 return move * steps
         raise _unsettled()
-
-
-def _distance(view: View, corners: bool) -> Array:
-    """From each row to the nearest kink on either side, or also to a jump in curvature."""
-    own = (ramp.distance(t, not corners) for ramp, t in zip(view.ramps, view.arguments, strict=True))
-    return np.min([view.distance(), *own], axis=0)
 
 
 def _unsettled() -> SolveError:

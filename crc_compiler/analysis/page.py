@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import base64
-import copy
 import io
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
 from crc_compiler.analysis import plots
 from crc_compiler.analysis.guarantees import guarantee
@@ -23,9 +20,9 @@ from crc_compiler.analysis.sensitivity import Training, influential_rows, read_i
 from crc_compiler.analysis.stressing import stress
 from crc_compiler.analysis.typesetting import highlighted, mathml, sentence
 from crc_compiler.errors import CRCError, CRCWarning, DataError
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.files import StrPath, check_writable, replacing
-from crc_compiler.training.rows import moments
-from crc_compiler.training.setup import Task
+from crc_compiler.solvers.rows import moments
 
 _DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
 _MOST_COEFFICIENTS = 500
@@ -66,18 +63,6 @@ def _part(parts: list[Part], title: str, lead: str) -> Iterator[Part]:
     part.notes += dict.fromkeys(f"Warning: {warning.message}." for warning in caught)
 
 
-class _Plain(Task):
-    def regularizer(self) -> Any:
-        g, bound = super().regularizer()
-        return replace(g, term=sp.S.Zero), bound
-
-
-def _plain_model(model: Any, training: Training) -> Any:
-    """The same loss, penalty and kernel on the same rows, with no discount."""
-    plan = replace(training.plan, task=_Plain(**vars(training.plan.task)))
-    return copy.copy(model)._fit(plan, time.monotonic(), None)
-
-
 def report(
     model: Any, X: Any, y: Any, path: StrPath, explanation: Any, ids: Any = None, sample_weight: Any = None,
     *, feature_names: Any = None, noise: Any = None, **per_row: Any,
@@ -93,7 +78,7 @@ def report(
         raise DataError("a report needs the rows' targets; pass y")
     sample = Sample.read(model, X, y, sample_weight, per_row)
     names, ids = plots.names_of(model, feature_names), read_ids(ids, len(sample))
-    plan = model._replan(X, y, sample_weight, per_row) if hasattr(model, "coef_") else None
+    plan = Fitted(model).plan(X, y, sample_weight, per_row) if hasattr(model, "coef_") else None
     hedged, values = sample.spec.fear.term != 0, sample.values
     draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * len(names)), 10, 100))
     rows, options, parts = (X, y, sample_weight), {"noise": noise, **per_row}, []  # type: ignore[var-annotated]
@@ -137,7 +122,7 @@ def report(
             )
         try:
             if hedged:
-                plain = _plain_model(model, Training.of(model, *rows, per_row))
+                plain = Fitted(model).without_discount(Training.of(model, *rows, per_row).plan)
                 results["plain model"] = stress(plain, *rows, draws=draws, **options)
         except CRCError as error:
             part.notes.append(f"The plain model is not shown: {error}.")
@@ -170,7 +155,7 @@ def report(
         trim_blocks=True,
     )
     page = template.render(
-        kind="regressor" if model._regression else "classifier",
+        kind="regressor" if Fitted(model).regression else "classifier",
         facts=[*facts.items(), *((name, _number(values[name].item())) for name in scalars)],
         spec=highlighted(sample.spec.text),
         parts=parts,

@@ -15,11 +15,12 @@ from crc_compiler.atoms.symbols import Var
 from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
+from crc_compiler.problem.task import Task
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.setup import Task
 
 
 def require_fitted(model: Any) -> None:
@@ -55,13 +56,14 @@ class Sample:
     def read(cls, model: Any, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Sample:
         """Without y, each row has the label or target that the model predicts."""
         X = read_rows(model, X)
-        own = [name for name, parameter in model._model.parameters.items() if parameter.per == "row"]
+        own = [name for name, parameter in Fitted(model).spec.parameters.items() if parameter.per == "row"]
         for name in (name for name in per_row if name not in own):
             hint = did_you_mean(name, own) or f"; the spec has {', '.join(own) or 'none'}"
             raise DataError(f"'{name}' is neither an option nor a per-row parameter{hint}")
-        for name in model._given_by_row:
+        for name in Fitted(model).given_by_row:
             fallback = (
-                model._values.get(name) is not None or model._model.parameters[name].default is not None
+                Fitted(model).values().get(name) is not None
+                or Fitted(model).spec.parameters[name].default is not None
             )
             if per_row.get(name) is None and fallback:
                 message = (
@@ -70,10 +72,10 @@ class Sample:
                 )
                 warnings.warn(message, CRCWarning, stacklevel=3)
         if y is None:
-            y = decided(model, model._score_block(X, checked=True))
-        elif len(y := inputs.read_target(y, model._regression)) != X.shape[0]:
+            y = decided(model, Fitted(model).scores(X))
+        elif len(y := inputs.read_target(y, Fitted(model).regression)) != X.shape[0]:
             raise DataError(f"X has {X.shape[0]} rows but y has {len(y)}; give one target a row")
-        elif not model._regression:
+        elif not Fitted(model).regression:
             positions = {label: k for k, label in enumerate(model.classes_.tolist())}
             for label in (label for label in y.tolist() if label not in positions):
                 raise DataError(f"y holds {label!r}, but the model's classes are {list(positions)}")
@@ -81,24 +83,24 @@ class Sample:
         weight = inputs.read_weights(sample_weight, len(y))
         if not weight.any():
             raise DataError("all sample weights are zero; give at least one row a positive weight")
-        return cls(model, X, y, weight, model._given(per_row))
+        return cls(model, X, y, weight, Fitted(model).values(**per_row))
 
     def __len__(self) -> int:
         return len(self.y)
 
     @property
     def spec(self) -> Model:
-        return self.model._model
+        return Fitted(self.model).spec
 
     @cached_property
     def scores(self) -> Array:
         """One column for each binary problem."""
-        return self.model._score_block(self.X, checked=True)
+        return Fitted(self.model).scores(self.X)
 
     @cached_property
     def signs(self) -> Array:
         """Each row's label, ±1, in each binary problem; 1 in a regression."""
-        if self.model._regression:
+        if Fitted(self.model).regression:
             return np.ones((len(self), 1))
         classes = len(self.model.classes_)
         return np.where(self.y[:, None] == (1 if classes == 2 else np.arange(classes)), 1.0, -1.0)
@@ -108,11 +110,11 @@ class Sample:
         model = self.model
 
         def statistic(name: str) -> Array:
-            if (value := dense(self.X) if name == "row.x" else model._statistics.get(name)) is None:
+            if (value := dense(self.X) if name == "row.x" else Fitted(model).statistics.get(name)) is None:
                 raise Unmet(f"the fit did not record {name}; write the noise with numbers in its place", None)
             return value
 
-        classes = None if model._regression else model.classes_.tolist()
+        classes = None if Fitted(model).regression else model.classes_.tolist()
         names = getattr(model, "feature_names_in_", None)
         setting = Setting(model.n_features_in_, names, len(self), classes, statistic)
         binder = (spec or self.spec).binder(self.given, setting)
@@ -140,7 +142,7 @@ class Sample:
         """Each row's loss in problem k, and its slope in the score."""
         with blaming_values():
             bound = self.spec.derive(self.spec.losses, self.values)
-        loss, regression = bound.derived, self.model._regression
+        loss, regression = bound.derived, Fitted(self.model).regression
         argument = self.y - scores if regression else self.signs[:, k] * scores
         value, slope = bound.evaluator().gradient(loss.term, {loss.x: argument[:, None]}, loss.x)
         return value[:, 0], slope[:, 0] * (-1 if regression else self.signs[:, k])
@@ -159,6 +161,6 @@ class Sample:
 
 def decided(model: Any, scores: Array) -> Array:
     """Predictions in the form of `Sample.y`."""
-    if model._regression:
+    if Fitted(model).regression:
         return scores[:, 0]
     return (scores[:, 0] > 0).astype(int) if scores.shape[1] == 1 else scores.argmax(axis=1)

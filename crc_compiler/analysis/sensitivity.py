@@ -16,12 +16,14 @@ from crc_compiler.analysis.linearised import Linearised
 from crc_compiler.analysis.sample import Sample, dense, read_rows
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
 from crc_compiler.estimators.features import factorise
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.frontend.model import blaming_values
+from crc_compiler.problem.build import build
+from crc_compiler.solvers.certificate import nearby
+from crc_compiler.solvers.problem import Point, Problem
+from crc_compiler.solvers.rows import Rows
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.problem import Point, Problem
-from crc_compiler.training.rows import Rows
-from crc_compiler.training.setup import build
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Training:
         if y is None:
             raise DataError("influence needs the targets of the training rows; pass y")
         sample = Sample.read(model, X, y, weights, per_row)
-        plan = model._replan(X, y, weights, per_row)
+        plan = Fitted(model).plan(X, y, weights, per_row)
         block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", np.zeros(0))
         if plan.gram:
             anchors = plan.prepared.rows.whole.dense()
@@ -53,8 +55,11 @@ class Training:
             coef = model.dual_coef_ @ block.X[np.searchsorted(block.index, model.support_)]
         solved, total = [], 0.0
         for k, w, b in zip(plan.positives, np.atleast_2d(coef), np.atleast_1d(model.intercept_), strict=True):
-            problem = _exact(plan, k)
-            point, objective = problem.settle(np.append(w, b + (problem.scorer.centre + problem.shift) @ w))
+            with blaming_values():
+                problem = build(plan.task, plan.rows_for(k), own_cones=True)
+            points = nearby(problem.objective, problem.objective.basis.model_of(w, b))
+            scored = ((point, problem.value(point)) for point in points)
+            point, objective = next((pair for pair in scored if pair[1] < np.inf), (None, np.inf))
             if point is None:
                 raise _other_rows()
             solved.append((problem, point))
@@ -77,15 +82,6 @@ class Training:
         return linalg.solve_triangular(factor.L[factor.pivots], columns.T, lower=True).T
 
 
-def _exact(plan: Plan, positive: int | None) -> Problem:
-    """The problem with g's own cones, even where a fit prefers tangents for speed."""
-    with blaming_values():
-        problem = build(plan.task, plan.rows_for(positive))
-        if hasattr(hedge := problem.scorer.hedge, "form"):
-            hedge.form = plan.task.regularizer()[0].lowered[1]
-    return problem
-
-
 def _other_rows() -> DataError:
     return DataError(
         "these are not the rows that the model was fitted on: they give another objective; "
@@ -105,7 +101,7 @@ def influence(
     training = Training.of(model, X, y, sample_weight, per_row, target.X)
     sample, block = training.sample, training.plan.prepared.rows.whole
     weight = target.weight / target.weight.sum() * sample.weight.sum() * sample.values["C"].item()
-    if not model._regression:  # a class's weight is part of its loss
+    if not Fitted(model).regression:  # a class's weight is part of its loss
         totals = [
             np.bincount(block.kind, w, len(model.classes_))
             for w in (block.weight, sample.weight[block.index])
@@ -115,21 +111,25 @@ def influence(
     columns = []
     for k, local in enumerate(training.linearised()):
         design = local.design(training.features(target.X))
-        change = local.replacement(partial(_gradient, target, design, weight, k, training.plan))
+        change = local.replacement(partial(_gradient, target, local, design, weight, k, training.plan))
         columns.append(local.design(features) @ change)
     return columns[0] if len(columns) == 1 else np.column_stack(columns)
 
 
-def _gradient(target: Sample, design: Array, weight: Array, k: int, plan: Plan, point: Point) -> Array:
-    """A subgradient of Q's weighted loss in (w, c)."""
-    loss, slope, disturbance = target.worst(design @ np.append(point.w, point.c), point.w, k, plan.task)
+def _gradient(
+    target: Sample, local: Linearised, design: Array, weight: Array, k: int, plan: Plan, point: Point
+) -> Array:
+    """A subgradient of Q's weighted loss in the unknowns."""
+    basis = local.objective.basis
+    loss, slope, disturbance = target.worst(design @ point.x + basis.level, point.w, k, plan.task)
     for row in np.flatnonzero(np.isinf(loss) & (weight > 0))[:1]:
         raise SolveError(
             f"row {row} of toward has an infinite loss, so any weight on it makes the model jump, with "
             "no derivative; give it smaller error bars, or refit with it"
         )
     counted = weight > 0
-    return (weight * slope)[counted] @ (design - np.pad(disturbance, ((0, 0), (0, 1))))[counted]
+    moved = design - basis.slope_in_unknowns(np.pad(disturbance, ((0, 0), (0, 1))))
+    return (weight * slope)[counted] @ moved[counted]
 
 
 def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
@@ -175,7 +175,7 @@ def influential_rows(
         root: Any = np.linalg.qr(local.design(features) * np.sqrt(share / share.sum())[:, None], mode="r")
         squares[block.index] += ((local.removals() @ root.T) ** 2).sum(axis=1) / len(training.solved)
     size = np.sqrt(squares)
-    size[size < 1e-9 * max(size.max(), 1e-3 * local.problem.unit)] = 0  # rounding must not rank rows
+    size[size < 1e-9 * max(size.max(), 1e-3 * local.objective.unit)] = 0  # rounding must not rank rows
     if not size.any():
         warnings.warn(
             "no row has any influence: kinks hold the model against a small change in any one weight, though "

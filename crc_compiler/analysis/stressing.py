@@ -11,6 +11,7 @@ from crc_compiler.analysis.guarantees import generator, numbers
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided, dense
 from crc_compiler.errors import CRCError, DataError
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.terms.evaluate import Array
 
 
@@ -49,7 +50,7 @@ def stress(
         numbers(scales, "scales"),
         sample.weight / sample.weight.sum(),
     )
-    if not model._regression:
+    if not Fitted(model).regression:
         tolerance = None
     elif tolerance is None:
         tolerance = float(np.sqrt(share @ (sample.y - share @ sample.y) ** 2) / 2)
@@ -61,7 +62,7 @@ def stress(
         disturbance = law.draw(random, len(sample))
         for scale, scores in _disturbed(sample, disturbance, {*scales, 1.0}).items():
             predicted = decided(model, scores)
-            cost = sample.loss(predicted)[0] if model._regression else predicted != sample.y
+            cost = sample.loss(predicted)[0] if Fitted(model).regression else predicted != sample.y
             own[scales == scale] = share[counted] @ cost[counted]
             if scale == 1:
                 correct += np.abs(predicted - sample.y) <= (tolerance or 0)
@@ -69,7 +70,7 @@ def stress(
     with np.errstate(invalid="ignore"):
         spread = errors.std(axis=0) / np.sqrt(draws - 1)
     return Stress(
-        law.description, "mean loss" if model._regression else "error rate", scales, errors.mean(axis=0), 
+        law.description, "mean loss" if Fitted(model).regression else "error rate", scales, errors.mean(axis=0), 
         spread, correct, thresholds, share @ (correct[:, None] >= thresholds), tolerance, _worst(sample),
     )  # fmt: skip
 
@@ -85,7 +86,7 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
             f"the noise is infinite in row {row}, column {column} (from 0); give it a finite error bar"
         )
     if coef is None:
-        return {scale: model._score_block(dense(sample.X) - scale * disturbance, True) for scale in scales}
+        return {scale: Fitted(model).scores(dense(sample.X) - scale * disturbance) for scale in scales}
     moved = disturbance @ coef.T
     return {scale: sample.scores - scale * moved for scale in scales}
 

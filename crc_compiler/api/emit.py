@@ -23,12 +23,12 @@ from crc_compiler.frontend.demands import Demands
 from crc_compiler.frontend.elaborate import DATA, Elaborator
 from crc_compiler.frontend.model import Model, compile_model
 from crc_compiler.frontend.parameters import Parameter, Values, mapping_parameters
+from crc_compiler.problem.task import is_even
 from crc_compiler.risk.laws import Student
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Evaluator
 from crc_compiler.terms.printing import text
-from crc_compiler.training.setup import is_even
 
 _HEADER = '''"""A model emitted by crc-compiler. It needs only numpy, scipy and cvxpy.
 

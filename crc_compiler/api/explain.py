@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from crc_compiler import atoms
+from crc_compiler.api.consequences import evidence
 from crc_compiler.api.document import Display, Explanation, Section, as_latex
-from crc_compiler.api.evidence import evidence
 from crc_compiler.atoms.symbols import Var, symbols
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.convex.function import Convex, Route

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from crc_compiler.api.explain import Explanation, explain
 from crc_compiler.api.functions import ConvexFunction
 from crc_compiler.api.measure import RiskMeasure
@@ -30,13 +28,16 @@ class Program:
 
 
 class Spec:
-    """A checked model. `crc.load` and `crc.compile` make one."""
+    """A checked model. `crc.load` and `crc.compile` make one.
+
+    `compiled` is its internal form, for the command line.
+    """
 
     def __init__(self, text: str, file: str = "<spec>"):
         if not isinstance(text, str):
             raise CRCError(f"a spec is text, not {type(text).__name__}; to read a file, use crc.load(path)")
         self.text, self.file = text, file
-        self._model = compile_model(text, file)
+        self.compiled = compile_model(text, file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec, (self.text, self.file)
@@ -49,20 +50,20 @@ class Spec:
 
     @property
     def parameters(self) -> list[str]:
-        return list(self._model.parameters)
+        return list(self.compiled.parameters)
 
     @cached_property
     def regularizer(self) -> ConvexFunction:
-        return ConvexFunction(self._model, self._model.chains, lambda chain: chain.regularizer)
+        return ConvexFunction(self.compiled, self.compiled.chains, lambda chain: chain.regularizer)
 
     @cached_property
     def discount(self) -> ConvexFunction:
-        return ConvexFunction(self._model, self._model.chains, lambda chain: chain.discount)
+        return ConvexFunction(self.compiled, self.compiled.chains, lambda chain: chain.discount)
 
     def explain(self, **values: Any) -> Explanation:
         """The derivation. Parameters stay symbols; values choose the case where the form depends on them."""
         with blaming_values():
-            return explain(self._model, values)
+            return explain(self.compiled, values)
 
     def emit(self, **values: Any) -> str:
         """A Python module that builds this model with only numpy, scipy and cvxpy.
@@ -72,17 +73,17 @@ class Spec:
         from crc_compiler.api.emit import emit
 
         with blaming_values():
-            return emit(self._model, values)
+            return emit(self.compiled, values)
 
     @cached_property
     def risk_measure(self) -> RiskMeasure:
         """The stated risk or divergence and its dual, apart from the noise law."""
-        if self._model.fear.keyword not in ("risk", "divergence"):
+        if self.compiled.fear.keyword not in ("risk", "divergence"):
             raise CRCError(
                 "this spec states no risk or divergence; the one that a discount implies depends on the "
                 "disturbance behind each outcome, and explain() shows it"
             )
-        return RiskMeasure(self._model)
+        return RiskMeasure(self.compiled)
 
     def risk(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
         """ρ of a random loss with these outcomes, equally likely unless `probabilities` is given."""
@@ -96,25 +97,25 @@ class Spec:
         """An unfitted estimator, given the spec's parameters and the estimator's options."""
         from crc_compiler.estimators import CRCClassifier, CRCRegressor
 
-        return (CRCRegressor if self._model.regression else CRCClassifier)(self.text).set_params(**options)
+        return (CRCRegressor if self.compiled.regression else CRCClassifier)(self.text).set_params(**options)
 
     def program(self, X: Any, y: Any, sample_weight: Any = None, **values: Any) -> Program:
         """The whole convex program, vectorised and hoisted, in the data's own units."""
         import cvxpy as cp
 
+        from crc_compiler.estimators.fitted import Fitted
+        from crc_compiler.problem.build import build
         from crc_compiler.programs import to_cvxpy
-        from crc_compiler.training.setup import build
+        from crc_compiler.solvers.conic import ConeModel
 
-        estimator = self.estimator(**values)
-        plan = estimator._plan(estimator._read(X, y, sample_weight, {}), {})
+        plan = Fitted(self.estimator(**values)).plan(X, y, sample_weight, {}, refit=True)
         if len(plan.positives) > 1 or plan.rows.distributed:
             raise DataError(
                 "one program takes two classes, in memory; build one for each class against the rest"
             )
         with blaming_values():
-            problem = build(plan.task, plan.rows_for(plan.positives[0]), as_written=True)
-        program, unknowns = problem.program(problem.point(np.zeros(problem.features), 0.0), scaled=False)
-        problem.add_rows(program, unknowns, problem.rows.whole)
+            problem = build(plan.task, plan.rows_for(plan.positives[0]), own_columns=True, own_cones=True)
+        program = ConeModel.in_own_units(problem).program
         if program.curves:
             raise SolveError(
                 "this model needs cuts, so no finite cone program is exact; use spec.estimator().fit"

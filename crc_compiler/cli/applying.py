@@ -16,6 +16,7 @@ from crc_compiler.cli.options import (
     WrongCall,
     option,
 )
+from crc_compiler.estimators.fitted import Fitted
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Sources:
         from crc_compiler.cli import data
 
         model = crc.load_model(self.model_path)
-        spec = model._model
+        spec = Fitted(model).spec
         texts = settings.assignments(self.set, "--set", list(spec.parameters))
         for name in (name for name in texts if spec.parameters[name].per != "row"):
             raise WrongCall(f"--set: '{name}' is part of the fitted model; to change it, fit again")

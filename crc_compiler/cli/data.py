@@ -29,7 +29,7 @@ def _roles(model: Model, columns: Columns) -> tables.Roles:
 
 
 def for_training(spec: Spec, source: str, columns: Columns, reading: Reading) -> Dataset:
-    roles, options = _roles(spec._model, columns), tables.ReadOptions(**given(reading))
+    roles, options = _roles(spec.compiled, columns), tables.ReadOptions(**given(reading))
     if tables.is_folder(source):
         data = tables.folder_data(source, roles, options)
     else:
@@ -103,9 +103,9 @@ def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[
 
 def estimator(spec: Spec, data: Dataset, training: Training, seed: int) -> Any:
     options: dict[str, Any] = given(training) | {"verbose": training.verbose or None, "random_state": seed}
-    if training.class_weight and spec._model.regression:
+    if training.class_weight and spec.compiled.regression:
         raise WrongCall("a regression has no classes; leave out --class-weight, or use --weight COLUMN")
-    if training.n_components and not spec._model.kernel:
+    if training.n_components and not spec.compiled.kernel:
         raise WrongCall("--n-components is for a spec with a kernel; leave it out")
     if training.class_weight and training.class_weight != "balanced":
         options["class_weight"] = _class_weights(training.class_weight, data.layout["labels"])

@@ -20,6 +20,7 @@ from crc_compiler.cli.options import (
     WrongCall,
     option,
 )
+from crc_compiler.estimators.fitted import Fitted
 
 FOLDS = 5
 # Beyond these sizes, cross-validation must be asked for.
@@ -59,9 +60,11 @@ def fit(
     if scheduler and not in_parts:
         raise WrongCall("--scheduler is for a folder or a glob; one file is fitted in memory")
     with data.cluster(scheduler):
-        rows, values = data.with_values(spec._model, data.for_training(spec, source, columns, reading), texts)
+        rows, values = data.with_values(
+            spec.compiled, data.for_training(spec, source, columns, reading), texts
+        )
         held_out = test and data.as_in_training(
-            spec._model, rows.layout, test, Columns(missing=columns.missing),
+            spec.compiled, rows.layout, test, Columns(missing=columns.missing),
             replace(reading, sheet=test_sheet), target="required", per_row="optional",
         )  # fmt: skip
         folds = validation.folds(rows, cv, seed) if cv else []
@@ -71,7 +74,7 @@ def fit(
         if not as_json:
             summary.show_model(model, rows, texts)
         level = scoring.quantile_level(model, rows)
-        names = [scoring.scoring_name(None, spec._model.regression), *["coverage"] * bool(level)]
+        names = [scoring.scoring_name(None, spec.compiled.regression), *["coverage"] * bool(level)]
         # A pass over a folder is costly, and only the coverage is worth one.
         scores = {"training": {name: scoring.score(model, rows, name) for name in names[in_parts:]}}
     if held_out:
@@ -96,7 +99,9 @@ def fit(
 
 def _is_small(model: Any, rows: Any) -> bool:
     count, in_parts = rows.X.shape[0], hasattr(rows.X, "dask")
-    small = not in_parts and rows.X.size <= MOST_CELLS and (not model._gram or count <= MOST_KERNEL_ROWS)
+    small = (
+        not in_parts and rows.X.size <= MOST_CELLS and (not Fitted(model).kernel or count <= MOST_KERNEL_ROWS)
+    )
     if not small:
         why = (
             "a folder is scored by --test FILE"

@@ -8,6 +8,7 @@ from sklearn import metrics
 from crc_compiler.cli.data import features
 from crc_compiler.cli.options import WrongCall
 from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.frontend.parameters import Setting
 from crc_compiler.tables import Dataset
@@ -26,8 +27,11 @@ def scoring_name(chosen: str | None, regression: bool) -> str:
 
 def losses(model: Any, data: Dataset, residuals: np.ndarray) -> np.ndarray:
     """The spec's own loss at each row's residual, with no disturbance."""
-    spec, values = model._model, {k: v for k, v in model._values.items() if v is not None} | data.per_row
-    known = model._statistics | {"row.x": data.X}
+    spec, values = (
+        Fitted(model).spec,
+        {k: v for k, v in Fitted(model).values().items() if v is not None} | data.per_row,
+    )
+    known = Fitted(model).statistics | {"row.x": data.X}
     setting = Setting(data.X.shape[1], data.feature_names, len(residuals), None, known.__getitem__)
     with blaming_values():
         bound = spec.derive(spec.losses, spec.binder(values, setting).bind(spec.losses.inputs))
@@ -36,7 +40,7 @@ def losses(model: Any, data: Dataset, residuals: np.ndarray) -> np.ndarray:
 
 def quantile_level(model: Any, data: Dataset) -> float | None:
     """τ, if the loss is a pinball loss with one τ for all rows, however the spec spells it."""
-    spec = model._model
+    spec = Fitted(model).spec
     if not spec.regression or any(s.name in data.per_row or s.name == "row.x" for s in spec.losses.inputs):
         return None
     far_below, below, zero, above, far_above = losses(model, data, np.array([-1e6, -1e-6, 0, 1e-6, 1e6]))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def load_spec(path: str) -> Spec:
     spec = crc.load(path)
-    if not spec._model.declarations.statements:
+    if not spec.compiled.declarations.statements:
         console.say("warning", f"{path} states no model, so it is the plain SVM; see 'crc init' for a start")
     return spec
 

@@ -87,7 +87,7 @@ def explain(
 
     spec = settings.load_spec(spec_path)
     texts = settings.assignments(set, "--set", spec.parameters)
-    whole = spec.explain(**{name: settings.value(spec._model, name, text) for name, text in texts.items()})
+    whole = spec.explain(**{name: settings.value(spec.compiled, name, text) for name, text in texts.items()})
     parts = {section.key: section for section in whole.sections}
     if only and only not in parts:
         hint = did_you_mean(only, parts) or f"; choose from {', '.join(parts)}"

@@ -10,6 +10,7 @@ import numpy as np
 
 from crc_compiler.api.document import as_text
 from crc_compiler.cli import console
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.tables import Dataset, spell_labels
 
@@ -67,7 +68,7 @@ def _show_coefficients(model: Any, data: Dataset) -> None:
 
 def _regularizer(model: Any) -> str:
     """In the form that holds at the model's values, since an edge value such as 0 has its own."""
-    spec, given = model._model, model._values
+    spec, given = Fitted(model).spec, Fitted(model).values()
     scalars = {s.name: given[s.name] for s in spec.chains.inputs if not s.dims and s.name in given}
     values = spec.generic({})
     with suppress(Unmet):  # a value that only makes sense with the data

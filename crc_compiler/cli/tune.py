@@ -63,19 +63,19 @@ def tune(
     from crc_compiler.cli import data, summary, validation
     from crc_compiler.cli.scoring import scoring_name
 
-    name = scoring_name(scoring, spec._model.regression)
+    name = scoring_name(scoring, spec.compiled.regression)
     data.require_one_file(source)
     table = data.for_training(spec, source, columns, reading)
     base, folds = data.estimator(spec, table, training, seed), validation.folds(table, cv, seed)
     points = [dict(zip(axes, texts, strict=True)) for texts in itertools.product(*axes.values())]
     candidates = []
     for point in points:
-        rows, values = data.with_values(spec._model, table, fixed | point)
+        rows, values = data.with_values(spec.compiled, table, fixed | point)
         candidates.append((clone(base).set_params(**values), rows))
 
     # All candidates must meet the same loss and the same noise: those of the spec's defaults.
-    defaults = {axis: None for axis in axes if spec._model.parameters[axis].default is not None}
-    for axis in (s.name for s in spec._model.losses.inputs if s.name in axes and name == "loss"):
+    defaults = {axis: None for axis in axes if spec.compiled.parameters[axis].default is not None}
+    for axis in (s.name for s in spec.compiled.losses.inputs if s.name in axes and name == "loss"):
         if axis not in defaults:
             raise WrongCall(f"the loss changes with '{axis}'; give it a default to score by, or a --scoring")
         console.say("note", f"the loss changes with '{axis}', so all are scored at its default")

@@ -22,6 +22,7 @@ from crc_compiler.cli import console
 from crc_compiler.cli.data import features, train
 from crc_compiler.cli.scoring import score
 from crc_compiler.errors import CRCWarning, DataError, SolveError
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.tables import Dataset
 
 Fold = tuple[np.ndarray, np.ndarray]
@@ -72,7 +73,7 @@ class Trial:
         kept, held = map(self._subset, self.fold)
         if self.noise is not None:
             held.X = (held.X.toarray() if sparse.issparse(held.X) else held.X) + self.noise[self.fold[1]]
-        if (kernel := self.estimator._model.kernel) and kernel.name == "precomputed":
+        if (kernel := Fitted(self.estimator).spec.kernel) and kernel.name == "precomputed":
             names = [self.data.feature_names[j] for j in self.fold[0]]
             kept, held = (replace(p, X=p.X[:, self.fold[0]], feature_names=names) for p in (kept, held))
         with warnings.catch_warnings(record=True) as caught:

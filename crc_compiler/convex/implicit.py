@@ -18,7 +18,7 @@ from crc_compiler.convex import cutting
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
 from crc_compiler.programs.program import Program
-from crc_compiler.programs.solve import Outcome, Solver, refine
+from crc_compiler.programs.solve import ConeSolver, Outcome, refine
 from crc_compiler.terms.algebra import is_affine, prenex
 from crc_compiler.terms.domains import excesses, without_limits
 from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Point, Traced, Unbracketed
@@ -79,7 +79,7 @@ class Solving(Evaluator):
         # A small point is first tried at its own scale, to as many digits as any other.
         attempts = [(1e-11, float(np.clip(size or 1.0, 1e-9, 1.0))), (1e-11, 1.0), (1e-8, max(size, 1.0))]
         for tolerance, scale in dict.fromkeys(attempts):
-            solution = Solver(tolerance=tolerance).solve_with_cuts(program, scale)
+            solution = ConeSolver(tolerance=tolerance).solve_with_cuts(program, scale)
             # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
             if (
                 solution.has_ray

@@ -12,6 +12,7 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,17 +20,21 @@ from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.binding import prepare
 from crc_compiler.estimators.data import Data, read_data
-from crc_compiler.estimators.expansion import expand
+from crc_compiler.estimators.expansion import expand, train_in_span
 from crc_compiler.estimators.features import Gram
 from crc_compiler.estimators.parameters import SpecParameters
 from crc_compiler.estimators.plan import Plan, make_plan
+from crc_compiler.estimators.reweighting import worst_case_weights
+from crc_compiler.estimators.storage import save_model
+from crc_compiler.estimators.training import Fit, train
 from crc_compiler.files import StrPath
 from crc_compiler.frontend.model import blaming_values
+from crc_compiler.solvers.certificate import Progress
+from crc_compiler.solvers.choice import Options
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training import routes
-from crc_compiler.training.search import Progress
 
 _QUIET_SECONDS = 2.0
+_MOST_DENSE_CELLS = 20_000_000  # of sparse support vectors that are stored as an array
 Starts = list[tuple[Array, float]]  # w and b for each binary problem
 
 
@@ -82,10 +87,6 @@ class CRCEstimator(SpecParameters):
         prepared = prepare(self._model, data, self._given(per_row), bool(self.standardize))
         return make_plan(self, self._model, prepared, earlier)
 
-    def _replan(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Plan:
-        """The plan for other rows, in which `data.*` keep their values from the last fit."""
-        return self._plan(self._read(X, y, sample_weight, per_row, refit=False), per_row)
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> Self:
         """Train on X (rows × features: array, sparse matrix, data frame or Dask collection) and y.
 
@@ -102,13 +103,14 @@ class CRCEstimator(SpecParameters):
         if starts and (len(starts) != len(plan.positives) or len(starts[0][0]) != plan.rows.features):
             starts = None
         with blaming_values(), self._progress(started) as report:
-            options = routes.Options(
-                self.tol, self.method, self.solver, started + (self.max_time or np.inf), report
-            )
-            fits = [
-                routes.train(plan.task, plan.rows_for(k), options, (starts and starts[i]) or None)
-                for i, k in enumerate(plan.positives)
-            ]
+            options = Options(self.tol, self.method, self.solver, started + (self.max_time or np.inf), report)
+            fits = []
+            for i, positive in enumerate(plan.positives):
+                start = starts[i] if starts else None
+                if plan.rows.explicit:
+                    fits.append(train(plan.task, plan.rows_for(positive), options, start))
+                else:
+                    fits.append(train_in_span(plan, positive, options, start))
             self._store(plan, fits)
         self._warn(plan, fits)
         return self
@@ -152,34 +154,39 @@ class CRCEstimator(SpecParameters):
             if terminal and shown[0]:
                 print("\n" if self.verbose else "\r\x1b[K", end="", file=sys.stderr, flush=True)
 
-    def _store(self, plan: Plan, fits: list[routes.Fit]) -> None:
+    def _store(self, plan: Plan, fits: list[Fit]) -> None:
         if plan.prepared.classes is not None:
             self.classes_ = plan.prepared.classes
         self._statistics, self._gram = plan.prepared.statistics, plan.gram
         self._starts = [(fit.w, fit.b) for fit in fits]
         intercepts = np.array([fit.b for fit in fits])
         self.intercept_ = float(intercepts[0]) if self._regression else intercepts
-        if plan.factor is None:
+        if plan.gram is None:
             self.coef_ = fits[0].w if self._regression else np.array([fit.w for fit in fits])
         if plan.task.model.kernel and not plan.rows.distributed:
             fits[:] = self._store_expansion(plan, fits)
         self.objective_ = float(sum(fit.objective for fit in fits))
         self.gap_ = float(max(fit.gap for fit in fits))
-        self.route_, self.n_passes_ = fits[0].route, sum(fit.passes for fit in fits)
-
-    def _store_expansion(self, plan: Plan, fits: list[routes.Fit]) -> list[routes.Fit]:
-        alphas, returned = zip(
-            *(expand(plan, k, fit, self.tol) for k, fit in zip(plan.positives, fits, strict=True)),
-            strict=True,
+        self.route_, self.n_passes_ = (
+            ", ".join(dict.fromkeys(fit.route for fit in fits)),
+            sum(fit.passes for fit in fits),
         )
-        coefficients = np.array(alphas)
+
+    def _store_expansion(self, plan: Plan, fits: list[Fit]) -> list[Fit]:
+        found = [
+            expand(plan, positive, fit, self.tol) if plan.rows.explicit else (fit.w, fit)
+            for positive, fit in zip(plan.positives, fits, strict=True)
+        ]
+        coefficients = np.array([alpha for alpha, _ in found])
         used = np.flatnonzero(coefficients.any(axis=0)) if coefficients.any() else np.zeros(1, dtype=int)
         self.support_, self.dual_coef_ = plan.rows.whole.index[used], coefficients[:, used]
-        vectors = plan.prepared.rows.whole.dense(used)
-        self.support_vectors_ = vectors[:0, :0] if plan.gram and plan.gram.name == "precomputed" else vectors
-        return list(returned)
+        vectors = plan.prepared.rows.whole.X[used]
+        if sparse.issparse(vectors) and np.prod(vectors.shape) <= _MOST_DENSE_CELLS:
+            vectors = vectors.toarray()
+        self.support_vectors_ = np.zeros((0, 0)) if plan.gram and plan.gram.name == "precomputed" else vectors
+        return [fit for _, fit in found]
 
-    def _warn(self, plan: Plan, fits: list[routes.Fit]) -> None:
+    def _warn(self, plan: Plan, fits: list[Fit]) -> None:
         classes = plan.prepared.classes
         for positive, fit in zip(plan.positives, fits, strict=True):
             if fit.constant_because:
@@ -188,10 +195,16 @@ class CRCEstimator(SpecParameters):
                     f"the best model{which} is a constant: {fit.constant_because}", CRCWarning, stacklevel=4
                 )
         model = plan.task.model
-        if model.fear.keyword in ("risk", "divergence") and plan.factor is None and fits[0].w.any():
+        if model.fear.keyword in ("risk", "divergence") and plan.gram is None and fits[0].w.any():
             bound = model.derive(model.chains, plan.task.values)
             bound.derived.under_law.warn_of_thin_tail(fits[0].w[None], bound.evaluator())
-        if not self.gap_ <= self.tol:
+        if any(fit.contradicted for fit in fits):
+            message = (
+                "a lower bound exceeded the objective of a known model, so this fit has no certificate and gap_ "
+                "is inf; that is a fault in crc-compiler, which is worth reporting with the spec and the data"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        elif not self.gap_ <= self.tol:
             advice = (
                 "raise max_time"
                 if self.max_time
@@ -235,14 +248,10 @@ class CRCEstimator(SpecParameters):
         Row 0 is for scores pushed down, by g(w), and row 1 for scores pushed up, by g(−w). With more
         than two classes there is a leading axis by class. Give one row's value for a per-row parameter.
         """
-        from crc_compiler.estimators.reweighting import worst_case_weights
-
         check_is_fitted(self, "coef_")
         return worst_case_weights(self, values)
 
     def save(self, path: StrPath) -> None:
         """Write the fitted model to one file, atomically; `load_model` reads it."""
-        from crc_compiler.estimators.storage import save_model
-
         check_is_fitted(self, "objective_")
         save_model(self, path)

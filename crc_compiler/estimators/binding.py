@@ -15,8 +15,8 @@ from crc_compiler.estimators.inputs import is_dask
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.risk.laws import Samples
+from crc_compiler.solvers.rows import Block, Rows
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.rows import Block, Rows
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
+from crc_compiler.solvers.rows import Block, DaskRows, Ranked, Rows, moments
 from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.rows import Block, DaskRows, Ranked, Rows, moments
 
 STAND_INS = 64
 

@@ -6,30 +6,63 @@ from dataclasses import replace
 
 import numpy as np
 
+from crc_compiler.arrays import Array
 from crc_compiler.estimators.plan import Plan
-from crc_compiler.terms.evaluate import Array
-from crc_compiler.training.routes import Fit
-from crc_compiler.training.setup import build
+from crc_compiler.estimators.training import Fit, train
+from crc_compiler.problem.build import build
+from crc_compiler.resources import OutOfTime, require_memory, until
+from crc_compiler.solvers.certificate import Certificate
+from crc_compiler.solvers.choice import NoSolver, Options
+
+_NUDGE = 1e-3  # typical errors
+_MOST_FACTORED_AGAIN = 4000  # rows, for a second try after an open gap
+
+
+def train_in_span(
+    plan: Plan, positive: int | None, options: Options, start: tuple[Array, float] | None
+) -> Fit:
+    """A kernel model, whose `w` is α. Where its own solver falls short, K's factor gives a linear problem."""
+    try:
+        found = [train(plan.task, plan.rows_for(positive), options, start)]
+        if found[0].gap <= options.tol or found[0].contradicted or plan.rows.count > _MOST_FACTORED_AGAIN:
+            return found[0]
+    except NoSolver:
+        found = []
+    try:
+        with until(options.deadline if found else np.inf):
+            explicit = plan.explicit
+    except OutOfTime:
+        return found[0]
+    alpha, fit = expand(
+        explicit, positive, train(explicit.task, explicit.rows_for(positive), options), options.tol
+    )
+    return min([replace(fit, w=alpha), *found], key=lambda fit: (fit.gap, fit.objective))
 
 
 def expand(plan: Plan, positive: int | None, fit: Fit, tol: float) -> tuple[Array, Fit]:
     """α for every row, and the fit as scored again for the model that α gives."""
     problem, block = build(plan.task, plan.rows_for(positive)), plan.rows.whole
-    scorer, c = problem.scorer, problem.vector(fit.w, fit.b)[-1]
+    objective, alpha = problem.objective, np.zeros(len(block))
     # A row bears on w if it has a loss, or is about to.
-    nudged = (problem.point(fit.w, c + k * 1e-3 * problem.unit) for k in (-1, 1))
-    losses = np.max([scorer.losses(problem.rows.whole, point) for point in nudged], axis=0)
-    bearing, alpha = np.flatnonzero(losses > scorer.loss.floor), np.zeros(len(block))
+    nudged = (objective.basis.model_of(fit.w, fit.b + k * _NUDGE * objective.unit) for k in (-1, 1))
+    losses = np.max(
+        [objective.losses(problem.rows.whole, objective.point(model)) for model in nudged], axis=0
+    )
+    bearing = np.flatnonzero(losses > objective.loss.floor)
     if plan.factor is None:  # a linear kernel predicts from w itself
+        size = 24 * len(bearing) * problem.features
+        require_memory(size, "the support vectors of this linear kernel", "leave out the kernel line")
         alpha[bearing] = np.linalg.lstsq(block.dense(bearing).T, fit.w)[0]
         return alpha, fit
     for rows in [bearing, None] if 0 < len(bearing) < len(plan.factor.pivots) else [None]:
         chosen, values = plan.factor.expansion(fit.w, rows)
         w = values @ block.X[chosen]
-        found, objective = problem.settle(problem.vector(w, fit.b))
-        gap = fit.gap + (objective - fit.objective) / max(abs(fit.objective), 1e-300)
+        scorer = Certificate(problem, tol)
+        scorer.best, scorer.upper = None, np.inf
+        scorer.offer_model(objective.basis.model_of(w, fit.b))
+        gap = fit.gap + (scorer.upper - fit.objective) / max(abs(fit.objective), 1e-300)
         if gap <= max(tol, fit.gap):
             break
-    assert found is not None
-    alpha[chosen] = values * (np.linalg.norm(found.w) / (np.linalg.norm(w) or 1))
-    return alpha, replace(fit, objective=objective, gap=max(gap, 0.0))
+    assert scorer.best is not None
+    alpha[chosen] = values * (np.linalg.norm(scorer.best.w) / (np.linalg.norm(w) or 1))
+    return alpha, replace(fit, objective=scorer.upper, gap=max(gap, 0.0))

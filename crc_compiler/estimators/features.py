@@ -1,21 +1,24 @@
-"""A kernel model as a linear model on the rows of L, where K = LLᵀ (Theorem 5)."""
+"""Kernels, and a kernel model as a linear model on the rows of L, where K = LLᵀ (Theorem 5)."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 
+from crc_compiler.arrays import Array
 from crc_compiler.errors import DataError
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.resources import require_memory
+from crc_compiler.solvers.kernel import KernelMatrix
 
 MOST_EXACT_ROWS = 20_000
-_COPIES = 4  # of the Gram matrix, at the peak of a fit
+_COPIES = 4  # of the Gram matrix, at the peak of factoring it
+_MOST_DENSE_CELLS = 2_000_000  # past it, sparse features stay sparse
 
 
 @dataclass(frozen=True)
@@ -27,21 +30,47 @@ class Gram:
     scaling: tuple[Array, Array] | None = None
 
     def __call__(self, X: Any, Y: Any) -> Array:
-        X, Y = (
-            (self._ready(part) for part in (X, Y))
-            if self.name != "rbf" or sparse.issparse(X)
-            else self._centred(X, Y)
-        )
+        X, Y = self._ready(X, Y)
         return np.asarray(pairwise_kernels(X, Y, metric=self.name, **self.arguments))
 
-    def _ready(self, X: Any) -> Any:
-        X = X.toarray() if sparse.issparse(X) else X
-        return X if self.scaling is None else (X - self.scaling[0]) / self.scaling[1]
+    def _ready(self, X: Any, Y: Any) -> tuple[Any, Any]:
+        """Both, scaled. Dense rows are centred for the RBF kernel, whose distances an offset would ruin."""
+        mean, deviation = self.scaling or (0.0, 1.0)
+        cells = (X.shape[0] + Y.shape[0]) * X.shape[1]
+        if sparse.issparse(X) or sparse.issparse(Y):
+            if cells > _MOST_DENSE_CELLS and (self.name != "polynomial" or not np.any(mean)):
+                return sparse.csr_array(X) * (1 / deviation), sparse.csr_array(Y) * (1 / deviation)
+            require_memory(16 * cells, "centring these sparse features", "leave out standardize=True")
+        X, Y = ((_dense(part) - mean) / deviation for part in (X, Y))
+        return (X - Y[0], Y - Y[0]) if self.name == "rbf" else (X, Y)
 
-    def _centred(self, X: Any, Y: Any) -> tuple[Array, Array]:
-        """Distances come from inner products, which a large offset would ruin."""
-        X, Y = self._ready(X), self._ready(Y)
-        return X - Y[0], Y - Y[0]
+    def rows_of(self, X: Any) -> Callable[[Array], Array]:
+        """Gives any rows of the kernel matrix of X."""
+        if self.name == "precomputed":
+            return lambda rows: _dense(X[rows])
+        X = self._ready(X, X)[0]
+        if sparse.issparse(X):  # columns that are empty cost time in every product
+            X = sparse.csr_array(X)[:, np.unique(sparse.csr_array(X).indices)]
+        if self.name != "rbf" or sparse.issparse(X):
+            return lambda rows: _finite(pairwise_kernels(X[rows], X, metric=self.name, **self.arguments))
+        # −γ‖x − y‖² is one product of the rows (2γx, −γ‖x‖², −γ) and (y, 1, ‖y‖²).
+        squares, ones, gamma = np.einsum("ij,ij->i", X, X), np.ones(len(X)), self.arguments["gamma"]
+        left, right = (
+            gamma * np.column_stack([2 * X, -squares, -ones]),
+            np.vstack([X.T, ones, _finite(squares)]),
+        )
+
+        def rbf(rows: Array) -> Array:
+            exponents = left[rows] @ right
+            exponents[np.arange(len(rows)), rows] = 0
+            return np.exp(np.minimum(exponents, 0, out=exponents), out=exponents)
+
+        return rbf
+
+    @property
+    def is_semidefinite(self) -> bool:
+        """Whether it is so on any rows."""
+        return self.name != "precomputed" and self.arguments.get("degree", 1) % 1 == 0
 
 
 @dataclass(frozen=True)
@@ -79,22 +108,16 @@ def cholesky(K: Array) -> Factor:
 def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
     count = X.shape[0]
     if components is not None and components < count:
+        what = f"a Nyström model of {count:,} rows and {components:,} components"
+        require_memory(_COPIES * 8 * count * components, what, "lower n_components")
         chosen = np.sort(np.random.default_rng(seed).choice(count, components, replace=False))
         columns = _dense(X[:, chosen]) if gram.name == "precomputed" else gram(X, X[chosen])
         small = cholesky(columns[chosen])
         L = linalg.solve_triangular(small.L[small.pivots], columns[:, small.pivots].T, lower=True).T
         return Factor(np.ascontiguousarray(L), chosen[small.pivots])
-    needed = _COPIES * 8 * count**2
-    if count > MOST_EXACT_ROWS or needed > _memory():
-        raise DataError(
-            f"an exact kernel model of {count:,} rows needs about {needed / 1e9:.0f} GB, and the limit is "
-            f"{MOST_EXACT_ROWS:,} rows or the machine's memory; "
-            "set n_components=1000 (--n-components) for a Nyström model"
-        )
-    K = np.array(_dense(X)) if gram.name == "precomputed" else gram(X, X)
-    if not np.isfinite(K).all():
-        raise DataError("the kernel overflows on these features; use standardize=True or a smaller gamma")
-    if gram.name != "precomputed" and gram.arguments.get("degree", 1) % 1 == 0:
+    require_exact(count, _COPIES)
+    K = _finite(np.array(_dense(X))) if gram.name == "precomputed" else _finite(gram(X, X))
+    if gram.is_semidefinite:
         return replace(cholesky(K), products=lambda rows: gram(X[rows], X[rows]))
     factor, probe = cholesky(K.copy()), np.random.default_rng(0).normal(size=(count, 4))
     if np.abs(K @ probe - factor.L @ (factor.L.T @ probe)).max() > 1e-4 * np.abs(K).max() * np.sqrt(count):
@@ -102,12 +125,43 @@ def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
     return factor
 
 
+@dataclass(frozen=True)
+class Space:
+    """A kernel on the training rows. What it computes is kept, for all classes and all points of a path."""
+
+    gram: Gram
+    X: Any
+    components: int | None
+    seed: Any
+
+    @cached_property
+    def factor(self) -> Factor:
+        return factorise(self.gram, self.X, self.components, self.seed)
+
+    @cached_property
+    def matrix(self) -> KernelMatrix:
+        require_exact(self.X.shape[0], 3)
+        if not self.gram.is_semidefinite:
+            _ = self.factor  # which checks it
+        return KernelMatrix(self.gram.rows_of(self.X), self.X.shape[0])
+
+
 def _dense(X: Any) -> Array:
     return X.toarray() if sparse.issparse(X) else X
 
 
-def _memory() -> float:
-    try:
-        return float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    except (AttributeError, ValueError, OSError):  # Windows does not say
-        return np.inf
+def _finite(K: Array) -> Array:
+    if not np.isfinite(K).all():
+        raise DataError("the kernel overflows on these features; use standardize=True or a smaller gamma")
+    return K
+
+
+def require_exact(count: int, copies: int) -> None:
+    """Refuse an exact kernel model that would hold too many copies of K."""
+    what, size = f"an exact kernel model of {count:,} rows", copies * 8 * count**2
+    remedy = "set n_components=1000 (--n-components) for a Nyström model"
+    require_memory(size, what, remedy)
+    if count > MOST_EXACT_ROWS:
+        raise DataError(
+            f"{what} would take about {size / 1e9:.0f} GB, and the limit is {MOST_EXACT_ROWS:,} rows; {remedy}"
+        )

@@ -14,7 +14,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from crc_compiler.errors import CRCError, DataError, did_you_mean
 from crc_compiler.frontend.model import Model, compile_model
-from crc_compiler.training import routes
+from crc_compiler.solvers.choice import METHODS
 
 
 def _positive(value: Any, kind: type = Real) -> bool:
@@ -23,7 +23,7 @@ def _positive(value: Any, kind: type = Real) -> bool:
 
 _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tol": (_positive, "a positive number"),
-    "method": (lambda v: isinstance(v, str) and v in routes.METHODS, "'auto', 'direct' or 'screened'"),
+    "method": (lambda v: isinstance(v, str) and v in METHODS, "'auto', 'direct', 'screened' or 'newton'"),
     "solver": (lambda v: isinstance(v, str), "the name of a cvxpy solver"),
     "standardize": (lambda v: isinstance(v, bool | np.bool_), "True or False"),
     "n_components": (lambda v: v is None or _positive(v, Integral), "None or a positive whole number"),

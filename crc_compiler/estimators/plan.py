@@ -13,18 +13,28 @@ from crc_compiler.estimators import features
 from crc_compiler.estimators.binding import Prepared
 from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
+from crc_compiler.problem.task import Task
+from crc_compiler.solvers.kernel import KernelRows
+from crc_compiler.solvers.rows import Rows
 from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.training.rows import Rows
-from crc_compiler.training.setup import Task
 
 
 @dataclass(frozen=True)
 class Plan:
     task: Task
     prepared: Prepared
-    rows: Rows  # in feature space, for a kernel
-    gram: features.Gram | None = None
+    rows: Rows  # for a kernel, those of K's factor, or of K itself
+    space: features.Space | None = None
     factor: features.Factor | None = None
+
+    @property
+    def gram(self) -> features.Gram | None:
+        return self.space.gram if self.space else None
+
+    @property
+    def explicit(self) -> Plan:
+        """The same plan, with K's factor as the features if it has none."""
+        return _factored(self.task, self.prepared, self.space) if self.space and not self.factor else self
 
     @property
     def positives(self) -> list[int | None]:
@@ -60,11 +70,26 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared, earlier: Plan | 
     gram = features.Gram(
         kernel.name, {name: evaluator.value(term).item() for name, term in kernel.arguments.items()}, scaling
     )
-    block = rows.whole
-    X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
-    factor = earlier.factor if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
-    factor = factor or features.factorise(gram, X, estimator.n_components, estimator.random_state)
     values = prepared.values | ({UNITS.name: scaling[1][None]} if scaling else {})
-    values[DIMENSION.name] = np.full((1, 1), float(factor.L.shape[1]))
     task = Task(model, values, prepared.per, None, bool(scaling) if model.lifts_discount else None)
-    return Plan(task, prepared, Rows(replace(block, X=factor.L)), gram, factor)
+    block, components = rows.whole, estimator.n_components
+    space = earlier.space if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
+    X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
+    space = space or features.Space(gram, X, components, estimator.random_state)
+    if (
+        (components or np.inf) < rows.count
+        or estimator.method == "direct"
+        or estimator.solver.upper() != "CLARABEL"
+    ):
+        return _factored(task, prepared, space)
+    in_span = KernelRows(replace(block, X=space.matrix))
+    return Plan(_with_dimension(task, 1), prepared, in_span, space)
+
+
+def _with_dimension(task: Task, dimension: int) -> Task:
+    return replace(task, values=task.values | {DIMENSION.name: np.full((1, 1), float(dimension))})
+
+
+def _factored(task: Task, prepared: Prepared, space: features.Space) -> Plan:
+    rows = Rows(replace(prepared.rows.whole, X=space.factor.L))
+    return Plan(_with_dimension(task, rows.features), prepared, rows, space, space.factor)

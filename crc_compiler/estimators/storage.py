@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import zipfile
 from collections.abc import Mapping
@@ -11,32 +10,28 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.errors import DataError, SpecError
-from crc_compiler.estimators.base import CRCEstimator
-from crc_compiler.estimators.features import Gram
-from crc_compiler.estimators.models import CRCClassifier, CRCRegressor
+from crc_compiler.errors import DataError
 from crc_compiler.files import StrPath, replacing
 
 FORMAT = 1
-_KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}
-_FITTED = (
+FITTED = (
     "classes_", "coef_", "intercept_", "objective_", "gap_", "route_", "n_passes_", "n_features_in_",
     "feature_names_in_", "support_", "support_vectors_", "dual_coef_", "layout_", "_statistics",
     "_given_by_row",
 )  # fmt: skip
 
 
-def save_model(model: CRCEstimator, path: StrPath) -> None:
+def save_model(model: Any, path: StrPath) -> None:
     arrays: list[np.ndarray] = []
     gram = model._gram
     document = {
         "format": FORMAT,
         "kind": "regressor" if model._regression else "classifier",
         "parameters": _encode(model.get_params() | {"spec": model._model.text}, arrays),
-        "fitted": _encode({name: vars(model)[name] for name in _FITTED if name in vars(model)}, arrays),
+        "fitted": _encode({name: vars(model)[name] for name in FITTED if name in vars(model)}, arrays),
         "kernel": _encode(gram and [gram.name, gram.arguments, gram.scaling], arrays),
     }
-    if not _is_whole(model):
+    if not is_whole(model):
         raise DataError("this model was changed after its fit, so it could not be loaded again; fit it anew")
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(zipfile.ZipInfo("model.json"), json.dumps(document, indent=1))
@@ -58,7 +53,10 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     if hasattr(value, "index") and hasattr(value, "to_numpy"):
         labels = [value.index.tolist(), value.columns.tolist() if value.ndim == 2 else None]
         return {"frame": _encode([value.to_numpy(dtype=float), *labels], arrays)}
-    array = np.asarray(value.toarray() if sparse.issparse(value) else value)
+    if sparse.issparse(value):
+        table = sparse.csr_array(value)
+        return {"sparse": _encode([table.data, table.indices, table.indptr, list(table.shape)], arrays)}
+    array = np.asarray(value)
     if array.dtype != object:
         arrays.append(array)
         return {"array": len(arrays) - 1}
@@ -69,93 +67,20 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return {"objects": _encode(array.tolist(), arrays)}
 
 
-def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if not isinstance(value, dict):
-        return [_decode(entry, arrays) for entry in value] if isinstance(value, list) else value
-    ((tag, content),) = value.items()
-    if tag == "array":
-        return arrays.pop(f"{content}.npy")
-    content = _decode(content, arrays)
-    if tag == "frame":
-        import pandas as pd
-
-        return pd.Series(*content[:2]) if content[2] is None else pd.DataFrame(*content)
-    if tag == "objects":
-        return np.array(content, dtype=object)
-    return {"float": float, "mapping": dict}[tag](content)
-
-
-def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    info = archive.getinfo(name)
-    if info.file_size > 2**20 + 1000 * info.compress_size:
-        raise ValueError("a part is larger than it can be")
-    return archive.read(name)
-
-
-def _read_array(raw: bytes) -> np.ndarray:
-    """An array that is no larger than its bytes, whatever its header claims."""
-    stream = io.BytesIO(raw)
-    npy = np.lib.format
-    shape, fortran, dtype = (
-        npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    )(stream)
-    return (
-        np.frombuffer(raw, dtype, offset=stream.tell())
-        .reshape(shape, order="F" if fortran else "C")
-        .copy(order="K")
-    )
-
-
-def load_model(path: StrPath) -> Any:
-    """The fitted `CRCClassifier` or `CRCRegressor` that `save` wrote."""
-    try:
-        with open(path, "rb") as stream:
-            return _load(stream, path)
-    except OSError as error:
-        raise DataError(f"cannot read the model {path}: {error.strerror}; check the path") from None
-
-
-def _load(stream: Any, path: StrPath) -> CRCEstimator:
-    try:
-        with zipfile.ZipFile(stream) as archive:
-            document = json.loads(_read(archive, "model.json"))
-            if (version := document["format"]) == FORMAT:
-                names = (name for name in archive.namelist() if name.endswith(".npy"))
-                return _restored(document, {name: _read_array(_read(archive, name)) for name in names})
-        if not version > FORMAT:
-            raise ValueError("its format is unknown")
-        problem = f"has format {version}, and this version reads up to {FORMAT}; upgrade crc-compiler"
-    except SpecError as error:
-        problem = f"holds a spec that is refused (line {error.line}: {error.message}); fit again"
-    except Exception as error:  # zipfile, numpy and json raise errors of every type on damaged input
-        reason = str(error).split("\n")[0][:100]
-        problem = f"is damaged, or is no model file ({reason}); restore it from a copy, or fit again"
-    raise DataError(f"{path} {problem}")
-
-
-def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
-    parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
-    model: Any = _KINDS[document["kind"]](**parameters)
-    vars(model).update({name: fitted[name] for name in _FITTED if name in fitted})
-    model._gram = None if kernel is None else Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
-    if arrays or not isinstance(model.spec, str) or not _is_whole(model):
-        raise ValueError("its parts do not fit together")
-    return model
-
-
-def _is_whole(model: Any) -> bool:
+def is_whole(model: Any) -> bool:
     """The parts must fit together, or a damaged file could predict without complaint."""
     spec, gram, features = model._model, model._gram, model.n_features_in_
     outputs = 1 if spec.regression or len(model.classes_) == 2 else len(model.classes_)
     weights = np.atleast_2d(model.dual_coef_ if gram else model.coef_)
     numbers = [weights, model.intercept_, *([model.support_vectors_, *(gram.scaling or ())] if gram else ())]
+    stored = [part.data if sparse.issparse(part) else part for part in numbers]
     if gram and gram.name == "precomputed":
         scores = (
             model.support_.dtype.kind == "i" and 0 <= min(model.support_) <= max(model.support_) < features
         )
     else:
         with np.errstate(all="ignore"):
-            scores = model._score_block(np.zeros((1, features)), checked=True).shape == (1, outputs)
+            scores = model._score_block(sparse.csr_array((1, features)), checked=True).shape == (1, outputs)
     facts = [
         scores,
         spec.regression == model._regression,
@@ -163,7 +88,7 @@ def _is_whole(model: Any) -> bool:
         not gram or gram.arguments.keys() == spec.kernel.arguments.keys(),
         weights.shape == (outputs, len(model.support_) if gram else features),
         np.shape(model.intercept_) == (() if spec.regression else (outputs,)),
-        all(np.asarray(part).dtype == float and np.isfinite(part).all() for part in numbers),
+        all(np.asarray(part).dtype == float and np.isfinite(part).all() for part in stored),
         spec.regression or len(set(model.classes_.tolist())) == len(model.classes_) > 1,
         len(getattr(model, "feature_names_in_", range(features))) == features,
         all(isinstance(name, str) for name in getattr(model, "feature_names_in_", ())),

@@ -36,14 +36,14 @@ class CuttingPlanes(Protocol):
 
 
 @dataclass(frozen=True)
-class Link:
-    """Unknowns that an equation ties to an argument. Its multipliers are the slopes of what uses them."""
+class Constraint:
+    """Where a linear constraint lies among the entries of all blocks, and by what it was divided."""
 
-    unknown: Affine
-    start: int  # of the equation, among the entries of all blocks
-    divisors: Array  # by which the equation was scaled
+    start: int
+    divisors: Array
 
-    def slopes(self, multipliers: Array) -> Array:
+    def multipliers(self, multipliers: Array) -> Array:
+        """Its own, from those of the whole program."""
         own = multipliers[self.start : self.start + self.divisors.size]
         return own.reshape(self.divisors.shape) / self.divisors
 
@@ -97,13 +97,11 @@ class Program:
             entries = entries * (1 / entries.row_sizes())  # a cone is the same at any scale; a solver is not
             self.blocks.append(Block(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
 
-    def link(self, argument: Affine, size: Array | float = 1.0) -> Link:
-        """New unknowns, of about this size, that equal the argument."""
-        unknown = self.variable(*argument.shape) * size
-        difference = unknown - argument
+    def constrain(self, kind: Kind, entries: Affine) -> Constraint:
+        """Require finite entries to be 0, or non-negative, so that their multipliers can be read."""
         start = sum(block.entries.constant.size for block in self.blocks)
-        self.require(Kind.ZERO, difference)
-        return Link(unknown, start, difference.reshape(-1, 1).row_sizes().reshape(argument.shape))
+        self.require(kind, entries)
+        return Constraint(start, entries.reshape(-1, 1).row_sizes().reshape(entries.shape))
 
     def with_tangents(self) -> Program:
         """The relaxation in which the tangents found so far stand for the curves."""

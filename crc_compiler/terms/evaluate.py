@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import sympy as sp
@@ -47,6 +47,13 @@ class Evaluator:
         self._constants = Frame({})
         self._matrices: dict[Term, Array] = {}
         self._turns: dict[Term, float] = {}
+
+    def at(self, parameters: Point) -> Self:
+        """An evaluator for other rows' values, which keeps what was computed without any of those."""
+        found = type(self)(parameters, self.slack)
+        changed = {symbol for symbol, value in parameters.items() if value is not self.parameters.get(symbol)}
+        found._constants.known = {t: v for t, v in self._constants.known.items() if not symbols(t) & changed}
+        return found
 
     def value(self, term: Term, point: Point | None = None) -> Array:
         with np.errstate(all="ignore"):

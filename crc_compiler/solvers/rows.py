@@ -12,7 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 
+from crc_compiler.resources import check_time
+
 T = TypeVar("T")
+BLOCK_ROWS = 1 << 15  # at most
 _BLOCK_ENTRIES = 1 << 19
 _MOST_MERGED = 50_000  # entries
 _FAN_IN = 8
@@ -45,17 +48,27 @@ class Block:
             own,
         )
 
+    def scores(self, x: np.ndarray) -> np.ndarray:
+        """X·x, where the last entry of x is the intercept."""
+        return self.X @ x[:-1] + x[-1] if x[:-1].any() else np.full(len(self), x[-1])
+
+    def pull(self, slopes: np.ndarray) -> np.ndarray:
+        """The gradient in x of slopes·scores, for one or several sets of slopes."""
+        return np.concatenate([slopes @ self.X, slopes.sum(axis=-1, keepdims=True)], axis=-1)
+
     def dense(self, rows: Any = slice(None)) -> np.ndarray:
         return self.X[rows].toarray() if sparse.issparse(self.X) else self.X[rows]
 
 
 def join(blocks: Sequence[Block]) -> Block:
-    stack = partial(sparse.vstack, format="csr") if sparse.issparse(blocks[0].X) else np.vstack
+    def stack(parts: list[Any]) -> Any:
+        return sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+
     sign, offset, weight, kind, index = (
         np.concatenate([getattr(b, name) for b in blocks])
         for name in ("sign", "offset", "weight", "kind", "index")
     )
-    values = {name: np.concatenate([b.values[name] for b in blocks]) for name in blocks[0].values}
+    values = {name: stack([b.values[name] for b in blocks]) for name in blocks[0].values}
     return Block(stack([b.X for b in blocks]), sign, offset, weight, kind, index, values)
 
 
@@ -106,35 +119,45 @@ class Ranked:
         return Ranked.of(join(blocks), np.concatenate(scores), self.count)
 
 
-def _added(first: Any, second: Any) -> Any:
+def added(first: Any, second: Any) -> Any:
     """Tuples add by position, and None is the sum of no rows."""
     if first is None or second is None:
         return second if first is None else first
-    return tuple(map(_added, first, second)) if isinstance(first, tuple) else first + second
+    return tuple(map(added, first, second)) if isinstance(first, tuple) else first + second
 
 
 def _sum(*parts: Any) -> Any:
-    return reduce(_added, parts)
+    return reduce(added, parts)
 
 
 class Rows:
     """Rows in memory."""
 
     distributed = False
+    explicit = True  # whether the features are at hand, and not only a kernel's products
 
     def __init__(self, whole: Block):
         self.whole, (self.count, self.features) = whole, whole.X.shape
 
     @cached_property
+    def cells(self) -> float:
+        """About how many numbers of the features are stored."""
+        X = self.sample(100).X if self.distributed else self.whole.X
+        return (X.nnz if sparse.issparse(X) else np.prod(X.shape)) * self.count / max(X.shape[0], 1)
+
+    @cached_property
     def _blocks(self) -> list[Block]:
         whole = self.whole
-        entries = whole.X.nnz if sparse.issparse(whole.X) else whole.X.size
-        size = int(np.clip(_BLOCK_ENTRIES * self.count / max(entries, 1), 1024, 1 << 15))
+        size = int(np.clip(_BLOCK_ENTRIES * self.count / max(self.cells, 1), 1024, BLOCK_ROWS))
         return [whole[i : i + size] for i in range(0, self.count, size)] if self.count > size else [whole]
 
     def total(self, work: Callable[[Block], T]) -> T:
         """One pass: the sum of `work` over the blocks."""
-        return reduce(_added, map(work, self._blocks))
+        found = None
+        for block in self._blocks:
+            check_time()
+            found = added(found, work(block))
+        return found  # type: ignore[return-value]
 
     def map(self, work: Callable[[Block], T]) -> list[T]:
         return self.total(lambda block: [work(block)])
@@ -171,6 +194,7 @@ class DaskRows(Rows):
     def total(self, work: Callable[[Block], T]) -> T:
         from dask import delayed
 
+        check_time()
         job = delayed(partial(_run, self._changes, work), traverse=False)
         parts = [delayed(operator.call)(job, chunk) for chunk in self._chunks]
         while len(parts) > 1:

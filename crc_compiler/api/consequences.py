@@ -1,0 +1,153 @@
+"""What `explain` says about guarantees and influence, and the report with its derivation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import sympy as sp
+
+from crc_compiler.analysis.theory import Slopes, ellipsoidal_profile, inverse_formula
+from crc_compiler.api.document import Display, Section
+from crc_compiler.atoms.symbols import variable
+from crc_compiler.convex.assumptions import Assumptions, Undecided
+from crc_compiler.convex.budget import within_budget
+from crc_compiler.convex.steps import Step
+from crc_compiler.frontend.chain import Chain
+from crc_compiler.frontend.model import Model
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.terms.presentation import free_name
+
+T = TypeVar("T")
+_INVERSE = Display("t⁻¹(s)", "t^{-1}(s)")
+_CHANCES = (
+    Display("Φ(t⁻¹(s))", r"\Phi(t^{-1}(s))"),
+    Display("1 − 1/(t⁻¹(s)² + 1)", r"1 - \frac{1}{t^{-1}(s)^2 + 1}"),
+)
+
+
+def evidence(model: Model, chain: Chain, values: Values) -> list[Section]:
+    loss = model.derive(model.losses, values)
+    slopes, conditions = _attempt(lambda assume: Slopes.of(loss.derived, assume), loss.evaluator().parameters)
+    hedged, sections = chain.regularizer.term != 0, []
+    if hedged:
+        sections.append(_guarantee(model, chain, values))
+    if hedged and model.regression and slopes and (shift := _quantile(slopes)):
+        sections.append(shift)
+    return [*sections, Section("influence", "Influence", _influence(model, slopes, hedged) + conditions)]
+
+
+def _attempt(work: Callable[[Assumptions], T], point: Any) -> tuple[T | None, list[Step]]:
+    """A result, if it comes cheaply, and what it assumes. That must not narrow the fit's own derivation."""
+    assume = Assumptions(point)
+    try:
+        found = within_budget(lambda: work(assume), 1_500_000)
+    except Undecided:
+        found = None
+    conditions = [] if found is None else assume.conditions
+    return found, [Step("This is for {}.", (condition.term(),)) for condition in conditions]
+
+
+def _guarantee(model: Model, chain: Chain, values: Values) -> Section:
+    f, fitted = chain.discount, "guarantee() gives the bound that a fitted w allows, for any discount."
+    t = ellipsoidal_profile(f.term, f.x)
+    if model.kernel and model.kernel.name != "linear":
+        reason = "Theorems 2 and 3 do not apply, because with a kernel the score is not linear in the noise."
+        return Section("guarantee", "Guarantee", [Step(f"{reason} stress() measures the noise's effect.")])
+    if t is None:
+        reason = (
+            "Theorems 2 and 3 do not apply: they need a discount that is a function of one ellipsoidal norm."
+        )
+        return Section("guarantee", "Guarantee", [Step(f"{reason} {fitted}")])
+    size = variable(free_name("s", model.parameters), positive=True)
+    point = model.derive(model.chains, values).evaluator().parameters
+    inverse, conditions = _attempt(lambda assume: inverse_formula(t, size, assume), point)
+    r = variable(free_name("r", model.parameters))
+    violation = (
+        "a row's true score passes a given end of its interval by at most s"
+        if model.regression
+        else "a row's true margin falls at most s below the one that it paid for (with the hinge loss, 1 − ξ)"
+    )
+    steps = [
+        Step(
+            "{} is the largest r with t(r) ≤ s, where r is {} and the discount's profile t(r) is",
+            (_INVERSE, t.gauge),
+            t.profile.xreplace({t.r: r}),
+        ),
+        *conditions,
+        Step(
+            f"Let the noise have that norm's covariance Σ. For every s ≥ 0, the chance that {violation} "
+            "is at least {} for Gaussian noise (Theorem 3), and {} for any noise (Theorem 2).",
+            _CHANCES,
+        ),
+        Step(f"This holds before training, and is no bound on test error. {fitted}"),
+    ]
+    if model.law and model.law.name not in ("gaussian", "moments"):
+        steps.append(
+            Step(f"The covariance of {model.law.name} noise need not be Σ; guarantee() uses the true one.")
+        )
+    if inverse is None:
+        return Section("guarantee", "Guarantee", steps)
+    return Section(
+        "guarantee", "Guarantee", steps, Display(f"t⁻¹({size.name})", f"t^{{-1}}({size.name})"), inverse
+    )
+
+
+def _quantile(slopes: Slopes) -> Section | None:
+    if not slopes.pinball or (tau := sp.cancel(slopes.right / (slopes.right - slopes.left))) == sp.S.Half:
+        return None
+    shift = Display("τ·g(w) − (1 − τ)·g(−w)", r"\tau\, g(w) - (1 - \tau)\, g(-w)")
+    steps = [
+        Step("Without a discount, this loss fits the quantile at the level τ, which is {}.", (tau,)),
+        Step(
+            "The discount moves the fit above that quantile by {}. For an even g that is (2τ − 1)·g(w), so "
+            "it covers more than a share τ of the observed rows when τ > ½, and less when τ < ½.",
+            (shift,),
+        ),
+    ]
+    return Section("quantile", "Quantile", steps)
+
+
+def _influence(model: Model, slopes: Slopes | None, hedged: bool) -> list[Step]:
+    if slopes is None:
+        return [Step("No Lipschitz constant of the loss was derived, so influence may be unbounded.")]
+    kernel = model.kernel.name if model.kernel else "linear"
+    steep, bounded = slopes.lipschitz == sp.oo, kernel in ("rbf", "laplacian")
+    steps = [
+        Step("The loss is not Lipschitz: its slope grows without limit.")
+        if steep
+        else Step("The loss's Lipschitz constant is {}.", (slopes.lipschitz,))
+    ]
+    if steep and model.regression:
+        verdict = "Influence is not bounded: a row pulls harder the further out its target lies."
+    elif kernel == "precomputed":
+        verdict = "Influence is bounded if the precomputed kernel is, which the spec does not say."
+    elif not bounded:
+        verdict = f"Influence is not bounded, since the {kernel} kernel is not: a far x pulls without limit."
+        verdict += " It is bounded in y, at any fixed x." * (model.regression and not steep)
+    elif steep:
+        verdict = (
+            f"The theorem of Van Messem and Christmann does not apply. Yet labels are ±1 and the {kernel} "
+            "kernel is bounded, so influence is bounded where the loss is finite, by a number that depends "
+            "on the fit."
+        )
+    else:
+        verdict = (
+            f"Influence is bounded, because the loss is Lipschitz and the {kernel} kernel has ‖Φ(x)‖ = 1."
+        )
+    steps.append(Step(verdict))
+    if not steep and (bounded or kernel == "precomputed"):
+        condition = (
+            "Van Messem and Christmann prove this for the default penalty and λ > ½·κ₂·‖Φ‖³, where λ is "
+            "1/(2·C·Σ weight) and κ₂ is the loss's largest second derivative"
+        )
+        if slopes.bend is None:
+            steps.append(Step(condition + "."))
+        elif slopes.bend == 0:
+            steps.append(Step(condition + ". Here that is 0, so every λ > 0 will do."))
+        else:
+            need = " So C·Σ weight must be below {}; that is sufficient, not necessary." * bounded
+            steps.append(Step(condition + ", here {}." + need, (slopes.bend, 1 / slopes.bend)[: 1 + bounded]))
+        if slopes.kinked or hedged:
+            steps.append(Step("Their formula leaves out kinks and discounts; influence() allows for both."))
+    return steps

@@ -1,0 +1,98 @@
+"""Reading the model files that `storage` writes. Nothing in one is ever run."""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.errors import DataError, SpecError
+from crc_compiler.estimators.base import CRCEstimator
+from crc_compiler.estimators.features import Gram
+from crc_compiler.estimators.models import CRCClassifier, CRCRegressor
+from crc_compiler.estimators.storage import FITTED, FORMAT, is_whole
+from crc_compiler.files import StrPath
+
+_KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}
+
+
+def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if not isinstance(value, dict):
+        return [_decode(entry, arrays) for entry in value] if isinstance(value, list) else value
+    ((tag, content),) = value.items()
+    if tag == "array":
+        return arrays.pop(f"{content}.npy")
+    content = _decode(content, arrays)
+    if tag == "frame":
+        import pandas as pd
+
+        return pd.Series(*content[:2]) if content[2] is None else pd.DataFrame(*content)
+    if tag == "sparse":
+        table = sparse.csr_array(tuple(content[:3]), shape=content[3])
+        table.check_format()
+        return table
+    if tag == "objects":
+        return np.array(content, dtype=object)
+    return {"float": float, "mapping": dict}[tag](content)
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+    info = archive.getinfo(name)
+    if info.file_size > 2**20 + 1000 * info.compress_size:
+        raise ValueError("a part is larger than it can be")
+    return archive.read(name)
+
+
+def _read_array(raw: bytes) -> np.ndarray:
+    """An array that is no larger than its bytes, whatever its header claims."""
+    stream = io.BytesIO(raw)
+    npy = np.lib.format
+    shape, fortran, dtype = (
+        npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    )(stream)
+    return (
+        np.frombuffer(raw, dtype, offset=stream.tell())
+        .reshape(shape, order="F" if fortran else "C")
+        .copy(order="K")
+    )
+
+
+def load_model(path: StrPath) -> Any:
+    """The fitted `CRCClassifier` or `CRCRegressor` that `save` wrote."""
+    try:
+        with open(path, "rb") as stream:
+            return _load(stream, path)
+    except OSError as error:
+        raise DataError(f"cannot read the model {path}: {error.strerror}; check the path") from None
+
+
+def _load(stream: Any, path: StrPath) -> CRCEstimator:
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            document = json.loads(_read(archive, "model.json"))
+            if (version := document["format"]) == FORMAT:
+                names = (name for name in archive.namelist() if name.endswith(".npy"))
+                return _restored(document, {name: _read_array(_read(archive, name)) for name in names})
+        if not version > FORMAT:
+            raise ValueError("its format is unknown")
+        problem = f"has format {version}, and this version reads up to {FORMAT}; upgrade crc-compiler"
+    except SpecError as error:
+        problem = f"holds a spec that is refused (line {error.line}: {error.message}); fit again"
+    except Exception as error:  # zipfile, numpy and json raise errors of every type on damaged input
+        reason = str(error).split("\n")[0][:100]
+        problem = f"is damaged, or is no model file ({reason}); restore it from a copy, or fit again"
+    raise DataError(f"{path} {problem}")
+
+
+def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
+    parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
+    model: Any = _KINDS[document["kind"]](**parameters)
+    vars(model).update({name: fitted[name] for name in FITTED if name in fitted})
+    model._gram = None if kernel is None else Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
+    if arrays or not isinstance(model.spec, str) or not is_whole(model):
+        raise ValueError("its parts do not fit together")
+    return model

@@ -1,0 +1,110 @@
+"""A convex term in one number, as the pieces that solvers know."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler import atoms
+from crc_compiler.arrays import Array
+from crc_compiler.atoms.symbols import Term, Var, shape, symbols
+from crc_compiler.convex.assumptions import Assumptions, Condition, Undecided
+from crc_compiler.convex.equations import derivative
+from crc_compiler.convex.pieces import Pieces
+from crc_compiler.problem.formulas import by_definition
+from crc_compiler.solvers.scalar import Piece, Piecewise
+from crc_compiler.terms.evaluate import Evaluator, Unbracketed
+from crc_compiler.terms.recognise import recognise
+
+_KEPT_CASES = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A term's pieces. Each is its ends, and a polynomial's three coefficients or else a term."""
+
+    term: Term
+    x: Var
+    parts: tuple[tuple[Term, Term, Any], ...]
+    rising: bool  # it is a function of x ≥ 0, and 0 is no wall
+
+    @property
+    def has_walls(self) -> bool:
+        return not (self.parts[-1][1].is_infinite and (self.rising or self.parts[0][0].is_infinite))
+
+    def in_numbers(self, evaluator: Evaluator, size: Any = 1.0) -> Piecewise:
+        """The pieces at these values, for arguments of about this size."""
+        pieces = []
+        for low, high, body in self.parts:
+            ends = evaluator.value(low), evaluator.value(high)
+            if isinstance(body, tuple):
+                constant, linear, square = map(evaluator.value, body)
+                pieces.append(Piece(*ends, (constant, linear, square), size=size))
+            else:
+                pieces.append(Piece(*ends, oracle=partial(oracle, evaluator, body, self.x), size=size))
+        conjugate = partial(_conjugate, evaluator, self) if any(piece.oracle for piece in pieces) else None
+        return Piecewise(tuple(pieces), -np.inf if self.rising else pieces[0].low, pieces[-1].high, conjugate)
+
+
+def _by_entry(evaluator: Evaluator, term: Term, t: Array) -> Array:
+    """t, with an entry for each of the term's own."""
+    return t + np.zeros((1, evaluator.length(shape(term)[0]))) if shape(term) else t
+
+
+def oracle(evaluator: Evaluator, term: Term, x: Var, t: Array) -> tuple[Array, Array]:
+    """Values and slopes."""
+    return evaluator.gradient(term, {x: _by_entry(evaluator, term, t)}, x)
+
+
+@lru_cache(maxsize=256)
+def _conjugate_term(term: Term, x: Var, rising: bool) -> tuple[Term, Var]:
+    return by_definition(term + atoms.Indicator(atoms.AtMost(0, x)) if rising else term, x)
+
+
+def _conjugate(evaluator: Evaluator, layout: Layout, y: Array) -> Array:
+    """By a search for each entry, as rows of their own."""
+    term, slope = _conjugate_term(layout.term, layout.x, layout.rising)
+    try:
+        if shape(layout.term):
+            return np.full(y.shape, np.inf)
+        found = evaluator.value(term, {slope: y.reshape(-1, 1)}).reshape(y.shape)
+    except (Unbracketed, atoms.NotNumeric):
+        return np.full(y.shape, np.inf)
+    return np.where(np.isnan(found), np.inf, found)
+
+
+def _body(term: Term, x: Var) -> Any:
+    if not (term.is_polynomial(x) and sp.degree(term, x) <= 2):
+        return recognise(term)
+    slope = derivative(term, x)
+    return tuple(part.xreplace({x: sp.S.Zero}) for part in (term, slope, slope.diff(x) / 2))
+
+
+@lru_cache(maxsize=256)
+def _cases(term: Term, x: Var, rising: bool) -> list[tuple[list[Condition], Layout | None]]:
+    """The layouts found so far, each with the conditions under which it holds."""
+    return []
+
+
+def layout_of(term: Term, x: Var, evaluator: Evaluator, rising: bool = False) -> Layout | None:
+    """The pieces of a convex term at these values; None if they cannot be found."""
+    if term.has(atoms.Binder, atoms.Opaque):
+        return None
+    if x not in symbols(term):
+        return Layout(term, x, ((-sp.oo, sp.oo, (term, sp.S.Zero, sp.S.Zero)),), rising)
+    known = _cases(term, x, rising)
+    for conditions, layout in known:
+        if all(condition.holds(evaluator) for condition in conditions):
+            return layout
+    assume = Assumptions(evaluator.parameters)
+    with suppress(Undecided):
+        pieces = Pieces.of(term, x, assume, sp.S.Zero if rising else -sp.oo)
+        layout = Layout(term, x, tuple((p.low, p.high, _body(p.body, x)) for p in pieces.parts), rising)
+        known[:] = [*known[-_KEPT_CASES:], (list(assume.conditions), layout)]
+        return layout
+    return None

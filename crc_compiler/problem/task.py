@@ -1,0 +1,45 @@
+"""A model with its values: everything of a fit but the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from crc_compiler.arrays import Array
+from crc_compiler.convex.function import Convex
+from crc_compiler.frontend.cases import Bound
+from crc_compiler.frontend.model import Model
+from crc_compiler.frontend.parameters import Values
+
+
+def _lowered(g: Convex) -> Any:
+    return g.lowered
+
+
+@dataclass(frozen=True)
+class Task:
+    """`values` holds each class's value, or sample rows of a per-row one; `per` says which those are."""
+
+    model: Model
+    values: Values
+    per: dict[str, str]
+    scaling: tuple[Array, Array] | None = None  # the mean and deviation that `standardize` removes
+    lifted: bool | None = None  # for a discount carried into feature space: whether features were scaled
+    hedged: bool = True  # False leaves the discount out
+
+    def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
+        """g and its values. `need` derives what the caller will use, so that its conditions are checked."""
+        model = self.model
+        if self.lifted is None:
+            bound = model.derive(model.chains, self.values, lambda chain: need(chain.regularizer))
+            return bound.derived.regularizer, bound
+        bound = model.derive(
+            model.lifts[self.lifted], self.values, lambda lift: need(lift.discount.conjugate)
+        )
+        return bound.derived.discount.conjugate, bound
+
+
+def is_even(g: Convex) -> bool:
+    """Whether g(−s) = g(s), by the look of g or of its conjugate."""
+    return any(f.is_even for f in (g, g.source) if f)

@@ -1,0 +1,1 @@
+"""A problem in numbers to a model and its certificate. Nothing here knows sympy."""

@@ -1,0 +1,139 @@
+"""Choosing a solver, running the next if it leaves the gap open, and saying what the result means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from crc_compiler.errors import DataError, SolveError
+from crc_compiler.resources import OutOfTime, seconds_left, until
+from crc_compiler.solvers.certificate import Certificate, Progress
+from crc_compiler.solvers.conic import Direct, falls_without_limit
+from crc_compiler.solvers.kernel import KernelNewton
+from crc_compiler.solvers.newton import Newton
+from crc_compiler.solvers.problem import Problem
+from crc_compiler.solvers.screened import MOST_FEATURES, Screened
+from crc_compiler.solvers.solver import Solver, Start
+
+METHODS = ("auto", "direct", "screened", "newton")
+_MOST_FALLBACK_SECONDS = 60.0  # by its own estimate
+_RESTART_DISTANCE = 0.1
+_FAR = 1e3
+
+
+class NoSolver(SolveError):
+    """No solver accepts the problem."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """`method` names the solver to try first, and `backend` the cvxpy solver of any cone program."""
+
+    tol: float = 1e-6
+    method: str = "auto"
+    backend: str = "CLARABEL"
+    deadline: float = np.inf
+    report: Callable[[Progress], None] | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """The certificate, the last solver that ran, and a start for a similar problem."""
+
+    certificate: Certificate
+    route: str
+    start: Start | None
+    constant: bool
+
+
+def solvers_for(problem: Problem, options: Options) -> list[Solver]:
+    """Those that accept the problem: the one that was asked for, and then the cheapest first."""
+    direct = Direct(options.backend)
+    known: list[Solver] = [direct, Screened(direct), KernelNewton(), Newton()]
+    if (
+        options.backend.upper() != "CLARABEL" and options.method != "newton"
+    ):  # the user wants that one to work
+        known = known[:2]
+    found = sorted(
+        (s for s in known if s.accepts(problem)), key=lambda s: (s.name != options.method, s.cost(problem))
+    )
+    if problem.rows.distributed and (not found or options.method in ("direct", "newton")):
+        raise DataError(
+            "this fit needs all rows at once, which Dask data cannot give; use method='auto' with at most "
+            f"{MOST_FEATURES:,} features, a loss that is finite everywhere, and a per-row regularizer that is "
+            "finite or a function of one norm, or load the data into memory"
+        )
+    if not found:
+        raise NoSolver(
+            "no solver takes this model on sparse error bars; use a loss that is finite everywhere and a discount "
+            "that is a box or a function of one 2-norm, or pass dense data"
+        )
+    return found
+
+
+def solve(problem: Problem, options: Options, start: Start | None = None) -> Result:
+    """Solve a problem and certify the result.
+
+    Raises
+    ------
+    SolveError
+        If it has no optimum, or no model with a finite objective was found.
+    """
+    first, *others = solvers_for(problem, options)
+    certificate = Certificate(problem, options.tol, options.report)
+    route, end = first.name, None
+    with until(options.deadline), suppress(OutOfTime):
+        if not problem.zero.allowed and problem.rows.explicit:
+            certificate.interior = Direct().interior(problem)
+        end = first.solve(problem, certificate, start)
+        for solver in others:
+            _require_bounded(certificate)
+            repeats = isinstance(solver, Screened) and solver.keeps_all(problem)
+            if not certificate.finished and not repeats and _affordable(solver, first, problem):
+                route = solver.name
+                best = certificate.best if certificate.gap < _RESTART_DISTANCE else None
+                end = solver.solve(problem, certificate, best and Start(best.x, _RESTART_DISTANCE))
+    if certificate.gap > options.tol and problem.sampled is not problem:  # no worse than no fit at all
+        certificate.record(problem.zero, problem.value(problem.zero))
+    if certificate.best is None:
+        with until(options.deadline):
+            advice = "raise max_time" if seconds_left() < 0 else "rescale the data, or loosen a constraint"
+        raise SolveError(f"the solver found no model with a finite objective; {advice}")
+    _require_bounded(certificate)
+    _require_attained(certificate)
+    return Result(certificate, route, end, certificate.prefer_constant())
+
+
+def _affordable(solver: Solver, first: Solver, problem: Problem) -> bool:
+    return solver.cost(problem) <= max(_MOST_FALLBACK_SECONDS, 30 * first.cost(problem)) or isinstance(
+        solver, Newton
+    )
+
+
+def _far_value(certificate: Certificate) -> float:
+    """The objective far along the best model's ray."""
+    assert certificate.best
+    problem = certificate.problem
+    return problem.value(problem.objective.point(_FAR * certificate.best.model))
+
+
+def _require_bounded(certificate: Certificate) -> None:
+    if certificate.lower == -np.inf and certificate.best and certificate.best.w.any():
+        if _far_value(certificate) < certificate.upper - 100 * certificate.scale:
+            raise falls_without_limit()
+
+
+def _require_attained(certificate: Certificate) -> None:
+    problem, best = certificate.problem, certificate.best
+    assert best
+    if problem.objective.loss.attained or not best.w.any():
+        return
+    left = certificate.upper - best.penalty - problem.objective.loss.floor * problem.total_weight
+    if left < 1e-3 * certificate.at_zero and _far_value(certificate) <= certificate.upper:
+        raise SolveError(
+            "the problem has no optimum: the classes are separable, so this loss keeps falling as w grows; "
+            "use a penalty that grows with w, such as norm(w)^2 / 2"
+        )

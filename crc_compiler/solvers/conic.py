@@ -1,0 +1,323 @@
+"""All rows in one cone program: the solver that takes every problem which fits in memory.
+
+The cone solver only proposes. Each function's argument is tied to unknowns of its own by an equation, whose
+multipliers are that function's slopes: a for the loss, and δ for g or r. The lines with those slopes get
+their heights from the compiler's conjugates. A conjugate with no formula, or one whose domain is too thin
+to hold a rounded slope, is read off its dual cone form instead, and the program's residual is paid for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.arrays import Array
+from crc_compiler.errors import SolveError
+from crc_compiler.programs.affine import Affine
+from crc_compiler.programs.program import Constraint, Kind, Program
+from crc_compiler.programs.solve import ConeSolver, Outcome, Solution
+from crc_compiler.resources import require_memory, seconds_left
+from crc_compiler.solvers import linear
+from crc_compiler.solvers.dual import Dual, RowDual
+from crc_compiler.solvers.function import Function, Jacobian, Minorant
+from crc_compiler.solvers.loss import LossMinorant
+from crc_compiler.solvers.problem import Problem
+from crc_compiler.solvers.rows import Block
+from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
+
+_ATTEMPTS = 3  # each is centred and scaled by the one before, and gains digits
+_BYTES_A_COEFFICIENT = 400  # at the peak of assembling and factoring
+_ITERATIONS = 25  # of an interior-point method, typically
+_FAR = 1e9  # typical errors, at which the loss's slope has reached its limit
+_SHRINKAGES = (0, 1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.3)
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A function in the program: its argument, the equation that ties that, and its values."""
+
+    function: Function
+    argument: Affine
+    tie: Constraint | None
+    value: Affine
+    squares: list[Affine]
+
+
+class ConeModel:
+    """A problem as a cone program. Its first unknowns are the step from `origin` in (x, v), over `steps`.
+
+    Only a `tied` program has a dual point.
+    """
+
+    def __init__(self, problem: Problem, origin: Array, steps: Array, tied: bool = False):
+        self.problem, self.origin, self.steps, self.tied = problem, origin, steps, tied
+        objective, self.size = problem.objective, problem.features + 1
+        self.program = program = Program()
+        scaled = program.variable(1, len(origin))
+        program.require(Kind.ZERO, scaled[:, steps == 0])
+        self.unknowns = scaled * steps + origin
+        self.x = self.unknowns[:, : self.size]
+        self.model = self.x.transform(objective.basis.matrix()) + objective.basis.model(np.zeros(self.size))
+        self.penalties = [self._place(r) for r in objective.penalties]
+        program.linear += [placed.value for placed in self.penalties]
+        self.hoisted = [self._place(term.function) for term in objective.hedge.hoisted]
+        self.v = objective.hedge.separate(self.unknowns[:, self.size :])
+        self.bounds = [
+            program.constrain(Kind.NONNEGATIVE, v - placed.value.reshape(1, -1))
+            for v, placed in zip(self.v, self.hoisted, strict=True)
+        ]
+        if background := problem.background:
+            value, gradient = background.tangent(origin)
+            program.linear.append(((self.unknowns - origin) * gradient).sum() + value)
+            program.hessian = background.hessian * np.outer(steps, steps)
+
+    @classmethod
+    def around(cls, problem: Problem, x: Array, hoisted: list[Array], tied: bool = False) -> ConeModel:
+        """With each unknown scaled to a typical size."""
+        origin = np.nan_to_num(np.concatenate([x, *hoisted]), posinf=0.0)
+        objective = problem.objective
+        return cls(
+            problem,
+            origin,
+            np.append(objective.basis.sizes, np.full(len(origin) - len(x), objective.unit)),
+            tied,
+        )
+
+    @classmethod
+    def in_own_units(cls, problem: Problem) -> ConeModel:
+        """The whole program, whose first unknowns are x itself."""
+        steps = np.append(problem.objective.basis.sizes > 0, np.ones(problem.objective.hedge.count))
+        model = cls(problem, 0 * steps, steps)
+        model.add_rows(problem.rows.whole)
+        return model
+
+    def _tie(self, argument: Affine, size: Array | float) -> tuple[Affine, Constraint]:
+        own = self.program.variable(*argument.shape) * size + argument.constant
+        return own, self.program.constrain(Kind.ZERO, own - argument)
+
+    def _place(self, function: Function) -> _Placed:
+        argument, tie = self.model[:, function.columns], None
+        if self.tied:
+            argument, tie = self._tie(argument.broadcast((function.rows, 1)), function.sizes)
+        before = len(self.program.squares)
+        value = function.epigraph(self.program, argument)
+        if function.formula.needs_cuts and function.floor > -np.inf:  # the first tangents do not bound it
+            self.program.require(Kind.NONNEGATIVE, value - function.floor)
+        return _Placed(function, argument, tie, value, self.program.squares[before:])
+
+    def add_rows(self, block: Block) -> None:
+        """Add these rows' losses exactly. They are the last of the program's linear parts."""
+        program, objective, self.block = self.program, self.problem.objective, block
+        self.terms, formula = objective.terms(block), objective.loss.formula(block)
+        self.own = [self._place(function) for function, _ in self.terms.own]
+        design = sparse.hstack([sparse.csr_array(block.X), np.ones((len(block), 1))], format="csr")
+        errors = self.x.transform(design).reshape(-1, 1) * -block.sign[:, None] + block.offset[:, None]
+        if len(objective.loss.sides) > 1 or not self.tied:  # so that a dense row appears once
+            errors = self._tie(errors, objective.unit)[0]
+        self.ends, losses = {}, []
+        for side in objective.loss.sides:
+            end = errors
+            for mixes, values in zip(
+                self.terms.mixes, [*self.v, *(own.value for own in self.own)], strict=True
+            ):
+                end = end + mixes[side].affine(values) * side if side in mixes else end
+            if self.tied:
+                end, self.ends[side] = self._tie(end, objective.unit)
+            losses.append(formula.epigraph(program, end))
+        self.shares = []
+        if len(losses) > 1:
+            worst = program.variable(len(block)) * objective.loss.height
+            self.shares = [program.constrain(Kind.NONNEGATIVE, worst - loss) for loss in losses]
+            losses = [worst]
+        program.linear.append(losses[0] * block.weight[:, None])
+
+    def at(self, solution: Array) -> Array:
+        """(x, v) at a solution."""
+        return self.origin + self.steps * solution[: len(self.origin)]
+
+    def dual(self, solution: Solution) -> Dual:
+        """The dual point that a solution's multipliers propose."""
+        z, objective = solution.multipliers, self.problem.objective
+        assert z is not None
+        block = self.problem.rows.whole
+        loss = (
+            self._loss_minorant(z)
+            if len(block)
+            else LossMinorant(np.zeros(0), dict.fromkeys(objective.loss.sides, np.zeros(0)))
+        )
+        terms, own = (self.terms, self.own) if len(block) else (objective.terms(block), [])
+        weights = [
+            *(bound.multipliers(z)[0] for bound in self.bounds),
+            *terms.weights(loss.in_hedge)[len(self.bounds) :],
+        ]
+        weights += [np.ones(1)] * len(self.penalties)
+        found = [
+            _minorant(*pair, solution)
+            for pair in zip([*self.hoisted, *own, *self.penalties], weights, strict=True)
+        ]
+        minorants, first, last = (
+            [minorant for minorant, _ in found],
+            len(self.hoisted),
+            len(found) - len(self.penalties),
+        )
+        rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, minorants[first:last], [])
+        additive = list(zip(objective.penalties, minorants[last:], strict=True))
+        allowance = abs(solution.value - solution.bound) if any(by_form for _, by_form in found) else 0.0
+        x = self.at(solution.x)[: self.size]
+        return Dual(x, rows.lines(), lambda work: work(rows), minorants[:first], additive, allowance)
+
+    def _loss_minorant(self, z: Array) -> LossMinorant:
+        """Each end's line a·t − θ·c·L*(a / θc), where the shares θ of a row's ends add up to 1."""
+        block, objective = self.block, self.problem.objective
+        loss, formula = objective.loss, objective.loss.formula(block)
+        shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [block.weight], 1e-300)
+        far = (formula.gradient(np.full((1, 1), sign * _FAR * objective.unit)) for sign in (-1, 1))
+        least, most = (
+            np.where(np.isfinite(v + s), s, end)[:, 0]
+            for (v, s), end in zip(far, (-np.inf, np.inf), strict=True)
+        )
+        conjugate = loss.pieces(block).conjugate if loss.pieces else formula.conjugate_value
+        intercept, slopes = np.zeros(len(block)), {}
+        for (side, tie), weight in zip(
+            self.ends.items(), block.weight * shares / shares.sum(axis=0), strict=True
+        ):
+            slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, 1e-300), least, most)
+            slope = side * np.maximum(side * slope, 0) if objective.hedge else slope
+            cost = conjugate(slope[:, None])[:, 0]  # type: ignore[index]
+            intercept += weight * np.where(np.isfinite(cost), -cost, loss.floor)
+            slopes[side] = weight * np.where(np.isfinite(cost), slope, 0)
+        return LossMinorant(intercept, slopes)
+
+
+def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:
+    """A function's lines, and whether they were read off its dual cone form."""
+    function = placed.function
+    assert placed.tie and solution.multipliers is not None
+    forces = placed.tie.multipliers(solution.multipliers)
+    weights = np.maximum(weights, 1e-300)
+    slopes = function.admitted(forces / (weights[None] if function.by_entry else weights[:, None]))
+    argument = placed.argument.at(solution.x)
+    rises = (slopes * argument)[0] if function.by_entry else (slopes * argument).sum(axis=1)
+    value = placed.value.at(solution.x).ravel() + sum(
+        (square.at(solution.x) ** 2).sum() for square in placed.squares
+    )
+    shares, costs = np.zeros(len(weights)), np.full(len(weights), np.inf)
+    # A rounded slope may lie just outside the conjugate's domain, so shrink it toward 0.
+    for share in 1 - np.array(_SHRINKAGES):
+        found = function.conjugate_value(share * slopes)
+        if found is None:
+            break
+        shares, costs = np.where(costs < np.inf, (shares, costs), (np.full(len(costs), share), found))
+        if (costs < np.inf).all():
+            break
+    shares, intercepts = np.where(costs < np.inf, (shares, -costs), [[0.0], [function.floor]])
+    shortfall = weights @ (value - intercepts - shares * rises)
+    if shortfall <= 100 * abs(solution.value - solution.bound) + 1e-8 * abs(solution.value):
+        return Minorant(
+            intercepts,
+            Jacobian.of(slopes * (shares[None] if function.by_entry else shares[:, None]), function.by_entry),
+        ), False
+    return Minorant(value - rises, Jacobian.of(slopes, function.by_entry)), True
+
+
+@dataclass(frozen=True)
+class Direct(IterativeSolver):
+    """An interior-point method, or the cvxpy solver that is named, on the whole cone program."""
+
+    backend: str = "CLARABEL"
+    name = "direct"
+
+    def accepts(self, problem: Problem) -> bool:
+        rows = problem.rows
+        return (
+            rows.explicit
+            and not rows.distributed
+            and not any(map(sparse.issparse, rows.whole.values.values()))
+        )
+
+    def cost(self, problem: Problem) -> float:
+        core = (
+            min(problem.rows.count, problem.features)
+            * (problem.features if problem.objective.hedge.by_row else 1) ** 0.5
+        )
+        factoring = self.coefficients(problem) * (300 + 3 * core) + 2000 * problem.rows.count
+        return _ITERATIONS * (6 * linear.CALL + factoring * linear.CELL)
+
+    @staticmethod
+    def coefficients(problem: Problem) -> float:
+        """About how many the program has."""
+        rows, own = (
+            problem.rows,
+            len(problem.functions) - len(problem.objective.penalties) - len(problem.objective.hedge.hoisted),
+        )
+        return (
+            rows.cells
+            + sum(f.formula.cells for f in problem.functions[len(problem.functions) - own :]) * rows.count
+        )
+
+    def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
+        require_memory(
+            _BYTES_A_COEFFICIENT * self.coefficients(problem),
+            f"one cone program of all {problem.rows.count:,} rows",
+            "use method='auto' with a loss and a discount that are finite everywhere, or fewer rows",
+        )
+        objective, size = problem.objective, problem.features + 1
+        x = start.x if start else np.zeros(size)
+        point = objective.point(objective.basis.model(x))
+        hoisted, scale = (
+            point.hoisted,
+            problem.value(point) + (problem.background.value if problem.background else 0),
+        )
+        scale = abs(scale) if np.isfinite(scale) and scale else problem.height
+        for attempt in range(_ATTEMPTS):
+            model = ConeModel.around(problem, x, hoisted, tied=True)
+            if problem.rows.count:
+                model.add_rows(problem.rows.whole)
+            solver = ConeSolver(self.backend, float(np.clip(accuracy * 1e-3, 1e-12, 1e-8)) / 30**attempt)
+            solution = solver.solve_with_cuts(model.program, scale)
+            if not problem.background and not attempt:
+                _require_solvable(solution, model.program, problem)
+            if solution.value == np.inf:
+                return
+            x, v = np.split(model.at(solution.x), [size])
+            x, hoisted = x * (objective.basis.sizes > 0), objective.hedge.separate(v)
+            scale = max(abs(solution.value), 1e-6 * scale)
+            error = abs(solution.value - solution.bound) / scale
+            yield Iterate(
+                x, objective.basis.model(x), hoisted, min(error, 1), lambda m=model, s=solution: m.dual(s)
+            )  # type: ignore[misc]
+            if seconds_left() < 0:
+                return
+
+    def interior(self, problem: Problem) -> Array | None:
+        """A model inside the domains of g and r: with nothing to minimise, the solver returns their middle."""
+        model = ConeModel.around(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
+        model.program.linear, model.program.squares = [], []
+        solution = ConeSolver().solve_with_cuts(model.program)
+        _require_solvable(solution, model.program, problem)
+        return (
+            problem.objective.basis.model(model.at(solution.x)[: model.size])
+            if solution.value < np.inf
+            else None
+        )
+
+
+def _require_solvable(solution: Solution, program: Program, problem: Problem) -> None:
+    """Believe the solver's ray only where nothing known contradicts it."""
+    if solution.outcome is Outcome.INFEASIBLE and problem.value(problem.zero) == np.inf:
+        raise SolveError(
+            "no model meets the constraints of the penalty, the regularizer and the loss together; "
+            "loosen one of them"
+        )
+    if solution.outcome is Outcome.UNBOUNDED and not program.curves and problem.floor == -np.inf:
+        raise falls_without_limit()
+
+
+def falls_without_limit() -> SolveError:
+    return SolveError(
+        "the problem has no optimum: the objective falls without limit; "
+        "use a penalty that is bounded below, such as norm(w)^2 / 2"
+    )

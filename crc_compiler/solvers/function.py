@@ -1,0 +1,217 @@
+"""What a solver may ask of a regularizer or a penalty.
+
+A `Function` maps the weights to k convex values: one for a penalty or a shared regularizer, and otherwise
+one for each group, row or entry.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.arrays import Array
+from crc_compiler.programs.affine import Affine
+from crc_compiler.programs.program import Program
+
+
+class Formula(Protocol):
+    """The compiler's side of a convex function. Arguments and values have a leading axis of rows."""
+
+    @property
+    def needs_cuts(self) -> bool:
+        """Whether its epigraph is known only by tangents."""
+
+    @property
+    def cells(self) -> int:
+        """About how many coefficients its cones take for each row."""
+
+    def value(self, x: Array) -> Array:
+        """∞ where it is undefined, or cannot be bracketed."""
+
+    def gradient(self, x: Array) -> tuple[Array, Array]:
+        """The value and a subgradient."""
+
+    def conjugate_value(self, y: Array) -> Array | None:
+        """None if the conjugate would take a solver."""
+
+    def epigraph(self, program: Program, x: Affine) -> Affine:
+        """Add its cones to a program, and return what bounds its value from above."""
+
+    def rows(self, picks: Array) -> Formula:
+        """The formula with the parameters of these rows."""
+
+
+@dataclass(frozen=True)
+class Jacobian:
+    """diag(left)·matrix·diag(right), of shape (k, n). One row of `matrix` may serve all; None is I."""
+
+    left: Array
+    matrix: Any = None
+    right: Any = 1.0
+
+    @classmethod
+    def of(cls, slopes: Array, by_entry: bool) -> Jacobian:
+        """From the subgradients of one value a row, or of one value an entry."""
+        return cls(slopes[0]) if by_entry else cls(np.ones(len(slopes)), slopes)
+
+    def push(self, step: Array) -> Array:
+        """J·step."""
+        return self.left * (step if self.matrix is None else self.matrix @ (self.right * step))
+
+    def pull(self, weights: Array) -> Array:
+        """Jᵀ·weights."""
+        scaled = weights * self.left
+        if self.matrix is None:
+            return scaled
+        return self.right * (scaled.sum() * self.dense_rows(0) if self._shared else scaled @ self.matrix)
+
+    def rows(self, picks: Any) -> Array:
+        """Some rows of J, as an array."""
+        if self.matrix is None:
+            return np.diag(self.left)[picks]
+        return self.left[picks, None] * self.dense_rows(0 if self._shared else picks) * self.right
+
+    def merged(self, picks: Array) -> Array:
+        """Rows with the same AᵀA as those picked: a single one, if all are parallel."""
+        if self.matrix is None or not self._shared:
+            return self.rows(picks)
+        return np.linalg.norm(self.left[picks]) * self.dense_rows(0)[None] * self.right
+
+    def dense_rows(self, picks: Any) -> Array:
+        if sparse.issparse(self.matrix):
+            return self.matrix[[0]].toarray()[0] if np.isscalar(picks) else self.matrix[picks].toarray()
+        return self.matrix[picks]
+
+    @cached_property
+    def _shared(self) -> bool:
+        return self.matrix.shape[0] == 1
+
+
+@dataclass(frozen=True)
+class Minorant:
+    """intercept + J·w, which lies under each of a function's values at every w."""
+
+    intercept: Array
+    jacobian: Jacobian
+
+
+@dataclass
+class Curvature:
+    """diag(diagonal) + Σ Jᵀ·diag(h)·J over `outer`, + `dense`."""
+
+    diagonal: Any = 0.0
+    outer: list[tuple[Jacobian, Array]] = field(default_factory=list)
+    dense: Array | None = None
+
+    def times(self, step: Array) -> Array:
+        product = self.diagonal * step
+        for jacobian, heights in self.outer:
+            product = product + jacobian.pull(heights * jacobian.push(step))
+        return product if self.dense is None else product + self.dense @ step
+
+
+class Expansion(ABC):
+    """A function's k smoothed values near one point, with their derivatives."""
+
+    value: Array
+    jacobian: Jacobian
+
+    @property
+    @abstractmethod
+    def minorant(self) -> Minorant:
+        """What a certificate may use: it lies under the exact function."""
+
+    @property
+    @abstractmethod
+    def slack(self) -> Array:
+        """How far the minorant falls short here."""
+
+    @property
+    @abstractmethod
+    def multipliers(self) -> Any:
+        """Those of the next round."""
+
+    @abstractmethod
+    def curvature(self, weights: Array) -> Curvature:
+        """The Hessian of the weighted sum of the values."""
+
+    @property
+    def margin(self) -> Array:
+        """Each value's distance from a kink or a wall, as a multiple of the width that is rounded."""
+        return np.full(len(self.value), np.inf)
+
+    def snap(self, w: Array) -> Array:
+        """w, moved onto the kinks and inside the walls that hold it: the prox."""
+        return w
+
+
+@dataclass(frozen=True, kw_only=True)
+class Function(ABC):
+    """formula(factor·w), where w is `columns` of (weights, intercept).
+
+    `sizes` are those of typical entries of w, and `height` that of a value; they set the smoothing.
+    """
+
+    formula: Formula
+    factor: Array  # units by entry, or a direction ±1 by row
+    columns: slice
+    sizes: Array
+    height: Any
+    rows: int = 1  # of its argument and its parameters
+    floor: float = 0.0  # no value is below it
+    by_entry: bool = False  # whether it has a value for each entry
+    has_prox = False  # whether `expand` handles its kinks exactly
+    expands = True  # whether `expand` applies at all
+
+    def value(self, w: Array) -> Array:
+        """The k exact values."""
+        return self.formula.value(self.factor * w).ravel()
+
+    def epigraph(self, program: Program, w: Affine) -> Affine:
+        """Add its cones at w, which has one row or one for each value."""
+        return self.formula.epigraph(program, w * self.factor)
+
+    def conjugate_value(self, y: Array) -> Array | None:
+        """sup y·w − value for each of the k values, or more; None if that would take a solver."""
+        found = self.formula.conjugate_value(y / self.factor)
+        return None if found is None else found.ravel()
+
+    def admitted(self, y: Array) -> Array:
+        """Slopes without what rounding has left in entries that the function ignores."""
+        return y
+
+    def admissible_share(self, y: Array) -> float:
+        """The largest t ≤ 1 for which the conjugate of a single value is known to be finite at t·y."""
+        return 1.0
+
+    @property
+    def modulus(self) -> Any:
+        """Of strong convexity, for each entry."""
+        return 0.0
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether it is known to have no kink and no wall."""
+        return False
+
+    @property
+    def dead_zone(self) -> tuple[Array, Array] | None:
+        """For each entry, the subgradients at 0, if they hold it there whatever the other entries are."""
+        return None
+
+    def split(self) -> tuple[Function, Function | None]:
+        """The function continued past its walls, and the indicator of its domain if it has any."""
+        return self, None
+
+    def first_multipliers(self, w: Array) -> Any:
+        """Those of a first round that starts at w."""
+        return None
+
+    @abstractmethod
+    def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
+        """The augmented Lagrangian near w. `width` is that of a rounded kink, in typical errors."""

@@ -1,0 +1,181 @@
+"""The method of multipliers on explicit features.
+
+Where the penalty holds weights at exactly 0, as the 1-norm does, a round works on a *working set* of columns:
+those in use, and those whose gradient lies furthest outside the penalty's subgradients at 0. It at most
+doubles each round. The certificate still sees every column.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from crc_compiler.arrays import Array
+from crc_compiler.solvers import linear
+from crc_compiler.solvers.dual import Dual
+from crc_compiler.solvers.function import Jacobian, Minorant
+from crc_compiler.solvers.hessian import Columns, Hessian
+from crc_compiler.solvers.lagrangian import Lagrangian, Multipliers, State
+from crc_compiler.solvers.line_search import Trial
+from crc_compiler.solvers.multipliers import COLD_WIDTH, Space, Step, method_of_multipliers
+from crc_compiler.solvers.problem import Problem
+from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
+
+_DAMPING = 1e-4  # of the gradient's length; so no step is longer than 10,000 typical sizes
+_FIRST_COLUMNS = 60
+_TYPICAL_STEPS = 35
+_BUNDLE_FACTOR = 1000  # how much slower cuts are, where cones could describe the kinks exactly
+
+
+class Newton(IterativeSolver):
+    """Semismooth Newton steps on all rows, which must be in memory."""
+
+    name = "newton"
+
+    def accepts(self, problem: Problem) -> bool:
+        return problem.rows.explicit and not problem.rows.distributed and problem.expands
+
+    def cost(self, problem: Problem) -> float:
+        rows = problem.rows
+        step = 3 * linear.CALL + linear.CELL * (10 * rows.cells + 200 * rows.count)
+        return _TYPICAL_STEPS * step * (1 if self.suits(problem) else _BUNDLE_FACTOR)
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        """Whether no function would be known better by its cones."""
+        objective = problem.objective
+        shared = [*objective.penalties, *(term.function for term in objective.hedge.hoisted)]
+        return problem.expands and all(f.has_prox or f.formula.needs_cuts for f in shared)
+
+    def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
+        start = start or Start(np.zeros(problem.features + 1), COLD_WIDTH)
+        width = min(start.distance, COLD_WIDTH)
+        return method_of_multipliers(Features(problem), start.x, dict(start.memory), width, accuracy)
+
+
+class Features(Space):
+    """Unknowns with a column of the table each."""
+
+    def __init__(self, problem: Problem):
+        super().__init__(problem)
+        objective = problem.objective
+        self.basis, self.block = objective.basis, problem.rows.whole
+        self.lagrangian = Lagrangian(objective, self.block, problem.background)
+        self.free = self.basis.sizes > 0
+        self.columns = Columns.of(self.basis, self.block, self.free)
+        first = objective.penalties[0]
+        sparing = self.basis.keeps_weights and problem.features > _FIRST_COLUMNS
+        self.dead_zone = first.dead_zone if sparing else None
+        self.modulus = np.zeros(len(self.free))
+        for penalty in objective.penalties if self.basis.keeps_weights else ():
+            self.modulus[penalty.columns] += penalty.modulus
+        self.iterating = True  # whether plain conjugate gradients have served so far
+        self._gradient: tuple[State, Array] | None = None
+        self._violations: tuple[State, Array, Array] | None = None
+
+    def _state(self, x: Array, scores: Array, multipliers: Multipliers, width: float) -> State:
+        return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, width)
+
+    def begin(self, x: Array, multipliers: Multipliers, width: float) -> State:
+        state = self._state(x * self.free, self.block.scores(x * self.free), multipliers, width)
+        if self.dead_zone is not None:
+            self.columns = replace(self.columns, index=np.append(np.flatnonzero(state.x[:-1]), len(x) - 1))
+            self._choose_columns(state, state.x != 0)
+        return state
+
+    def gradient(self, state: State) -> Array:
+        if self._gradient is None or self._gradient[0] is not state:
+            rest = self.basis.slope_in_unknowns(state.in_arguments) + state.in_unknowns
+            gradient = self.columns.block.pull(state.rows.in_score) + rest[self.columns.index]
+            gradient[-1] *= self.free[-1]
+            self._gradient = state, gradient
+        return self._gradient[1]
+
+    def residual(self, state: State) -> float:
+        gradient, index = self.gradient(state), self.columns.index[:-1]
+        if not self.modulus[index].all():
+            return np.inf
+        # Balancing the intercept's slope moves each other by about a typical cell times as much.
+        moved = np.abs(gradient[:-1]) + abs(gradient[-1]) * self.basis.sizes[-1] / self.basis.sizes[index]
+        return float(moved**2 @ (0.5 / self.modulus[index]) + abs(gradient[-1]) * self.basis.sizes[-1])
+
+    def newton_step(self, state: State) -> Step:
+        gradient, sizes = self.gradient(state), self.basis.sizes[self.columns.index]
+        length = float(np.linalg.norm(gradient * sizes))
+        if not 0 < length < np.inf:
+            return Step(gradient, gradient, 0.0)
+        damping = _DAMPING * length / np.where(sizes > 0, sizes, 1.0) ** 2
+        step, self.iterating = Hessian(state, self.columns, damping).solve(-gradient, self.iterating)
+        return Step(self.columns.embedded(step), self.columns.block.scores(step), float(gradient @ step))
+
+    def trial(self, state: State, step: Step, length: float) -> Trial[State]:
+        there = self._state(
+            state.x + length * step.x, state.scores + length * step.scores, state.before, state.width
+        )
+        slope = there.rows.in_score @ step.scores + there.in_arguments @ self.basis.step(step.x)
+        return Trial(length, there.value, float(slope + np.sum(there.in_unknowns * step.x)), there)
+
+    def narrowing(self, steps: int) -> float:
+        return 3.0 if self.iterating else super().narrowing(steps)
+
+    def _demands(self, state: State) -> tuple[Array, Array]:
+        """The slope that the penalty would need in each weight; and for one left out, by how much it cannot."""
+        assert self.dead_zone
+        if self._violations is None or self._violations[0] is not state:
+            gradient = self.block.pull(state.rows.in_score) + state.in_arguments + state.in_unknowns
+            demand = state.additive[0].jacobian.pull(np.ones(1)) - gradient[:-1]
+            excess = np.abs(demand - np.clip(demand, *self.dead_zone)) * self.basis.sizes[:-1]
+            excess[self.columns.index[:-1]] = 0
+            self._violations = state, demand, excess
+        return self._violations[1:]
+
+    def _choose_columns(self, state: State, used: Array) -> None:
+        excess = self._demands(state)[1]
+        count = min(max(np.count_nonzero(used), _FIRST_COLUMNS), np.count_nonzero(excess))
+        chosen = used.copy()
+        chosen[np.argsort(-excess)[:count]] = True
+        self.columns, self._gradient = Columns.of(self.basis, self.block, chosen), None
+
+    def pending(self, state: State) -> float:
+        if self.dead_zone is None:
+            return 0.0
+        return np.count_nonzero(self._demands(state)[1]) / len(self.columns.index)
+
+    def advance(self, state: State, width: float) -> State:
+        x, scores = state.x, state.scores
+        if self.pending(state):
+            # A column leaves once the penalty holds it at 0 with room to spare.
+            demand = self._demands(state)[0]
+            used = np.append(
+                (state.snapped[:-1] != 0) | (demand / 0.8 != np.clip(demand / 0.8, *self.dead_zone)), True
+            )  # type: ignore[misc]
+            used &= self.columns.embedded(np.ones(len(self.columns.index))) > 0
+            self._choose_columns(state, used)
+            x = x * used
+            scores = self.columns.block.scores(x[self.columns.index])
+        return self._state(x, scores, state.multipliers, width)
+
+    def iterate(self, state: State, error: float) -> Iterate:
+        shared = {key: value for key, value in state.multipliers.items() if key[0] in ("hoisted", "additive")}
+        model = state.snapped
+        if not model[:-1].any():  # keep the score at the centre of the rows
+            model = (
+                self.basis.model(np.append(model[:-1], state.x[-1])) if self.basis.origin is None else model
+            )
+        elif self.basis.origin is None:
+            model[-1] += state.x[-1] - self.basis.unknowns(model)[-1] if self.free[-1] else 0
+        left_out = None if self.dead_zone is None else (self._demands(state)[0], self.columns.index[:-1])
+        return Iterate(
+            state.x, model, state.hoisted_values, error, lambda: self._dual(state, left_out), shared
+        )
+
+    def _dual(self, state: State, left_out: tuple[Array, Array] | None) -> Dual:
+        dual = state.dual(state.x, state.rows.dual())
+        if left_out is not None:  # in those columns, any subgradient at 0 gives a line under the penalty
+            (demand, working), (penalty, minorant) = left_out, dual.additive[0]
+            slope = np.clip(demand, *self.dead_zone)  # type: ignore[misc]
+            slope[working] = minorant.jacobian.pull(np.ones(1))[working]
+            dual.additive[0] = penalty, Minorant(minorant.intercept, Jacobian.of(slope[None], by_entry=False))
+        return dual

@@ -1,0 +1,95 @@
+"""What every solver declares, and how its iterates reach the certificate."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from crc_compiler.arrays import Array
+from crc_compiler.resources import seconds_left
+from crc_compiler.solvers.certificate import Certificate
+from crc_compiler.solvers.dual import Dual
+from crc_compiler.solvers.problem import Problem
+
+_OFFER_INTERVAL = 0.25  # seconds, after which even a rough iterate is offered, in case time runs out
+_PROMISING = 3.0  # times the tolerance
+
+
+@dataclass(frozen=True)
+class Start:
+    """Unknowns near the optimum, about how near in typical errors, and what a solver kept from before."""
+
+    x: Array
+    distance: float
+    memory: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """A proposal. `error` is the solver's own guess at its relative gap, which proves nothing."""
+
+    x: Array
+    model: Array  # x's own, moved onto the kinks that hold it
+    hoisted: list[Array]
+    error: float
+    dual: Callable[[], Dual]
+    memory: dict[Any, Any] = field(default_factory=dict)
+
+
+class Solver(ABC):
+    """A method that offers models and dual points to a certificate."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def accepts(self, problem: Problem) -> bool:
+        """Whether it applies."""
+
+    @abstractmethod
+    def cost(self, problem: Problem) -> float:
+        """About how many seconds it takes. The cheapest solver runs first."""
+
+    @abstractmethod
+    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> Start | None:
+        """Offer points until the certificate is finished or no more can be gained.
+
+        Return a start for a similar problem.
+        """
+
+
+class IterativeSolver(Solver):
+    """A solver for rows in memory, which can also solve a reduced problem for another solver."""
+
+    @abstractmethod
+    def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
+        """Ever better proposals, which aim at this relative gap."""
+
+    def solution(self, problem: Problem, start: Start | None, accuracy: float) -> Iterate | None:
+        """The first iterate within the accuracy, or else the last."""
+        iterate = None
+        for iterate in self.iterates(problem, start, accuracy):
+            if iterate.error <= accuracy:
+                break
+        return iterate
+
+    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> Start | None:
+        certificate.rows_kept = problem.rows.count
+        iterate, offered = None, time.monotonic()
+        for iterate in self.iterates(problem, start, certificate.tol):
+            promising = iterate.error <= _PROMISING * certificate.tol
+            if promising or certificate.report or time.monotonic() > offered + _OFFER_INTERVAL:
+                certificate.offer_model(iterate.model)
+                certificate.offer_dual(iterate.dual())
+                offered = time.monotonic()
+            if iterate.error <= certificate.tol / 100:
+                certificate.polish()
+            if certificate.finished:
+                break
+        if iterate and certificate.gap > certificate.tol:
+            certificate.offer_model(iterate.model)
+            certificate.offer_dual(iterate.dual(), last=seconds_left() > 0)
+            certificate.polish()
+        return iterate and Start(iterate.x, 0.0)

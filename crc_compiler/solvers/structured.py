@@ -1,0 +1,289 @@
+"""Functions that reduce to one of a single number, and so have a prox and a conjugate.
+
+Separable   Σⱼ φⱼ(wⱼ)    the conjugate is Σⱼ φⱼ*(yⱼ)
+Radial      φ(‖Fw‖)      the conjugate is φ*(‖F⁻ᵀy‖), for a rising φ
+
+The norm u = ‖Fw‖ has a kink at 0, its *tip*. Within ε of it, u is replaced by (u² + ε²)/2ε, whose gradient
+still lies in the dual ball. With N = FᵀFw / max(u, ε), outside the tip
+
+    ∇ = φ′·N,    ∇² = φ′/u·FᵀF + (φ″ − φ′/u)·NNᵀ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.arrays import Array
+from crc_compiler.solvers.function import Curvature, Expansion, Function, Jacobian, Minorant
+from crc_compiler.solvers.scalar import Piecewise, Tabulated
+
+_INSIDE = 1 - 8e-16  # a factor that takes a point from a wall to just inside it
+_TIP = 0.1  # ε, in squared widths; the tip has no multiplier, so it must shrink faster than the rest
+_LEAST_TIP = 1e-12
+_IN_RANGE = 1e-13  # the relative distance from the range of Fᵀ that is only rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Separable(Function):
+    """Σⱼ φⱼ(factor·wⱼ), or with `by_entry` its parts."""
+
+    scalar: Piecewise
+    has_prox = True
+
+    def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
+        return _SeparableExpansion(self, w, multipliers, width)
+
+    def split(self) -> tuple[Function, Function | None]:
+        finite, walls = self.scalar.split()
+        return replace(self, scalar=finite), walls and replace(self, scalar=walls, floor=0.0)
+
+    def conjugate_value(self, y: Array) -> Array:
+        return self.reduced(self.scalar.conjugate(y / self.factor))
+
+    def admitted(self, y: Array) -> Array:
+        return np.clip(y / self.factor, *self.scalar.slopes) * self.factor
+
+    def admissible_share(self, y: Array) -> float:
+        slopes, (least, most) = y / self.factor, self.scalar.slopes
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = np.where(slopes > most, most / slopes, np.where(slopes < least, least / slopes, np.inf))
+        return float(np.clip(_INSIDE * shares.min(), 0, 1))
+
+    @property
+    def modulus(self) -> Any:
+        return (self.scalar.modulus * self.factor**2 * np.ones((1, len(self.sizes))))[0]
+
+    @property
+    def is_smooth(self) -> bool:
+        return not (self.scalar.kinks or self.scalar.has_walls)
+
+    @cached_property
+    def dead_zone(self) -> tuple[Array, Array] | None:
+        scalar, zero = self.scalar, np.zeros((1, len(self.sizes)))
+        tangents = [branch.tangent(zero) for branch in scalar.branches]
+        top = np.max([tangent.value + zero for tangent in tangents], axis=0)
+        slopes = [np.where(tangent.value >= top, tangent.slope, np.nan) for tangent in tangents]
+        least = np.where(scalar.low == 0, -np.inf, np.fmin.reduce(slopes))
+        most = np.where(scalar.high == 0, np.inf, np.fmax.reduce(slopes))
+        if not (np.all(least < most) and np.all(scalar.low <= 0) and np.all(scalar.high >= 0)):
+            return None
+        return (least * self.factor)[0], (most * self.factor)[0]
+
+    @cached_property
+    def argument_sizes(self) -> Array:
+        return np.abs(self.factor) * self.sizes
+
+    @cached_property
+    def stiffness(self) -> Array:
+        return self.height / self.argument_sizes**2 + self.scalar.modulus
+
+    def reduced(self, entries: Array) -> Array:
+        """The k values, from those of the entries."""
+        return entries[0] if self.by_entry else entries.sum(axis=1)
+
+
+class _SeparableExpansion(Expansion):
+    def __init__(self, function: Separable, w: Array, multipliers: Any, width: float):
+        self.function = function
+        band = width * function.argument_sizes
+        self.scalar = function.scalar.smooth(
+            function.factor * w, multipliers, function.stiffness / width, band
+        )
+        self.value = function.reduced(self.scalar.value)
+        self.jacobian = Jacobian.of(self.scalar.slope * function.factor, function.by_entry)
+
+    @property
+    def minorant(self) -> Minorant:
+        intercepts = np.broadcast_to(self.scalar.intercept, self.scalar.value.shape)
+        return Minorant(self.function.reduced(intercepts), self.jacobian)
+
+    @property
+    def slack(self) -> Array:
+        return self.function.reduced(self.scalar.slack)
+
+    @property
+    def multipliers(self) -> Any:
+        return self.scalar.multipliers
+
+    def curvature(self, weights: Array) -> Curvature:
+        entries = self.scalar.curvature * self.function.factor**2
+        return Curvature(weights * entries[0] if self.function.by_entry else weights @ entries)
+
+    @property
+    def margin(self) -> Array:
+        return self.scalar.margin.min(axis=1)
+
+    def snap(self, w: Array) -> Array:
+        factor, scalar = self.function.factor, self.function.scalar
+        snapped = self.scalar.snapped
+        moved = (snapped != factor * w).any(axis=0)
+        w = np.where(moved, (snapped / factor)[np.abs(snapped / factor - w).argmax(axis=0), range(len(w))], w)
+        ends = np.broadcast_arrays(scalar.low / factor, scalar.high / factor, snapped)[:2]
+        return np.clip(w, np.minimum(*ends).max(axis=0), np.maximum(*ends).min(axis=0))
+
+
+@dataclass(frozen=True)
+class DiagonalMetric:
+    """‖Fw‖² = squares·w², for each row of `squares`, which may be sparse."""
+
+    squares: Any
+
+    @property
+    def count(self) -> int:
+        return self.squares.shape[0]
+
+    @property
+    def used(self) -> Any:
+        """The entries that each norm depends on."""
+        return self.squares > 0
+
+    def norms(self, w: Array) -> Array:
+        return np.sqrt(self.squares @ w**2)
+
+    def gradients(self, w: Array, left: Array) -> Jacobian:
+        """The rows left·FᵀFw."""
+        return Jacobian(left, self.squares, w)
+
+    def total(self, weights: Array) -> Curvature:
+        """Σ weights·FᵀF."""
+        return Curvature(Jacobian(weights, self.squares).pull(np.ones(1)))
+
+    def dual_norms(self, y: Array) -> Array:
+        squares = self.squares.toarray() if sparse.issparse(self.squares) else self.squares
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.sqrt(np.where(y == 0, 0.0, y**2 / squares).sum(axis=1))
+
+
+@dataclass(frozen=True)
+class FullMetric:
+    """‖Fw‖, for each F in a stack."""
+
+    factors: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.factors)
+
+    @property
+    def used(self) -> Any:
+        return self.factors.any(axis=1)
+
+    def norms(self, w: Array) -> Array:
+        return np.linalg.norm(self.factors @ w, axis=1)
+
+    def gradients(self, w: Array, left: Array) -> Jacobian:
+        return Jacobian(left, ((self.factors @ w)[:, None, :] @ self.factors)[:, 0])
+
+    def total(self, weights: Array) -> Curvature:
+        if len(self.factors) == 1:
+            return Curvature(dense=weights.sum() * self._gram)
+        rows = (self.factors * np.sqrt(weights)[:, None, None]).reshape(-1, self.factors.shape[2])
+        return Curvature(dense=rows.T @ rows)
+
+    def dual_norms(self, y: Array) -> Array:
+        z = y[:, None, :] @ self._inverse
+        missed = np.abs((z @ self.factors)[:, 0] - y)
+        in_range = (missed <= _IN_RANGE * (np.abs(z) @ np.abs(self.factors))[:, 0]).all(axis=1)
+        return np.where(in_range, np.linalg.norm(z[:, 0], axis=1), np.inf)
+
+    @cached_property
+    def _gram(self) -> Array:
+        return self.factors[0].T @ self.factors[0]
+
+    @cached_property
+    def _inverse(self) -> Array:
+        lengths = np.linalg.norm(self.factors, axis=1, keepdims=True)
+        lengths = np.where(lengths > 0, lengths, 1.0)
+        return np.linalg.pinv(self.factors / lengths) / lengths.swapaxes(1, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Radial(Function):
+    """φ(‖Fw‖). `profile` is φ as the compiler wrote it, and `radius` a typical ‖Fw‖."""
+
+    metric: DiagonalMetric | FullMetric
+    scalar: Piecewise | Tabulated
+    profile: Callable[[Array], Array]
+    radius: float
+    has_prox = True
+
+    def value(self, w: Array) -> Array:
+        return self.profile(self.metric.norms(w)[:, None]).ravel()
+
+    def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
+        return _RadialExpansion(self, w, multipliers, width)
+
+    def split(self) -> tuple[Function, Function | None]:
+        finite, walls = self.scalar.split()
+        return replace(self, scalar=finite), walls and replace(self, scalar=walls, floor=0.0)
+
+    def conjugate_value(self, y: Array) -> Array:
+        norms = self.metric.dual_norms(y)
+        inside = np.isfinite(norms)
+        return np.where(inside, self.scalar.conjugate(np.where(inside, norms, 0.0)[:, None]).ravel(), np.inf)
+
+    def admitted(self, y: Array) -> Array:
+        return y * self.metric.used
+
+    def admissible_share(self, y: Array) -> float:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return float(np.fmin(_INSIDE * np.min(self.scalar.slopes[1] / self.metric.dual_norms(y)), 1))
+
+
+class _RadialExpansion(Expansion):
+    def __init__(self, function: Radial, w: Array, multipliers: Any, width: float):
+        self.function, self.w = function, w
+        self.norms = function.metric.norms(w)
+        self.tip = function.radius * max(_TIP * min(width, 1) ** 2, _LEAST_TIP)
+        self.divisor = np.maximum(self.norms, self.tip)
+        self.rounded = (self.norms**2 / self.divisor + self.divisor) / 2
+        stiffness = function.height / function.radius**2 / width
+        self.scalar = function.scalar.smooth(
+            self.rounded[:, None], multipliers, stiffness, width * function.radius
+        )
+        self.value, self.slope = self.scalar.value[:, 0], np.maximum(self.scalar.slope[:, 0], 0)
+        self.jacobian = function.metric.gradients(w, self.slope / self.divisor)
+
+    @property
+    def minorant(self) -> Minorant:
+        intercepts = np.broadcast_to(self.scalar.intercept, self.scalar.value.shape)
+        return Minorant(intercepts[:, 0], self.jacobian)
+
+    @property
+    def slack(self) -> Array:
+        return self.scalar.slack[:, 0] + self.slope * (self.rounded - self.norms**2 / self.divisor)
+
+    @property
+    def multipliers(self) -> Any:
+        return self.scalar.multipliers
+
+    def curvature(self, weights: Array) -> Curvature:
+        across = weights * self.slope / self.divisor
+        along = weights * self.scalar.curvature[:, 0] * (self.norms > 0) - across * (self.norms > self.tip)
+        normals = replace(self.jacobian, left=np.broadcast_to(1 / self.divisor, along.shape))
+        found = self.function.metric.total(across)
+        return replace(found, outer=[(normals, along)]) if along.any() else found
+
+    @property
+    def margin(self) -> Array:
+        return self.scalar.margin[:, 0]
+
+    def snap(self, w: Array) -> Array:
+        if np.all(self.norms <= self.tip) and np.all(self.slope > 0) and self._spans():
+            return 0 * w
+        walls = np.ravel(self.function.scalar.high)
+        if np.isinf(walls).all():
+            return w
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return w * np.fmin(np.fmin.reduce(_INSIDE * walls / self.function.metric.norms(w)), 1)
+
+    def _spans(self) -> bool:
+        """Whether every weight counts in some norm."""
+        used = self.function.metric.used
+        return bool(np.all(used.sum(axis=0)))
