@@ -65,7 +65,9 @@ def root(covariance: np.ndarray) -> np.ndarray:
     scale, values, vectors = spectrum(covariance)
     full = np.sqrt(np.maximum(values, 0))[:, :, None] * vectors.swapaxes(1, 2)
     # A triangular factor has half the entries, which the cone solver repays.
-    return np.asarray(np.linalg.qr(full, mode="r")) * scale[:, None, :]
+    factor = np.asarray(np.linalg.qr(full, mode="r")) * scale[:, None, :]
+    # A feature with no variance must get exactly 0, or a huge weight on it could cancel the others.
+    return factor * (np.einsum("rii->ri", covariance) != 0)[:, None, :]
 
 
 def norm(x: np.ndarray, p: np.ndarray) -> np.ndarray:

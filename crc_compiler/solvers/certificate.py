@@ -20,6 +20,7 @@ from crc_compiler.solvers.problem import Objective, Point, Problem
 NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding
 FLAT = 1e-3  # typical errors: weights that move a score less may be a solver's last digits
 _ROUNDING = 1e-7  # relative; by more than this, a lower bound must not exceed an objective
+_FAILED = 0.01  # a gap
 _SHRINKAGES = (0, 1e-14, 1e-11, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.1, 0.5)
 _STRETCHES = (1e-14, 1e-12, 1e-10, 1e-8, 3e-7)
 _TINY_WEIGHTS = (1e-9, 1e-7, 1e-5)  # relative to the largest
@@ -125,13 +126,20 @@ class Certificate:
             if value < np.inf:
                 return
 
-    def offer_dual(self, dual: Dual, last: bool = False) -> None:
-        """Offer a dual point. Only a promising one, or a solver's `last`, is worth projecting."""
+    def offer_dual(self, dual: Dual, thorough: bool = False) -> None:
+        """Offer a dual point.
+
+        Projecting is dear. It is done if it could close the gap where absorbing has failed outright, or if
+        it could raise the bound and the solver, having no better point to come, asks to be `thorough`.
+        """
         objective, enough = self.problem.objective, self.upper - self.tol * self.scale
-        self._raise(bounds.by_absorbing(dual, objective, enough))
-        if self.gap > self.tol and self.problem.can_project:
-            if bounds.estimate(dual, objective) > (self.lower if last else enough):
-                self._raise(bounds.by_projecting(dual, objective, self.tol / 2))
+        with np.errstate(all="ignore"):
+            self._raise(bounds.by_absorbing(dual, objective, enough))
+            if self.gap > (self.tol if thorough else _FAILED) and self.problem.can_project:
+                if bounds.estimate(dual, objective) > (
+                    self.lower + self.tol * self.scale / 4 if thorough else enough
+                ):
+                    self._raise(bounds.by_projecting(dual, objective, self.tol / 2))
         if self.report:
             self.report(Progress(self.passes, self.rows_kept, self.gap))
 

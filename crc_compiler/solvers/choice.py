@@ -13,6 +13,7 @@ from crc_compiler.resources import OutOfTime, seconds_left, until
 from crc_compiler.solvers.certificate import Certificate, Progress
 from crc_compiler.solvers.conic import Direct, falls_without_limit
 from crc_compiler.solvers.kernel import KernelNewton
+from crc_compiler.solvers.linear import serial
 from crc_compiler.solvers.newton import Newton
 from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.screened import MOST_FEATURES, Screened
@@ -85,7 +86,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     first, *others = solvers_for(problem, options)
     certificate = Certificate(problem, options.tol, options.report)
     route, end = first.name, None
-    with until(options.deadline), suppress(OutOfTime):
+    with until(options.deadline), serial(), suppress(OutOfTime):
         if not problem.zero.allowed and problem.rows.explicit:
             certificate.interior = Direct().interior(problem)
         end = first.solve(problem, certificate, start)

@@ -197,8 +197,8 @@ def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Mino
     function = placed.function
     assert placed.tie and solution.multipliers is not None
     forces = placed.tie.multipliers(solution.multipliers)
-    weights = np.maximum(weights, 1e-300)
-    slopes = function.admitted(forces / (weights[None] if function.by_entry else weights[:, None]))
+    divisors = np.where(weights > 1e-100, weights, np.inf)
+    slopes = function.admitted(forces / (divisors[None] if function.by_entry else divisors[:, None]))
     argument = placed.argument.at(solution.x)
     rises = (slopes * argument)[0] if function.by_entry else (slopes * argument).sum(axis=1)
     value = placed.value.at(solution.x).ravel() + sum(

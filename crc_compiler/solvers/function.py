@@ -145,6 +145,10 @@ class Expansion(ABC):
         """Each value's distance from a kink or a wall, as a multiple of the width that is rounded."""
         return np.full(len(self.value), np.inf)
 
+    def stopped(self, step: Array) -> Array:
+        """The step, cut short in each entry where it would cross a kink of that entry alone."""
+        return step
+
     def snap(self, w: Array) -> Array:
         """w, moved onto the kinks and inside the walls that hold it: the prox."""
         return w

@@ -12,7 +12,7 @@ kink. With k such rows and n unknowns, the cheapest of these is used:
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -41,11 +41,18 @@ class Columns:
     basis: Basis
     index: Array
     block: Block
+    known: list[Any] = field(default_factory=list)  # the last bends on them, and their AᵀA
 
     @classmethod
     def of(cls, basis: Basis, block: Block, free: Array) -> Columns:
         chosen = np.flatnonzero(free[:-1])
-        own = block if free[:-1].all() else replace(block, X=block.X[:, chosen])
+        own = (
+            block
+            if free[:-1].all()
+            else replace(
+                block, X=block.X[:, chosen] if sparse.issparse(block.X) else block.X.take(chosen, axis=1)
+            )
+        )
         return cls(basis, np.append(chosen, len(free) - 1), own)
 
     def embedded(self, step: Array) -> Array:
@@ -107,14 +114,14 @@ class Hessian:
         self.jacobians = [expansion.jacobian for expansion in (*state.hoisted, *state.rows.own)]
 
     def solve(self, b: Array, try_iterating: bool) -> tuple[Array, bool]:
-        """H⁻¹·b, and whether plain conjugate gradients found it."""
+        """H⁻¹·b, and whether plain conjugate gradients are still worth trying."""
         n, k = len(b), len(self.bends.rows)
         cells = self.columns.block.X.size * k / max(len(self.columns.block), 1)
         iteration = linear.CALL + cells * linear.CELL * (5 if sparse.issparse(self.columns.block.X) else 1.5)
         outer = sum(np.count_nonzero(h) for curvature, _ in self.curvatures for _, h in curvature.outer)
-        seconds = {self._by_cholesky: linear.factoring_seconds(n, k + outer)}
+        seconds = {self._by_cholesky: linear.factoring_seconds(n, k * (not self._gram_is_known) + outer)}
         if self.state.lagrangian.background or not self.columns.basis.keeps_weights and n <= 500:
-            return self._by_cholesky(b), False
+            return self._by_cholesky(b), try_iterating
         if 0 < k < n and np.all(self._own_diagonal[:-1] > 0):
             seconds[self._by_woodbury] = linear.factoring_seconds(k, n) + 3 * _WOODBURY_ITERATIONS * iteration
         method = min(seconds, key=seconds.__getitem__)
@@ -124,10 +131,11 @@ class Hessian:
             found, reached = linear.conjugate_gradients(self.times, b, self._diagonal, _FORCING, limit)
             if reached or not fits or limit == _MOST_ITERATIONS:
                 return found, True
-        return method(b), False
+            try_iterating = False
+        return method(b), try_iterating
 
     def _by_cholesky(self, b: Array) -> Array:
-        matrix = linear.gram(self._dense_rows())
+        matrix = self._gram().copy()
         for curvature, columns in self.curvatures:
             matrix += self.columns.matrix(curvature, columns)
         if background := self.state.lagrangian.background:
@@ -157,6 +165,19 @@ class Hessian:
             return scale * (scale * v - solve(A @ (scale * v)) @ A)
 
         return linear.conjugate_gradients(self.times, b, base, _FORCING**2, 100, preconditioner)[0]
+
+    def _gram(self) -> Array:
+        """AᵀA, which stays the same from step to step under a squared loss with no regularizer."""
+        if not self._gram_is_known:
+            self.columns.known[:] = self.bends, linear.gram(self._dense_rows())
+        return self.columns.known[1]
+
+    @cached_property
+    def _gram_is_known(self) -> bool:
+        known, bends = self.columns.known, self.bends
+        if not known or self.jacobians or not np.array_equal(known[0].rows, bends.rows):
+            return False
+        return np.array_equal(known[0].coefficients[1], bends.coefficients[1])
 
     def _dense_rows(self) -> Array:
         return bent_rows(self.state.rows, self.bends, self.columns, list(self.jacobians))

@@ -18,6 +18,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.linalg import blas
 
 from crc_compiler.arrays import Array
 from crc_compiler.resources import check_time
@@ -27,14 +28,15 @@ from crc_compiler.solvers.dual import Dual, RowDual
 from crc_compiler.solvers.lagrangian import Lagrangian, Multipliers, RowLagrangian, RowState, State
 from crc_compiler.solvers.line_search import Trial
 from crc_compiler.solvers.loss import LossMinorant
-from crc_compiler.solvers.multipliers import COLD_WIDTH, Space, Step, method_of_multipliers
+from crc_compiler.solvers.multipliers import Space, Step, method_of_multipliers
 from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.rows import Block, Rows
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _CELLS_AT_ONCE = 1 << 19
 _FIRST_ROWS = 200
-_NEAR = 0.05  # typical errors: a row this near a kink stays in the working set
+_COLD_WIDTH = 0.15  # a wider rounding would bend most support rows, and they must be factored
+_DAMPING = 1e-2  # of the slope in b; so no step in b is longer than 100 typical errors
 _LEAST_CURVATURE = 1e-12  # of the problem's height
 
 
@@ -62,17 +64,25 @@ class KernelMatrix:
     def part(self, rows: Array) -> Array:
         """K on these rows and columns."""
         self._require(rows)
-        return submatrix(self.stored, self.slots[rows], rows)
+        found = np.empty((len(rows), len(rows)))
+        for slot, line in zip(self.slots[rows].tolist(), found, strict=True):
+            self.stored[slot].take(rows, out=line, mode="clip")
+        return found
+
+    def times(self, alpha: Array) -> Array:
+        """K·α, which reads only the rows in which α is not 0."""
+        rows = np.flatnonzero(alpha)
+        self._require(rows)
+        if 2 * len(rows) > self.used:
+            return np.bincount(self.slots[rows], alpha[rows], self.used) @ self.stored[: self.used]
+        product = np.zeros(len(alpha))
+        for slot, coefficient in zip(self.slots[rows].tolist(), alpha[rows].tolist(), strict=True):
+            blas.daxpy(self.stored[slot], product, a=coefficient)
+        return product
 
     def __matmul__(self, alpha: Array) -> Array:
         if not np.array_equal(alpha, self._last[0]):
-            rows = np.flatnonzero(alpha)
-            self._require(rows)
-            if 4 * len(rows) < self.used:
-                product = alpha[rows] @ self.stored[self.slots[rows]]
-            else:
-                product = np.bincount(self.slots[rows], alpha[rows], self.used) @ self.stored[: self.used]
-            self._last = alpha.copy(), product
+            self._last = alpha.copy(), self.times(alpha)
         return self._last[1]
 
     def __rmatmul__(self, slopes: Array) -> Array:
@@ -85,17 +95,6 @@ class KernelMatrix:
 
     def norm(self, alpha: Array) -> float:
         return float(np.sqrt(max(alpha @ (self @ alpha), 0)))
-
-
-def submatrix(matrix: Array, rows: Array, columns: Array) -> Array:
-    """matrix[rows][:, columns], by parts that stay in the cache."""
-    found = np.empty((len(rows), len(columns)))
-    size = max(_CELLS_AT_ONCE // 8 // matrix.shape[1], 1)
-    for start in range(0, len(rows), size):
-        np.take(
-            matrix[rows[start : start + size]], columns, axis=1, out=found[start : start + size], mode="clip"
-        )
-    return found
 
 
 class KernelRows(Rows):
@@ -164,59 +163,43 @@ class KernelNewton(IterativeSolver):
         return 50 * linear.factoring_seconds(problem.rows.count // 8)
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(np.zeros(problem.features + 1), COLD_WIDTH)
-        return method_of_multipliers(Support(problem), start.x, {}, min(start.distance, COLD_WIDTH), accuracy)
+        start = start or Start(np.zeros(problem.features + 1), _COLD_WIDTH)
+        return method_of_multipliers(
+            Support(problem), start.x, {}, min(start.distance, _COLD_WIDTH), accuracy
+        )
 
 
 class Support(Space):
-    """The coefficients of the working rows, and the intercept."""
+    """A state's x is (α, Kα, b). Carrying Kα along, a step reads only the rows of K whose slopes change."""
 
     def __init__(self, problem: Problem):
         super().__init__(problem)
         self.objective, self.block = problem.objective, problem.rows.whole
         self.K: KernelMatrix = self.block.X
-        self.light = replace(self.block, X=np.zeros((len(self.block), 0)))  # which can be indexed
+        self.count, self.free = len(self.block), bool(self.objective.basis.sizes[-1])
+        self.light = replace(self.block, X=np.zeros((self.count, 0)))  # which can be indexed
         self.all = RowLagrangian(self.objective, self.light)
-        self.free = bool(self.objective.basis.sizes[-1])
-        # A row outside the working set rests on the lowest branch.
-        levels = [
-            np.inf if np.any(b.branch.slopes[0]) or np.any(b.branch.slopes[1]) else 0
-            for b in self.all.branches
-        ]
-        self.resting = np.zeros((len(levels), len(self.block), 1))
-        self.resting[np.argmin(levels)] = 1
-        self.rows = np.zeros(0, dtype=int)
-        self._outside: tuple[State, RowState] | None = None
+        self.rows = np.zeros(0, dtype=int)  # the working set
+        self.slopes, self.slopes_image = np.zeros((2, self.count))  # p at the last gradient, and Kp
+        self._outside: tuple[State, Array] | None = None
 
     def _choose(self, rows: Array) -> None:
-        if not np.array_equal(rows, self.rows):
-            self.rows, self.matrix = rows, self.K.part(rows)
-            self.lagrangian = Lagrangian(self.objective, self.light[rows])
+        self.rows, self.lagrangian = rows, Lagrangian(self.objective, self.light[rows])
 
-    def _state(self, x: Array, scores: Array, multipliers: Multipliers, width: float) -> State:
-        norm = np.sqrt(max(x[:-1] @ (scores - x[-1]), 0))
-        return State(
-            self.lagrangian,
-            x,
-            scores,
-            np.array([norm, x[-1] + self.objective.basis.level]),
-            multipliers,
-            width,
-        )
+    def _parts(self, x: Array) -> tuple[Array, Array, float]:
+        return x[: self.count], x[self.count : -1], x[-1]
 
-    def _start(self, x: Array, multipliers: Multipliers, width: float) -> State:
-        own = np.append(x[self.rows], x[-1])
-        return self._state(own, self.matrix @ own[:-1] + own[-1], multipliers, width)
-
-    def _whole(self, x: Array) -> Array:
-        return np.append(np.bincount(self.rows, x[:-1], len(self.block)), x[-1])
+    def _state(self, x: Array, multipliers: Multipliers, width: float) -> State:
+        alpha, image, intercept = self._parts(x)
+        arguments = np.array([np.sqrt(max(alpha @ image, 0)), intercept + self.objective.basis.level])
+        return State(self.lagrangian, x, image[self.rows] + intercept, arguments, multipliers, width)
 
     def begin(self, x: Array, multipliers: Multipliers, width: float) -> State:
         random, sign = np.random.default_rng(0), self.block.sign
         classes = (np.flatnonzero(sign > 0), np.flatnonzero(sign < 0))
         first = [random.permutation(rows)[: _FIRST_ROWS // 2] for rows in classes]
         self._choose(np.flatnonzero(x[:-1]) if x[:-1].any() else np.sort(np.concatenate(first)))
-        return self._start(x, {"loss": self.resting[:, self.rows]}, width)
+        return self._state(np.concatenate([x[:-1], self.K @ x[:-1], x[-1:]]), {}, width)
 
     def _curvatures(self, state: State) -> tuple[float, float, float]:
         """κ, F″, and the penalty's curvature in b."""
@@ -226,127 +209,121 @@ class Support(Space):
         norm, least = state.arguments[0], _LEAST_CURVATURE * self.problem.height / self.objective.unit**2
         return max(state.in_arguments[0] / norm if norm else own[0], least), own[0], own[1] + least
 
-    def _gradient(self, state: State) -> tuple[Array, float]:
-        norm, slopes = state.arguments[0], state.rows.in_score
-        in_weights = slopes + (state.in_arguments[0] / norm if norm else 0) * state.x[:-1]
-        return in_weights, (slopes.sum() + state.in_arguments[1]) * self.free
+    def _gradient(self, state: State) -> tuple[Array, Array, float]:
+        """γ, Kγ, and the slope in b."""
+        (alpha, image, _), norm = self._parts(state.x), state.arguments[0]
+        slopes = np.bincount(self.rows, state.rows.in_score, self.count)
+        self.slopes_image += self.K.times(slopes - self.slopes)
+        self.slopes, kappa = slopes, state.in_arguments[0] / norm if norm else 0.0
+        in_intercept = (slopes.sum() + state.in_arguments[1]) * self.free
+        return slopes + kappa * alpha, self.slopes_image + kappa * image, in_intercept
 
     def residual(self, state: State) -> float:
         modulus = np.sum(self.objective.penalties[0].modulus)
-        gamma, in_intercept = self._gradient(state)
         if not modulus:
             return np.inf
-        return (
-            float(gamma @ self.matrix @ gamma + in_intercept**2) / modulus
-            + abs(in_intercept) * self.objective.unit
-        )
+        gamma, products, in_intercept = self._gradient(state)
+        return float(gamma @ products + in_intercept**2) / modulus + abs(in_intercept) * self.objective.unit
 
     def newton_step(self, state: State) -> Step:
-        (gamma, in_intercept), (kappa, along, in_b) = self._gradient(state), self._curvatures(state)
-        norm, bends, rows = state.arguments[0], state.rows.loss.bends(), state.rows
-        normal = state.x[:-1] / norm if norm else 0 * gamma
-        products, image = self.matrix @ gamma, (state.scores - state.x[-1]) / (norm or np.inf)
-        sigma = -rows.block.sign[bends.rows] * sum(bends.coefficients.values())
-        tau = np.zeros(len(sigma))
-        for mixes, expansion in zip(rows.part.terms.hoisted, state.hoisted, strict=True):
+        (gamma, products, in_intercept), (kappa, along, in_b) = self._gradient(state), self._curvatures(state)
+        norm, bends = state.arguments[0], state.rows.loss.bends()
+        normal, image = (part / (norm or np.inf) for part in self._parts(state.x)[:2])
+        bent = self.rows[bends.rows]
+        sigma, tau = -self.block.sign[bent] * sum(bends.coefficients.values()), np.zeros(len(bent))
+        for mixes, expansion in zip(state.rows.part.terms.hoisted, state.hoisted, strict=True):
             for side, mix in mixes.items():
                 tau += (
                     side
                     * bends.coefficients[side]
                     * mix.apply_to(bends.rows, expansion.jacobian.push(np.ones(1)))
                 )
-        # The bends' responses r = R·(1, η, Δb, ν), from (I + σKσ/κ)·r = σ·(Δb − (Kγ + η·Kn)/κ) + τ·ν.
-        right = np.array(
-            [-sigma * products[bends.rows] / kappa, -sigma * image[bends.rows] / kappa, sigma, tau]
-        )
-        R = self._responses(bends.rows, sigma / np.sqrt(kappa), right)
+        # The bends' responses r = (1, η, Δb, ν)·R, from (I + σKσ/κ)·r = σ·(Δb − (Kγ + η·Kn)/κ) + τ·ν.
+        right = np.array([-sigma * products[bent] / kappa, -sigma * image[bent] / kappa, sigma, tau])
+        R = self._responses(bent, sigma / np.sqrt(kappa), right)
+        in_b += _DAMPING * abs(in_intercept) / self.objective.unit
         equations = np.array([
-            R @ tau + [0, -1, 0, (along - kappa) * bool(norm)],
-            R @ sigma + [in_intercept, 0, in_b + 1e-4 * abs(in_intercept) / self.objective.unit, 0] if self.free else [0, 0, 1, 0],
-            R @ (sigma * image[bends.rows]) + [image @ gamma, 1, 0, kappa],
+            R @ tau + [0, -1, 0, (along - kappa) * bool(norm)],  # η = τ·r + (F″ − κ)·ν
+            R @ sigma + [in_intercept, 0, in_b, 0] if self.free else [0, 0, 1, 0],  # no slope is left in b
+            R @ (sigma * image[bent]) + [image @ gamma, 1, 0, kappa],  # ν = n·Δw
         ])  # fmt: skip
         try:
             force, intercept, _ = found = np.linalg.solve(equations[:, 1:], -equations[:, 0])
         except np.linalg.LinAlgError:
             return Step(gamma, gamma, 0.0)
-        pushed = np.bincount(bends.rows, sigma * (np.append(1, found) @ R), len(gamma))
-        step = -(gamma + force * normal + pushed) / kappa
-        slope = products @ step + in_intercept * intercept
-        return Step(np.append(step, intercept), self.matrix @ step + intercept, float(slope))
+        pushed = np.bincount(bent, sigma * (np.append(1, found) @ R), self.count)
+        step, moved = (
+            -(gamma + force * normal + pushed) / kappa,
+            -(products + force * image + self.K.times(pushed)) / kappa,
+        )
+        slope = gamma @ moved + in_intercept * intercept
+        return Step(np.concatenate([step, moved, [intercept]]), moved[self.rows] + intercept, float(slope))
 
     def _responses(self, rows: Array, scale: Array, right: Array) -> Array:
         """Solve (I + scale·K·scale)·r = b on these rows, for each row b of `right`."""
         if not len(rows):
             return right
-        system = submatrix(self.matrix, rows, rows)
-        system *= scale
-        system *= scale[:, None]
-        system[np.diag_indices_from(system)] += 1
+        system = self.K.part(rows)
+        system[np.diag_indices_from(system)] += scale**-2
         solve = linear.inverse(system)
-        return np.array([solve(b) for b in right])
+        return np.array([solve(b / scale) / scale if b.any() else b for b in right])
 
     def trial(self, state: State, step: Step, length: float) -> Trial[State]:
-        there = self._state(
-            state.x + length * step.x, state.scores + length * step.scores, state.before, state.width
-        )
-        growth = there.x[:-1] @ (step.scores - step.x[-1]) / (there.arguments[0] or np.inf)
+        there = self._state(state.x + length * step.x, state.before, state.width)
+        growth = self._parts(there.x)[0] @ self._parts(step.x)[1] / (there.arguments[0] or np.inf)
         slope = there.rows.in_score @ step.scores + there.in_arguments @ [growth, step.x[-1]]
         return Trial(length, there.value, float(slope), there)
 
-    def _everywhere(self, state: State) -> RowState:
-        """All rows at this point, as if none had a multiplier."""
-        if self._outside is None or self._outside[0] is not state:
-            scores = self.block.scores(self._whole(state.x))
-            found = RowState(
-                self.all, scores, state.arguments, state.hoisted_values, {"loss": self.resting}, state.width
-            )
-            self._outside = state, found
-        return self._outside[1]
-
     def _violations(self, state: State) -> Array:
-        """The loss of each row outside the working set."""
-        losses = self._everywhere(state).loss.maximum.exact[:, 0] - self.objective.loss.floor
-        losses[self.rows] = 0
-        return np.maximum(losses, 0) * self.block.weight
+        """The weighted loss of each row outside the working set."""
+        if self._outside is None or self._outside[0] is not state:
+            _, image, intercept = self._parts(state.x)
+            every = RowState(
+                self.all, image + intercept, state.arguments, state.hoisted_values, {}, state.width
+            )
+            losses = every.loss.maximum.exact[:, 0] - self.objective.loss.floor
+            losses[self.rows] = 0
+            self._outside = state, np.maximum(losses, 0) * self.block.weight
+        return self._outside[1]
 
     def pending(self, state: State) -> float:
         return np.count_nonzero(self._violations(state)) / len(self.rows)
 
-    def _supporting(self, state: State) -> Array:
+    @staticmethod
+    def _supporting(state: State) -> Array:
         return np.any([slope != 0 for slope in state.rows.loss.slopes.values()], axis=0)
 
     def advance(self, state: State, width: float) -> State:
-        multipliers, x = state.multipliers, self._whole(state.x)
-        if self.pending(state):
-            shares, violations = self.resting.copy(), self._violations(state)
-            shares[:, self.rows] = multipliers["loss"]
-            near = np.flatnonzero(self._everywhere(state).margin * state.width < min(_NEAR, 3 * state.width))
-            supporting = self.rows[self._supporting(state)]
-            count = min(max(len(supporting), _FIRST_ROWS), np.count_nonzero(violations))
+        multipliers, violations = state.multipliers, self._violations(state)
+        if violations.any():
+            count = min(
+                max(np.count_nonzero(self._supporting(state)), _FIRST_ROWS), np.count_nonzero(violations)
+            )
             entering = np.argsort(-violations)[:count]
-            if count < np.count_nonzero(violations):
-                near = np.intersect1d(near, self.rows)
-            self._choose(np.unique(np.concatenate([supporting, near, entering])))
-            multipliers["loss"] = shares[:, self.rows]
-        return self._start(x, multipliers, width)
+            # A row enters with the shares of one that has no loss.
+            shares = multipliers["loss"]
+            resting = np.zeros((len(shares), count, 1))
+            resting[np.argmin([branch.branch.degree for branch in self.all.branches])] = 1
+            multipliers["loss"] = np.concatenate([shares, resting], axis=1) if len(shares) > 1 else shares
+            self._choose(np.append(self.rows, entering))
+        return self._state(state.x, multipliers, width)
 
     def iterate(self, state: State, error: float) -> Iterate:
-        x, rows = self._whole(state.x), self.rows
-        alpha = state.x[:-1] * self._supporting(state)
-        norm = np.sqrt(max(alpha @ self.matrix @ alpha, 0))
-        snapped = state.snapped[0]
-        model = self.objective.basis.model(
-            self._whole(np.append(alpha * (snapped / norm if norm else 0), x[-1]))
+        (alpha, _, intercept), rows = self._parts(state.x), self.rows
+        kept = (
+            np.bincount(rows, self._supporting(state), self.count)
+            * state.snapped[0]
+            / (state.arguments[0] or 1)
         )
+        model, x = self.objective.basis.model(np.append(alpha * kept, intercept)), np.append(alpha, intercept)
         return Iterate(x, model, state.hoisted_values, error, lambda: self._dual(state, x, rows))
 
     def _dual(self, state: State, x: Array, rows: Array) -> Dual:
         """Each row outside the working set has its floor as its line."""
-        own, count = state.rows.loss.minorant, len(self.block)
-        floors = self.objective.loss.floor * self.block.weight
+        own, floors = state.rows.loss.minorant, self.objective.loss.floor * self.block.weight
         intercept = floors.copy()
         intercept[rows] = own.intercept
-        loss = LossMinorant(
-            intercept, {side: np.bincount(rows, slope, count) for side, slope in own.slopes.items()}
+        slopes = {side: np.bincount(rows, slope, self.count) for side, slope in own.slopes.items()}
+        return state.dual(
+            x, RowDual(self.block, self.all.terms, floors, LossMinorant(intercept, slopes), [], [])
         )
-        return state.dual(x, RowDual(self.block, self.all.terms, floors, loss, [], []))

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
 
 import numpy as np
-from scipy.linalg import blas
+from scipy.linalg import blas, lapack, solve_triangular
 from scipy.sparse.linalg import LinearOperator, cg
+from threadpoolctl import ThreadpoolController
 
 from crc_compiler.arrays import Array
 from crc_compiler.resources import check_time
@@ -20,6 +25,8 @@ CALL = 1e-4  # seconds of overhead in one step
 
 _PANEL = 1024
 _WORK_AT_ONCE = 1e10  # operations
+_WORTH_SHARING = 2e9
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _JITTERS = (1e-14, 1e-11, 1e-8, 1e-5, 1e-2)  # relative to the diagonal
 
 
@@ -28,27 +35,56 @@ def factoring_seconds(size: int, terms: int = 0) -> float:
     return FLOP * size**2 * (terms + size) + CELL * size * (8 * terms + 16 * size)
 
 
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def serial() -> Iterator[None]:
+    """Keep BLAS to one thread, but for large products.
+
+    Most steps are too small to share, and numpy's threads would fight scipy's.
+    """
+    token = _threads.set(max((library["num_threads"] for library in _blas().info()), default=1))
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        _threads.reset(token)
+
+
+def _shared(work: float) -> Any:
+    """A context in which so many operations get all threads again, if they are worth it."""
+    return _blas().limit(limits=_threads.get()) if work > _WORTH_SHARING else nullcontext()
+
+
 def gram(A: Array) -> Array:
     """AᵀA."""
     step = max(int(_WORK_AT_ONCE / max(A.shape[1], 1) ** 2), 64)
-    total = A[:step].T @ A[:step]
-    for start in range(step, len(A), step):
-        check_time()
-        total += A[start : start + step].T @ A[start : start + step]
+    with _shared(A.size * A.shape[1]):
+        total = A[:step].T @ A[:step]
+        for start in range(step, len(A), step):
+            check_time()
+            total += A[start : start + step].T @ A[start : start + step]
     return total
 
 
 def cholesky(matrix: Array) -> Array:
-    """The lower factor; that of a large matrix by panels."""
-    if len(matrix) <= 3 * _PANEL:
-        return np.linalg.cholesky(matrix)
+    """L, in the lower triangle; that of a large matrix by panels."""
+    if len(matrix) <= 2 * _PANEL:
+        upper, failed = lapack.dpotrf(matrix.T, clean=False)
+        if failed:
+            raise np.linalg.LinAlgError
+        return upper.T
     L = np.zeros_like(matrix)
     for start in range(0, len(L), _PANEL):
         check_time()
         stop = start + _PANEL
-        panel = matrix[start:, start:stop] - L[start:, :start] @ L[start:stop, :start].T
-        L[start:stop, start:stop] = corner = np.linalg.cholesky(panel[:_PANEL])
-        L[stop:, start:stop] = np.linalg.solve(corner, panel[_PANEL:].T).T
+        with _shared(np.inf):
+            panel = matrix[start:, start:stop] - L[start:, :start] @ L[start:stop, :start].T
+        L[start:stop, start:stop] = corner = cholesky(panel[:_PANEL])
+        L[stop:, start:stop] = solve_triangular(corner, panel[_PANEL:].T, lower=True, check_finite=False).T
     return L
 
 
@@ -61,7 +97,6 @@ def inverse(matrix: Array) -> Operator:
             upper = cholesky(matrix).T
         except np.linalg.LinAlgError:
             continue
-        # scipy's threads would fight numpy's, so it gets only this serial work.
         return lambda b: blas.dtrsv(upper, blas.dtrsv(upper, b, trans=1))
     return lambda b: b / diagonal
 

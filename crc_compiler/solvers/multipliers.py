@@ -28,6 +28,7 @@ _IDLE_ROUNDS = 8  # without halving the slack
 _LOOSE = 0.02  # of the slack: a smaller Newton decrement ends a round that is not the last
 _TIGHT = 0.1  # of the accuracy: what the gradient may cost the bound
 _EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding
+_SETTLED = 0.3  # the share by which the working set may still grow once the rounding narrows
 _RUNAWAY = 1e30  # times the height of the problem
 
 
@@ -42,6 +43,8 @@ class Step:
 
 class Space(ABC):
     """The unknowns of a problem, and the working set among them."""
+
+    growing_width = 0.15  # while the working set grows
 
     def __init__(self, problem: Problem):
         self.problem = problem
@@ -72,6 +75,10 @@ class Space(ABC):
     def advance(self, state: State, width: float) -> State:
         """The state with which the next round starts: new multipliers, and a new working set."""
 
+    def search(self, state: State, step: Step) -> Trial[State]:
+        """A good point along a step."""
+        return line_search(partial(self.trial, state, step), Trial(0.0, state.value, step.slope, state))
+
     def narrowing(self, steps: int) -> float:
         """By what to divide the width after a round of so many steps."""
         return 10.0 if steps <= 4 else 5.0 if steps <= 10 else 3.0
@@ -89,7 +96,7 @@ def _minimise(space: Space, state: State, accuracy: float, least: float) -> tupl
         decrement = -step.slope
         if not decrement > _EXHAUSTED * size or (before <= decrement * 4 and decrement < 1e-15 * size):
             break
-        found = line_search(partial(space.trial, state, step), Trial(0.0, state.value, step.slope, state))
+        found = space.search(state, step)
         state, before = found.state, decrement
         gain = decrement * max(found.length, 1)
         if not found.length or seconds_left() < 0 or abs(state.value) > _RUNAWAY * space.problem.height:
@@ -119,7 +126,11 @@ def method_of_multipliers(
         if idle >= _IDLE_ROUNDS or seconds_left() < 0 or abs(state.value) > _RUNAWAY * space.problem.height:
             return
         # A needlessly narrow width costs the multipliers their digits.
-        if pending < 0.3 and error > accuracy / 100 and (error > before / 100 or error > 100 * accuracy):
+        if (
+            (pending < _SETTLED or width > space.growing_width)
+            and error > accuracy / 100
+            and (error > before / 100 or error > 100 * accuracy)
+        ):
             width = max(width / space.narrowing(steps), _LEAST_WIDTH)
         before = error
         with np.errstate(all="ignore"):

@@ -24,7 +24,8 @@ from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _DAMPING = 1e-4  # of the gradient's length; so no step is longer than 10,000 typical sizes
-_FIRST_COLUMNS = 60
+_ARMIJO = 0.01
+_FIRST_COLUMNS = 100
 _TYPICAL_STEPS = 35
 _BUNDLE_FACTOR = 1000  # how much slower cuts are, where cones could describe the kinks exactly
 
@@ -117,8 +118,17 @@ class Features(Space):
         slope = there.rows.in_score @ step.scores + there.in_arguments @ self.basis.step(step.x)
         return Trial(length, there.value, float(slope + np.sum(there.in_unknowns * step.x)), there)
 
-    def narrowing(self, steps: int) -> float:
-        return 3.0 if self.iterating else super().narrowing(steps)
+    def search(self, state: State, step: Step) -> Trial[State]:
+        """First try the step with each weight stopped at its next kink, which lets many reach one at once."""
+        stopped = step.x.copy()
+        for part in state.parts if self.basis.keeps_weights else ():
+            stopped[part.function.columns] = part.expansion.stopped(stopped[part.function.columns])
+        if np.count_nonzero(np.abs(stopped - step.x) > 1e-6 * np.abs(step.x)) > 1:
+            own = stopped[self.columns.index]
+            bent = Step(stopped, self.columns.block.scores(own), float(self.gradient(state) @ own))
+            if (found := self.trial(state, bent, 1.0)).value < state.value + _ARMIJO * step.slope:
+                return found
+        return super().search(state, step)
 
     def _demands(self, state: State) -> tuple[Array, Array]:
         """The slope that the penalty would need in each weight; and for one left out, by how much it cannot."""

@@ -51,15 +51,25 @@ class Piece:
     oracle: Oracle | None = None
     size: Any = 1.0  # of a typical argument
 
+    @cached_property
+    def degree(self) -> float:
+        """Of the polynomial; ∞ for an oracle."""
+        _, linear, square = self.coefficients
+        return np.inf if self.oracle else 2 if np.any(square) else int(np.any(linear))
+
     def tangent(self, t: Array) -> Tangent:
         if self.oracle:
             value, slope = self.oracle(t)
             return Tangent(value, slope, value - multiply(slope, t))
         constant, linear, square = self.coefficients
-        if np.any(square):
+        if self.degree == 2:
             rise = square * t
             return Tangent(constant + (linear + rise) * t, linear + 2 * rise, constant - rise * t)
-        return Tangent(constant + linear * t if np.any(linear) else constant, linear, constant)
+        return (
+            Tangent(constant + linear * t, linear, constant)
+            if self.degree
+            else Tangent(constant, 0.0, constant)
+        )
 
     def curvature(self, t: Array, slope: Array) -> Any:
         if not self.oracle:
@@ -92,7 +102,7 @@ class Branch:
     def of(cls, pieces: list[Piece]) -> Branch:
         """Pieces that join smoothly, continued by their end tangents."""
         first, last = pieces[0], pieces[-1]
-        if first is last and not first.oracle and not np.any(first.coefficients[2]):
+        if first is last and first.degree < 2:
             return cls((first,))
         if np.isfinite(first.low).any():
             pieces = [first.continuation(first.low, -np.inf, first.low), *pieces]
@@ -101,8 +111,8 @@ class Branch:
         return cls(tuple(pieces))
 
     @cached_property
-    def curved(self) -> bool:
-        return any(piece.oracle or np.any(piece.coefficients[2]) for piece in self.pieces)
+    def degree(self) -> float:
+        return max(piece.degree for piece in self.pieces)
 
     @cached_property
     def slopes(self) -> tuple[Any, Any]:
@@ -146,13 +156,14 @@ class SoftMaximum:
             return
         if len(values) == 2:  # so that a tiny share of the second keeps its digits
             start = 0.5 if before is None else before[1]
-            second = np.clip(start + (values[1] - values[0]) / (2 * smoothing), 0, 1)
-            self.shares, moved = np.stack([1 - second, second]), 2 * (second - start) ** 2
-        else:
-            start = 1 / len(values) if before is None else before
-            self.shares = project_on_simplex(start + values / smoothing)
-            moved = ((self.shares - start) ** 2).sum(axis=0)
-        self.value = self.mix(values) - smoothing / 2 * moved
+            self.shares, lead = np.empty(values.shape), values[1] - values[0]
+            second = np.minimum(np.maximum(start + lead * (0.5 / smoothing), 0), 1, out=self.shares[1])
+            np.subtract(1, second, out=self.shares[0])
+            self.value = values[0] + second * lead - smoothing * (second - start) ** 2
+            return
+        start = 1 / len(values) if before is None else before
+        self.shares = project_on_simplex(start + values / smoothing)
+        self.value = (self.shares * values - smoothing / 2 * (self.shares - start) ** 2).sum(axis=0)
 
     def mix(self, parts: Any) -> Any:
         """Σ θₖ·partsₖ."""
@@ -182,7 +193,7 @@ class SoftMaximum:
 
 
 def _is_zero(part: Any) -> bool:
-    return np.size(part) == 1 and not part
+    return not part if isinstance(part, float) else part.size == 1 and not part.item()
 
 
 def stacked(parts: list[Any], shape: tuple[int, ...]) -> Array:
@@ -275,9 +286,9 @@ class Piecewise:
         indicator = Piecewise((Piece(self.low, self.high),), self.low, self.high)
         return replace(self, low=-np.inf, high=np.inf), indicator
 
-    def smooth(self, t: Array, multipliers: Any, stiffness: Any, band: Any) -> Smoothed:
+    def smooth(self, t: Array, multipliers: Any, stiffness: Any, band: Any) -> SmoothedPieces:
         """`stiffness` is the curvature of a rounded kink or wall; `band` counts as near a wall."""
-        return _SmoothedPieces(self, t, multipliers or (None, 0.0), stiffness, band)
+        return SmoothedPieces(self, t, multipliers or (None, 0.0), stiffness, band)
 
     @cached_property
     def slopes(self) -> tuple[Any, Any]:
@@ -304,7 +315,9 @@ class Piecewise:
         return reduce(np.maximum, found)
 
 
-class _SmoothedPieces:
+class SmoothedPieces:
+    """The `Smoothed` of a piecewise function."""
+
     def __init__(self, function: Piecewise, t: Array, multipliers: Any, stiffness: Any, band: Any):
         shares, force = multipliers
         self.function, self.t, self.stiffness, self.band = function, t, stiffness, band
@@ -330,7 +343,11 @@ class _SmoothedPieces:
     def curvature(self) -> Array:
         pairs = zip(self.function.branches, self.tangents, strict=True)
         found = self.maximum.mix([branch.curvature(self.t, tangent.slope) for branch, tangent in pairs])
-        if len(self.tangents) > 1:
+        if len(self.tangents) == 2:
+            inside = (self.maximum.shares[0] > 0) & (self.maximum.shares[1] > 0)
+            jump = self.tangents[1].slope - self.tangents[0].slope
+            found = found + inside * (jump**2 / (2 * self.maximum.smoothing))
+        elif len(self.tangents) > 2:
             active = self.maximum.shares > 0
             slopes = stacked([tangent.slope for tangent in self.tangents], self.value.shape)
             mean = (active * slopes).sum(axis=0) / active.sum(axis=0)
@@ -349,6 +366,14 @@ class _SmoothedPieces:
     def margin(self) -> Array:
         room = np.minimum(self.t - self.function.low, self.function.high - self.t)
         return np.minimum(self.maximum.margin, np.maximum(room, 0) / self.band)
+
+    def stopped(self, step: Array) -> Array:
+        """The step, cut short in each entry where it would first reach a kink or a wall that is not yet felt."""
+        felt = (self.force != 0) | (np.count_nonzero(self.maximum.shares, axis=0) > 1)
+        end = self.t + step
+        for place in (*self.function.kinks, self.function.low, self.function.high):
+            end = np.where(((self.t - place) * (end - place) < 0) & ~felt, place, end)
+        return end - self.t
 
     @property
     def snapped(self) -> Array:

@@ -283,7 +283,7 @@ class _Run:
                 certificate.record(point, point.penalty + survey.losses)
             certificate.rows_kept = len(self.kept)
             if self.iterate:
-                certificate.offer_dual(self.dual(self.iterate.dual(), survey))
+                certificate.offer_dual(self.dual(self.iterate.dual(), survey), self.exact_steps > 3)
                 if (
                     certificate.lower > certificate.upper - 1e3 * self.tol * certificate.scale
                     and self.exact_steps > 1

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
+
 from crc_compiler.arrays import Array
 from crc_compiler.resources import seconds_left
 from crc_compiler.solvers.certificate import Certificate
 from crc_compiler.solvers.dual import Dual
 from crc_compiler.solvers.problem import Problem
 
-_OFFER_INTERVAL = 0.25  # seconds, after which even a rough iterate is offered, in case time runs out
-_PROMISING = 3.0  # times the tolerance
+_OFFER_INTERVAL = 0.25  # seconds, after which even a rough iterate is offered if progress is shown
+_PROMISING = 1.5  # times the tolerance
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class Solver(ABC):
         """
 
 
+def _offer(certificate: Certificate, iterate: Iterate, thorough: bool) -> None:
+    certificate.offer_model(iterate.model)
+    certificate.offer_dual(iterate.dual(), thorough)
+    if thorough:
+        certificate.polish()
+
+
 class IterativeSolver(Solver):
     """A solver for rows in memory, which can also solve a reduced problem for another solver."""
 
@@ -77,19 +86,17 @@ class IterativeSolver(Solver):
 
     def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> Start | None:
         certificate.rows_kept = problem.rows.count
-        iterate, offered = None, time.monotonic()
-        for iterate in self.iterates(problem, start, certificate.tol):
-            promising = iterate.error <= _PROMISING * certificate.tol
-            if promising or certificate.report or time.monotonic() > offered + _OFFER_INTERVAL:
-                certificate.offer_model(iterate.model)
-                certificate.offer_dual(iterate.dual())
+        iterate, offered, tol = None, time.monotonic(), certificate.tol
+        for iterate in self.iterates(problem, start, tol):
+            overdue = time.monotonic() - offered > min(
+                seconds_left() / 2, _OFFER_INTERVAL if certificate.report else np.inf
+            )
+            if iterate.error <= _PROMISING * tol or overdue:
+                _offer(certificate, iterate, thorough=iterate.error <= tol / 100)
                 offered = time.monotonic()
-            if iterate.error <= certificate.tol / 100:
-                certificate.polish()
             if certificate.finished:
                 break
-        if iterate and certificate.gap > certificate.tol:
-            certificate.offer_model(iterate.model)
-            certificate.offer_dual(iterate.dual(), last=seconds_left() > 0)
-            certificate.polish()
+        else:
+            if iterate:
+                _offer(certificate, iterate, thorough=True)
         return iterate and Start(iterate.x, 0.0)

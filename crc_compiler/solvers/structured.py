@@ -119,8 +119,16 @@ class _SeparableExpansion(Expansion):
     def margin(self) -> Array:
         return self.scalar.margin.min(axis=1)
 
+    def stopped(self, step: Array) -> Array:
+        factor = self.function.factor[0]
+        return (
+            step if self.function.is_smooth else self.scalar.stopped(self.function.factor * step)[0] / factor
+        )
+
     def snap(self, w: Array) -> Array:
         factor, scalar = self.function.factor, self.function.scalar
+        if self.function.is_smooth:
+            return w
         snapped = self.scalar.snapped
         moved = (snapped != factor * w).any(axis=0)
         w = np.where(moved, (snapped / factor)[np.abs(snapped / factor - w).argmax(axis=0), range(len(w))], w)

@@ -53,6 +53,7 @@ class Evaluator:
         found = type(self)(parameters, self.slack)
         changed = {symbol for symbol, value in parameters.items() if value is not self.parameters.get(symbol)}
         found._constants.known = {t: v for t, v in self._constants.known.items() if not symbols(t) & changed}
+        found._turns = self._turns  # only a hint
         return found
 
     def value(self, term: Term, point: Point | None = None) -> Array:

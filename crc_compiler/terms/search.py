@@ -57,9 +57,19 @@ def turning_share(probe: Probe, kinks: Array) -> float:
     return float(np.nan_to_num(np.median(first / (first - last))).clip(0, 1))
 
 
+def _ranked(kinks: Array, rank: int) -> list[Array]:
+    """The kink of this rank in each row, between its two neighbours."""
+    parted = np.partition(kinks, rank, axis=1)
+    return [
+        parted[:, :rank].max(axis=1)[:, None],
+        parted[:, [rank]],
+        parted[:, rank + 1 :].min(axis=1)[:, None],
+    ]
+
+
 def at_kink(kinks: Array, share: float) -> Hint:
     rank = int(np.clip(share * kinks.shape[1], 1, kinks.shape[1] - 2))
-    before, at, after = np.sort(kinks, axis=1)[:, rank - 1 : rank + 2].T[:, :, None]
+    before, at, after = _ranked(kinks, rank)
     return at, np.maximum(np.minimum(at - before, after - at) / 2, 1e-14 * np.abs(at) + 1e-30)
 
 
