@@ -1,7 +1,7 @@
 """The one place where points become bounds.
 
 A solver only *offers*. A model gives an upper bound: its objective, recomputed on all rows. A dual point
-gives a lower bound by Fenchel duality (see `bounds`). No solver's status or tolerance enters either.
+gives a lower bound by Fenchel duality (see `absorbing` and `projecting`). No solver's status or tolerance enters either.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.resources import seconds_left
-from crc_compiler.solvers import bounds
-from crc_compiler.solvers.dual import Dual
+from crc_compiler.solvers.absorbing import by_absorbing
+from crc_compiler.solvers.dual import Dual, estimate
 from crc_compiler.solvers.problem import Objective, Point, Problem
+from crc_compiler.solvers.projecting import by_projecting
 
 NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding
 FLAT = 1e-3  # typical errors: weights that move a score less may be a solver's last digits
@@ -134,12 +135,12 @@ class Certificate:
         """
         objective, enough = self.problem.objective, self.upper - self.tol * self.scale
         with np.errstate(all="ignore"):
-            self._raise(bounds.by_absorbing(dual, objective, enough))
+            self._raise(by_absorbing(dual, objective, enough))
             if self.gap > (self.tol if thorough else _FAILED) and self.problem.can_project:
-                if bounds.estimate(dual, objective) > (
+                if estimate(dual, objective) > (
                     self.lower + self.tol * self.scale / 4 if thorough else enough
                 ):
-                    self._raise(bounds.by_projecting(dual, objective, self.tol / 2))
+                    self._raise(by_projecting(dual, objective, self.tol / 2))
         if self.report:
             self.report(Progress(self.passes, self.rows_kept, self.gap))
 

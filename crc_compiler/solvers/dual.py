@@ -34,6 +34,10 @@ class Line:
     def __add__(self, other: Line) -> Line:
         return Line(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def at(self, x: Array, model: Array) -> float:
+        """Its value, but for the hoisted terms."""
+        return float(self.value + np.sum(self.in_unknowns * x) + np.sum(self.in_weights * model[:-1]))
+
     def scaled(self, share: float) -> Line:
         """Its mixture with the floor."""
         slopes = (share * slope for slope in (self.in_unknowns, self.in_weights, self.in_hoisted))
@@ -114,6 +118,14 @@ class Part:
         slope[function.columns] = line.in_weights
         return cls(function, own, line.value, slope, weights is None)
 
+    @property
+    def line(self) -> Line:
+        """In the weights alone. The floor of a hoisted part is counted with the rows'."""
+        return Line(self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[:-1])
+
+    def at(self, model: Array) -> float:
+        return float(self.value + self.slope @ model)
+
 
 def parts_of(dual: Dual, objective: Objective, rows: Line) -> list[Part]:
     """The additive parts, and then the hoisted ones with the weights that the rows put on them."""
@@ -122,3 +134,13 @@ def parts_of(dual: Dual, objective: Objective, rows: Line) -> list[Part]:
     additive = [Part.of(function, minorant, None, size) for function, minorant in dual.additive]
     hoisted = zip(hedge.hoisted, dual.hoisted, weights, strict=True)
     return additive + [Part.of(term.function, minorant, own, size) for term, minorant, own in hoisted]
+
+
+def estimate(dual: Dual, objective: Objective) -> float:
+    """The affine function at the dual point's own x. No bound from this point can be much higher."""
+    rows, model = sum(dual.lines[1:], dual.lines[0]), objective.basis.model(dual.x)
+    return (
+        rows.at(dual.x, model)
+        + sum(part.at(model) for part in parts_of(dual, objective, rows))
+        - dual.allowance
+    )

@@ -185,6 +185,13 @@ class Function(ABC):
         found = self.formula.conjugate_value(y / self.factor)
         return None if found is None else found.ravel()
 
+    def tilted_line(self, own: Array, wanted: Array, w: Array, price: float) -> tuple[float, Array] | None:
+        """The intercept and slope of a line under a single value, if its entries can be tilted one by one.
+
+        Each takes the `wanted` slope in place of its `own`, if all together lose no more than `price` at w.
+        """
+        return None
+
     def admitted(self, y: Array) -> Array:
         """Slopes without what rounding has left in entries that the function ignores."""
         return y

@@ -42,9 +42,13 @@ def _split(functions: list[Function]) -> tuple[list[Function], list[Function]]:
 
 
 class RowLagrangian:
-    """The part of one block: its losses, its rows' own terms and their walls."""
+    """The part of one block: its losses, its rows' own terms and their walls.
 
-    def __init__(self, objective: Objective, block: Block):
+    `stretch` widens the rounding of each row's loss.
+    """
+
+    def __init__(self, objective: Objective, block: Block, stretch: Any = 1.0):
+        self.height = objective.loss.height * stretch
         self.objective, self.block = objective, block
         self.terms = objective.terms(block)
         self.own, self.walls = _split([function for function, _ in self.terms.own])
@@ -62,7 +66,7 @@ class RowState:
         self.own = _expanded("own", part.own, arguments, multipliers, width)
         self.walls = _expanded("wall", part.walls, arguments, multipliers, width)
         ends = objective.ends(self.block, scores, part.terms, [*hoisted, *(own.value for own in self.own)])
-        smoothing = width * objective.loss.height
+        smoothing = width * part.height
         self.loss = SmoothedLoss(part.branches, ends, self.block.weight, multipliers.get("loss"), smoothing)
 
     @cached_property
@@ -101,9 +105,11 @@ class RowState:
 class Lagrangian:
     """The whole of it, on rows in memory."""
 
-    def __init__(self, objective: Objective, block: Block, background: Quadratic | None = None):
+    def __init__(
+        self, objective: Objective, block: Block, background: Quadratic | None = None, stretch: Any = 1.0
+    ):
         self.objective, self.background = objective, background
-        self.rows = RowLagrangian(objective, block)
+        self.rows = RowLagrangian(objective, block, stretch)
         self.hoisted, walls = _split([term.function for term in objective.hedge.hoisted])
         self.additive = [*objective.penalties, *walls]
 

@@ -24,6 +24,7 @@ from crc_compiler.solvers.solver import Iterate
 COLD_WIDTH = 1.0  # typical errors
 _LEAST_WIDTH = 1e-13
 _ROUNDS, _STEPS = 200, 100
+_IDLE_STEPS, _ROUNDING = 3, 1e-15
 _IDLE_ROUNDS = 8  # without halving the slack
 _LOOSE = 0.02  # of the slack: a smaller Newton decrement ends a round that is not the last
 _TIGHT = 0.1  # of the accuracy: what the gradient may cost the bound
@@ -86,7 +87,7 @@ class Space(ABC):
 
 def _minimise(space: Space, state: State, accuracy: float, least: float) -> tuple[State, int]:
     """Newton's method at fixed multipliers. Values below `least` count as that large."""
-    before = np.inf
+    smallest, idle = np.inf, 0
     for steps in range(_STEPS):
         check_time()
         size = max(abs(state.value), least)
@@ -94,10 +95,14 @@ def _minimise(space: Space, state: State, accuracy: float, least: float) -> tupl
             break
         step = space.newton_step(state)
         decrement = -step.slope
-        if not decrement > _EXHAUSTED * size or (before <= decrement * 4 and decrement < 1e-15 * size):
+        if not decrement > _EXHAUSTED * size:
             break
         found = space.search(state, step)
-        state, before = found.state, decrement
+        # Where rounding hides the fall of the value, only a falling decrement shows progress.
+        idle = 0 if decrement < smallest / 4 or found.value < state.value - _ROUNDING * size else idle + 1
+        state, smallest = found.state, min(smallest, decrement)
+        if idle == _IDLE_STEPS:
+            break
         gain = decrement * max(found.length, 1)
         if not found.length or seconds_left() < 0 or abs(state.value) > _RUNAWAY * space.problem.height:
             break

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers import linear
@@ -24,6 +26,7 @@ from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _DAMPING = 1e-4  # of the gradient's length; so no step is longer than 10,000 typical sizes
+_HUGE = 100.0  # spreads
 _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
 _TYPICAL_STEPS = 35
@@ -63,7 +66,7 @@ class Features(Space):
         super().__init__(problem)
         objective = problem.objective
         self.basis, self.block = objective.basis, problem.rows.whole
-        self.lagrangian = Lagrangian(objective, self.block, problem.background)
+        self.lagrangian = Lagrangian(objective, self.block, problem.background, self._stretch())
         self.free = self.basis.sizes > 0
         self.columns = Columns.of(self.basis, self.block, self.free)
         first = objective.penalties[0]
@@ -75,6 +78,15 @@ class Features(Space):
         self.iterating = True  # whether plain conjugate gradients have served so far
         self._gradient: tuple[State, Array] | None = None
         self._violations: tuple[State, Array, Array] | None = None
+
+    def _stretch(self) -> Any:
+        """A row with a huge cell is rounded that much more widely, or its tiny multiplier would have no digits."""
+        X, scale = self.block.X, self.basis.sizes[:-1] / self.problem.objective.unit
+        cells = X.data if sparse.issparse(X) else X
+        if max(cells.max(initial=0), -cells.min(initial=0)) * scale.max() <= _HUGE:
+            return 1.0
+        lengths = abs(X) @ scale
+        return np.maximum(lengths / (_HUGE + np.median(lengths)), 1)[:, None]
 
     def _state(self, x: Array, scores: Array, multipliers: Multipliers, width: float) -> State:
         return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, width)

@@ -393,7 +393,7 @@ class Tabulated:
     oracle: Oracle
     size: float
     _tables: dict[float, tuple[Array, ...]] = field(default_factory=dict)
-    high, modulus, slopes = np.inf, 0.0, (-np.inf, np.inf)
+    high, slopes, kinks, largest_jump = np.inf, (-np.inf, np.inf), (), 0.0
 
     def split(self) -> tuple[Tabulated, None]:
         return self, None

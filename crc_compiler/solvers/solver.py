@@ -65,6 +65,8 @@ class Solver(ABC):
 def _offer(certificate: Certificate, iterate: Iterate, thorough: bool) -> None:
     certificate.offer_model(iterate.model)
     certificate.offer_dual(iterate.dual(), thorough)
+    if certificate.gap > certificate.tol:  # a weight on a huge cell may count although it is tiny
+        certificate.offer_model(certificate.problem.objective.basis.model(iterate.x))
     if thorough:
         certificate.polish()
 

@@ -46,6 +46,13 @@ class Separable(Function):
     def conjugate_value(self, y: Array) -> Array:
         return self.reduced(self.scalar.conjugate(y / self.factor))
 
+    def tilted_line(self, own: Array, wanted: Array, w: Array, price: float) -> tuple[float, Array] | None:
+        own, wanted = self.admitted(own[None]), self.admitted(wanted[None])
+        before, after = (-self.scalar.conjugate(slope / self.factor) for slope in (own, wanted))
+        cheap = (before - after) + (own - wanted) * w <= price / len(w)
+        intercept = float(np.where(cheap, after, before).sum())
+        return (intercept, np.where(cheap, wanted, own)[0]) if np.isfinite(intercept) else None
+
     def admitted(self, y: Array) -> Array:
         return np.clip(y / self.factor, *self.scalar.slopes) * self.factor
 
@@ -81,7 +88,9 @@ class Separable(Function):
 
     @cached_property
     def stiffness(self) -> Array:
-        return self.height / self.argument_sizes**2 + self.scalar.modulus
+        """That of the rows at least, and enough to round a kink within a typical size."""
+        of_kinks = self.scalar.largest_jump / self.argument_sizes * bool(self.scalar.kinks)
+        return self.height / self.argument_sizes**2 + of_kinks + self.scalar.modulus
 
     def reduced(self, entries: Array) -> Array:
         """The k values, from those of the entries."""
@@ -227,6 +236,11 @@ class Radial(Function):
     def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
         return _RadialExpansion(self, w, multipliers, width)
 
+    @cached_property
+    def stiffness(self) -> Any:
+        of_kinks = self.scalar.largest_jump / self.radius * bool(self.scalar.kinks)
+        return self.height / self.radius**2 + of_kinks
+
     def split(self) -> tuple[Function, Function | None]:
         finite, walls = self.scalar.split()
         return replace(self, scalar=finite), walls and replace(self, scalar=walls, floor=0.0)
@@ -251,7 +265,7 @@ class _RadialExpansion(Expansion):
         self.tip = function.radius * max(_TIP * min(width, 1) ** 2, _LEAST_TIP)
         self.divisor = np.maximum(self.norms, self.tip)
         self.rounded = (self.norms**2 / self.divisor + self.divisor) / 2
-        stiffness = function.height / function.radius**2 / width
+        stiffness = function.stiffness / width
         self.scalar = function.scalar.smooth(
             self.rounded[:, None], multipliers, stiffness, width * function.radius
         )
