@@ -42,13 +42,9 @@ def _split(functions: list[Function]) -> tuple[list[Function], list[Function]]:
 
 
 class RowLagrangian:
-    """The part of one block: its losses, its rows' own terms and their walls.
+    """The part of one block: its losses, its rows' own terms and their walls."""
 
-    `stretch` widens the rounding of each row's loss.
-    """
-
-    def __init__(self, objective: Objective, block: Block, stretch: Any = 1.0):
-        self.height = objective.loss.height * stretch
+    def __init__(self, objective: Objective, block: Block):
         self.objective, self.block = objective, block
         self.terms = objective.terms(block)
         self.own, self.walls = _split([function for function, _ in self.terms.own])
@@ -66,7 +62,7 @@ class RowState:
         self.own = _expanded("own", part.own, arguments, multipliers, width)
         self.walls = _expanded("wall", part.walls, arguments, multipliers, width)
         ends = objective.ends(self.block, scores, part.terms, [*hoisted, *(own.value for own in self.own)])
-        smoothing = width * part.height
+        smoothing = width * objective.loss.height
         self.loss = SmoothedLoss(part.branches, ends, self.block.weight, multipliers.get("loss"), smoothing)
 
     @cached_property
@@ -105,11 +101,9 @@ class RowState:
 class Lagrangian:
     """The whole of it, on rows in memory."""
 
-    def __init__(
-        self, objective: Objective, block: Block, background: Quadratic | None = None, stretch: Any = 1.0
-    ):
+    def __init__(self, objective: Objective, block: Block, background: Quadratic | None = None):
         self.objective, self.background = objective, background
-        self.rows = RowLagrangian(objective, block, stretch)
+        self.rows = RowLagrangian(objective, block)
         self.hoisted, walls = _split([term.function for term in objective.hedge.hoisted])
         self.additive = [*objective.penalties, *walls]
 
@@ -166,6 +160,11 @@ class State:
         self.in_arguments = np.zeros(len(arguments))
         for part in self.parts:
             self.in_arguments[part.function.columns] += part.expansion.jacobian.pull(part.weights)
+
+    @cached_property
+    def size(self) -> float:
+        """Of the objective. The value itself may lie far below it until the multipliers settle."""
+        return abs(self.value - self.rows.loss.value + self.rows.loss.exact)
 
     @cached_property
     def slack(self) -> float:

@@ -45,20 +45,21 @@ def line_search(trial_at: Callable[[float], Trial[T]], start: Trial[T]) -> Trial
     """A trial that meets the condition, or else the furthest at which the function still fell."""
     low, high, length = start, None, 1.0
     ceiling, flat = start.value + _ROUNDING * abs(start.value), CURVATURE * abs(start.slope)
-    for attempt in range(_TRIALS):
+    short: list[bool] = []  # whether each trial fell short of the minimum
+    for _ in range(_TRIALS):
         trial = trial_at(length)
         finite = np.isfinite(trial.value + trial.slope)
         if finite and abs(trial.slope) <= flat and trial.value <= ceiling:
             return trial
-        if finite and trial.slope < 0:
-            low = trial
-        else:
-            high = trial
+        short.append(bool(finite and trial.slope < 0))
+        low, high = (trial, high) if short[-1] else (low, trial)
         if high is None:
             length *= _GROWTH
             continue
-        middle = (low.length + high.length) / 2
-        length = middle if attempt % 4 == 3 and low is not start else _between(low, high)
+        # Interpolation that keeps moving the same end is creeping, so bisect, in the logarithm if possible.
+        middle = np.sqrt(low.length * high.length) or _BACKTRACK * high.length
+        creeping = short[-2:] == [short[-1]] * 2 and low is not start
+        length = middle if creeping else _between(low, high)
         if not low.length < length < high.length:
             length = middle
         if not low.length < length < high.length:

@@ -90,7 +90,7 @@ def _minimise(space: Space, state: State, accuracy: float, least: float) -> tupl
     smallest, idle = np.inf, 0
     for steps in range(_STEPS):
         check_time()
-        size = max(abs(state.value), least)
+        size = max(state.size, least)
         if steps and space.residual(state) <= _TIGHT * max(accuracy * size, state.rows.loss.slack):
             break
         step = space.newton_step(state)
@@ -104,7 +104,7 @@ def _minimise(space: Space, state: State, accuracy: float, least: float) -> tupl
         if idle == _IDLE_STEPS:
             break
         gain = decrement * max(found.length, 1)
-        if not found.length or seconds_left() < 0 or abs(state.value) > _RUNAWAY * space.problem.height:
+        if not found.length or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
             break
         if gain < size and state.rough_slack > accuracy * size and gain <= _LOOSE * state.rough_slack:
             break
@@ -121,14 +121,14 @@ def method_of_multipliers(
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):  # a trial may leave a domain, or overflow
             state, steps = _minimise(space, state, accuracy, least)
-            pending, error = space.pending(state), state.slack / max(abs(state.value), least)
+            pending, error = space.pending(state), state.slack / max(state.size, least)
             if not np.isfinite(error):
                 return
             iterate = space.iterate(state, max(error, min(pending, 1) + 10 * accuracy) if pending else error)
         yield iterate
         idle = 0 if pending or error < lowest / 2 else idle + 1 + 2 * (error < accuracy / 100)
         lowest = error if pending else min(lowest, error)
-        if idle >= _IDLE_ROUNDS or seconds_left() < 0 or abs(state.value) > _RUNAWAY * space.problem.height:
+        if idle >= _IDLE_ROUNDS or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
             return
         # A needlessly narrow width costs the multipliers their digits.
         if (

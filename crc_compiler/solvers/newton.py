@@ -9,10 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers import linear
@@ -25,8 +23,7 @@ from crc_compiler.solvers.multipliers import COLD_WIDTH, Space, Step, method_of_
 from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
-_DAMPING = 1e-4  # of the gradient's length; so no step is longer than 10,000 typical sizes
-_HUGE = 100.0  # spreads
+_DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical sizes
 _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
 _TYPICAL_STEPS = 35
@@ -66,7 +63,7 @@ class Features(Space):
         super().__init__(problem)
         objective = problem.objective
         self.basis, self.block = objective.basis, problem.rows.whole
-        self.lagrangian = Lagrangian(objective, self.block, problem.background, self._stretch())
+        self.lagrangian = Lagrangian(objective, self.block, problem.background)
         self.free = self.basis.sizes > 0
         self.columns = Columns.of(self.basis, self.block, self.free)
         first = objective.penalties[0]
@@ -78,15 +75,6 @@ class Features(Space):
         self.iterating = True  # whether plain conjugate gradients have served so far
         self._gradient: tuple[State, Array] | None = None
         self._violations: tuple[State, Array, Array] | None = None
-
-    def _stretch(self) -> Any:
-        """A row with a huge cell is rounded that much more widely, or its tiny multiplier would have no digits."""
-        X, scale = self.block.X, self.basis.sizes[:-1] / self.problem.objective.unit
-        cells = X.data if sparse.issparse(X) else X
-        if max(cells.max(initial=0), -cells.min(initial=0)) * scale.max() <= _HUGE:
-            return 1.0
-        lengths = abs(X) @ scale
-        return np.maximum(lengths / (_HUGE + np.median(lengths)), 1)[:, None]
 
     def _state(self, x: Array, scores: Array, multipliers: Multipliers, width: float) -> State:
         return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, width)
@@ -116,10 +104,11 @@ class Features(Space):
 
     def newton_step(self, state: State) -> Step:
         gradient, sizes = self.gradient(state), self.basis.sizes[self.columns.index]
-        length = float(np.linalg.norm(gradient * sizes))
-        if not 0 < length < np.inf:
+        forces = np.abs(gradient * sizes)
+        if not 0 < forces.sum() < np.inf:
             return Step(gradient, gradient, 0.0)
-        damping = _DAMPING * length / np.where(sizes > 0, sizes, 1.0) ** 2
+        typical = np.sort(forces[forces > 0])[np.count_nonzero(forces) // 3]
+        damping = _DAMPING * (forces + typical) / np.where(sizes > 0, sizes, 1.0) ** 2
         step, self.iterating = Hessian(state, self.columns, damping).solve(-gradient, self.iterating)
         return Step(self.columns.embedded(step), self.columns.block.scores(step), float(gradient @ step))
 
