@@ -6,9 +6,25 @@ vector (rows, n) and a matrix (rows, m, n). A diagonal matrix may be held as its
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
+from scipy import sparse
+
+from crc_compiler.resources import require_memory
 
 Array = np.ndarray
+_WORKING_COPIES = 4  # that arithmetic on an array holds at once
+
+
+def filled(table: Any, remedy: str = "use fewer rows or features") -> Array:
+    """A sparse table with its zeros written out, if that fits in memory. An array is left as it is."""
+    if not sparse.issparse(table):
+        return table
+    what = f"writing out the zeros of a sparse table of {' × '.join(f'{size:,}' for size in table.shape)}"
+    require_memory(_WORKING_COPIES * 8 * math.prod(table.shape), what, remedy)
+    return table.toarray()
 
 
 def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -33,17 +33,15 @@ class Solving(Evaluator):
     """An evaluator that can call the cone solver."""
 
     def row(self, i: int) -> Solving:
-        own = {name: value[i : i + 1] if len(value) > 1 else value for name, value in self.parameters.items()}
-        return (
-            self if all(len(value) == 1 for value in self.parameters.values()) else Solving(own, self.slack)
-        )
+        own = {name: value[i : i + 1] for name, value in self.parameters.items() if value.shape[0] > 1}
+        return Solving({**self.parameters, **own}, self.slack) if own else self
 
     def solve(self, term: Term, frame: Frame) -> Traced:
         point = {x: frame.point[x] for x in variables(term)}
         arrays = [*point.values(), *(self.parameters[p] for p in symbols(term) & self.parameters.keys())]
         solved = [
             self.row(i)._solve_one(term, {x: value[i % len(value)][None] for x, value in point.items()})
-            for i in range(max(map(len, arrays), default=1))
+            for i in range(max((array.shape[0] for array in arrays), default=1))
         ]
 
         def pull(weight: Array, totals: Gradients) -> None:

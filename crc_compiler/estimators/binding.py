@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
+from crc_compiler.arrays import filled
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.estimators.data import STAND_INS, Data
 from crc_compiler.estimators.inputs import is_dask
@@ -53,8 +55,20 @@ def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) 
         raise DataError(f"with Dask data, pass the per-row parameter '{name}' to fit as an array")
     rows = rows.changed(partial(_attached, own, rows.distributed))
     if not rows.distributed:
-        values |= {name: rows.whole.values[name] for name, how in per.items() if how == "row"}
+        values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
     return Prepared(rows, data.classes, values, per, dict(data.statistics))
+
+
+def _examples(by_row: dict[str, Any]) -> Values:
+    """The rows' values; if any are sparse, only a few rows and the extremes, which are enough to derive with."""
+    if not any(map(sparse.issparse, by_row.values())):
+        return by_row
+
+    def few(value: Any) -> Array:
+        ends = [filled(end).reshape(1, *value.shape[1:]) for end in (value.min(axis=0), value.max(axis=0))]
+        return np.concatenate([filled(value[:1]), *ends])
+
+    return {name: few(value) for name, value in by_row.items()}
 
 
 def _attached(own: dict[str, tuple[str, Array]], lazily: bool, block: Block) -> Block:

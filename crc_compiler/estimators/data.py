@@ -9,15 +9,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.frontend.parameters import Values, stays_sparse
+from crc_compiler.resources import require_memory
 from crc_compiler.solvers.rows import Block, DaskRows, Ranked, Rows, moments
 from crc_compiler.terms.evaluate import Array
 
 STAND_INS = 64
+_COVARIANCE_COPIES = 6  # at the peak of taking its root
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,14 @@ class Data:
     def statistic(self, name: str) -> Array:
         rows, known = self.rows, self.statistics
         if name == "row.x" and not rows.distributed:
-            return rows.whole.dense()
+            return sparse.csr_array(rows.whole.X) if stays_sparse(rows.whole.X) else rows.whole.dense()
         if name == "row.x":
             return _repeated(rows.total(_first_rows).rows.X, STAND_INS)
         if name == "data.rows" and name not in known:
             known[name] = np.full((1, 1), rows.total(lambda block: block.weight.sum()))
+        if name == "data.cov" and name not in known:
+            what = f"data.cov, a matrix of {rows.features:,} × {rows.features:,},"
+            require_memory(_COVARIANCE_COPIES * 8 * rows.features**2, what, "use its diagonal, data.std^2")
         if name not in known:
             _, mean, second = moments(rows.canonical(), name == "data.cov")
             found = {name: second} if second.ndim == 2 else {"data.mean": mean, "data.std": np.sqrt(second)}

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg, sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from crc_compiler.arrays import Array
+from crc_compiler.arrays import Array, filled
 from crc_compiler.errors import DataError
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.kernel import KernelMatrix
@@ -41,13 +41,13 @@ class Gram:
             if cells > _MOST_DENSE_CELLS and (self.name != "polynomial" or not np.any(mean)):
                 return sparse.csr_array(X) * (1 / deviation), sparse.csr_array(Y) * (1 / deviation)
             require_memory(16 * cells, "centring these sparse features", "leave out standardize=True")
-        X, Y = ((_dense(part) - mean) / deviation for part in (X, Y))
+        X, Y = ((filled(part) - mean) / deviation for part in (X, Y))
         return (X - Y[0], Y - Y[0]) if self.name == "rbf" else (X, Y)
 
     def rows_of(self, X: Any) -> Callable[[Array], Array]:
         """Gives any rows of the kernel matrix of X."""
         if self.name == "precomputed":
-            return lambda rows: _dense(X[rows])
+            return lambda rows: filled(X[rows])
         X = self._ready(X, X)[0]
         if sparse.issparse(X):  # columns that are empty cost time in every product
             X = sparse.csr_array(X)[:, np.unique(sparse.csr_array(X).indices)]
@@ -111,12 +111,12 @@ def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
         what = f"a Nyström model of {count:,} rows and {components:,} components"
         require_memory(_COPIES * 8 * count * components, what, "lower n_components")
         chosen = np.sort(np.random.default_rng(seed).choice(count, components, replace=False))
-        columns = _dense(X[:, chosen]) if gram.name == "precomputed" else gram(X, X[chosen])
+        columns = filled(X[:, chosen]) if gram.name == "precomputed" else gram(X, X[chosen])
         small = cholesky(columns[chosen])
         L = linalg.solve_triangular(small.L[small.pivots], columns[:, small.pivots].T, lower=True).T
         return Factor(np.ascontiguousarray(L), chosen[small.pivots])
     require_exact(count, _COPIES)
-    K = _finite(np.array(_dense(X))) if gram.name == "precomputed" else _finite(gram(X, X))
+    K = _finite(np.array(filled(X))) if gram.name == "precomputed" else _finite(gram(X, X))
     if gram.is_semidefinite:
         return replace(cholesky(K), products=lambda rows: gram(X[rows], X[rows]))
     factor, probe = cholesky(K.copy()), np.random.default_rng(0).normal(size=(count, 4))
@@ -144,10 +144,6 @@ class Space:
         if not self.gram.is_semidefinite:
             _ = self.factor  # which checks it
         return KernelMatrix(self.gram.rows_of(self.X), self.X.shape[0])
-
-
-def _dense(X: Any) -> Array:
-    return X.toarray() if sparse.issparse(X) else X
 
 
 def _finite(K: Array) -> Array:

@@ -139,6 +139,19 @@ class Declarations:
                 self.check_names(definition.default, path=(*path, name))
             self._checked.add(name)
 
+    def fields_used(self, node: tree.Node) -> set[str]:
+        """Such as data.cov: those in a node, and in the definitions and defaults that it names."""
+        found, seen, pending = set(), set(), [node]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, tree.Field) and isinstance(node.owner, tree.Name):
+                found.add(f"{node.owner.name}.{node.name.name}")
+            if isinstance(node, tree.Name | tree.Call) and node.name not in seen:
+                seen.add(node.name)
+                pending += filter(None, [self.lets.get(node.name), self.params.get(node.name)])
+            pending += children(node)
+        return found
+
     def names(self) -> list[str]:
         return [*self.params, *self.lets, *(self.outer.names() if self.outer else ())]
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from crc_compiler import arrays
-from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, symbols
+from crc_compiler import arrays, atoms
+from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.convex.checks import show
 from crc_compiler.syntax import limits
 from crc_compiler.syntax.tree import Place
@@ -76,6 +78,17 @@ RANGES: dict[str, Callable[[Array], str | None]] = {
 }
 
 
+def range_fault(kind: str, value: Any) -> str | None:
+    """What the value must do and does not, to be of this kind."""
+    check = RANGES.get(kind, RANGES["real"])
+    if not sparse.issparse(value):
+        return check(value)
+    if not check(np.append(value.data, 0)[None]):
+        return None
+    faults = ((row, check(value[[row]].toarray())) for row in range(value.shape[0]))
+    return next((f"{fault} in row {row}" for row, fault in faults if fault), None)
+
+
 @dataclass
 class Demands:
     equal: dict[tuple[Term, Term], Place] = field(default_factory=dict)  # lengths
@@ -131,8 +144,9 @@ class Demands:
 
         for (term, kind), place in self.ranges.items():
             if is_settled(term):
-                value = evaluator.matrix(term) if kind == "covariance" else evaluator.value(term)
-                if fault := RANGES[kind](value):
+                entries = term.args[0] if kind == "covariance" and isinstance(term, atoms.Diag) else term
+                is_matrix = kind == "covariance" and len(shape(entries)) == 2
+                if fault := range_fault(kind, evaluator.matrix(term) if is_matrix else evaluator.thin(entries)):
                     name = text(term)
                     raise Unmet(
                         f"{name if len(name) < 40 and symbols(term) else 'this value'} must {fault}", place

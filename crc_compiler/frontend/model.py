@@ -175,8 +175,9 @@ class Model(Statements):
         """The `data.*` that a fit keeps for guarantees and stress tests, should only the noise law
         use them.
         """
-        fields = (name for name in ("data.rows", "data.std", "data.cov") if name in self.text)
-        return list(fields) if self.law else []
+        noise = self.declarations.statements.get("noise")
+        used = self.declarations.fields_used(noise) if noise else set()
+        return [name for name in ("data.rows", "data.std", "data.cov") if name in used]
 
     def example(self, given: Mapping[str, Any], attempt: int = 0) -> Values:
         """Values for showing and checking the spec without data: the defaults, and invented ones

@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
+from crc_compiler.arrays import filled
 from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.errors import did_you_mean
-from crc_compiler.frontend.demands import RANGES, Demands, Unmet
+from crc_compiler.frontend.demands import Demands, Unmet, range_fault
 from crc_compiler.frontend.elaborate import DATA, Elaborator
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Array, Evaluator
 
 Values = dict[str, Array]
+_MOST_FILLED_CELLS = 250_000
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,7 @@ class Binder:
             else:
                 value = self._shaped(raw, parameter, parameter.per == "row" and place is None)
             for kind in ("real", "positive" if name == "C" else parameter.type):
-                if fault := RANGES.get(kind, RANGES["real"])(value):
+                if fault := range_fault(kind, value):
                     raise Unmet(f"must {fault}", None)
             if name == "C" and np.isinf(value).any():
                 raise Unmet("must be finite; for a hard margin, define a loss with indicator(m >= 1)", None)
@@ -166,9 +169,9 @@ class Binder:
                 raise
             hint = f"; to allow more, give '{name}' a type, with types= or --type" * parameter.inferred
             raise Unmet(f"{'the default of ' * bool(place)}'{name}' {fault}{hint}", place) from None
-        if len(value) > 1:
+        if value.shape[0] > 1:
             self.per.setdefault(name, "row")
-        if (parameter.symbol.dims and value[0].size > 1) or value.ndim > 2:
+        if (parameter.symbol.dims and value.shape[1] > 1) or value.ndim > 2:
             self._lengths |= {
                 dim: size
                 for dim, size in zip(parameter.symbol.dims, value.shape[1:], strict=False)
@@ -213,10 +216,9 @@ class Binder:
         own.demands.lengths(lengths, [])
         own.demands.check(evaluator)
         evaluator.parameters |= {dim: np.full((1, 1), float(size)) for dim, size in lengths.items()}  # type: ignore[operator]
-        value = (
-            evaluator.matrix(term) if self.parameters[name].type == "covariance" else evaluator.value(term)
-        )
-        return _Rows(value) if len(value) > 1 else value[0] if shape(term) else value[0, 0]
+        kind = self.parameters[name].type
+        value = {"covariance": evaluator.matrix, "vector": evaluator.thin}.get(kind, evaluator.value)(term)
+        return _Rows(value) if value.shape[0] > 1 else filled(value)[0] if shape(term) else value[0, 0]
 
     def _by_class(self, raw: Mapping[Any, Any]) -> list[Any]:
         if self.setting.classes is None:
@@ -238,8 +240,11 @@ class Binder:
             return raw.values
         rows = self.setting.rows if by_row else None
         raw = self._by_name(raw, parameter) if rank else raw
+        if parameter.type == "vector" and stays_sparse(raw) and raw.shape == (rows, self.setting.features):
+            return sparse.csr_array(raw, dtype=float)
+        raw = filled(raw)
         try:
-            value = np.asarray(raw.toarray() if hasattr(raw, "toarray") else raw, dtype=float)
+            value = np.asarray(raw, dtype=float)
         except (TypeError, ValueError, OverflowError):
             raise Unmet(f"must be {_EXPECTED[rank]}, but is {str(raw)[:60]!r}", None) from None
         least = 2 if parameter.type == "matrix" else 0
@@ -297,6 +302,13 @@ _EXPECTED = (
     "a number, a list of numbers or a mapping by feature",
     "a number, a diagonal or a matrix",
 )
+
+
+def stays_sparse(table: Any) -> bool:
+    """Whether a table of per-row values is worth keeping sparse. Infinite error bars need an array."""
+    if not sparse.issparse(table) or np.prod(table.shape) <= _MOST_FILLED_CELLS:
+        return False
+    return bool(np.isfinite(table.tocsr().data).all())
 
 
 def mapping_parameters(elaborator: Elaborator) -> dict[str, Parameter]:

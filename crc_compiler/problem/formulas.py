@@ -102,7 +102,7 @@ class Compiled:
         return value + np.zeros((len(x), 1)), np.hstack(slopes)
 
     def _count(self, x: Array) -> int:
-        return max(map(len, (x, *self.evaluator.parameters.values())))
+        return max(value.shape[0] for value in (x, *self.evaluator.parameters.values()))
 
     def _parts(self, x: Array) -> list[Array]:
         """Rows with many outcomes each are taken a few at a time; any others, all at once."""
@@ -131,7 +131,7 @@ class Compiled:
         return assemble(program, self.symbolic.form, point, self.evaluator, self.cuts, self.size)
 
     def rows(self, picks: Array) -> Compiled:
-        if all(len(value) == 1 for value in self.evaluator.parameters.values()):
+        if all(value.shape[0] == 1 for value in self.evaluator.parameters.values()):
             return self
-        own = {s: value[picks] if len(value) > 1 else value for s, value in self.evaluator.parameters.items()}
+        own = {s: v[picks] if v.shape[0] > 1 else v for s, v in self.evaluator.parameters.items()}
         return replace(self, evaluator=self.evaluator.at(own), cuts={})

@@ -25,7 +25,7 @@ from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.errors import CRCWarning
 from crc_compiler.problem.formulas import Symbolic, with_rows
-from crc_compiler.problem.structure import Recipe, entrywise, factors, separately
+from crc_compiler.problem.structure import Recipe, factors, separately
 from crc_compiler.problem.task import Task, is_even
 from crc_compiler.solvers.function import Function
 from crc_compiler.solvers.hedge import ByRow, Hedge, Hoisted, Mix, Shared, Weighted
@@ -166,7 +166,7 @@ def _slots(slots: Array, even: bool, block: Block, side: int) -> Mix:
 def _coefficients(
     term: Term, light: Solving, count: int, direction: int | None, block: Block, side: int
 ) -> Mix:
-    found = entrywise(term, with_rows(light, block.values))
+    found = with_rows(light, block.values).thin(term)
     if not sparse.issparse(found) and found.shape != (len(block), count):
         found = found + np.zeros((len(block), count))
     if direction is not None:

@@ -114,21 +114,6 @@ def factors(term: Term, s: Var, by_row: frozenset[str]) -> list[tuple[Term, Term
     return None if term.has(atoms.Indicator) else found
 
 
-def entrywise(term: Term, evaluator: Solving) -> Any:
-    """A vector term's value, which stays sparse if its per-row vectors are."""
-    thin = {s: v for s, v in evaluator.parameters.items() if sparse.issparse(v) and s in symbols(term)}
-    if not thin:
-        return evaluator.value(term)
-    pattern = sum(map(abs, thin.values())).tocoo()  # type: ignore[attr-defined]
-    cells = {
-        s: np.broadcast_to(v, pattern.shape)[pattern.coords] if s not in thin else np.ravel(v[pattern.coords])
-        for s, v in evaluator.parameters.items()
-        if s in symbols(term)
-    }
-    values = Solving({s: v[None] for s, v in cells.items()}).value(term)[0]
-    return sparse.csr_array((values, pattern.coords), pattern.shape)
-
-
 @dataclass(frozen=True)
 class Recipe:
     """Makes a term's `Function` from its parameters' values, which may be those of any rows.
@@ -176,7 +161,7 @@ class Recipe:
         return General(expands=finite and not shape(term), **known)
 
     def _metric(self, form: OfNorm, evaluator: Solving, factor: Array) -> DiagonalMetric | FullMetric:
-        weights = entrywise(form.weights, evaluator)
+        weights = evaluator.thin(form.weights) if form.root is None else evaluator.value(form.weights)
         if sparse.issparse(weights):
             return DiagonalMetric(weights.power(2))
         if factor.shape[1] > 1 or weights.shape[1] == 1:  # a direction makes no difference to a norm

@@ -68,10 +68,7 @@ def solvers_for(problem: Problem, options: Options) -> list[Solver]:
             "finite or a function of one norm, or load the data into memory"
         )
     if not found:
-        raise NoSolver(
-            "no solver takes this model on sparse error bars; use a loss that is finite everywhere and a discount "
-            "that is a box or a function of one 2-norm, or pass dense data"
-        )
+        raise NoSolver("no solver takes this model without explicit features")
     return found
 
 

@@ -231,12 +231,7 @@ class Direct(IterativeSolver):
     name = "direct"
 
     def accepts(self, problem: Problem) -> bool:
-        rows = problem.rows
-        return (
-            rows.explicit
-            and not rows.distributed
-            and not any(map(sparse.issparse, rows.whole.values.values()))
-        )
+        return problem.rows.explicit and not problem.rows.distributed
 
     def cost(self, problem: Problem) -> float:
         core = (

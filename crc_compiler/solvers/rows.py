@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 
+from crc_compiler.arrays import filled
 from crc_compiler.resources import check_time
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Block:
         return np.concatenate([slopes @ self.X, slopes.sum(axis=-1, keepdims=True)], axis=-1)
 
     def dense(self, rows: Any = slice(None)) -> np.ndarray:
-        return self.X[rows].toarray() if sparse.issparse(self.X) else self.X[rows]
+        return filled(self.X[rows])
 
 
 def join(blocks: Sequence[Block]) -> Block:

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 import sympy as sp
+from scipy import sparse
 
 from crc_compiler import arrays, atoms
 from crc_compiler.arrays import Array, multiply
 from crc_compiler.atoms import NotNumeric
-from crc_compiler.atoms.symbols import Literal, Term, Var, shape, symbols, variables
+from crc_compiler.atoms.symbols import Literal, Term, Var, shape, subterms, symbols, variables
 from crc_compiler.errors import SolveError
 from crc_compiler.terms import search
 from crc_compiler.terms.domains import violation
@@ -24,6 +25,10 @@ Pull = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the 
 Traced = tuple[Array, Pull | None]
 
 _MANY_KINKS = 200
+_STAY_SPARSE = (
+    "error bars stay sparse if they are 0 where the table is, as 0.1 * abs(row.x), and the discount is a box "
+    "or a function of their ellipsoid"
+)
 _FLAT = (atoms.Comparison, atoms.Both, atoms.Every, atoms.Indicator)  # they pass no gradient on
 
 
@@ -59,6 +64,20 @@ class Evaluator:
     def value(self, term: Term, point: Point | None = None) -> Array:
         with np.errstate(all="ignore"):
             return self.trace(term, Frame(point or {}))[0]
+
+    def thin(self, term: Term) -> Any:
+        """A constant's value. It is sparse if it is made by entry from sparse vectors, and 0 where they are."""
+        used = {s: self.parameters[s] for s in symbols(term) & self.parameters.keys()}
+        stored = [s for s, value in used.items() if sparse.issparse(value)]
+        by_entry = all(part in used or not hasattr(part, "dims") for part in subterms(term))
+        if not stored or not by_entry or term.xreplace(dict.fromkeys(stored, sp.S.Zero)) != 0:
+            return self.value(term)
+        pattern = sum(abs(used[s]) for s in stored).tocoo()
+        cells = {
+            s: (value if s in stored else np.broadcast_to(value, pattern.shape))[pattern.coords][None]
+            for s, value in used.items()
+        }
+        return sparse.csr_array((Evaluator(cells).value(term)[0], pattern.coords), pattern.shape)
 
     def gradient(self, term: Term, point: Point, x: Var) -> tuple[Array, Array]:
         """The value, which is ∞ where the term is undefined, and a subgradient in `x`."""
@@ -146,7 +165,7 @@ class Evaluator:
         if isinstance(x, Literal):
             return x.array[None], None
         if not x.serial:
-            value = self.parameters[x]
+            value = arrays.filled(self.parameters[x], _STAY_SPARSE)
             return arrays.dense(value) if len(x.dims) == value.ndim == 2 else value, None
 
         def pull(weight: Array, totals: Gradients) -> None:
