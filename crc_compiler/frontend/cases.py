@@ -35,11 +35,12 @@ from crc_compiler.convex.implicit import Solving
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.terms.algebra import rewrite
 from crc_compiler.terms.domains import Facts, unguarded_exponents
-from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.terms.evaluate import Array, Evaluator, Point
 from crc_compiler.terms.recognise import recognise
 
 T = TypeVar("T")
 _KEPT = 32
+_KEPT_ROWS = 64
 _APPROACH = (1e2, 1e4)  # values that stand for ∞, and whose inverses stand for 0
 
 
@@ -49,7 +50,8 @@ class Case(Assumptions):
     def __init__(
         self, substitution: dict[Var, Term], values: Values, exponents: frozenset[str] = frozenset()
     ):
-        self.substitution, self.complete, self.exponents = substitution, True, exponents
+        self.substitution, self.exponents = substitution, exponents
+        self.checked: dict[Var, Array] = {}  # the last values at which the derivation was seen to hold
         self._given = {name: value[:1].copy() if len(value) > 1 else value for name, value in values.items()}
         super().__init__(self.point(values))
 
@@ -61,9 +63,14 @@ class Case(Assumptions):
 
     def forget_rows(self) -> None:
         """A cached derivation must not keep a data set alive."""
-        self.complete = all(len(value) <= 64 for value in self.values.values())
-        self.values |= {symbol: value[:64].copy() for symbol, value in self.values.items() if len(value) > 64}
+        self.remember(self.values)
+        self.values |= {s: v[:_KEPT_ROWS].copy() for s, v in self.values.items() if len(v) > _KEPT_ROWS}
         self.actual = Evaluator(self.values)
+
+    def remember(self, values: Point) -> None:
+        """Note values that need no second check, unless they are a data set."""
+        few = all(len(value) <= _KEPT_ROWS for value in values.values())
+        self.checked = {symbol: value.copy() for symbol, value in values.items()} if few else {}
 
     def specific(self, term: Term) -> Term:
         settled = self._substituted(term)
@@ -194,11 +201,13 @@ class Cases(Generic[T]):
         evaluator = bound.evaluator()
         if not all(condition.holds(evaluator) for condition in bound.case.conditions):
             return False
-        before = bound.case.values
-        same = bound.case.complete and all(
-            s in before and np.array_equal(before[s], v) for s, v in evaluator.parameters.items()
-        )
-        return same or self.recheck(bound.derived, evaluator)
+        before, now = bound.case.checked, evaluator.parameters
+        if all(s in before and np.array_equal(before[s], value) for s, value in now.items()) and before:
+            return True
+        holds = self.recheck(bound.derived, evaluator)
+        if holds:
+            bound.case.remember(now)
+        return holds
 
 
 def _is_sum_of_powers(term: Term) -> bool:

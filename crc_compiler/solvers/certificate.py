@@ -21,7 +21,6 @@ from crc_compiler.solvers.projecting import by_projecting
 NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding
 FLAT = 1e-3  # typical errors: weights that move a score less may be a solver's last digits
 _ROUNDING = 1e-7  # relative; by more than this, a lower bound must not exceed an objective
-_FAILED = 0.01  # a gap
 _SHRINKAGES = (0, 1e-14, 1e-11, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.1, 0.5)
 _STRETCHES = (1e-14, 1e-12, 1e-10, 1e-8, 3e-7)
 _TINY_WEIGHTS = (1e-9, 1e-7, 1e-5)  # relative to the largest
@@ -130,16 +129,17 @@ class Certificate:
     def offer_dual(self, dual: Dual, thorough: bool = False) -> None:
         """Offer a dual point.
 
-        Projecting is dear. It is done if it could close the gap where absorbing has failed outright, or if
-        it could raise the bound and the solver, having no better point to come, asks to be `thorough`.
+        Projecting is dear. It is done if it could close the gap where no part can absorb any slope, or if it
+        could raise the bound and the solver, having no better point to come, asks to be `thorough`.
         """
-        objective, enough = self.problem.objective, self.upper - self.tol * self.scale
+        objective, room = self.problem.objective, self.tol * self.scale
         with np.errstate(all="ignore"):
-            self._raise(by_absorbing(dual, objective, enough))
-            if self.gap > (self.tol if thorough else _FAILED) and self.problem.can_project:
-                if estimate(dual, objective) > (
-                    self.lower + self.tol * self.scale / 4 if thorough else enough
-                ):
+            absorbed = by_absorbing(dual, objective, self.upper - room)
+            self._raise(absorbed)
+            futile = absorbed == -np.inf or abs(absorbed - self.problem.floor) <= room
+            if self.gap > self.tol and (thorough or futile) and self.problem.can_project:
+                wanted = self.lower + room / 4 if thorough else self.upper - room
+                if estimate(dual, objective) > wanted:
                     self._raise(by_projecting(dual, objective, self.tol / 2))
         if self.report:
             self.report(Progress(self.passes, self.rows_kept, self.gap))

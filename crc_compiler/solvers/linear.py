@@ -70,6 +70,13 @@ def gram(A: Array) -> Array:
     return total
 
 
+def gram_of_columns(parts: list[Array]) -> Array:
+    """AᵀA for an A that is given as one wide part and any narrow ones, which spares a copy of the first."""
+    first, others = parts[0], np.hstack([parts[0][:, :0], *parts[1:]])
+    mixed = others.T @ first
+    return np.block([[gram(first), mixed.T], [mixed, others.T @ others]])
+
+
 def cholesky(matrix: Array) -> Array:
     """L, in the lower triangle; that of a large matrix by panels."""
     if len(matrix) <= 2 * _PANEL:

@@ -104,6 +104,11 @@ class Bends(NamedTuple):
     rows: Array
     coefficients: dict[int, Array]
 
+    def among(self, counted: Array) -> Bends:
+        """Those of the rows that are counted."""
+        chosen = counted[self.rows]
+        return Bends(self.rows[chosen], {side: own[chosen] for side, own in self.coefficients.items()})
+
 
 class SmoothedLoss:
     """The rows' weighted losses near their ends."""

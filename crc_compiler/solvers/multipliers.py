@@ -58,6 +58,10 @@ class Space(ABC):
     def residual(self, state: State) -> float:
         """What the gradient would cost a bound; ∞ unless the penalty is strongly convex."""
 
+    def mismatch(self, state: State) -> float:
+        """What it would cost a bound that a bundle's lines lack the slope of its quadratic term."""
+        return 0.0
+
     @abstractmethod
     def newton_step(self, state: State) -> Step: ...
 
@@ -121,7 +125,8 @@ def method_of_multipliers(
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):  # a trial may leave a domain, or overflow
             state, steps = _minimise(space, state, accuracy, least)
-            pending, error = space.pending(state), state.slack / max(state.size, least)
+            pending = space.pending(state)
+            error = (state.slack + space.mismatch(state)) / max(state.size, least)
             if not np.isfinite(error):
                 return
             iterate = space.iterate(state, max(error, min(pending, 1) + 10 * accuracy) if pending else error)

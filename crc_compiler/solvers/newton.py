@@ -40,7 +40,7 @@ class Newton(IterativeSolver):
 
     def cost(self, problem: Problem) -> float:
         rows = problem.rows
-        step = 3 * linear.CALL + linear.CELL * (10 * rows.cells + 200 * rows.count)
+        step = 10 * linear.CALL + linear.CELL * (10 * rows.cells + 200 * rows.count)
         return _TYPICAL_STEPS * step * (1 if self.suits(problem) else _BUNDLE_FACTOR)
 
     @staticmethod
@@ -101,6 +101,14 @@ class Features(Space):
         # Balancing the intercept's slope moves each other by about a typical cell times as much.
         moved = np.abs(gradient[:-1]) + abs(gradient[-1]) * self.basis.sizes[-1] / self.basis.sizes[index]
         return float(moved**2 @ (0.5 / self.modulus[index]) + abs(gradient[-1]) * self.basis.sizes[-1])
+
+    def mismatch(self, state: State) -> float:
+        lacking = np.zeros(len(self.free))
+        for part in (part for part in state.parts if not part.function.has_prox):
+            own, line = part.expansion.jacobian, part.expansion.minorant.jacobian
+            lacking[part.function.columns] += own.pull(part.weights) - line.pull(part.weights)
+        convex = self.modulus > 0
+        return float(lacking[convex] ** 2 @ (0.5 / self.modulus[convex]))
 
     def newton_step(self, state: State) -> Step:
         gradient, sizes = self.gradient(state), self.basis.sizes[self.columns.index]

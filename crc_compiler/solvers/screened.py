@@ -1,21 +1,19 @@
 """Many rows, in a few passes: sequential quadratic programming with a working set of rows.
 
 At the optimum few rows sit on a kink of the loss, and the rest matter only through their slopes. So each pass
-
-- keeps the rows nearest a kink as they are, once they fit a budget;
-- rounds the kinks of all others, and adds them up into one quadratic function of (x, v);
-- and gathers what the certificate needs of the point before.
+keeps the rows nearest a kink as they are, once they fit a budget. It rounds the kinks of all others, and adds
+them up into one quadratic function of (x, v) (see `passes`).
 
 Another solver then solves that *reduced problem*, with the exact g and r. The rounding narrows as the steps
 shorten; once every rounded row is kept, the reduced problem agrees with the whole one near the optimum.
-A pass is a sum over blocks and keeps no state, so it runs on Dask as it does in memory.
 
 If a *crowd* of rows sits on a kink, as when the best model is a constant, it cannot be kept. A sample then
-gives the model, and Newton steps at a narrow rounding give the crowd's multipliers.
+gives the model, and Newton steps at one narrow rounding give the crowd's multipliers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,111 +21,29 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers import linear
+from crc_compiler.solvers import passes
 from crc_compiler.solvers.certificate import Certificate, nearby
 from crc_compiler.solvers.conic import Direct
-from crc_compiler.solvers.dual import Dual, Lines
-from crc_compiler.solvers.function import Jacobian
-from crc_compiler.solvers.hessian import Columns, bent_rows
-from crc_compiler.solvers.lagrangian import RowLagrangian, RowState
-from crc_compiler.solvers.loss import Bends
+from crc_compiler.solvers.dual import Dual, Lines, RowDual
 from crc_compiler.solvers.newton import Newton
-from crc_compiler.solvers.problem import Objective, Point, Problem, Quadratic
-from crc_compiler.solvers.rows import Block, added, join
+from crc_compiler.solvers.passes import Position, Screen, Survey
+from crc_compiler.solvers.problem import Problem
+from crc_compiler.solvers.rows import added, join
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Solver, Start
 
 MOST_FEATURES = 2000  # the quadratic function holds their square
 _PASSES = 40
-_TYPICAL_PASSES = 4
 _MOST_KEPT_CELLS = 20_000_000
-_ROUGH = 1e-3  # the accuracy of the solution on a sample
-_CROWD, _CROWD_WIDTH = 0.15, 1e-4  # the share of rows on a kink that makes one, and its rounding
+_ROUGH = 5e-3  # the accuracy of the solution on a sample
+_CROWD = 0.15  # the share of rows on a kink that makes one
+_CROWD_WIDTH = 1e-4  # its rounding
+_CROWD_STEPS = 6  # at one rounding, before that narrows
+_REHEARSALS = 3
 _PROXIMAL = 1e-7  # of the problem's height; it keeps the reduced problem bounded
 _LEAST_WIDTH = 1e-9
-
-
-@dataclass(frozen=True)
-class Position:
-    """Where a pass is made: the unknowns, the hoisted values and the width of the rounding."""
-
-    x: Array
-    hoisted: list[Array]
-    width: float
-
-    def state(self, objective: Objective, block: Block) -> RowState:
-        part, arguments = RowLagrangian(objective, block), objective.basis.model(self.x)
-        with np.errstate(all="ignore"):
-            return RowState(part, block.scores(self.x), arguments, self.hoisted, {}, self.width)
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a pass finds. `merit` is the rows' part with walls softened, and `slack` its doubt."""
-
-    losses: float
-    merit: float
-    slack: float
-    lines: Lines
-    near: list[Block]
-    rest: Quadratic
-
-    def __add__(self, other: Survey) -> Survey:
-        return Survey(*map(added, vars(self).values(), vars(other).values()))
-
-
-def quadratic(state: RowState, at: Position, counted: Array) -> Quadratic:
-    """The counted rows, to second order in the unknowns and the hoisted values."""
-    objective, terms, block = state.part.objective, state.part.terms, state.block
-    columns, weights = (
-        Columns.of(objective.basis, block, np.ones(len(at.x), dtype=bool)),
-        slice(0, len(at.x) - 1),
-    )
-    bends = state.loss.bends()
-    chosen = counted[bends.rows]
-    bends = Bends(bends.rows[chosen], {side: c[chosen] for side, c in bends.coefficients.items()})
-    A = [bent_rows(state, bends, columns, [None] * len(terms.hoisted) + [own.jacobian for own in state.own])]
-    for mixes, v in zip(terms.hoisted, at.hoisted, strict=True):
-        identity = Jacobian(np.ones(len(v)))
-        A.append(
-            sum(
-                side * bends.coefficients[side][:, None] * mix.times(identity, bends.rows)
-                for side, mix in mixes.items()
-            )
-        )  # type: ignore[arg-type]
-    hessian = linear.gram(np.hstack(A) if at.hoisted else A[0])
-    slopes, gradient = state.weights(counted), block.pull(state.in_score * counted)
-    own = [*slopes[len(at.hoisted) :], *[counted * 1.0] * len(state.walls)]
-    for expansion, slope in zip([*state.own, *state.walls], own, strict=True):
-        gradient += columns.chained(expansion.jacobian.pull(slope), weights)
-        hessian[: len(at.x), : len(at.x)] += columns.matrix(expansion.curvature(slope), weights)
-    value = (block.weight * counted) @ state.loss.maximum.exact[:, 0]
-    gradient = np.concatenate([gradient, *slopes[: len(at.hoisted)]])
-    return Quadratic(np.concatenate([at.x, *at.hoisted]), float(value), gradient, hessian)
-
-
-def _survey(
-    objective: Objective, at: Position, point: Point | None, radius: float, kept: Array, block: Block
-) -> Survey:
-    state = at.state(objective, block)
-    near = state.margin * at.width < radius if radius else np.zeros(len(block), dtype=bool)
-    with np.errstate(all="ignore"):
-        return Survey(
-            losses=float(block.weight @ objective.losses(block, point, state.part.terms))
-            if point
-            else np.inf,
-            merit=state.loss.exact + sum(float(wall.value.sum()) for wall in state.walls),
-            slack=state.loss.slack
-            + sum(
-                float(w @ own.slack) for w, own in zip(state.weights()[::-1], state.own[::-1], strict=False)
-            ),
-            lines=state.dual(~np.isin(block.index, kept) if len(kept) else None).lines(),
-            near=[block[np.flatnonzero(near)]],
-            rest=quadratic(state, at, ~near),
-        )
-
-
-def _on_rest(objective: Objective, at: Position, kept: Array, work: Any, block: Block) -> Any:
-    return work(at.state(objective, block).dual(~np.isin(block.index, kept)))
+_STANDSTILL = 1e-14  # typical errors
+_PATIENCE = 3  # steps that should have been the last, before dearer bounds are tried
+_NONE = np.zeros(0, dtype=int)
 
 
 @dataclass(frozen=True)
@@ -181,6 +97,9 @@ class Screened(Solver):
             survey = run.survey(certificate)
             if certificate.finished or not run.step(survey):
                 break
+            run.offer_if_exact(certificate, survey)
+            if certificate.finished:
+                break
         return Start(run.at.x, 0.0)
 
 
@@ -188,61 +107,56 @@ class _Run:
     """The state of one solve."""
 
     def __init__(self, problem: Problem, inner: IterativeSolver, budget: int, tol: float):
-        self.problem, self.objective, self.inner, self.budget, self.tol = (
-            problem,
-            problem.objective,
-            inner,
-            budget,
-            tol,
-        )
-        self.iterate: Iterate | None = None  # the last reduced problem's solution, if the run is at it
-        self.kept = np.zeros(0, dtype=int)
-        self.accepted: tuple[Position, float] | None = None  # and its merit, with the slack added
-        self.memory: dict[Any, Any] = {}
+        self.problem, self.objective = problem, problem.objective
+        self.inner, self.budget, self.tol = inner, budget, tol
+        self.memory: dict[Any, Any] = {}  # the inner solver's
+        self.accepted: Position | None = None  # the last position that was no worse than those before
+        self.ceiling = np.inf  # its merit, with the doubt added
+        self.harmed = False  # whether the last step went above that
         self.exact_steps = 0
+        self.crowd_steps = 0
 
     def move_to(self, x: Array, width: float) -> None:
         """Go to a point that has no dual point."""
         self.model = self.objective.basis.model(x)
-        point = self.objective.point(self.model)
-        hoisted = [np.nan_to_num(v, posinf=0.0) for v in point.hoisted]
-        self.at, self.iterate, self.kept = Position(x, hoisted, width), None, self.kept[:0]
+        hoisted = [np.nan_to_num(v, posinf=0.0) for v in self.objective.point(self.model).hoisted]
+        self.at = self.before = Position(x, hoisted, width)
+        self.iterate: Iterate | None = None  # the last reduced problem's solution, if the run is at it
+        self.kept = _NONE
+
+    # The start
 
     def begin(self, start: Start | None) -> None:
         """Start from the solution on a sample, unless a start is given."""
         problem = self.problem
         if start:
             self.move_to(start.x, start.distance)
-            if not self.crowded(start.distance):
+            if not self.crowded(start.distance / 2):
                 return
-        size = problem.rows.enough if isinstance(self.inner, Newton) else 2 * self.budget
-        sample = problem.on(problem.rows.sample(size))
-        found = self.inner.solution(sample, None, _ROUGH)
-        if found is None:
-            self.move_to(problem.zero.x, 1.0)
-            return
-        self.move_to(found.x, 2 * np.sqrt((problem.features + 1) / sample.rows.count))
-        self.model, self.memory = found.model, found.memory
-        if self.crowded(10 * _ROUGH):
-            exact = self.inner.solution(sample, Start(found.x, _ROUGH, found.memory), self.tol / 100) or found
-            width = self.at.width
-            self.move_to(exact.x, _CROWD_WIDTH)
-            if self.crowded(_CROWD_WIDTH / 10):
-                self.rehearse(exact)
-            else:
-                self.move_to(exact.x, width)
+        by_newton = isinstance(self.inner, Newton)
+        sample = problem.sampled if by_newton else problem.on(problem.rows.sample(2 * self.budget))
+        width = 2 * np.sqrt((problem.features + 1) / sample.rows.count)  # about the sampling error
+        self.move_to(problem.zero.x, 1.0)
+        for found in self.inner.iterates(sample, None, self.tol / 100):
+            self.move_to(found.x, width)
+            self.model, self.memory = found.model, found.memory
+            if found.error <= _ROUGH and not self.crowded(np.clip(100 * found.error, _CROWD_WIDTH / 10, 0.05)):
+                return
+            if found.error <= self.tol / 100:
+                break
+        if self.crowded(_CROWD_WIDTH / 10):
+            self.rehearse()
 
-    def rehearse(self, exact: Iterate) -> None:
+    def rehearse(self) -> None:
         """Find the crowd's multipliers on the sample, where a pass costs little."""
         run = _Run(self.problem.sampled, self.inner, 0, self.tol)
-        run.move_to(exact.x, _CROWD_WIDTH)
-        for _ in range(6):
-            before = run.at.x
-            if not run.step(run.survey(None)) or run.distance(before) < 0.05 * _CROWD_WIDTH:
+        run.move_to(self.at.x, _CROWD_WIDTH)
+        for _ in range(_REHEARSALS):
+            if not run.step(run.survey(None)) or run.distance(run.before.x) < 0.05 * _CROWD_WIDTH:
                 break
-            run.at = replace(run.at, width=_CROWD_WIDTH)
-        self.at, self.iterate, self.memory = replace(run.at, width=_CROWD_WIDTH), run.iterate, run.memory
-        self.model = exact.model
+        self.at, self.memory = replace(run.at, width=_CROWD_WIDTH), run.memory
+
+    # What the sample says of all rows
 
     def nearness(self) -> tuple[Array, Array]:
         """The sample's distances from a kink, in order, and the share of all rows within each."""
@@ -252,15 +166,16 @@ class _Run:
         return distances[order], np.cumsum(sample.weight[order]) / sample.weight.sum()
 
     def crowded(self, width: float) -> bool:
-        distances, shares = self.nearness()
-        return bool(np.any((distances < width) & (shares > _CROWD)))
+        sample = self.problem.sampled.rows.whole
+        within = replace(self.at, width=width).state(self.objective, sample).margin < 1
+        return bool(sample.weight @ within > _CROWD * sample.weight.sum())
 
     def radius(self) -> float:
         """Within what distance of a kink to keep rows; 0 if the rounded rows would exceed the budget."""
-        distances, shares = self.nearness()
         wanted = self.budget / self.problem.rows.count
-        if wanted >= 1:
-            return np.inf
+        if not 0 < wanted < 1:
+            return np.inf if wanted else 0.0
+        distances, shares = self.nearness()
         # The sample cannot resolve a tiny share, but near a kink the rows are spread evenly.
         rank = min(max(int(np.searchsorted(shares, wanted)), 100), len(shares) - 1)
         radius = distances[rank] * min(wanted / shares[rank], 1)
@@ -271,75 +186,105 @@ class _Run:
         moves = self.problem.sampled.rows.whole.scores(self.at.x - x)
         return float(np.quantile(np.abs(moves), 0.7)) / self.objective.unit
 
+    # Passes and offers
+
+    def screen(self) -> Screen:
+        if not len(self.kept) or not (moved := self.distance(self.before.x) * self.objective.unit):
+            return Screen(self.radius(), self.kept)
+        return Screen(self.radius(), self.kept, (self.at.x - self.before.x) / moved)
+
     def survey(self, certificate: Certificate | None) -> Survey:
         """One pass, whose model and dual point are offered."""
         point = next(nearby(self.objective, self.model, certificate.interior), None) if certificate else None
-        work = partial(
-            _survey, self.objective, self.at, point, self.radius() if self.budget else 0.0, self.kept
-        )
-        survey = self.problem.rows.total(work)
-        if certificate:
-            if point:
-                certificate.record(point, point.penalty + survey.losses)
-            certificate.rows_kept = len(self.kept)
-            if self.iterate:
-                certificate.offer_dual(self.dual(self.iterate.dual(), survey), self.exact_steps > 3)
-                if (
-                    certificate.lower > certificate.upper - 1e3 * self.tol * certificate.scale
-                    and self.exact_steps > 1
-                ):
-                    certificate.polish()
+        survey = self.problem.rows.total(partial(passes.survey, self.objective, self.at, point, self.screen()))
+        if not certificate:
+            return survey
+        if point:
+            certificate.record(point, point.penalty + survey.losses)
+        if self.iterate:
+            near = join(survey.near)
+            newly_near = self.at.state(self.objective, near).dual(~passes.among(near.index, self.kept))
+            lines = added(survey.lines, newly_near.lines()) if len(near) else survey.lines
+            certificate.offer_dual(self.dual(self.at, lines), thorough=self.exact_steps > _PATIENCE)
+            if self.exact_steps >= _PATIENCE and certificate.gap < 1e3 * self.tol:
+                certificate.polish()
         return survey
 
-    def dual(self, reduced: Dual, survey: Survey) -> Dual:
-        """The reduced problem's dual point, with the tangents of the other rows."""
-        on_rest, rows = partial(_on_rest, self.objective, self.at, self.kept), self.problem.rows
+    def offer_if_exact(self, certificate: Certificate, survey: Survey) -> None:
+        """Where the rest had no curvature, its old tangents complete the dual point, and no survey is needed."""
+        certificate.rows_kept = len(self.kept)
+        if self.iterate and not survey.rest.hessian.any() and not self.problem.rows.distributed:
+            certificate.offer_model(self.model)
+            certificate.offer_dual(self.dual(self.before, survey.lines))
 
-        def total(work: Any) -> Any:
-            return added(reduced.total(work), rows.total(partial(on_rest, work)))
+    def dual(self, at: Position, lines: Lines) -> Dual:
+        """The reduced problem's dual point, with the tangents of the other rows at some position."""
+        assert self.iterate
+        reduced, on_rest = self.iterate.dual(), partial(passes.on_rest, self.objective, at, self.kept)
 
-        return replace(reduced, lines=added(reduced.lines, survey.lines), total=total)
+        def total(work: Callable[[RowDual], Any]) -> Any:
+            return added(reduced.total(work), self.problem.rows.total(partial(on_rest, work)))
+
+        return replace(reduced, lines=added(reduced.lines, lines), total=total)
+
+    # Steps
 
     def step(self, survey: Survey) -> bool:
         """Solve the reduced problem, or go back if the last step did harm. Say whether to go on."""
-        at, problem = self.at, self.problem
-        penalty = self.objective.point(
-            self.objective.basis.model(at.x) if self.iterate is None else self.iterate.model
-        ).penalty
-        merit = survey.merit + (penalty if penalty < np.inf else 0.0)
-        if self.accepted and not merit - survey.slack <= self.accepted[1] + 1e-9 * abs(merit):
+        if not self.accept(survey):
             return self.retreat()
-        self.accepted = at, (merit + survey.slack if penalty < np.inf else np.inf)
-        near, sizes = join(survey.near), self.objective.basis.sizes
-        proximal = _PROXIMAL * problem.height / np.where(sizes > 0, sizes, np.inf) ** 2
-        hessian = survey.rest.hessian + np.diag(np.pad(proximal, (0, len(survey.rest.at) - len(sizes))))
-        reduced = problem.on(near, replace(survey.rest, hessian=hessian))
-        accuracy = self.tol / 10 if len(near) else max(self.tol / 10, 1e-3 * min(at.width, 0.1) ** 2)
+        at, reduced = self.at, self.reduced(survey)
+        near = reduced.rows.whole
+        accuracy = self.tol / 4 if len(near) else max(self.tol / 10, 0.1 * min(at.width, 0.1) ** 2)
         found = self.inner.solution(reduced, Start(at.x, at.width, self.memory), accuracy)
         if found is None:
             return self.retreat()
-        self.at, self.iterate, self.model = Position(found.x, found.hoisted, at.width), found, found.model
-        self.kept, self.memory = near.index, found.memory
+        self.before, self.at = at, Position(found.x, found.hoisted, at.width)
+        self.iterate, self.model, self.memory = found, found.model, found.memory
+        self.kept = np.sort(near.index)
         moved = self.distance(at.x)
-        self.at = replace(
-            self.at, width=float(np.clip(moved / 4, max(at.width / 10, _LEAST_WIDTH), at.width))
-        )
-        self.exact_steps += bool(len(near)) or at.width <= _CROWD_WIDTH
-        if self.exact_steps > 2:
+        # A crowd's multipliers settle only while its rounding stays.
+        crowd = at.width <= _CROWD_WIDTH and not len(near) and self.crowded(at.width)
+        self.crowd_steps += crowd
+        if crowd and self.crowd_steps % _CROWD_STEPS:
+            return True
+        self.at = replace(self.at, width=float(np.clip(moved / 4, max(at.width / 10, _LEAST_WIDTH), at.width)))
+        self.exact_steps += _PATIENCE if crowd else bool(len(near)) or at.width <= _CROWD_WIDTH
+        if self.exact_steps >= _PATIENCE:
             self.widen()
-        return moved > 1e-14 or self.exact_steps < 5
+        return moved > _STANDSTILL or self.exact_steps < 2 * _PATIENCE
+
+    def accept(self, survey: Survey) -> bool:
+        """Whether to step on from here. A short step that did harm once is mended by keeping more rows."""
+        model = self.iterate.model if self.iterate else self.objective.basis.model(self.at.x)
+        penalty = self.objective.point(model).penalty
+        merit = survey.merit + (penalty if penalty < np.inf else 0.0)
+        if merit - survey.slack <= self.ceiling + 1e-9 * abs(merit):
+            self.accepted, self.harmed = self.at, False
+            self.ceiling = merit + survey.slack if penalty < np.inf else np.inf
+            return True
+        mendable = len(self.kept) and not self.harmed and self.distance(self.before.x) < 1
+        self.harmed = True
+        return bool(mendable)
+
+    def reduced(self, survey: Survey) -> Problem:
+        sizes = self.objective.basis.sizes
+        proximal = _PROXIMAL * self.problem.height / np.where(sizes > 0, sizes, np.inf) ** 2
+        hessian = survey.rest.hessian + np.diag(np.pad(proximal, (0, len(survey.rest.at) - len(sizes))))
+        return self.problem.on(join(survey.near), replace(survey.rest, hessian=hessian))
 
     def retreat(self) -> bool:
-        if self.accepted is None:
+        """Go most of the way back to the accepted position, with a wider rounding."""
+        if (accepted := self.accepted) is None:
             return False
-        before = self.accepted[0]
-        moved = self.distance(before.x)
-        share = min(0.3, 1 / max(moved, 1e-300))
-        self.move_to(
-            before.x + share * (self.at.x - before.x), float(np.clip(share * moved, before.width, 1))
-        )
+        moved = self.distance(accepted.x)
+        share = min(0.3, 1 / max(moved, _STANDSTILL))
+        width = float(np.clip(share * moved, accepted.width, 1))
+        self.move_to(accepted.x + share * (self.at.x - accepted.x), width)
         self.widen()
         return True
 
     def widen(self) -> None:
         self.budget = min(2 * self.budget, _MOST_KEPT_CELLS // (self.problem.features + 1))
+        if len(self.kept) > 2 * self.budget:
+            self.iterate, self.kept = None, _NONE
