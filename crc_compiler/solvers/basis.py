@@ -13,7 +13,7 @@ is right to its own last digits. The intercept is the last entry, with a column 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ class Basis:
     level: float = 0.0
     origin: Array | None = None  # None unless the penalty uses b
 
-    @property
+    @cached_property
     def keeps_weights(self) -> bool:
         """Whether x's entries are the weights themselves, and no function uses the intercept."""
         intercept = len(self.sizes) - 1

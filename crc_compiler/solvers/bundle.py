@@ -12,7 +12,7 @@ cuts' shares give the mixture of subgradients that a certificate needs.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ from crc_compiler.solvers.scalar import SoftMaximum
 _SPARE_CUTS = 4  # kept beside those that have a share
 _STEP = 0.1  # of the differences, relative to the centre
 _STALE = 0.3  # the relative move after which B is measured again
+_LEAST_SMOOTHING = 1e-10
 _MEASURED_ROWS = 12
 _MOST_MEASURED = 300  # entries; past it B is a multiple of the identity
 
@@ -36,7 +37,7 @@ class General(Function):
 
     def first_multipliers(self, w: Array) -> Bundle:
         intercept, slope = self.cut(w)
-        return Bundle(w, intercept[None], slope[None], np.ones((1, len(intercept))))
+        return Bundle(self, w, intercept[None], slope[None], np.ones((1, len(intercept))))
 
     def expand(self, w: Array, multipliers: Bundle, width: float) -> Expansion:
         return _BundleExpansion(self, w, multipliers, width)
@@ -51,15 +52,15 @@ class General(Function):
         """The size of w, where that of typical entries is 1."""
         return float(np.linalg.norm(w / self.sizes))
 
-    def mean_curvature(self, w: Array, weights: Array) -> Array:
-        """B, averaged over a few of the values by their weights."""
+    def mean_curvature(self, w: Array, weights: Array, roughly: bool) -> Array:
+        """B, averaged over a few of the values by their weights; `roughly`, as a multiple of the identity."""
         used = np.flatnonzero(weights > 0) if weights.any() else np.arange(len(weights))
         few = used[:: -(-len(used) // _MEASURED_ROWS)]
         shares = weights[few] / weights[few].sum() if weights.any() else np.full(len(few), 1 / len(few))
         factor = self.factor[few] if len(self.factor) > 1 else self.factor
         some = replace(self, formula=self.formula.rows(few), factor=factor)
         step = _STEP * (self.length(w) or 1.0)
-        if len(w) > _MOST_MEASURED:
+        if roughly or len(w) > _MOST_MEASURED:
             move = np.random.default_rng(0).choice([-1.0, 1.0], len(w)) * step / np.sqrt(len(w)) * self.sizes
             rise = shares @ (some.cut(w + move)[1] - some.cut(w - move)[1]) @ move / (2 * step**2)
             return rise / self.sizes**2
@@ -74,12 +75,14 @@ class General(Function):
 class Bundle:
     """The cuts (cuts × values, and × entries), their shares, and B with the point where it was measured."""
 
+    function: General
     centre: Array
     intercepts: Array
     slopes: Array
     shares: Array
     curvature: Array | None = None
-    measured_at: Array = field(default_factory=lambda: np.zeros(0))
+    measured_at: Array | None = None
+    settling: bool = False  # whether the last round moved the centre little, so that a full B will last
 
     def times(self, step: Array) -> Array:
         """B·step; 0 until B has been measured."""
@@ -87,19 +90,19 @@ class Bundle:
             return 0 * step
         return self.curvature @ step if self.curvature.ndim == 2 else self.curvature * step
 
-    def smoothing(self, function: General, width: float) -> Array:
-        """μ for each value, such that a rounded kink between its newest cuts is as stiff as any other."""
-        if "_spread" not in vars(self):
-            apart = np.linalg.norm((self.slopes - self.slopes[-1]) * function.sizes, axis=2)
-            self._spread = (self.shares * apart**2).sum(axis=0)
-        return width * np.maximum(self._spread / function.height, 1e-10 * function.height)
+    @cached_property
+    def smoothing(self) -> Array:
+        """μ at a width of 1, such that a rounded kink between the newest cuts is as stiff as any other."""
+        apart = np.linalg.norm((self.slopes - self.slopes[-1]) * self.function.sizes, axis=2)
+        spread, height = (self.shares * apart**2).sum(axis=0), self.function.height
+        return np.maximum(spread / height, _LEAST_SMOOTHING * height)
 
 
 class _BundleExpansion(Expansion):
     def __init__(self, function: General, w: Array, bundle: Bundle, width: float):
         self.function, self.w, self.bundle = function, w, bundle
         cuts = bundle.intercepts + bundle.slopes @ w
-        self.maximum = SoftMaximum(cuts, bundle.shares, bundle.smoothing(function, width))
+        self.maximum = SoftMaximum(cuts, bundle.shares, width * bundle.smoothing)
         self.shares = self.maximum.shares if len(cuts) > 1 else bundle.shares
         self.mixed = np.einsum("kr,krn->rn", self.shares, bundle.slopes)
         self.pull = bundle.times(w - bundle.centre)
@@ -130,20 +133,25 @@ class _BundleExpansion(Expansion):
         kept = np.argsort(np.where(self.shares > 0, -np.inf, -self.maximum.values), axis=0)[:count]
         values = np.arange(len(intercept))
         found = Bundle(
+            self.function,
             self.w,
             np.vstack([bundle.intercepts[kept, values], intercept]),
             np.concatenate([bundle.slopes[kept, values], slope[None]]),
             np.vstack([self.shares[kept, values], 0 * intercept]),
         )
-        if bundle.curvature is not None:
-            if self.function.length(self.w - bundle.measured_at) <= _STALE * self.function.length(self.w):
-                found.curvature, found.measured_at = bundle.curvature, bundle.measured_at
+        found.settling = self._is_near(bundle.centre)
+        if bundle.settling and bundle.measured_at is not None and self._is_near(bundle.measured_at):
+            found.curvature, found.measured_at, found.settling = bundle.curvature, bundle.measured_at, True
         return found
+
+    def _is_near(self, point: Array) -> bool:
+        return self.function.length(self.w - point) <= _STALE * self.function.length(self.w)
 
     def curvature(self, weights: Array) -> Curvature:
         bundle = self.bundle
         if bundle.curvature is None:  # it is first asked for at the centre, where it adds nothing yet
-            bundle.curvature, bundle.measured_at = self.function.mean_curvature(self.w, weights), self.w
+            bundle.curvature = self.function.mean_curvature(self.w, weights, roughly=not bundle.settling)
+            bundle.measured_at = self.w
         active = self.shares > 0
         cut, value = np.nonzero(active & (active.sum(axis=0) > 1))
         means = np.einsum("kr,krn->rn", active / active.sum(axis=0), bundle.slopes)

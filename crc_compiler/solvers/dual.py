@@ -67,14 +67,13 @@ class RowDual:
 
     def lines(self) -> Lines:
         """The sums. They are kept apart by the sign of the pull, so that one side can be scaled down."""
-        up = self.in_score < 0
-        groups = np.stack([up, ~up])
-        in_unknowns = self.block.pull(groups * self.in_score)
+        in_score, in_hedge, found = self.in_score, self.loss.in_hedge, []
         intercepts = self.loss.intercept + self.loss.in_error * self.block.offset
-        in_hedge, found = self.loss.in_hedge, []
-        for group, slope in zip(groups.astype(float), in_unknowns, strict=True):
+        up = (in_score < 0).astype(float)
+        for group in (up, 1 - up):
             weights = self.terms.weights({side: group * slopes for side, slopes in in_hedge.items()})
             hoisted, own = weights[: len(self.terms.hoisted)], weights[len(self.terms.hoisted) :]
+            slope = self.block.pull(group * in_score)
             line = Line(group @ intercepts, group @ self.floors, slope, 0.0, np.concatenate([[], *hoisted]))
             found.append(sum(map(weighted, self.own, own), line))
         walls = sum((weighted(wall, np.ones(len(wall.intercept))) for wall in self.walls), Line(0.0, 0.0))

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import sparse
 
-from crc_compiler.arrays import Array
+from crc_compiler.arrays import Array, filled
 from crc_compiler.programs.affine import Affine
 from crc_compiler.programs.program import Program
 
@@ -68,26 +66,22 @@ class Jacobian:
         scaled = weights * self.left
         if self.matrix is None:
             return scaled
-        return self.right * (scaled.sum() * self.dense_rows(0) if self._shared else scaled @ self.matrix)
+        shared = len(scaled) > 1 and self._shared
+        return self.right * ((scaled.sum(keepdims=True) if shared else scaled) @ self.matrix)
 
     def rows(self, picks: Any) -> Array:
         """Some rows of J, as an array."""
         if self.matrix is None:
             return np.diag(self.left)[picks]
-        return self.left[picks, None] * self.dense_rows(0 if self._shared else picks) * self.right
+        return self.left[picks, None] * filled(self.matrix if self._shared else self.matrix[picks]) * self.right
 
     def merged(self, picks: Array) -> Array:
         """Rows with the same AᵀA as those picked: a single one, if all are parallel."""
         if self.matrix is None or not self._shared:
             return self.rows(picks)
-        return np.linalg.norm(self.left[picks]) * self.dense_rows(0)[None] * self.right
+        return np.linalg.norm(self.left[picks]) * filled(self.matrix) * self.right
 
-    def dense_rows(self, picks: Any) -> Array:
-        if sparse.issparse(self.matrix):
-            return self.matrix[[0]].toarray()[0] if np.isscalar(picks) else self.matrix[picks].toarray()
-        return self.matrix[picks]
-
-    @cached_property
+    @property
     def _shared(self) -> bool:
         return self.matrix.shape[0] == 1
 

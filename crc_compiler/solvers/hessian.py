@@ -62,6 +62,10 @@ class Columns:
 
     def chained(self, slopes: Array, columns: slice) -> Array:
         """Slopes in some of the model's entries, as slopes in these unknowns. The last axis is the entries."""
+        if len(self.index) < len(self.basis.sizes) and self.basis.keeps_weights and not columns.start:
+            found = slopes.take(self.index, axis=-1, mode="clip")
+            found[..., self.index >= slopes.shape[-1]] = 0
+            return found
         full = np.zeros((*slopes.shape[:-1], len(self.basis.sizes)))
         full[..., columns] = slopes
         full = full if self.basis.keeps_weights else self.basis.slope_in_unknowns(full)
@@ -77,6 +81,10 @@ class Columns:
         if curvature.dense is not None:
             found += self.chained(self.chained(curvature.dense, columns).T, columns)
         for jacobian, heights in curvature.outer:
+            if len(heights) == 1:
+                normal = self.chained(jacobian.rows(slice(None)), columns)
+                found += normal.T * (heights * normal)
+                continue
             for sign in (1, -1):
                 if len(rows := np.flatnonzero(sign * heights > 0)):
                     roots = replace(jacobian, left=jacobian.left * np.sqrt(np.abs(heights)))
@@ -145,7 +153,7 @@ class Hessian:
             ]
             chain = np.vstack([np.eye(len(self.state.x))[:, self.columns.index], *hoisted])
             matrix += chain.T @ background.hessian @ chain
-        matrix[np.diag_indices_from(matrix)] += self.damping
+        matrix.flat[:: len(matrix) + 1] += self.damping
         if not self.columns.basis.sizes[-1]:
             matrix[-1], matrix[:, -1], matrix[-1, -1] = 0, 0, 1
         return linear.inverse(matrix)(b)

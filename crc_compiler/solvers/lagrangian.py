@@ -58,7 +58,7 @@ class RowState:
         self, part: RowLagrangian, scores: Array, arguments: Array, hoisted: list[Array],
         multipliers: Multipliers, width: float,
     ):  # fmt: skip
-        self.part, self.block, objective = part, part.block, part.objective
+        self.part, self.block, self.scores, objective = part, part.block, scores, part.objective
         self.own = _expanded("own", part.own, arguments, multipliers, width)
         self.walls = _expanded("wall", part.walls, arguments, multipliers, width)
         ends = objective.ends(self.block, scores, part.terms, [*hoisted, *(own.value for own in self.own)])
@@ -122,7 +122,7 @@ class Weighed:
 
     @property
     def slack(self) -> float:
-        return float(np.sum(np.abs(self.weights) * self.expansion.slack))
+        return float((np.abs(self.weights) * self.expansion.slack).sum())
 
 
 class State:

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 T = TypeVar("T")
-CURVATURE = 0.25  # Wolfe's c
+CURVATURE = 0.5  # Wolfe's c
 _GROWTH = 4.0
 _BACKTRACK = 0.2  # from a trial outside the domain
 _TRIALS = 60

@@ -21,6 +21,8 @@ from crc_compiler.solvers.function import Formula
 from crc_compiler.solvers.rows import Block
 from crc_compiler.solvers.scalar import Branch, Piecewise, SoftMaximum, Tangent, stacked
 
+_ROUNDING = 1e-12
+
 
 @dataclass(frozen=True)
 class EndBranch:
@@ -134,11 +136,11 @@ class SmoothedLoss:
     def minorant(self) -> LossMinorant:
         return LossMinorant(self._weighted([tangent.intercept for tangent in self.tangents]), self.slopes)
 
-    @property
+    @cached_property
     def exact(self) -> float:
         return self._total(self.maximum.exact)
 
-    @property
+    @cached_property
     def slack(self) -> float:
         return self._total(self.maximum.slack)
 
@@ -154,40 +156,27 @@ class SmoothedLoss:
 
     def bends(self) -> Bends:
         """Each row's Hessian in its one or two ends, by its Cholesky factor."""
-        sides, hessian = list(self.ends), self._hessian()
-        first = np.flatnonzero(hessian[0][0] > 0)
-        root = np.sqrt(hessian[0][0][first])
+        sides = list(self.ends)
+        top = self._hessian(sides[0], sides[0])
+        first = np.flatnonzero(top > 0)
+        root = np.sqrt(top[first])
         if len(sides) == 1:
             return Bends(first, {sides[0]: root})
-        below, rest = hessian[0][1][first] / root, hessian[1][1].copy()
-        rest[first] -= below**2
-        second = np.flatnonzero(rest > 1e-12 * hessian[1][1])
+        below, bottom = self._hessian(*sides)[first] / root, self._hessian(sides[1], sides[1])
+        rest = bottom - np.bincount(first, below**2, len(bottom))
+        second = np.flatnonzero(rest > _ROUNDING * bottom)
         columns = np.append(root, np.zeros(len(second))), np.append(below, np.sqrt(rest[second]))
         return Bends(np.append(first, second), dict(zip(sides, columns, strict=True)))
 
-    def _hessian(self) -> list[list[Array]]:
-        sides, maximum = list(self.ends), self.maximum
-        pairs = list(zip(self.branches, self.tangents, strict=True))
-        own = [branch.curvature(self.ends[branch.side], tangent.slope) for branch, tangent in pairs]
-        zero = np.zeros(len(self.weight))
-        hessian = [
-            [self._weighted(self._at(a, own)) if a == b else zero.copy() for b in sides] for a in sides
-        ]
-        if len(pairs) == 1:
-            return hessian
-        active = maximum.shares[:, :, 0] > 0
-        band = np.flatnonzero(np.count_nonzero(active, axis=0) > 1)
-        active = active[:, band]
-        slopes = np.array([np.broadcast_to(t.slope, (len(zero), 1))[band, 0] for t in self.tangents])
-        centred = []
-        for side in sides:
-            parts = slopes * active * np.array([[branch.side == side] for branch in self.branches])
-            centred.append(parts - active * parts.sum(axis=0) / active.sum(axis=0))
-        stiffness = (self.weight / np.ravel(maximum.smoothing))[band]
-        for i, row in enumerate(hessian):
-            for j, entry in enumerate(row):
-                entry[band] += stiffness * (centred[i] * centred[j]).sum(axis=0)
-        return hessian
+    def _hessian(self, one: int, other: int) -> Array:
+        """Each row's second derivative in two of its ends."""
+        slopes = [tangent.slope for tangent in self.tangents]
+        found = self.maximum.bending(self._at(one, slopes), self._at(other, slopes))
+        if one == other and any(end.branch.degree > 1 for end in self.branches):
+            pairs = zip(self.branches, slopes, strict=True)
+            own = [branch.curvature(self.ends[branch.side], slope) for branch, slope in pairs]
+            found = found + self.maximum.mix(self._at(one, own))
+        return self.weight * np.ravel(found)
 
     def _at(self, side: int, parts: list[Any]) -> list[Any]:
         return [

@@ -30,6 +30,7 @@ _LOOSE = 0.02  # of the slack: a smaller Newton decrement ends a round that is n
 _TIGHT = 0.1  # of the accuracy: what the gradient may cost the bound
 _EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding
 _SETTLED = 0.3  # the share by which the working set may still grow once the rounding narrows
+_NEGLIGIBLE = 1e-14  # times the height of the problem
 _RUNAWAY = 1e30  # times the height of the problem
 
 
@@ -86,7 +87,7 @@ class Space(ABC):
 
     def narrowing(self, steps: int) -> float:
         """By what to divide the width after a round of so many steps."""
-        return 10.0 if steps <= 4 else 5.0 if steps <= 10 else 3.0
+        return 5.0 if steps <= 4 else 3.0 if steps <= 10 else 2.0
 
 
 def _minimise(space: Space, state: State, accuracy: float, least: float) -> tuple[State, int]:
@@ -119,14 +120,15 @@ def method_of_multipliers(
     space: Space, x: Array, multipliers: Multipliers, width: float, accuracy: float
 ) -> Iterator[Iterate]:
     """One iterate a round, for as long as rounds gain anything."""
-    least, lowest, idle, before = 1e-14 * space.problem.height, np.inf, 0, np.inf
+    least, lowest, idle, before = _NEGLIGIBLE * space.problem.height, np.inf, 0, np.inf
     with np.errstate(all="ignore"):
         state = space.begin(x, multipliers, width)
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):  # a trial may leave a domain, or overflow
             state, steps = _minimise(space, state, accuracy, least)
-            pending = space.pending(state)
-            error = (state.slack + space.mismatch(state)) / max(state.size, least)
+            size, pending = max(state.size, least), space.pending(state)
+            slack = state.slack / size
+            error = slack + space.mismatch(state) / size
             if not np.isfinite(error):
                 return
             iterate = space.iterate(state, max(error, min(pending, 1) + 10 * accuracy) if pending else error)
@@ -135,13 +137,12 @@ def method_of_multipliers(
         lowest = error if pending else min(lowest, error)
         if idle >= _IDLE_ROUNDS or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
             return
-        # A needlessly narrow width costs the multipliers their digits.
-        if (
-            (pending < _SETTLED or width > space.growing_width)
-            and error > accuracy / 100
-            and (error > before / 100 or error > 100 * accuracy)
-        ):
+        # A needlessly narrow width costs steps, and the multipliers their digits.
+        waiting = pending >= _SETTLED and width <= space.growing_width
+        enough = slack <= accuracy / 100 or slack <= min(accuracy, error / 2)
+        falling_anyway = slack <= min(before / 100, 100 * accuracy)
+        if not (waiting or enough or falling_anyway):
             width = max(width / space.narrowing(steps), _LEAST_WIDTH)
-        before = error
+        before = slack
         with np.errstate(all="ignore"):
             state = space.advance(state, width)

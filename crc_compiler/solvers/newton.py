@@ -125,7 +125,7 @@ class Features(Space):
             state.x + length * step.x, state.scores + length * step.scores, state.before, state.width
         )
         slope = there.rows.in_score @ step.scores + there.in_arguments @ self.basis.step(step.x)
-        return Trial(length, there.value, float(slope + np.sum(there.in_unknowns * step.x)), there)
+        return Trial(length, there.value, float(slope + (there.in_unknowns * step.x).sum()), there)
 
     def search(self, state: State, step: Step) -> Trial[State]:
         """First try the step with each weight stopped at its next kink, which lets many reach one at once."""

@@ -39,20 +39,19 @@ class Position:
 class Screen:
     """Which rows to keep: those `kept` before, and those within `radius` of a kink.
 
-    A row that the last `step` moved more than a typical one has its radius stretched as much, since it will
-    move more again. The step is given in units of that typical move.
+    So is a row that `step` would move onto a kink: an outlier moves much further than a typical row.
     """
 
     radius: float
     kept: Array  # their positions, in order
-    step: Array | None = None
+    step: Array | None = None  # in typical errors
 
     def __call__(self, state: RowState, width: float) -> Array:
         near = among(state.block.index, self.kept)
         if not self.radius:
             return near
-        stretch = 1.0 if self.step is None else np.maximum(np.abs(state.block.scores(self.step)), 1)
-        return near | (state.margin * width < self.radius * stretch)
+        moves = 0.0 if self.step is None else np.abs(state.block.scores(self.step))
+        return near | (state.margin * width < np.maximum(self.radius, moves))
 
 
 def among(index: Array, ordered: Array) -> Array:
@@ -84,10 +83,12 @@ def survey(objective: Objective, at: Position, point: Point | None, screen: Scre
     with np.errstate(all="ignore"):
         near = screen(state, at.width)
         lines = state.dual(~near if near.any() else None).lines()
+        scores = state.scores if point and np.array_equal(point.x, at.x) else None
+        losses = block.weight @ objective.losses(block, point, state.part.terms, scores) if point else np.inf
         own_weights = state.weights()[len(at.hoisted) :] if state.own else []
         own_slack = sum(float(w @ own.slack) for w, own in zip(own_weights, state.own, strict=True))
         return Survey(
-            losses=block.weight @ objective.losses(block, point, state.part.terms) if point else np.inf,
+            losses=float(losses),
             merit=state.loss.exact + sum(float(wall.value.sum()) for wall in state.walls),
             slack=state.loss.slack + own_slack,
             near=[block[np.flatnonzero(near)]],

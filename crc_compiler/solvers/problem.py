@@ -65,12 +65,13 @@ class Objective:
         errors = block.offset - block.sign * scores
         return {side: errors + side * terms.moves(values, side) for side in self.loss.sides}
 
-    def losses(self, block: Block, point: Point, terms: Terms | None = None) -> Array:
+    def losses(self, block: Block, point: Point, terms: Terms | None = None, scores: Any = None) -> Array:
         """Each row's worst loss, from the formulas as the user wrote them."""
         terms = terms or self.terms(block)
+        scores = block.scores(point.x) if scores is None else scores
         values = [*point.hoisted, *(function.value(point.w) for function, _ in terms.own)]
         with np.errstate(invalid="ignore"):
-            ends = self.ends(block, block.scores(point.x), terms, values)
+            ends = self.ends(block, scores, terms, values)
             return self.loss.value(block, list(ends.values()))
 
 

@@ -54,8 +54,8 @@ class Block:
         return self.X @ x[:-1] + x[-1] if x[:-1].any() else np.full(len(self), x[-1])
 
     def pull(self, slopes: np.ndarray) -> np.ndarray:
-        """The gradient in x of slopes·scores, for one or several sets of slopes."""
-        return np.concatenate([slopes @ self.X, slopes.sum(axis=-1, keepdims=True)], axis=-1)
+        """The gradient in x of slopes·scores."""
+        return np.append(slopes @ self.X, slopes.sum())
 
     def dense(self, rows: Any = slice(None)) -> np.ndarray:
         return filled(self.X[rows])

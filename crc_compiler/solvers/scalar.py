@@ -30,6 +30,7 @@ Oracle = Callable[[Array], tuple[Array, Array]]  # points to their values and sl
 _DIFFERENCE = 1e-6  # the relative step over which an oracle's curvature is measured
 _SMOOTH = 1e-10  # a relative jump in slope that is only rounding
 _FAR = 1e9  # in sizes of the argument: where a slope is taken to have reached its limit
+_WHOLE = np.ones((1, 1, 1))  # the share of a single branch
 _TABLE = np.exp(5e-5 * np.sinh(np.linspace(-13, 13, 401)))  # from 1e-5 to 6e4, and densest at 1
 
 
@@ -64,7 +65,8 @@ class Piece:
         constant, linear, square = self.coefficients
         if self.degree == 2:
             rise = square * t
-            return Tangent(constant + (linear + rise) * t, linear + 2 * rise, constant - rise * t)
+            slope = linear + rise
+            return Tangent(constant + slope * t, slope + rise, constant - rise * t)
         return (
             Tangent(constant + linear * t, linear, constant)
             if self.degree
@@ -152,7 +154,7 @@ class SoftMaximum:
     def __init__(self, values: Array, before: Array | None, smoothing: Any):
         self.values, self.smoothing = values, smoothing
         if len(values) == 1:
-            self.shares, self.value = np.ones((1, 1, 1)), values[0]
+            self.shares, self.value = _WHOLE, values[0]
             return
         if len(values) == 2:  # so that a tiny share of the second keeps its digits
             start = 0.5 if before is None else before[1]
@@ -169,14 +171,29 @@ class SoftMaximum:
         """Σ θₖ·partsₖ."""
         if len(parts) == 1:
             return parts[0]
-        terms = [share * part for share, part in zip(self.shares, parts, strict=True) if not _is_zero(part)]
-        return reduce(np.add, terms) if terms else np.zeros(self.shares.shape[1:])
+        total = None
+        for k, part in enumerate(parts):
+            if not (isinstance(part, float) and part == 0):
+                total = self.shares[k] * part if total is None else total + self.shares[k] * part
+        return np.zeros(self.shares.shape[1:]) if total is None else total
+
+    def bending(self, one: list[Any], other: list[Any]) -> Any:
+        """The second derivative that the rounding adds, from the values' slopes in two directions."""
+        if len(one) == 1:
+            return 0.0
+        active = self.shares > 0
+        if len(one) == 2:
+            return (active[0] & active[1]) * ((one[1] - one[0]) * (other[1] - other[0]) / (2 * self.smoothing))
+        first, second = stacked(one, active.shape[1:]), stacked(other, active.shape[1:])
+        count = active.sum(axis=0)
+        first, second = (slopes - (active * slopes).sum(axis=0) / count for slopes in (first, second))
+        return (active * first * second).sum(axis=0) / self.smoothing
 
     @cached_property
     def exact(self) -> Array:
         return self.values.max(axis=0)
 
-    @property
+    @cached_property
     def slack(self) -> Array:
         """How far the mixture of tangents lies under the maximum."""
         return self.mix(self.exact - self.values)
@@ -190,10 +207,6 @@ class SoftMaximum:
         for value in self.values[1:]:
             first, second = np.maximum(first, value), np.maximum(second, np.minimum(first, value))
         return (first - second) / self.smoothing
-
-
-def _is_zero(part: Any) -> bool:
-    return not part if isinstance(part, float) else part.size == 1 and not part.item()
 
 
 def stacked(parts: list[Any], shape: tuple[int, ...]) -> Array:
@@ -324,9 +337,12 @@ class SmoothedPieces:
         self.tangents = [branch.tangent(t) for branch in function.branches]
         values = [tangent.value for tangent in self.tangents]
         shape = np.broadcast(t, *values[:31]).shape
-        self.maximum = SoftMaximum(stacked(values, shape), shares, function.largest_jump**2 / stiffness / 2)
+        smoothing = function.largest_jump**2 / (2 * stiffness) if len(values) > 1 else 1.0
+        self.maximum = SoftMaximum(stacked(values, shape), shares, smoothing)
         self.value = self.maximum.value
-        self.slope = self.maximum.mix([tangent.slope for tangent in self.tangents]) + np.zeros(shape)
+        self.slope = self.maximum.mix([tangent.slope for tangent in self.tangents])
+        if np.shape(self.slope) != shape:
+            self.slope = self.slope + np.zeros(shape)
         self.force, self.inside = 0.0, t
         if function.has_walls:
             pushed = t + force / stiffness
@@ -343,19 +359,16 @@ class SmoothedPieces:
     def curvature(self) -> Array:
         pairs = zip(self.function.branches, self.tangents, strict=True)
         found = self.maximum.mix([branch.curvature(self.t, tangent.slope) for branch, tangent in pairs])
-        if len(self.tangents) == 2:
-            inside = (self.maximum.shares[0] > 0) & (self.maximum.shares[1] > 0)
-            jump = self.tangents[1].slope - self.tangents[0].slope
-            found = found + inside * (jump**2 / (2 * self.maximum.smoothing))
-        elif len(self.tangents) > 2:
-            active = self.maximum.shares > 0
-            slopes = stacked([tangent.slope for tangent in self.tangents], self.value.shape)
-            mean = (active * slopes).sum(axis=0) / active.sum(axis=0)
-            found = found + (active * (slopes - mean) ** 2).sum(axis=0) / self.maximum.smoothing
-        return found + self.stiffness * (self.force != 0) + np.zeros(self.value.shape)
+        slopes = [tangent.slope for tangent in self.tangents]
+        found = found + self.maximum.bending(slopes, slopes)
+        if self.function.has_walls:
+            found = found + self.stiffness * (self.force != 0)
+        return found + np.zeros(self.value.shape)
 
     @property
     def slack(self) -> Array:
+        if not self.function.has_walls:
+            return self.maximum.slack
         return self.maximum.slack + np.abs(self.force * (self.t - self.inside))
 
     @property

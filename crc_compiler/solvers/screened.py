@@ -43,6 +43,7 @@ _PROXIMAL = 1e-7  # of the problem's height; it keeps the reduced problem bounde
 _LEAST_WIDTH = 1e-9
 _STANDSTILL = 1e-14  # typical errors
 _PATIENCE = 3  # steps that should have been the last, before dearer bounds are tried
+_SHORT = 3.0  # radii
 _NONE = np.zeros(0, dtype=int)
 
 
@@ -189,13 +190,18 @@ class _Run:
     # Passes and offers
 
     def screen(self) -> Screen:
-        if not len(self.kept) or not (moved := self.distance(self.before.x) * self.objective.unit):
-            return Screen(self.radius(), self.kept)
-        return Screen(self.radius(), self.kept, (self.at.x - self.before.x) / moved)
+        """After a short step with kept rows, outliers are found by that step, stretched to the radius."""
+        radius, moved = self.radius(), self.distance(self.before.x) if len(self.kept) else 0.0
+        if not 0 < moved < _SHORT * radius < np.inf:
+            return Screen(radius, self.kept)
+        step = (self.at.x - self.before.x) / self.objective.unit
+        return Screen(radius, self.kept, step * max(radius / moved, 1))
 
     def survey(self, certificate: Certificate | None) -> Survey:
         """One pass, whose model and dual point are offered."""
         point = next(nearby(self.objective, self.model, certificate.interior), None) if certificate else None
+        if point and np.allclose(point.x, self.at.x, rtol=_STANDSTILL, atol=0):  # then they share their scores
+            self.at = replace(self.at, x=point.x)
         survey = self.problem.rows.total(partial(passes.survey, self.objective, self.at, point, self.screen()))
         if not certificate:
             return survey
@@ -255,7 +261,10 @@ class _Run:
         return moved > _STANDSTILL or self.exact_steps < 2 * _PATIENCE
 
     def accept(self, survey: Survey) -> bool:
-        """Whether to step on from here. A short step that did harm once is mended by keeping more rows."""
+        """Whether to step on from here.
+
+        A short step that did harm is mended by keeping more rows, unless curvature may be at fault.
+        """
         model = self.iterate.model if self.iterate else self.objective.basis.model(self.at.x)
         penalty = self.objective.point(model).penalty
         merit = survey.merit + (penalty if penalty < np.inf else 0.0)
@@ -263,13 +272,15 @@ class _Run:
             self.accepted, self.harmed = self.at, False
             self.ceiling = merit + survey.slack if penalty < np.inf else np.inf
             return True
-        mendable = len(self.kept) and not self.harmed and self.distance(self.before.x) < 1
-        self.harmed = True
-        return bool(mendable)
+        again, self.harmed = self.harmed and survey.rest.hessian.any(), True
+        more_kept = sum(map(len, survey.near)) > len(self.kept) > 0
+        return bool(more_kept and not again and self.distance(self.before.x) < 1)
 
     def reduced(self, survey: Survey) -> Problem:
         sizes = self.objective.basis.sizes
         proximal = _PROXIMAL * self.problem.height / np.where(sizes > 0, sizes, np.inf) ** 2
+        if any(map(len, survey.near)):  # then it would spoil what may be the last dual point
+            proximal[:-1] *= not np.all(self.objective.penalties[0].modulus)
         hessian = survey.rest.hessian + np.diag(np.pad(proximal, (0, len(survey.rest.at) - len(sizes))))
         return self.problem.on(join(survey.near), replace(survey.rest, hessian=hessian))
 

@@ -288,7 +288,7 @@ class _RadialExpansion(Expansion):
     def curvature(self, weights: Array) -> Curvature:
         across = weights * self.slope / self.divisor
         along = weights * self.scalar.curvature[:, 0] * (self.norms > 0) - across * (self.norms > self.tip)
-        normals = replace(self.jacobian, left=np.broadcast_to(1 / self.divisor, along.shape))
+        normals = replace(self.jacobian, left=1 / self.divisor + 0 * along)
         found = self.function.metric.total(across)
         return replace(found, outer=[(normals, along)]) if along.any() else found
 
