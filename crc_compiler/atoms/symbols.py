@@ -111,3 +111,8 @@ def split_factor(term: Term, varying: frozenset[Var]) -> tuple[Term, Term]:
 def exact(value: float) -> Term:
     """A float as the short decimal that the user most likely typed."""
     return sp.Rational(repr(float(value))) if np.isfinite(value) else sp.oo * int(np.sign(value))
+
+
+def is_length(name: str) -> bool:
+    """Whether a symbol of this name counts the features, or a vector's entries."""
+    return name == FEATURES.name or name.startswith("len(")

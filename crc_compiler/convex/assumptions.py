@@ -14,10 +14,12 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
+from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, is_length, shape, symbols, variables
 from crc_compiler.terms.domains import Facts
 from crc_compiler.terms.evaluate import Evaluator, NotNumeric, Point
 from crc_compiler.terms.rational import factored, factors_of
+
+_CHECKED_FEATURES = 500
 
 
 class Undecided(Exception):
@@ -160,6 +162,20 @@ def _typical(value: np.ndarray) -> np.ndarray:
         return row
     ordinary = np.isfinite(row) & (row != 0)
     return np.where(ordinary, row, np.median(row[ordinary]) if ordinary.any() else 1.0)
+
+
+def with_fewer_features(term: Term, values: Point) -> dict[Var, np.ndarray] | None:
+    """The values on a sample of very many features, where a formula treats all alike. A check costs less there."""
+    features = int(values[FEATURES].item()) if FEATURES in values else 0
+    positional = term.has(atoms.Entry, atoms.Slice, atoms.Embed, atoms.Stack, Literal)
+    if features <= 4 * _CHECKED_FEATURES or positional or any(value.ndim > 2 for value in values.values()):
+        return None
+    wide = {symbol: value for symbol, value in values.items() if value.shape[1] == features}
+    extremes = [find(value[0]) for value in wide.values() for find in (np.argmin, np.argmax)]
+    picks = np.union1d(np.linspace(0, features - 1, _CHECKED_FEATURES), extremes).astype(int)
+    lengths = [s for s, v in values.items() if is_length(s.name) and v.item() == features]
+    fewer = {symbol: value[:, picks] for symbol, value in wide.items()}
+    return {**values, **fewer, **dict.fromkeys(lengths, np.full((1, 1), float(len(picks))))}
 
 
 def rows_with_zeros(values: Point) -> list[Point]:

@@ -14,7 +14,7 @@ from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.cones.form import ConeForm, Curve
 from crc_compiler.convex import checks, fenchel, rules
-from crc_compiler.convex.assumptions import Assumptions, rows_with_zeros
+from crc_compiler.convex.assumptions import Assumptions, rows_with_zeros, with_fewer_features
 from crc_compiler.convex.budget import within_time
 from crc_compiler.convex.goal import Goal
 from crc_compiler.convex.implicit import Solving
@@ -107,6 +107,9 @@ class Convex:
         f, x = self.source.term, self.source.x
         if any((parameters[symbol] == 0).any() for symbol in self.divisors):
             return False
+        fewer = with_fewer_features(f + self.term, parameters)
+        if fewer is not None and self.agrees(fewer):
+            return True
         has_cones = is_dear(f + self.term) and lower(f, Assumptions(parameters)) is not None
         trials = [Assumptions(parameters).probe.parameters]
         trials += [] if self.source.is_even else rows_with_zeros(parameters)

@@ -56,6 +56,7 @@ def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) 
     rows = rows.changed(partial(_attached, own, rows.distributed))
     if not rows.distributed:
         values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
+    values = {name: value for name, value in values.items() if not sparse.issparse(value)}
     return Prepared(rows, data.classes, values, per, dict(data.statistics))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.convex.probing import sample
 from crc_compiler.problem.build import build
+from crc_compiler.problem.empty_columns import without_empty_columns
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.choice import Options, Result, solve
 from crc_compiler.solvers.problem import Problem
@@ -37,6 +38,10 @@ class Fit:
 
 def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] | None = None) -> Fit:
     """Solve one problem, from a model (w, b) if one is given."""
+    if smaller := without_empty_columns(task, rows):
+        smaller_task, smaller_rows, columns = smaller
+        fit = train(smaller_task, smaller_rows, options, start and (start[0][columns], start[1]))
+        return replace(fit, w=np.bincount(columns, fit.w, rows.features))
     rows = rows.canonical()
     problem = build(task, rows)
     basis = problem.objective.basis

@@ -22,6 +22,7 @@ from crc_compiler.atoms.symbols import (
     Literal,
     Term,
     Var,
+    is_length,
     exact,
     shape,
     split_factor,
@@ -58,7 +59,7 @@ class Case(Assumptions):
     def point(self, values: Values) -> dict[Var, Array]:
         named = {s: values[s.name] for s in self.substitution.values() if s.is_Symbol}
         return named | {
-            Var(name, positive=True): v for name, v in values.items() if name.startswith(("len(", "data.f"))
+            Var(name, positive=True): v for name, v in values.items() if is_length(name)
         }
 
     def forget_rows(self) -> None:

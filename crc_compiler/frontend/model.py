@@ -12,6 +12,7 @@ import sympy as sp
 
 from crc_compiler.atoms.symbols import (
     Var,
+    is_length,
     symbols,
 )
 from crc_compiler.convex import checks
@@ -240,7 +241,7 @@ class Model(Statements):
 
     def seems_improper(self, values: Values) -> bool:
         lengths = {
-            Var(name, positive=True): v for name, v in values.items() if name.startswith(("len(", "data.f"))
+            Var(name, positive=True): v for name, v in values.items() if is_length(name)
         }
         point = {symbol: values[symbol.name] for symbol in self.chains.inputs} | lengths
         return checks.seems_improper(self.fear.term, self.fear.x, Solving(point))

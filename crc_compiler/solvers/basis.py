@@ -193,6 +193,20 @@ def _filled(spread: Array) -> Array:
     return np.where(spread > 0, spread, np.median(spread[spread > 0]) if spread.any() else 1.0)
 
 
+def _explained(A: Array, target: Array) -> Array:
+    """Least squares on the columns that explain more than is left over.
+
+    A coefficient that only fits noise would carry its column's huge cells into the target.
+    """
+    rough = np.linalg.lstsq(A, target)[0]
+    left = max(float(np.linalg.norm(target - A @ rough)), _COLLINEAR**4 * float(np.linalg.norm(target)))
+    used = np.abs(rough) * np.linalg.norm(A, axis=0) > left
+    found = np.zeros(len(rough))
+    for _ in range(2):  # the second refines the first
+        found[used] += np.linalg.lstsq(A[:, used], target - A @ found)[0]
+    return found
+
+
 def _collinear(X: Array, spread: Array, usable: Array) -> Shear | None:
     """The shear that takes from each nearly dependent column what the independent ones explain."""
     columns = np.flatnonzero(usable)
@@ -211,10 +225,9 @@ def _collinear(X: Array, spread: Array, usable: Array) -> Shear | None:
     if rank == len(columns):
         return None
     sources, targets = order[:rank], order[rank:]
-    C = np.linalg.lstsq(A[:, sources], A[:, targets])[0]
-    C += np.linalg.lstsq(A[:, sources], A[:, targets] - A[:, sources] @ C)[0]
+    C = np.column_stack([_explained(A[:, sources], A[:, target]) for target in targets])
     scale = np.append(spread, 1.0)[columns]
-    C = np.where(np.abs(C) > 1e-12, C, 0.0) * scale[targets] / scale[sources, None]
+    C = C * scale[targets] / scale[sources, None]
     return Shear(columns[sources], columns[targets], C, _ROUNDING * scale[targets])
 
 
