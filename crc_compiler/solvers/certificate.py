@@ -21,6 +21,8 @@ from crc_compiler.solvers.projecting import by_projecting
 NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding
 FLAT = 1e-3  # typical errors: weights that move a score less may be a solver's last digits
 _ROUNDING = 1e-7  # relative; by more than this, a lower bound must not exceed an objective
+_AS_GOOD = 1e-8  # relative
+_ROUGH_GAP = 1e-4
 _SHRINKAGES = (0, 1e-14, 1e-11, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.1, 0.5)
 _STRETCHES = (1e-14, 1e-12, 1e-10, 1e-8, 3e-7)
 _TINY_WEIGHTS = (1e-9, 1e-7, 1e-5)  # relative to the largest
@@ -164,21 +166,27 @@ class Certificate:
             if not self.finished and (point := self.problem.objective.point(candidate)).allowed:
                 self.record(point, self.problem.value(point))
 
+    def prefer_zeros(self) -> None:
+        """Where the penalty holds weights at 0, take the best model without a solver's last digits there."""
+        if self.best is None or self.problem.objective.penalties[0].dead_zone is None:
+            return
+        for model in list(_roundings(self.problem.objective, self.best.model))[:0:-1]:
+            if self._take_if_as_good(model):
+                return
+
     def prefer_constant(self) -> bool:
         """If w = 0 is as good as the best model, take it: last digits must not decide the predictions."""
         best = self.best
-        if best is None or self.gap > max(self.tol, 1e-4) or self.problem.score_size(best.x) > FLAT:
+        if best is None or self.gap > max(self.tol, _ROUGH_GAP) or self.problem.score_size(best.x) > FLAT:
             return False
-        if not best.w.any():
-            return True
-        flat = self.problem.objective.point(
-            self.problem.objective.basis.model(np.append(0 * best.w, best.x[-1]))
-        )
-        value = self.problem.value(flat)
-        if (
-            value - self.lower > max(self.tol, self.gap) * self.scale
-            or value > self.upper + 1e-8 * self.scale
-        ):
+        flat = self.problem.objective.basis.model(np.append(0 * best.w, best.x[-1]))
+        return not best.w.any() or self._take_if_as_good(flat)
+
+    def _take_if_as_good(self, model: Array) -> bool:
+        point = self.problem.objective.point(model)
+        value = self.problem.value(point)
+        within_gap = self.lower + max(self.tol, self.gap) * self.scale
+        if not value <= min(within_gap, self.upper + _AS_GOOD * self.scale):
             return False
-        self.best, self.upper = flat, value
+        self.best, self.upper = point, value
         return True

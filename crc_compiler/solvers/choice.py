@@ -42,11 +42,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Result:
-    """The certificate, the last solver that ran, and a start for a similar problem."""
+    """The certificate, the last solver that ran, and whether the model is a constant."""
 
     certificate: Certificate
     route: str
-    start: Start | None
     constant: bool
 
 
@@ -82,18 +81,18 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     """
     first, *others = solvers_for(problem, options)
     certificate = Certificate(problem, options.tol, options.report)
-    route, end = first.name, None
+    route = first.name
     with until(options.deadline), serial(), suppress(OutOfTime):
         if not problem.zero.allowed and problem.rows.explicit:
             certificate.interior = Direct().interior(problem)
-        end = first.solve(problem, certificate, start)
+        first.solve(problem, certificate, start)
         for solver in others:
             _require_bounded(certificate)
             repeats = isinstance(solver, Screened) and solver.keeps_all(problem)
             if not certificate.finished and not repeats and _affordable(solver, first, problem):
                 route = solver.name
                 best = certificate.best if certificate.gap < _RESTART_DISTANCE else None
-                end = solver.solve(problem, certificate, best and Start(best.x, _RESTART_DISTANCE))
+                solver.solve(problem, certificate, best and Start(best.x, _RESTART_DISTANCE))
     if certificate.gap > options.tol and problem.sampled is not problem:  # no worse than no fit at all
         certificate.record(problem.zero, problem.value(problem.zero))
     if certificate.best is None:
@@ -102,7 +101,8 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
         raise SolveError(f"the solver found no model with a finite objective; {advice}")
     _require_bounded(certificate)
     _require_attained(certificate)
-    return Result(certificate, route, end, certificate.prefer_constant())
+    certificate.prefer_zeros()
+    return Result(certificate, route, certificate.prefer_constant())
 
 
 def _affordable(solver: Solver, first: Solver, problem: Problem) -> bool:

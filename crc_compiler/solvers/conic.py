@@ -32,6 +32,7 @@ _ATTEMPTS = 3  # each is centred and scaled by the one before, and gains digits
 _BYTES_A_COEFFICIENT = 400  # at the peak of assembling and factoring
 _ITERATIONS = 25  # of an interior-point method, typically
 _FAR = 1e9  # typical errors, at which the loss's slope has reached its limit
+_NO_WEIGHT = 1e-100
 _SHRINKAGES = (0, 1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.3)
 
 
@@ -197,30 +198,39 @@ def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Mino
     function = placed.function
     assert placed.tie and solution.multipliers is not None
     forces = placed.tie.multipliers(solution.multipliers)
-    divisors = np.where(weights > 1e-100, weights, np.inf)
-    slopes = function.admitted(forces / (divisors[None] if function.by_entry else divisors[:, None]))
+    divisors = _by_value(function, np.where(weights > _NO_WEIGHT, weights, np.inf))
+    slopes = function.admitted(forces / divisors)
+    shares, costs = _admissible(function, slopes, len(weights))
+    known = costs < np.inf
+    if function.has_prox or known[weights > _NO_WEIGHT].all():
+        jacobian = Jacobian.of(slopes * _by_value(function, shares * known), function.by_entry)
+        return Minorant(np.where(known, -costs, function.floor), jacobian), False
     argument = placed.argument.at(solution.x)
     rises = (slopes * argument)[0] if function.by_entry else (slopes * argument).sum(axis=1)
-    value = placed.value.at(solution.x).ravel() + sum(
-        (square.at(solution.x) ** 2).sum() for square in placed.squares
-    )
-    shares, costs = np.zeros(len(weights)), np.full(len(weights), np.inf)
-    # A rounded slope may lie just outside the conjugate's domain, so shrink it toward 0.
+    squares = sum((square.at(solution.x) ** 2).sum() for square in placed.squares)
+    value = placed.value.at(solution.x).ravel() + squares
+    return Minorant(value - rises, Jacobian.of(slopes, function.by_entry)), True
+
+
+def _by_value(function: Function, numbers: Array) -> Array:
+    """One number for each value, ready to broadcast against the slopes."""
+    return numbers[None] if function.by_entry else numbers[:, None]
+
+
+def _admissible(function: Function, slopes: Array, count: int) -> tuple[Array, Array]:
+    """Shares of the slopes at which the conjugate is finite, and its values there; ∞ if none is known.
+
+    A rounded slope may lie just outside the conjugate's domain, so it is shrunk toward 0.
+    """
+    shares, costs = np.zeros(count), np.full(count, np.inf)
     for share in 1 - np.array(_SHRINKAGES):
         found = function.conjugate_value(share * slopes)
         if found is None:
             break
-        shares, costs = np.where(costs < np.inf, (shares, costs), (np.full(len(costs), share), found))
+        shares, costs = np.where(costs < np.inf, (shares, costs), (np.full(count, share), found))
         if (costs < np.inf).all():
             break
-    shares, intercepts = np.where(costs < np.inf, (shares, -costs), [[0.0], [function.floor]])
-    shortfall = weights @ (value - intercepts - shares * rises)
-    if shortfall <= 100 * abs(solution.value - solution.bound) + 1e-8 * abs(solution.value):
-        return Minorant(
-            intercepts,
-            Jacobian.of(slopes * (shares[None] if function.by_entry else shares[:, None]), function.by_entry),
-        ), False
-    return Minorant(value - rises, Jacobian.of(slopes, function.by_entry)), True
+    return shares, costs
 
 
 @dataclass(frozen=True)

@@ -88,10 +88,11 @@ class Screened(Solver):
         share = 1.01 if self.keeps_all(problem) else 3 * self.budget(problem) / problem.rows.count
         return share * self.inner(problem).cost(problem)
 
-    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> Start | None:
+    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> None:
         inner = self.inner(problem)
         if self.keeps_all(problem):
-            return inner.solve(problem, certificate, start)
+            inner.solve(problem, certificate, start)
+            return
         run = _Run(problem, inner, self.budget(problem), certificate.tol)
         run.begin(start)
         for _ in range(_PASSES):
@@ -101,7 +102,6 @@ class Screened(Solver):
             run.offer_if_exact(certificate, survey)
             if certificate.finished:
                 break
-        return Start(run.at.x, 0.0)
 
 
 class _Run:

@@ -55,11 +55,8 @@ class Solver(ABC):
         """About how many seconds it takes. The cheapest solver runs first."""
 
     @abstractmethod
-    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> Start | None:
-        """Offer points until the certificate is finished or no more can be gained.
-
-        Return a start for a similar problem.
-        """
+    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> None:
+        """Offer points until the certificate is finished or no more can be gained."""
 
 
 def _offer(certificate: Certificate, iterate: Iterate, thorough: bool) -> None:
@@ -86,7 +83,7 @@ class IterativeSolver(Solver):
                 break
         return iterate
 
-    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> Start | None:
+    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> None:
         certificate.rows_kept = problem.rows.count
         iterate, offered, tol = None, time.monotonic(), certificate.tol
         for iterate in self.iterates(problem, start, tol):
@@ -101,4 +98,3 @@ class IterativeSolver(Solver):
         else:
             if iterate:
                 _offer(certificate, iterate, thorough=True)
-        return iterate and Start(iterate.x, 0.0)
