@@ -29,11 +29,13 @@ from crc_compiler.estimators.storage import save_model
 from crc_compiler.estimators.training import Fit, train
 from crc_compiler.files import StrPath
 from crc_compiler.frontend.model import blaming_values
+from crc_compiler.resources import until
 from crc_compiler.solvers.certificate import Progress
 from crc_compiler.solvers.choice import Options
 from crc_compiler.terms.evaluate import Array
 
 _QUIET_SECONDS = 2.0
+_FAIR_SHARES = 4  # of the time that is left, which one class may take
 _MOST_DENSE_CELLS = 20_000_000  # of sparse support vectors that are stored as an array
 Starts = list[tuple[Array, float]]  # w and b for each binary problem
 
@@ -49,6 +51,12 @@ def _extrapolated(earlier: list[Starts], values: list[Any]) -> Starts | None:
         (w + share * (w - old_w), b + share * (b - old_b)) if w.shape == old_w.shape else (w, b)
         for (old_w, old_b), (w, b) in zip(*earlier, strict=True)
     ]
+
+
+def _share_of_time(deadline: float, problems: int) -> float:
+    """The deadline for the next of so many problems, which leaves some time for the other classes."""
+    now = time.monotonic()
+    return deadline if deadline < now else min(deadline, now + (deadline - now) * _FAIR_SHARES / problems)
 
 
 class CRCEstimator(SpecParameters):
@@ -82,10 +90,16 @@ class CRCEstimator(SpecParameters):
     def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in (self._values | per_row).items() if value is not None}
 
-    def _plan(self, data: Data, per_row: dict[str, Any], earlier: Plan | None = None) -> Plan:
+    def _deadline(self, started: float) -> float:
+        return started + (self.max_time or np.inf)
+
+    def _plan(
+        self, data: Data, per_row: dict[str, Any], earlier: Plan | None = None, started: float = np.inf
+    ) -> Plan:
         """The problems that a fit solves. An `earlier` plan for these data may lend its kernel's factor."""
         prepared = prepare(self._model, data, self._given(per_row), bool(self.standardize))
-        return make_plan(self, self._model, prepared, earlier)
+        with until(self._deadline(started)):
+            return make_plan(self, self._model, prepared, earlier)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> Self:
         """Train on X (rows × features: array, sparse matrix, data frame or Dask collection) and y.
@@ -97,15 +111,17 @@ class CRCEstimator(SpecParameters):
         starts = self._starts if self.warm_start and hasattr(self, "_starts") else None
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
-        return self._fit(self._plan(self._read(X, y, sample_weight, per_row), per_row), started, starts)
+        data = self._read(X, y, sample_weight, per_row)
+        return self._fit(self._plan(data, per_row, started=started), started, starts)
 
     def _fit(self, plan: Plan, started: float, starts: Starts | None) -> Self:
         if starts and (len(starts) != len(plan.positives) or len(starts[0][0]) != plan.rows.features):
             starts = None
         with blaming_values(), self._progress(started) as report:
-            options = Options(self.tol, self.method, self.solver, started + (self.max_time or np.inf), report)
             fits = []
             for i, positive in enumerate(plan.positives):
+                deadline = _share_of_time(self._deadline(started), len(plan.positives) - i)
+                options = Options(self.tol, self.method, self.solver, deadline, report)
                 start = starts[i] if starts else None
                 if plan.rows.explicit:
                     fits.append(train(plan.task, plan.rows_for(positive), options, start))
@@ -128,7 +144,7 @@ class CRCEstimator(SpecParameters):
             else:
                 model, plan = type(self)(**self.get_params()).set_params(**{name: value}), None
                 data = model._read(X, y, sample_weight, per_row)
-            plan = model._plan(data, per_row, plan)
+            plan = model._plan(data, per_row, plan, started)
             starts = _extrapolated([earlier._starts for earlier in fitted[-2:]], values[: len(fitted) + 1])
             fitted.append(model._fit(plan, started, starts))
         return fitted

@@ -10,7 +10,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.training import Fit, train
 from crc_compiler.problem.build import build
-from crc_compiler.resources import OutOfTime, require_memory, until
+from crc_compiler.resources import require_memory, seconds_left, until
 from crc_compiler.solvers.certificate import Certificate
 from crc_compiler.solvers.choice import NoSolver, Options
 
@@ -28,11 +28,10 @@ def train_in_span(
             return found[0]
     except NoSolver:
         found = []
-    try:
-        with until(options.deadline if found else np.inf):
-            explicit = plan.explicit
-    except OutOfTime:
-        return found[0]
+    with until(options.deadline):
+        if found and seconds_left() < 0:
+            return found[0]
+        explicit = plan.explicit
     alpha, fit = expand(
         explicit, positive, train(explicit.task, explicit.rows_for(positive), options), options.tol
     )

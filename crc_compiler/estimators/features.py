@@ -13,10 +13,11 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.errors import DataError
-from crc_compiler.resources import require_memory
+from crc_compiler.resources import check_time, require_memory
 from crc_compiler.solvers.kernel import KernelMatrix
 
 MOST_EXACT_ROWS = 20_000
+_CELLS_AT_ONCE = 1 << 21
 _COPIES = 4  # of the Gram matrix, at the peak of factoring it
 _MOST_DENSE_CELLS = 2_000_000  # past it, sparse features stay sparse
 
@@ -105,18 +106,32 @@ def cholesky(K: Array) -> Factor:
     return Factor(L, order[:rank] - 1)
 
 
+def _nystrom(gram: Gram, X: Any, chosen: Array) -> Factor:
+    """L = K[:, chosen]·R⁻¹, where RᵀR = K[chosen, chosen]; a block of rows at a time, so that it can be stopped."""
+
+    def columns(rows: Any, others: Array) -> Array:
+        return filled(X[rows][:, others]) if gram.name == "precomputed" else gram(X[rows], X[others])
+
+    small = cholesky(columns(chosen, chosen))
+    triangle, chosen = small.L[small.pivots], chosen[small.pivots]
+    L, size = np.empty((X.shape[0], len(chosen))), max(_CELLS_AT_ONCE // len(chosen), 1)
+    for start in range(0, len(L), size):
+        check_time()
+        part = columns(slice(start, start + size), chosen)
+        L[start : start + size] = linalg.solve_triangular(triangle, part.T, lower=True, check_finite=False).T
+    return Factor(_finite(L), chosen)
+
+
 def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
     count = X.shape[0]
     if components is not None and components < count:
         what = f"a Nyström model of {count:,} rows and {components:,} components"
         require_memory(_COPIES * 8 * count * components, what, "lower n_components")
         chosen = np.sort(np.random.default_rng(seed).choice(count, components, replace=False))
-        columns = filled(X[:, chosen]) if gram.name == "precomputed" else gram(X, X[chosen])
-        small = cholesky(columns[chosen])
-        L = linalg.solve_triangular(small.L[small.pivots], columns[:, small.pivots].T, lower=True).T
-        return Factor(np.ascontiguousarray(L), chosen[small.pivots])
+        return _nystrom(gram, X, chosen)
     require_exact(count, _COPIES)
     K = _finite(np.array(filled(X))) if gram.name == "precomputed" else _finite(gram(X, X))
+    check_time()
     if gram.is_semidefinite:
         return replace(cholesky(K), products=lambda rows: gram(X[rows], X[rows]))
     factor, probe = cholesky(K.copy()), np.random.default_rng(0).normal(size=(count, 4))

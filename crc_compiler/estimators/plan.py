@@ -14,6 +14,7 @@ from crc_compiler.estimators.binding import Prepared
 from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
 from crc_compiler.problem.task import Task
+from crc_compiler.resources import OutOfTime, until
 from crc_compiler.solvers.kernel import KernelRows
 from crc_compiler.solvers.rows import Rows
 from crc_compiler.terms.evaluate import Array, Evaluator
@@ -76,11 +77,8 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared, earlier: Plan | 
     space = earlier.space if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
     X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
     space = space or features.Space(gram, X, components, estimator.random_state)
-    if (
-        (components or np.inf) < rows.count
-        or estimator.method == "direct"
-        or estimator.solver.upper() != "CLARABEL"
-    ):
+    by_cones = estimator.method == "direct" or estimator.solver.upper() != "CLARABEL"
+    if by_cones or (components or np.inf) < rows.count:
         return _factored(task, prepared, space)
     in_span = KernelRows(replace(block, X=space.matrix))
     return Plan(_with_dimension(task, 1), prepared, in_span, space)
@@ -91,5 +89,10 @@ def _with_dimension(task: Task, dimension: int) -> Task:
 
 
 def _factored(task: Task, prepared: Prepared, space: features.Space) -> Plan:
-    rows = Rows(replace(prepared.rows.whole, X=space.factor.L))
-    return Plan(_with_dimension(task, rows.features), prepared, rows, space, space.factor)
+    try:
+        factor = space.factor
+    except OutOfTime:  # no solver will run now, and one component holds the constant model
+        with until(np.inf):
+            factor = replace(space, components=1).factor
+    rows = Rows(replace(prepared.rows.whole, X=factor.L))
+    return Plan(_with_dimension(task, rows.features), prepared, rows, space, factor)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crc_compiler.errors import DataError, SolveError
-from crc_compiler.resources import OutOfTime, seconds_left, until
+from crc_compiler.resources import OutOfTime, check_time, seconds_left, until
 from crc_compiler.solvers.certificate import Certificate, Progress
 from crc_compiler.solvers.conic import Direct, falls_without_limit
 from crc_compiler.solvers.kernel import KernelNewton
@@ -83,6 +83,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     certificate = Certificate(problem, options.tol, options.report)
     route = first.name
     with until(options.deadline), serial(), suppress(OutOfTime):
+        check_time()
         if not problem.zero.allowed and problem.rows.explicit:
             certificate.interior = Direct().interior(problem)
         first.solve(problem, certificate, start)
