@@ -34,7 +34,9 @@ from crc_compiler.solvers.rows import Block, Rows
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _CELLS_AT_ONCE = 1 << 19
+_LINES_AT_ONCE = 64
 _FIRST_ROWS = 200
+_GROWTH = 0.5  # entering rows for each support row
 _COLD_WIDTH = 0.15  # a wider rounding would bend most support rows, and they must be factored
 _DAMPING = 1e-2  # of the slope in b; so no step in b is longer than 100 typical errors
 _LEAST_CURVATURE = 1e-12  # of the problem's height
@@ -65,8 +67,10 @@ class KernelMatrix:
         """K on these rows and columns."""
         self._require(rows)
         found = np.empty((len(rows), len(rows)))
-        for slot, line in zip(self.slots[rows].tolist(), found, strict=True):
-            self.stored[slot].take(rows, out=line, mode="clip")
+        starts = self.slots[rows, None] * self.shape[0]
+        for i in range(0, len(rows), _LINES_AT_ONCE):
+            lines = slice(i, i + _LINES_AT_ONCE)
+            self.stored.take(starts[lines] + rows, out=found[lines], mode="clip")
         return found
 
     def times(self, alpha: Array) -> Array:
@@ -77,7 +81,7 @@ class KernelMatrix:
             return np.bincount(self.slots[rows], alpha[rows], self.used) @ self.stored[: self.used]
         product = np.zeros(len(alpha))
         for slot, coefficient in zip(self.slots[rows].tolist(), alpha[rows].tolist(), strict=True):
-            blas.daxpy(self.stored[slot], product, a=coefficient)
+            blas.daxpy(self.stored[slot], product, len(product), coefficient)
         return product
 
     def __matmul__(self, alpha: Array) -> Array:
@@ -182,6 +186,10 @@ class Support(Space):
         self.rows = np.zeros(0, dtype=int)  # the working set
         self.slopes, self.slopes_image = np.zeros((2, self.count))  # p at the last gradient, and Kp
         self._outside: tuple[State, Array] | None = None
+
+    def narrowing(self, steps: int) -> float:
+        """Quicker than with features, since a narrow rounding leaves fewer rows to factor."""
+        return 2 * super().narrowing(steps)
 
     def _choose(self, rows: Array) -> None:
         self.rows, self.lagrangian = rows, Lagrangian(self.objective, self.light[rows])
@@ -296,9 +304,8 @@ class Support(Space):
     def advance(self, state: State, width: float) -> State:
         multipliers, violations = state.multipliers, self._violations(state)
         if violations.any():
-            count = min(
-                max(np.count_nonzero(self._supporting(state)), _FIRST_ROWS), np.count_nonzero(violations)
-            )
+            room = max(int(_GROWTH * np.count_nonzero(self._supporting(state))), _FIRST_ROWS)
+            count = min(room, np.count_nonzero(violations))
             entering = np.argsort(-violations)[:count]
             # A row enters with the shares of one that has no loss.
             shares = multipliers["loss"]
