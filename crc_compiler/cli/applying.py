@@ -16,7 +16,6 @@ from crc_compiler.cli.options import (
     WrongCall,
     option,
 )
-from crc_compiler.estimators.fitted import Fitted
 
 
 @dataclass

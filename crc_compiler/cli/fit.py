@@ -20,7 +20,6 @@ from crc_compiler.cli.options import (
     WrongCall,
     option,
 )
-from crc_compiler.estimators.fitted import Fitted
 
 FOLDS = 5
 # Beyond these sizes, cross-validation must be asked for.

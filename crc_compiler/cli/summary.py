@@ -10,7 +10,6 @@ import numpy as np
 
 from crc_compiler.api.document import as_text
 from crc_compiler.cli import console
-from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.tables import Dataset, spell_labels
 

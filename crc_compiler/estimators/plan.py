@@ -15,8 +15,8 @@ from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
 from crc_compiler.problem.task import Task
 from crc_compiler.resources import OutOfTime, until
-from crc_compiler.solvers.kernel import KernelRows
 from crc_compiler.solvers.rows import Rows
+from crc_compiler.solvers.span import KernelRows
 from crc_compiler.terms.evaluate import Array, Evaluator
 
 

@@ -22,8 +22,8 @@ from crc_compiler.atoms.symbols import (
     Literal,
     Term,
     Var,
-    is_length,
     exact,
+    is_length,
     shape,
     split_factor,
     symbols,
@@ -58,9 +58,7 @@ class Case(Assumptions):
 
     def point(self, values: Values) -> dict[Var, Array]:
         named = {s: values[s.name] for s in self.substitution.values() if s.is_Symbol}
-        return named | {
-            Var(name, positive=True): v for name, v in values.items() if is_length(name)
-        }
+        return named | {Var(name, positive=True): v for name, v in values.items() if is_length(name)}
 
     def forget_rows(self) -> None:
         """A cached derivation must not keep a data set alive."""

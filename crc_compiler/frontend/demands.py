@@ -146,7 +146,9 @@ class Demands:
             if is_settled(term):
                 entries = term.args[0] if kind == "covariance" and isinstance(term, atoms.Diag) else term
                 is_matrix = kind == "covariance" and len(shape(entries)) == 2
-                if fault := range_fault(kind, evaluator.matrix(term) if is_matrix else evaluator.thin(entries)):
+                if fault := range_fault(
+                    kind, evaluator.matrix(term) if is_matrix else evaluator.thin(entries)
+                ):
                     name = text(term)
                     raise Unmet(
                         f"{name if len(name) < 40 and symbols(term) else 'this value'} must {fault}", place

@@ -240,9 +240,7 @@ class Model(Statements):
         raise faults[0]
 
     def seems_improper(self, values: Values) -> bool:
-        lengths = {
-            Var(name, positive=True): v for name, v in values.items() if is_length(name)
-        }
+        lengths = {Var(name, positive=True): v for name, v in values.items() if is_length(name)}
         point = {symbol: values[symbol.name] for symbol in self.chains.inputs} | lengths
         return checks.seems_improper(self.fear.term, self.fear.x, Solving(point))
 

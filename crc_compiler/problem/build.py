@@ -14,9 +14,9 @@ from crc_compiler.problem.penalties import penalties_of
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.basis import conditioned
 from crc_compiler.solvers.hedge import Hedge
-from crc_compiler.solvers.kernel import in_span
 from crc_compiler.solvers.problem import Objective, Problem
 from crc_compiler.solvers.rows import Block, Rows
+from crc_compiler.solvers.span import in_span
 
 _SAMPLED_ROWS = 2000
 

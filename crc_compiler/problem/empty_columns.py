@@ -46,7 +46,11 @@ def _sees_all_features(term: Term) -> bool:
     return any(
         isinstance(part, Literal)
         or (isinstance(part, Var) and is_length(part.name))
-        or (hasattr(part, "dims") and not isinstance(part, Var | atoms.Diag | atoms.Root) and not variables(part))
+        or (
+            hasattr(part, "dims")
+            and not isinstance(part, Var | atoms.Diag | atoms.Root)
+            and not variables(part)
+        )
         for part in subterms(term)
     )
 

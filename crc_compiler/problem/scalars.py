@@ -17,7 +17,8 @@ from crc_compiler.convex.assumptions import Assumptions, Condition, Undecided
 from crc_compiler.convex.equations import derivative
 from crc_compiler.convex.pieces import Pieces
 from crc_compiler.problem.formulas import by_definition
-from crc_compiler.solvers.scalar import Piece, Piecewise
+from crc_compiler.solvers.pieces import Piece
+from crc_compiler.solvers.scalar import Piecewise
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
 from crc_compiler.terms.recognise import recognise
 

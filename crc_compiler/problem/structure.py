@@ -22,8 +22,9 @@ from crc_compiler.problem.formulas import Compiled, Symbolic
 from crc_compiler.problem.scalars import Layout, layout_of, oracle
 from crc_compiler.solvers.bundle import General
 from crc_compiler.solvers.function import Function
-from crc_compiler.solvers.scalar import Tabulated
-from crc_compiler.solvers.structured import DiagonalMetric, FullMetric, Radial, Separable
+from crc_compiler.solvers.radial import DiagonalMetric, FullMetric, Radial
+from crc_compiler.solvers.separable import Separable
+from crc_compiler.solvers.tabulated import Tabulated
 from crc_compiler.terms.algebra import leaves, summands
 
 

@@ -5,7 +5,7 @@ Near a centre c the function is replaced by
     max over k of (aₖ + gₖ·w)  +  ½·(w − c)ᵀB(w − c),
 
 where the cuts aₖ + gₖ·w are its tangents at earlier centres, and B is its curvature, measured by
-differences of subgradients. The maximum is smoothed as any other (see `scalar`). Each round adds the cut at
+differences of subgradients. The maximum is smoothed as any other (see `maximum`). Each round adds the cut at
 the last point and moves the centre there, so the function itself is evaluated once a round. At a kink the
 cuts' shares give the mixture of subgradients that a certificate needs.
 """
@@ -19,7 +19,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.function import Curvature, Expansion, Function, Jacobian, Minorant
-from crc_compiler.solvers.scalar import SoftMaximum
+from crc_compiler.solvers.maximum import SoftMaximum
 
 _SPARE_CUTS = 4  # kept beside those that have a share
 _STEP = 0.1  # of the differences, relative to the centre

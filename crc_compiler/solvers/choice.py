@@ -11,7 +11,7 @@ import numpy as np
 from crc_compiler.errors import DataError, SolveError
 from crc_compiler.resources import OutOfTime, check_time, seconds_left, until
 from crc_compiler.solvers.certificate import Certificate, Progress
-from crc_compiler.solvers.conic import Direct, falls_without_limit
+from crc_compiler.solvers.direct import Direct, falls_without_limit
 from crc_compiler.solvers.kernel import KernelNewton
 from crc_compiler.solvers.linear import serial
 from crc_compiler.solvers.newton import Newton

@@ -1,4 +1,4 @@
-"""All rows in one cone program: the solver that takes every problem which fits in memory.
+"""A problem as a cone program, and the dual point that its multipliers propose.
 
 The cone solver only proposes. Each function's argument is tied to unknowns of its own by an equation, whose
 multipliers are that function's slopes: a for the loss, and δ for g or r. The lines with those slopes get
@@ -8,29 +8,21 @@ to hold a rounded slope, is read off its dual cone form instead, and the program
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import Array
-from crc_compiler.errors import SolveError
 from crc_compiler.programs.affine import Affine
 from crc_compiler.programs.program import Constraint, Kind, Program
-from crc_compiler.programs.solve import ConeSolver, Outcome, Solution
-from crc_compiler.resources import require_memory, seconds_left
-from crc_compiler.solvers import linear
+from crc_compiler.programs.solve import Solution
 from crc_compiler.solvers.dual import Dual, RowDual
 from crc_compiler.solvers.function import Function, Jacobian, Minorant
 from crc_compiler.solvers.loss import LossMinorant
 from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.rows import Block
-from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
-_ATTEMPTS = 3  # each is centred and scaled by the one before, and gains digits
-_BYTES_A_COEFFICIENT = 400  # at the peak of assembling and factoring
-_ITERATIONS = 25  # of an interior-point method, typically
 _FAR = 1e9  # typical errors, at which the loss's slope has reached its limit
 _NO_WEIGHT = 1e-100
 _SHRINKAGES = (0, 1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.3)
@@ -231,98 +223,3 @@ def _admissible(function: Function, slopes: Array, count: int) -> tuple[Array, A
         if (costs < np.inf).all():
             break
     return shares, costs
-
-
-@dataclass(frozen=True)
-class Direct(IterativeSolver):
-    """An interior-point method, or the cvxpy solver that is named, on the whole cone program."""
-
-    backend: str = "CLARABEL"
-    name = "direct"
-
-    def accepts(self, problem: Problem) -> bool:
-        return problem.rows.explicit and not problem.rows.distributed
-
-    def cost(self, problem: Problem) -> float:
-        core = (
-            min(problem.rows.count, problem.features)
-            * (problem.features if problem.objective.hedge.by_row else 1) ** 0.5
-        )
-        factoring = self.coefficients(problem) * (300 + 3 * core) + 2000 * problem.rows.count
-        return _ITERATIONS * (6 * linear.CALL + factoring * linear.CELL)
-
-    @staticmethod
-    def coefficients(problem: Problem) -> float:
-        """About how many the program has."""
-        rows, own = (
-            problem.rows,
-            len(problem.functions) - len(problem.objective.penalties) - len(problem.objective.hedge.hoisted),
-        )
-        return (
-            rows.cells
-            + sum(f.formula.cells for f in problem.functions[len(problem.functions) - own :]) * rows.count
-        )
-
-    def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        require_memory(
-            _BYTES_A_COEFFICIENT * self.coefficients(problem),
-            f"one cone program of all {problem.rows.count:,} rows",
-            "use method='auto' with a loss and a discount that are finite everywhere, or fewer rows",
-        )
-        objective, size = problem.objective, problem.features + 1
-        x = start.x if start else np.zeros(size)
-        point = objective.point(objective.basis.model(x))
-        hoisted, scale = (
-            point.hoisted,
-            problem.value(point) + (problem.background.value if problem.background else 0),
-        )
-        scale = abs(scale) if np.isfinite(scale) and scale else problem.height
-        for attempt in range(_ATTEMPTS):
-            model = ConeModel.around(problem, x, hoisted, tied=True)
-            if problem.rows.count:
-                model.add_rows(problem.rows.whole)
-            solver = ConeSolver(self.backend, float(np.clip(accuracy * 1e-3, 1e-12, 1e-8)) / 30**attempt)
-            solution = solver.solve_with_cuts(model.program, scale)
-            if not problem.background and not attempt:
-                _require_solvable(solution, model.program, problem)
-            if solution.value == np.inf:
-                return
-            x, v = np.split(model.at(solution.x), [size])
-            x, hoisted = x * (objective.basis.sizes > 0), objective.hedge.separate(v)
-            scale = max(abs(solution.value), 1e-6 * scale)
-            error = abs(solution.value - solution.bound) / scale
-            yield Iterate(
-                x, objective.basis.model(x), hoisted, min(error, 1), lambda m=model, s=solution: m.dual(s)
-            )  # type: ignore[misc]
-            if seconds_left() < 0:
-                return
-
-    def interior(self, problem: Problem) -> Array | None:
-        """A model inside the domains of g and r: with nothing to minimise, the solver returns their middle."""
-        model = ConeModel.around(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
-        model.program.linear, model.program.squares = [], []
-        solution = ConeSolver().solve_with_cuts(model.program)
-        _require_solvable(solution, model.program, problem)
-        return (
-            problem.objective.basis.model(model.at(solution.x)[: model.size])
-            if solution.value < np.inf
-            else None
-        )
-
-
-def _require_solvable(solution: Solution, program: Program, problem: Problem) -> None:
-    """Believe the solver's ray only where nothing known contradicts it."""
-    if solution.outcome is Outcome.INFEASIBLE and problem.value(problem.zero) == np.inf:
-        raise SolveError(
-            "no model meets the constraints of the penalty, the regularizer and the loss together; "
-            "loosen one of them"
-        )
-    if solution.outcome is Outcome.UNBOUNDED and not program.curves and problem.floor == -np.inf:
-        raise falls_without_limit()
-
-
-def falls_without_limit() -> SolveError:
-    return SolveError(
-        "the problem has no optimum: the objective falls without limit; "
-        "use a penalty that is bounded below, such as norm(w)^2 / 2"
-    )

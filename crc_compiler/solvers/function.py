@@ -73,7 +73,9 @@ class Jacobian:
         """Some rows of J, as an array."""
         if self.matrix is None:
             return np.diag(self.left)[picks]
-        return self.left[picks, None] * filled(self.matrix if self._shared else self.matrix[picks]) * self.right
+        return (
+            self.left[picks, None] * filled(self.matrix if self._shared else self.matrix[picks]) * self.right
+        )
 
     def merged(self, picks: Array) -> Array:
         """Rows with the same AᵀA as those picked: a single one, if all are parallel."""

@@ -2,9 +2,7 @@
 
 With the error e and the regularizer's values g₊ and g₋, the ends are t₊ = e + g₊ and t₋ = e − g₋, and the
 row pays max(L(t₊), L(t₋)). That is the maximum of L's rising branches at t₊ and its falling ones at t₋, so
-it is smoothed as any other maximum (see `scalar`). With the shares θ, and A the branches that have one,
-
-    ∇² = Σ θₖ·∇²hₖ + (1/μ)·Σ over A of (∇hₖ − mean)(∇hₖ − mean)ᵀ.
+it is smoothed as any other maximum (see `maximum`).
 """
 
 from __future__ import annotations
@@ -18,8 +16,10 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.function import Formula
+from crc_compiler.solvers.maximum import SoftMaximum, stacked
+from crc_compiler.solvers.pieces import Branch, Tangent
 from crc_compiler.solvers.rows import Block
-from crc_compiler.solvers.scalar import Branch, Piecewise, SoftMaximum, Tangent, stacked
+from crc_compiler.solvers.scalar import Piecewise
 
 _ROUNDING = 1e-12
 

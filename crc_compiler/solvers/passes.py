@@ -97,7 +97,9 @@ def survey(objective: Objective, at: Position, point: Point | None, screen: Scre
         )
 
 
-def on_rest(objective: Objective, at: Position, kept: Array, work: Callable[[RowDual], Any], block: Block) -> Any:
+def on_rest(
+    objective: Objective, at: Position, kept: Array, work: Callable[[RowDual], Any], block: Block
+) -> Any:
     """Some work on the tangents of the rows that are not kept."""
     return work(at.state(objective, block).dual(~among(block.index, kept)))
 

@@ -23,7 +23,7 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.solvers import passes
 from crc_compiler.solvers.certificate import Certificate, nearby
-from crc_compiler.solvers.conic import Direct
+from crc_compiler.solvers.direct import Direct
 from crc_compiler.solvers.dual import Dual, Lines, RowDual
 from crc_compiler.solvers.newton import Newton
 from crc_compiler.solvers.passes import Position, Screen, Survey
@@ -141,7 +141,9 @@ class _Run:
         for found in self.inner.iterates(sample, None, self.tol / 100):
             self.move_to(found.x, width)
             self.model, self.memory = found.model, found.memory
-            if found.error <= _ROUGH and not self.crowded(np.clip(100 * found.error, _CROWD_WIDTH / 10, 0.05)):
+            if found.error <= _ROUGH and not self.crowded(
+                np.clip(100 * found.error, _CROWD_WIDTH / 10, 0.05)
+            ):
                 return
             if found.error <= self.tol / 100:
                 break
@@ -200,9 +202,13 @@ class _Run:
     def survey(self, certificate: Certificate | None) -> Survey:
         """One pass, whose model and dual point are offered."""
         point = next(nearby(self.objective, self.model, certificate.interior), None) if certificate else None
-        if point and np.allclose(point.x, self.at.x, rtol=_STANDSTILL, atol=0):  # then they share their scores
+        if point and np.allclose(
+            point.x, self.at.x, rtol=_STANDSTILL, atol=0
+        ):  # then they share their scores
             self.at = replace(self.at, x=point.x)
-        survey = self.problem.rows.total(partial(passes.survey, self.objective, self.at, point, self.screen()))
+        survey = self.problem.rows.total(
+            partial(passes.survey, self.objective, self.at, point, self.screen())
+        )
         if not certificate:
             return survey
         if point:
@@ -254,7 +260,9 @@ class _Run:
         self.crowd_steps += crowd
         if crowd and self.crowd_steps % _CROWD_STEPS:
             return True
-        self.at = replace(self.at, width=float(np.clip(moved / 4, max(at.width / 10, _LEAST_WIDTH), at.width)))
+        self.at = replace(
+            self.at, width=float(np.clip(moved / 4, max(at.width / 10, _LEAST_WIDTH), at.width))
+        )
         self.exact_steps += _PATIENCE if crowd else bool(len(near)) or at.width <= _CROWD_WIDTH
         if self.exact_steps >= _PATIENCE:
             self.widen()
