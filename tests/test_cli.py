@@ -243,7 +243,10 @@ def test_fit_shows_regularizer_coefficients_and_accuracy(run):
     [
         ("--set alpha=1/10 --set 'C = 2'", {"alpha": 0.1, "C": 2}),
         ("--standardize --class-weight balanced", {"standardize": True, "class_weight": "balanced"}),
-        ("--class-weight malignant=3,benign=1 --method direct", {"class_weight": {"malignant": 3}}),
+        (
+            "--class-weight malignant=3,benign=1 --method direct",
+            {"class_weight": {"malignant": 3}, "method": "direct"},
+        ),
         ("--set 'Sigma={area: 3, radius: 1, smoothness: 0, texture: 2}'", {"Sigma": [1, 2, 3, 0]}),
         ("--set Sigma=@cov.csv", {"Sigma": [1, 2, 3, 0]}),
     ],

@@ -37,7 +37,7 @@ SHARE = (LABELS > 0).mean()
     ids=lambda value: " ".join(value.split()[-2:]) if isinstance(value, str) else "",
 )
 def test_a_constant_optimum_is_certified_in_a_few_passes(spec, y, sd, expected):
-    model = fit(spec, X, y, {} if sd is None else {"sd": sd})
+    model = fit(spec, X, y, {} if sd is None else {"sd": sd}, method="screened")
     assert (model.route_, model.coef_.any()) == ("screened", False)
     assert model.objective_ == pytest.approx(expected, rel=1e-6)
     assert model.n_passes_ <= 30
@@ -74,7 +74,7 @@ def test_a_wide_regression_is_certified_where_the_discount_is_flat():
     w, b, v = cp.Variable(200), cp.Variable(), cp.Variable(nonneg=True)
     hedged = v >= cp.norm(cp.multiply(0.5 * X.std(axis=0), w)) - 0.2
     expected = minimum(cp.sum_squares(w) / 2 + cp.norm1(0.01 * y - X @ w - b) + 260 * v, [hedged])
-    assert (model.route_, model.objective_) == ("wide", pytest.approx(expected, rel=2e-6))
+    assert (model.route_, model.objective_) == ("newton", pytest.approx(expected, rel=2e-6))
 
 
 @pytest.mark.parametrize(

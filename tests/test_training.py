@@ -139,10 +139,9 @@ def test_the_gap_bounds_the_distance_to_the_optimum(seed, exponent, alpha, tol):
 def test_wide_and_sparse_data_match_the_direct_route(loss, discount):
     X, y = (line if "regress" in loss else blobs)(70, 200)
     X = sparse.csr_array(X * (np.abs(X) > 1))
-    wide = fit(discount + loss, X, y, method="screened")
+    wide = fit(discount + loss, X, y, method="newton")
     direct = fit(discount + loss, X.toarray(), y, method="direct")
-    # At a bound on w, the wide route may hand over to the direct one.
-    assert wide.route_ == "wide" or discount.startswith("discount")
+    assert (wide.route_, direct.route_) == ("newton", "direct")
     assert wide.objective_ == pytest.approx(direct.objective_, rel=2e-6)
 
 

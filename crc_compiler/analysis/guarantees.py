@@ -161,7 +161,7 @@ def derived_chain(sample: Sample) -> Bound[Any]:
 
 def _ends(sample: Sample) -> list[tuple[Array, Array]]:
     """Each end of the rows' intervals that a loss cares for: its weights, and each row's direction."""
-    if Fitted(sample.model).regression:
+    if sample.fitted.regression:
         return [(sample.model.coef_, sign * sample.signs[:, 0]) for sign in (1, -1)]
     return list(zip(sample.model.coef_, sample.signs.T, strict=True))
 

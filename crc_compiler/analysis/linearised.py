@@ -19,8 +19,8 @@ from crc_compiler.solvers.certificate import nearby
 from crc_compiler.solvers.conic import ConeModel
 from crc_compiler.solvers.function import Jacobian
 from crc_compiler.solvers.lagrangian import RowState
+from crc_compiler.solvers.passes import Position, quadratic
 from crc_compiler.solvers.problem import Point, Problem
-from crc_compiler.solvers.screened import Position, quadratic
 
 _SHARP = 1e-100  # a width at which no kink is rounded
 _NEAR = 3e-3  # typical errors: about how far a fit within its gap may be from the optimum
@@ -115,7 +115,9 @@ class Linearised:
         if self.exact.all():
             return 0 * steps, np.zeros((len(steps),) * 2)
         state = self._state(vector, ~self.exact)
-        found = quadratic(state, self._position(vector), np.ones(len(state.block), dtype=bool))
+        found = quadratic(
+            state, self._position(vector), np.ones(len(state.block), dtype=bool), state.dual().lines()
+        )
         return found.gradient * steps, found.hessian * np.outer(steps, steps)
 
     def _objective(self, linear: Array, quadratic: Any, x: Array) -> tuple[Array, Any]:

@@ -143,7 +143,7 @@ def _families(program: Program, x: Array, z: Array, gradient: Array) -> list[_Fa
             slack, main = _slack_of(block, ~tip)
             families.append(_Family(entries[~tip], slack, own[~tip, main], block.kind is Kind.ZERO))
     for tangents, above, argument in program.curves:
-        if not tangents.by_entry:
+        if not (isinstance(tangents, Tangents) and tangents.by_entry):
             raise Unsettled
         pair = side_by_side([part.broadcast(above.shape).reshape(-1, 1) for part in (above, argument)])
         slack = partial(_curve, tangents=tangents, rows=above.shape[0])

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
+from crc_compiler.arrays import filled
 from crc_compiler.atoms.symbols import Var
 from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
@@ -33,10 +33,6 @@ def require_fitted(model: Any) -> None:
         raise DataError("the model is not fitted yet; call fit first")
 
 
-def dense(X: Any) -> Array:
-    return X.toarray() if sparse.issparse(X) else X
-
-
 def read_rows(model: Any, X: Any) -> Any:
     require_fitted(model)
     if inputs.is_dask(X):
@@ -55,15 +51,14 @@ class Sample:
     @classmethod
     def read(cls, model: Any, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Sample:
         """Without y, each row has the label or target that the model predicts."""
-        X = read_rows(model, X)
-        own = [name for name, parameter in Fitted(model).spec.parameters.items() if parameter.per == "row"]
+        X, fitted = read_rows(model, X), Fitted(model)
+        own = [name for name, parameter in fitted.spec.parameters.items() if parameter.per == "row"]
         for name in (name for name in per_row if name not in own):
             hint = did_you_mean(name, own) or f"; the spec has {', '.join(own) or 'none'}"
             raise DataError(f"'{name}' is neither an option nor a per-row parameter{hint}")
-        for name in Fitted(model).given_by_row:
+        for name in fitted.given_by_row:
             fallback = (
-                Fitted(model).values().get(name) is not None
-                or Fitted(model).spec.parameters[name].default is not None
+                fitted.values().get(name) is not None or fitted.spec.parameters[name].default is not None
             )
             if per_row.get(name) is None and fallback:
                 message = (
@@ -72,10 +67,10 @@ class Sample:
                 )
                 warnings.warn(message, CRCWarning, stacklevel=3)
         if y is None:
-            y = decided(model, Fitted(model).scores(X))
-        elif len(y := inputs.read_target(y, Fitted(model).regression)) != X.shape[0]:
+            y = decided(model, fitted.scores(X))
+        elif len(y := inputs.read_target(y, fitted.regression)) != X.shape[0]:
             raise DataError(f"X has {X.shape[0]} rows but y has {len(y)}; give one target a row")
-        elif not Fitted(model).regression:
+        elif not fitted.regression:
             positions = {label: k for k, label in enumerate(model.classes_.tolist())}
             for label in (label for label in y.tolist() if label not in positions):
                 raise DataError(f"y holds {label!r}, but the model's classes are {list(positions)}")
@@ -83,24 +78,28 @@ class Sample:
         weight = inputs.read_weights(sample_weight, len(y))
         if not weight.any():
             raise DataError("all sample weights are zero; give at least one row a positive weight")
-        return cls(model, X, y, weight, Fitted(model).values(**per_row))
+        return cls(model, X, y, weight, fitted.values(**per_row))
 
     def __len__(self) -> int:
         return len(self.y)
 
     @property
+    def fitted(self) -> Fitted:
+        return Fitted(self.model)
+
+    @property
     def spec(self) -> Model:
-        return Fitted(self.model).spec
+        return self.fitted.spec
 
     @cached_property
     def scores(self) -> Array:
         """One column for each binary problem."""
-        return Fitted(self.model).scores(self.X)
+        return self.fitted.scores(self.X)
 
     @cached_property
     def signs(self) -> Array:
         """Each row's label, ±1, in each binary problem; 1 in a regression."""
-        if Fitted(self.model).regression:
+        if self.fitted.regression:
             return np.ones((len(self), 1))
         classes = len(self.model.classes_)
         return np.where(self.y[:, None] == (1 if classes == 2 else np.arange(classes)), 1.0, -1.0)
@@ -110,11 +109,11 @@ class Sample:
         model = self.model
 
         def statistic(name: str) -> Array:
-            if (value := dense(self.X) if name == "row.x" else Fitted(model).statistics.get(name)) is None:
+            if (value := filled(self.X) if name == "row.x" else self.fitted.statistics.get(name)) is None:
                 raise Unmet(f"the fit did not record {name}; write the noise with numbers in its place", None)
             return value
 
-        classes = None if Fitted(model).regression else model.classes_.tolist()
+        classes = None if self.fitted.regression else model.classes_.tolist()
         names = getattr(model, "feature_names_in_", None)
         setting = Setting(model.n_features_in_, names, len(self), classes, statistic)
         binder = (spec or self.spec).binder(self.given, setting)
@@ -142,7 +141,7 @@ class Sample:
         """Each row's loss in problem k, and its slope in the score."""
         with blaming_values():
             bound = self.spec.derive(self.spec.losses, self.values)
-        loss, regression = bound.derived, Fitted(self.model).regression
+        loss, regression = bound.derived, self.fitted.regression
         argument = self.y - scores if regression else self.signs[:, k] * scores
         value, slope = bound.evaluator().gradient(loss.term, {loss.x: argument[:, None]}, loss.x)
         return value[:, 0], slope[:, 0] * (-1 if regression else self.signs[:, k])

@@ -13,7 +13,8 @@ import pandas as pd
 from scipy import linalg
 
 from crc_compiler.analysis.linearised import Linearised
-from crc_compiler.analysis.sample import Sample, dense, read_rows
+from crc_compiler.analysis.sample import Sample, read_rows
+from crc_compiler.arrays import filled
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
 from crc_compiler.estimators.features import factorise
 from crc_compiler.estimators.fitted import Fitted
@@ -46,7 +47,7 @@ class Training:
         if plan.gram:
             anchors = plan.prepared.rows.whole.dense()
             if extra is not None and (model.n_components or np.inf) >= len(block):
-                anchors = np.vstack([anchors, dense(extra)])
+                anchors = np.vstack([anchors, filled(extra)])
                 factor = factorise(plan.gram, anchors, None, None)
                 block = replace(block, X=factor.L[: len(block)])
                 plan = replace(plan, rows=Rows(block), factor=factor)
@@ -74,9 +75,9 @@ class Training:
     def features(self, X: Any) -> Array:
         gram, factor = self.plan.gram, self.plan.factor
         if gram is None or factor is None:
-            return dense(X)
+            return filled(X)
         if gram.name == "precomputed":
-            columns = dense(X[:, self.plan.rows.whole.index[factor.pivots]])
+            columns = filled(X[:, self.plan.rows.whole.index[factor.pivots]])
         else:
             columns = gram(X, self.anchors[factor.pivots])
         return linalg.solve_triangular(factor.L[factor.pivots], columns.T, lower=True).T

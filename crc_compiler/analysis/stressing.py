@@ -9,9 +9,9 @@ import numpy as np
 
 from crc_compiler.analysis.guarantees import generator, numbers
 from crc_compiler.analysis.noise import Noise
-from crc_compiler.analysis.sample import Sample, decided, dense
+from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.arrays import filled
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.terms.evaluate import Array
 
 
@@ -50,7 +50,7 @@ def stress(
         numbers(scales, "scales"),
         sample.weight / sample.weight.sum(),
     )
-    if not Fitted(model).regression:
+    if not sample.fitted.regression:
         tolerance = None
     elif tolerance is None:
         tolerance = float(np.sqrt(share @ (sample.y - share @ sample.y) ** 2) / 2)
@@ -62,15 +62,16 @@ def stress(
         disturbance = law.draw(random, len(sample))
         for scale, scores in _disturbed(sample, disturbance, {*scales, 1.0}).items():
             predicted = decided(model, scores)
-            cost = sample.loss(predicted)[0] if Fitted(model).regression else predicted != sample.y
+            cost = sample.loss(predicted)[0] if sample.fitted.regression else predicted != sample.y
             own[scales == scale] = share[counted] @ cost[counted]
             if scale == 1:
                 correct += np.abs(predicted - sample.y) <= (tolerance or 0)
     thresholds, correct = np.arange(50, 101, 5) / 100, correct / draws
     with np.errstate(invalid="ignore"):
         spread = errors.std(axis=0) / np.sqrt(draws - 1)
+    measure = "mean loss" if sample.fitted.regression else "error rate"
     return Stress(
-        law.description, "mean loss" if Fitted(model).regression else "error rate", scales, errors.mean(axis=0), 
+        law.description, measure, scales, errors.mean(axis=0),
         spread, correct, thresholds, share @ (correct[:, None] >= thresholds), tolerance, _worst(sample),
     )  # fmt: skip
 
@@ -86,7 +87,7 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
             f"the noise is infinite in row {row}, column {column} (from 0); give it a finite error bar"
         )
     if coef is None:
-        return {scale: Fitted(model).scores(dense(sample.X) - scale * disturbance) for scale in scales}
+        return {scale: sample.fitted.scores(filled(sample.X) - scale * disturbance) for scale in scales}
     moved = disturbance @ coef.T
     return {scale: sample.scores - scale * moved for scale in scales}
 

@@ -29,6 +29,7 @@ class Sources:
     def open(self, columns: Columns, reading: Reading, out: str | None, **needs: Any) -> tuple[Any, Any, Any]:
         """The model, the table's rows, and their features as the model takes them."""
         from crc_compiler.cli import data
+        from crc_compiler.estimators.fitted import Fitted
 
         model = crc.load_model(self.model_path)
         spec = Fitted(model).spec

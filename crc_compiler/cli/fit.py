@@ -97,6 +97,8 @@ def fit(
 
 
 def _is_small(model: Any, rows: Any) -> bool:
+    from crc_compiler.estimators.fitted import Fitted
+
     count, in_parts = rows.X.shape[0], hasattr(rows.X, "dask")
     small = (
         not in_parts and rows.X.size <= MOST_CELLS and (not Fitted(model).kernel or count <= MOST_KERNEL_ROWS)

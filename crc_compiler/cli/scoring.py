@@ -27,11 +27,9 @@ def scoring_name(chosen: str | None, regression: bool) -> str:
 
 def losses(model: Any, data: Dataset, residuals: np.ndarray) -> np.ndarray:
     """The spec's own loss at each row's residual, with no disturbance."""
-    spec, values = (
-        Fitted(model).spec,
-        {k: v for k, v in Fitted(model).values().items() if v is not None} | data.per_row,
-    )
-    known = Fitted(model).statistics | {"row.x": data.X}
+    fitted = Fitted(model)
+    spec, values = fitted.spec, fitted.values(**data.per_row)
+    known = fitted.statistics | {"row.x": data.X}
     setting = Setting(data.X.shape[1], data.feature_names, len(residuals), None, known.__getitem__)
     with blaming_values():
         bound = spec.derive(spec.losses, spec.binder(values, setting).bind(spec.losses.inputs))

@@ -66,6 +66,8 @@ def _show_coefficients(model: Any, data: Dataset) -> None:
 
 
 def _regularizer(model: Any) -> str:
+    from crc_compiler.estimators.fitted import Fitted
+
     """In the form that holds at the model's values, since an edge value such as 0 has its own."""
     spec, given = Fitted(model).spec, Fitted(model).values()
     scalars = {s.name: given[s.name] for s in spec.chains.inputs if not s.dims and s.name in given}

@@ -165,7 +165,7 @@ def _typical(value: np.ndarray) -> np.ndarray:
 
 
 def with_fewer_features(term: Term, values: Point) -> dict[Var, np.ndarray] | None:
-    """The values on a sample of very many features, where a formula treats all alike. A check costs less there."""
+    """The values on a sample of very many features, if the term treats all alike."""
     features = int(values[FEATURES].item()) if FEATURES in values else 0
     positional = term.has(atoms.Entry, atoms.Slice, atoms.Embed, atoms.Stack, Literal)
     if features <= 4 * _CHECKED_FEATURES or positional or any(value.ndim > 2 for value in values.values()):

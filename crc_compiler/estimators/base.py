@@ -216,8 +216,8 @@ class CRCEstimator(SpecParameters):
             bound.derived.under_law.warn_of_thin_tail(fits[0].w[None], bound.evaluator())
         if any(fit.contradicted for fit in fits):
             message = (
-                "a lower bound exceeded the objective of a known model, so this fit has no certificate and gap_ "
-                "is inf; that is a fault in crc-compiler, which is worth reporting with the spec and the data"
+                "a lower bound exceeded the objective of a known model, so this fit has no certificate and "
+                "gap_ is inf; that is a fault in crc-compiler, worth reporting with the spec and the data"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         elif not self.gap_ <= self.tol:

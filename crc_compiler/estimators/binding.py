@@ -61,7 +61,7 @@ def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) 
 
 
 def _examples(by_row: dict[str, Any]) -> Values:
-    """The rows' values; if any are sparse, only a few rows and the extremes, which are enough to derive with."""
+    """The rows' values; if any are sparse, only one row and the extremes, which are enough to derive with."""
     if not any(map(sparse.issparse, by_row.values())):
         return by_row
 

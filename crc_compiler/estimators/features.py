@@ -107,7 +107,7 @@ def cholesky(K: Array) -> Factor:
 
 
 def _nystrom(gram: Gram, X: Any, chosen: Array) -> Factor:
-    """L = K[:, chosen]·R⁻¹, where RᵀR = K[chosen, chosen]; a block of rows at a time, so that it can be stopped."""
+    """L = K[:, chosen]·R⁻¹, where RᵀR = K[chosen, chosen]; by blocks of rows, so that it can be stopped."""
 
     def columns(rows: Any, others: Array) -> Array:
         return filled(X[rows][:, others]) if gram.name == "precomputed" else gram(X[rows], X[others])
@@ -174,5 +174,6 @@ def require_exact(count: int, copies: int) -> None:
     require_memory(size, what, remedy)
     if count > MOST_EXACT_ROWS:
         raise DataError(
-            f"{what} would take about {size / 1e9:.0f} GB, and the limit is {MOST_EXACT_ROWS:,} rows; {remedy}"
+            f"{what} would take about {size / 1e9:.0f} GB, and the limit is {MOST_EXACT_ROWS:,} rows; "
+            f"{remedy}"
         )

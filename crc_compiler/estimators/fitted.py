@@ -57,7 +57,7 @@ class Fitted:
         return self.estimator._score_block(X, checked=True)
 
     def plan(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = False) -> Plan:
-        """The problems on these rows, with explicit features. Without `refit`, `data.*` are the last fit's."""
+        """The problems on these rows, with explicit features. `data.*` are the fit's, unless `refit`."""
         data = self.estimator._read(X, y, sample_weight, per_row, refit)
         return self.estimator._plan(data, per_row).explicit
 

@@ -50,13 +50,19 @@ def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] |
     certificate, best = result.certificate, result.certificate.best
     assert best
     return Fit(
-        best.w, basis.intercept(best.model), certificate.upper, certificate.gap, result.route, certificate.passes,
-        certificate.contradicted, _why_constant(task, rows, result, options) if result.constant else None,
-    )  # fmt: skip
+        w=best.w,
+        b=basis.intercept(best.model),
+        objective=certificate.upper,
+        gap=certificate.gap,
+        route=result.route,
+        passes=certificate.passes,
+        contradicted=certificate.contradicted,
+        constant_because=_why_constant(task, rows, result, options) if result.constant else None,
+    )
 
 
 def _kinked_at_zero(problem: Problem, scale: float) -> tuple[bool, bool]:
-    """Whether g may, and whether the penalty does, rise at once from w = 0. A flat part cannot hold w there."""
+    """Whether g may, and whether the penalty does, rise at once from w = 0. Only a kink holds w there."""
     objective, zero = problem.objective, problem.zero
     directions = (
         sample(problem.features, 12, 0.1)[1:9] if problem.rows.explicit else np.eye(1, problem.features)
@@ -80,9 +86,15 @@ def _why_constant(task: Task, rows: Rows, result: Result, options: Options) -> s
                 "assume less noise, or discount it more steeply"
             )
     if by_penalty:
-        return "the penalty is so strong that any weight costs more than it gains; raise C, or weaken the penalty"
+        return (
+            "the penalty is so strong that any weight costs more than it gains; "
+            "raise C, or weaken the penalty"
+        )
     if task.model.regression:
-        return "no line fits the target better than a constant does; try other features, standardize=True, or a kernel"
+        return (
+            "no line fits the target better than a constant does; "
+            "try other features, standardize=True, or a kernel"
+        )
     return (
         "no line separates the classes better than the commonest label does; "
         "try class_weight='balanced', standardize=True, or a kernel"

@@ -23,7 +23,7 @@ _FEWEST_LEFT_OUT = 1000
 
 
 def without_empty_columns(task: Task, rows: Rows) -> tuple[Task, Rows, Array] | None:
-    """The smaller task, its rows and their columns; None if that would gain little, or might change the model."""
+    """The smaller task, its rows and their columns; None if that gains little, or is not the same model."""
     if rows.distributed or not sparse.issparse(rows.whole.X):
         return None
     model, columns = task.model, np.flatnonzero(np.bincount(rows.whole.X.indices))

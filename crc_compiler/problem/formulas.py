@@ -91,8 +91,10 @@ class Compiled:
 
     def gradient(self, x: Array) -> tuple[Array, Array]:
         if self._parts(x):
-            values, slopes = zip(*(part.gradient(own) for part, own in self._each_part(x)), strict=True)
-            return np.concatenate(values), np.concatenate(slopes)
+            found = [part.gradient(own) for part, own in self._each_part(x)]
+            return np.concatenate([value for value, _ in found]), np.concatenate(
+                [slope for _, slope in found]
+            )
         try:
             value, slopes = self.evaluator.gradients(
                 self.symbolic.term, self._point(x), self.symbolic.arguments

@@ -94,7 +94,7 @@ def loss_of(task: Task, unit: float, hedged: bool) -> Loss:
         lowest = search.minimise(formula.gradient, False).best
         floor = float(min(formula.value(lowest).min(), ends.min()))
         flat = np.diff(formula.value(-sides[0] * unit * np.array([[10.0, 20.0]]))) >= 0
-    layout = layout_of(symbolic.term, *symbolic.arguments, evaluator)
+    layout = layout_of(symbolic.term, symbolic.arguments[0], evaluator)
     by_row = any(symbol.name in task.per for symbol in symbols(symbolic.term))
     blocks = _ForBlocks(formula.rows(np.arange(1)), layout, by_row)
     return Loss(

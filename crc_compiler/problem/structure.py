@@ -85,12 +85,10 @@ def grouped(term: Term, x: Var) -> list[Term]:
 def separately(term: Term, x: Var, lowered: Callable[[Term], ConeForm | None]) -> list[Symbolic] | None:
     """The parts of `grouped`, if there are several, and each has a cone form and so is convex."""
     parts = grouped(term, x)
-    forms = [lowered(part) for part in parts] if len(parts) > 1 else [None]
-    return (
-        None
-        if None in forms
-        else [Symbolic(part, (x,), form) for part, form in zip(parts, forms, strict=True)]
-    )  # type: ignore[arg-type]
+    if len(parts) == 1:
+        return None
+    found = [Symbolic(part, (x,), form) for part in parts if (form := lowered(part))]
+    return found if len(found) == len(parts) else None
 
 
 def factors(term: Term, s: Var, by_row: frozenset[str]) -> list[tuple[Term, Term]] | None:
@@ -135,7 +133,7 @@ class Recipe:
     @classmethod
     def of(cls, symbolic: Symbolic, example: Solving, **known: Any) -> Recipe:
         form = form_of(symbolic.term, *symbolic.arguments) if len(symbolic.arguments) == 1 else None
-        layout = form and layout_of(form.body, form.t, example, rising=isinstance(form, OfNorm))
+        layout = layout_of(form.body, form.t, example, rising=isinstance(form, OfNorm)) if form else None
         return cls(symbolic, form=form, layout=layout, **known)
 
     def function(self, evaluator: Solving, factor: Array, rows: int = 1) -> Function:
@@ -164,7 +162,7 @@ class Recipe:
     def _metric(self, form: OfNorm, evaluator: Solving, factor: Array) -> DiagonalMetric | FullMetric:
         weights = evaluator.thin(form.weights) if form.root is None else evaluator.value(form.weights)
         if sparse.issparse(weights):
-            return DiagonalMetric(weights.power(2))
+            return DiagonalMetric(weights**2)
         if factor.shape[1] > 1 or weights.shape[1] == 1:  # a direction makes no difference to a norm
             weights = weights * np.abs(factor[:1]) * np.ones(len(self.sizes))
         if form.root is not None:

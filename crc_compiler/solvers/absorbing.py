@@ -6,7 +6,7 @@ part h put back,
     optimum ≥ value − h*(−slope).
 
 A line stays under a function when it is mixed with that function's floor. So first the rows that pull the
-harder way are scaled down until the intercept's slope is 0, and then all until −slope lies in the domain of h*.
+harder way are scaled down until the intercept's slope is 0, and then all until h* is finite at −slope.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def by_absorbing(dual: Dual, objective: Objective, enough: float) -> float:
     intercept = len(slope) - 1
     if basis.sizes[-1] and basis.origin is not None:  # a penalty on b must take b's slope
         on_b = next((part for part in parts if part.function.columns.start == intercept), None)
-        cost = on_b and on_b.function.conjugate_value(-slope[None, -1:])
+        cost = on_b.function.conjugate_value(-slope[None, -1:]) if on_b else None
         if on_b is None or cost is None:
             return -np.inf
         common += Line(-cost.item(), on_b.function.floor)

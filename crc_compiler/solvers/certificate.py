@@ -1,7 +1,8 @@
 """The one place where points become bounds.
 
 A solver only *offers*. A model gives an upper bound: its objective, recomputed on all rows. A dual point
-gives a lower bound by Fenchel duality (see `absorbing` and `projecting`). No solver's status or tolerance enters either.
+gives a lower bound by Fenchel duality (see `absorbing` and `projecting`). No solver's status or tolerance
+enters either.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crc_compiler.errors import DataError, SolveError
-from crc_compiler.resources import OutOfTime, check_time, seconds_left, until
+from crc_compiler.resources import OutOfTime, check_time, until
 from crc_compiler.solvers.certificate import Certificate, Progress
 from crc_compiler.solvers.direct import Direct, falls_without_limit
 from crc_compiler.solvers.kernel import KernelNewton
@@ -21,6 +22,7 @@ from crc_compiler.solvers.solver import Solver, Start
 
 METHODS = ("auto", "direct", "screened", "newton")
 _MOST_FALLBACK_SECONDS = 60.0  # by its own estimate
+_MOST_FALLBACK_RATIO = 30
 _RESTART_DISTANCE = 0.1
 _FAR = 1e3
 
@@ -52,23 +54,19 @@ class Result:
 def solvers_for(problem: Problem, options: Options) -> list[Solver]:
     """Those that accept the problem: the one that was asked for, and then the cheapest first."""
     direct = Direct(options.backend)
-    known: list[Solver] = [direct, Screened(direct), KernelNewton(), Newton()]
-    if (
-        options.backend.upper() != "CLARABEL" and options.method != "newton"
-    ):  # the user wants that one to work
-        known = known[:2]
-    found = sorted(
-        (s for s in known if s.accepts(problem)), key=lambda s: (s.name != options.method, s.cost(problem))
-    )
+    known: list[Solver] = [direct, Screened(direct)]
+    if direct.is_default or options.method == "newton":  # a cone solver that was named is meant to be used
+        known += [KernelNewton(), Newton()]
+    found = [solver for solver in known if solver.accepts(problem)]
     if problem.rows.distributed and (not found or options.method in ("direct", "newton")):
         raise DataError(
             "this fit needs all rows at once, which Dask data cannot give; use method='auto' with at most "
-            f"{MOST_FEATURES:,} features, a loss that is finite everywhere, and a per-row regularizer that is "
-            "finite or a function of one norm, or load the data into memory"
+            f"{MOST_FEATURES:,} features, a loss that is finite everywhere, and a per-row regularizer that "
+            "is finite or a function of one norm, or load the data into memory"
         )
     if not found:
         raise NoSolver("no solver takes this model without explicit features")
-    return found
+    return sorted(found, key=lambda solver: (solver.name != options.method, solver.cost(problem)))
 
 
 def solve(problem: Problem, options: Options, start: Start | None = None) -> Result:
@@ -82,6 +80,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     first, *others = solvers_for(problem, options)
     certificate = Certificate(problem, options.tol, options.report)
     route = first.name
+    affordable = max(_MOST_FALLBACK_SECONDS, _MOST_FALLBACK_RATIO * first.cost(problem))
     with until(options.deadline), serial(), suppress(OutOfTime):
         check_time()
         if not problem.zero.allowed and problem.rows.explicit:
@@ -89,27 +88,23 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
         first.solve(problem, certificate, start)
         for solver in others:
             _require_bounded(certificate)
-            repeats = isinstance(solver, Screened) and solver.keeps_all(problem)
-            if not certificate.finished and not repeats and _affordable(solver, first, problem):
+            if not certificate.finished and solver.may_follow(problem, affordable):
                 route = solver.name
                 best = certificate.best if certificate.gap < _RESTART_DISTANCE else None
-                solver.solve(problem, certificate, best and Start(best.x, _RESTART_DISTANCE))
+                solver.solve(problem, certificate, Start(best.x, _RESTART_DISTANCE) if best else None)
     if certificate.gap > options.tol and problem.sampled is not problem:  # no worse than no fit at all
         certificate.record(problem.zero, problem.value(problem.zero))
     if certificate.best is None:
-        with until(options.deadline):
-            advice = "raise max_time" if seconds_left() < 0 else "rescale the data, or loosen a constraint"
+        advice = (
+            "raise max_time"
+            if time.monotonic() > options.deadline
+            else "rescale the data, or loosen a constraint"
+        )
         raise SolveError(f"the solver found no model with a finite objective; {advice}")
     _require_bounded(certificate)
     _require_attained(certificate)
     certificate.prefer_zeros()
     return Result(certificate, route, certificate.prefer_constant())
-
-
-def _affordable(solver: Solver, first: Solver, problem: Problem) -> bool:
-    return solver.cost(problem) <= max(_MOST_FALLBACK_SECONDS, 30 * first.cost(problem)) or isinstance(
-        solver, Newton
-    )
 
 
 def _far_value(certificate: Certificate) -> float:
@@ -120,9 +115,10 @@ def _far_value(certificate: Certificate) -> float:
 
 
 def _require_bounded(certificate: Certificate) -> None:
-    if certificate.lower == -np.inf and certificate.best and certificate.best.w.any():
-        if _far_value(certificate) < certificate.upper - 100 * certificate.scale:
-            raise falls_without_limit()
+    if certificate.lower > -np.inf or certificate.best is None or not certificate.best.w.any():
+        return
+    if _far_value(certificate) < certificate.upper - 100 * certificate.scale:
+        raise falls_without_limit()
 
 
 def _require_attained(certificate: Certificate) -> None:

@@ -18,13 +18,13 @@ from crc_compiler.programs.affine import Affine
 from crc_compiler.programs.program import Constraint, Kind, Program
 from crc_compiler.programs.solve import Solution
 from crc_compiler.solvers.dual import Dual, RowDual
-from crc_compiler.solvers.function import Function, Jacobian, Minorant
+from crc_compiler.solvers.function import Formula, Function, Jacobian, Minorant
 from crc_compiler.solvers.loss import LossMinorant
 from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.rows import Block
 
 _FAR = 1e9  # typical errors, at which the loss's slope has reached its limit
-_NO_WEIGHT = 1e-100
+_NO_WEIGHT, _TINY = 1e-100, 1e-300
 _SHRINKAGES = (0, 1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.3)
 
 
@@ -133,56 +133,58 @@ class ConeModel:
 
     def dual(self, solution: Solution) -> Dual:
         """The dual point that a solution's multipliers propose."""
-        z, objective = solution.multipliers, self.problem.objective
+        z, objective, block = solution.multipliers, self.problem.objective, self.problem.rows.whole
         assert z is not None
-        block = self.problem.rows.whole
-        loss = (
-            self._loss_minorant(z)
-            if len(block)
-            else LossMinorant(np.zeros(0), dict.fromkeys(objective.loss.sides, np.zeros(0)))
+        if len(block):
+            loss, terms, own = self._loss_minorant(z), self.terms, self.own
+        else:
+            loss = LossMinorant(np.zeros(0), dict.fromkeys(objective.loss.sides, np.zeros(0)))
+            terms, own = objective.terms(block), []
+        by_form: list[bool] = []
+
+        def lines(functions: list[_Placed], weights: list[Array]) -> list[Minorant]:
+            found = [_minorant(*pair, solution) for pair in zip(functions, weights, strict=True)]
+            by_form.extend(flag for _, flag in found)
+            return [minorant for minorant, _ in found]
+
+        hoisted = lines(self.hoisted, [bound.multipliers(z)[0] for bound in self.bounds])
+        by_row = lines(own, terms.weights(loss.in_hedge)[len(self.bounds) :])
+        penalties = lines(self.penalties, [np.ones(1)] * len(self.penalties))
+        rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, by_row, [])
+        return Dual(
+            x=self.at(solution.x)[: self.size],
+            lines=rows.lines(),
+            total=lambda work: work(rows),
+            hoisted=hoisted,
+            additive=list(zip(objective.penalties, penalties, strict=True)),
+            allowance=abs(solution.value - solution.bound) if any(by_form) else 0.0,
         )
-        terms, own = (self.terms, self.own) if len(block) else (objective.terms(block), [])
-        weights = [
-            *(bound.multipliers(z)[0] for bound in self.bounds),
-            *terms.weights(loss.in_hedge)[len(self.bounds) :],
-        ]
-        weights += [np.ones(1)] * len(self.penalties)
-        found = [
-            _minorant(*pair, solution)
-            for pair in zip([*self.hoisted, *own, *self.penalties], weights, strict=True)
-        ]
-        minorants, first, last = (
-            [minorant for minorant, _ in found],
-            len(self.hoisted),
-            len(found) - len(self.penalties),
-        )
-        rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, minorants[first:last], [])
-        additive = list(zip(objective.penalties, minorants[last:], strict=True))
-        allowance = abs(solution.value - solution.bound) if any(by_form for _, by_form in found) else 0.0
-        x = self.at(solution.x)[: self.size]
-        return Dual(x, rows.lines(), lambda work: work(rows), minorants[:first], additive, allowance)
 
     def _loss_minorant(self, z: Array) -> LossMinorant:
         """Each end's line a·t − θ·c·L*(a / θc), where the shares θ of a row's ends add up to 1."""
         block, objective = self.block, self.problem.objective
         loss, formula = objective.loss, objective.loss.formula(block)
-        shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [block.weight], 1e-300)
-        far = (formula.gradient(np.full((1, 1), sign * _FAR * objective.unit)) for sign in (-1, 1))
-        least, most = (
-            np.where(np.isfinite(v + s), s, end)[:, 0]
-            for (v, s), end in zip(far, (-np.inf, np.inf), strict=True)
-        )
         conjugate = loss.pieces(block).conjugate if loss.pieces else formula.conjugate_value
+        least, most = (_limiting_slope(formula, sign * _FAR * objective.unit) for sign in (-1, 1))
+        shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [block.weight], _TINY)
+        weights = block.weight * shares / shares.sum(axis=0)
         intercept, slopes = np.zeros(len(block)), {}
-        for (side, tie), weight in zip(
-            self.ends.items(), block.weight * shares / shares.sum(axis=0), strict=True
-        ):
-            slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, 1e-300), least, most)
-            slope = side * np.maximum(side * slope, 0) if objective.hedge else slope
-            cost = conjugate(slope[:, None])[:, 0]  # type: ignore[index]
-            intercept += weight * np.where(np.isfinite(cost), -cost, loss.floor)
-            slopes[side] = weight * np.where(np.isfinite(cost), slope, 0)
+        for (side, tie), weight in zip(self.ends.items(), weights, strict=True):
+            slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, _TINY), least, most)
+            if objective.hedge:  # an end counts only where the loss rises toward it
+                slope = side * np.maximum(side * slope, 0)
+            costs = conjugate(slope[:, None])
+            assert costs is not None
+            finite = np.isfinite(costs[:, 0])
+            intercept += weight * np.where(finite, -costs[:, 0], loss.floor)
+            slopes[side] = weight * np.where(finite, slope, 0)
         return LossMinorant(intercept, slopes)
+
+
+def _limiting_slope(loss: Formula, far: float) -> Array:
+    """Each row's slope at a remote error; infinite if the loss is not finite there."""
+    value, slope = loss.gradient(np.full((1, 1), far))
+    return np.where(np.isfinite(value + slope), slope, far * np.inf)[:, 0]
 
 
 def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _ATTEMPTS = 3  # each is centred and scaled by the one before, and gains digits
+_TOLERANCES, _TIGHTENING = (1e-12, 1e-8), 30
 _BYTES_A_COEFFICIENT = 400  # at the peak of assembling and factoring
 _ITERATIONS = 25  # of an interior-point method, typically
 
@@ -32,25 +34,22 @@ class Direct(IterativeSolver):
     def accepts(self, problem: Problem) -> bool:
         return problem.rows.explicit and not problem.rows.distributed
 
+    @property
+    def is_default(self) -> bool:
+        """Whether the user left the choice of a cone solver to us."""
+        return self.backend.upper() == "CLARABEL"
+
     def cost(self, problem: Problem) -> float:
-        core = (
-            min(problem.rows.count, problem.features)
-            * (problem.features if problem.objective.hedge.by_row else 1) ** 0.5
-        )
-        factoring = self.coefficients(problem) * (300 + 3 * core) + 2000 * problem.rows.count
-        return _ITERATIONS * (6 * linear.CALL + factoring * linear.CELL)
+        core = min(problem.rows.count, problem.features)  # of the factor, where it is dense
+        if problem.objective.hedge.by_row:
+            core *= np.sqrt(problem.features)
+        reads = self.coefficients(problem) * (300 + 3 * core) + 2000 * problem.rows.count
+        return _ITERATIONS * (6 * linear.CALL + reads * linear.CELL)
 
     @staticmethod
     def coefficients(problem: Problem) -> float:
         """About how many the program has."""
-        rows, own = (
-            problem.rows,
-            len(problem.functions) - len(problem.objective.penalties) - len(problem.objective.hedge.hoisted),
-        )
-        return (
-            rows.cells
-            + sum(f.formula.cells for f in problem.functions[len(problem.functions) - own :]) * rows.count
-        )
+        return problem.rows.cells + problem.rows.count * sum(f.formula.cells for f in problem.own_functions)
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
         require_memory(
@@ -61,16 +60,15 @@ class Direct(IterativeSolver):
         objective, size = problem.objective, problem.features + 1
         x = start.x if start else np.zeros(size)
         point = objective.point(objective.basis.model(x))
-        hoisted, scale = (
-            point.hoisted,
-            problem.value(point) + (problem.background.value if problem.background else 0),
-        )
+        hoisted = point.hoisted
+        scale = problem.value(point) + (problem.background.value if problem.background else 0)
         scale = abs(scale) if np.isfinite(scale) and scale else problem.height
+        tolerance = float(np.clip(accuracy * 1e-3, *_TOLERANCES))
         for attempt in range(_ATTEMPTS):
             model = ConeModel.around(problem, x, hoisted, tied=True)
             if problem.rows.count:
                 model.add_rows(problem.rows.whole)
-            solver = ConeSolver(self.backend, float(np.clip(accuracy * 1e-3, 1e-12, 1e-8)) / 30**attempt)
+            solver = ConeSolver(self.backend, tolerance / _TIGHTENING**attempt)
             solution = solver.solve_with_cuts(model.program, scale)
             if not problem.background and not attempt:
                 _require_solvable(solution, model.program, problem)
@@ -79,15 +77,13 @@ class Direct(IterativeSolver):
             x, v = np.split(model.at(solution.x), [size])
             x, hoisted = x * (objective.basis.sizes > 0), objective.hedge.separate(v)
             scale = max(abs(solution.value), 1e-6 * scale)
-            error = abs(solution.value - solution.bound) / scale
-            yield Iterate(
-                x, objective.basis.model(x), hoisted, min(error, 1), lambda m=model, s=solution: m.dual(s)
-            )  # type: ignore[misc]
+            error = min(abs(solution.value - solution.bound) / scale, 1)
+            yield Iterate(x, objective.basis.model(x), hoisted, error, partial(model.dual, solution))
             if seconds_left() < 0:
                 return
 
     def interior(self, problem: Problem) -> Array | None:
-        """A model inside the domains of g and r: with nothing to minimise, the solver returns their middle."""
+        """A model inside the domains of g and r: with nothing to minimise, the solver finds their middle."""
         model = ConeModel.around(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
         model.program.linear, model.program.squares = [], []
         solution = ConeSolver().solve_with_cuts(model.program)

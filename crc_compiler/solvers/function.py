@@ -207,6 +207,11 @@ class Function(ABC):
         return False
 
     @property
+    def kinks_by_entry(self) -> bool:
+        """Whether single entries have kinks or walls, at which a step can be `stopped`."""
+        return False
+
+    @property
     def dead_zone(self) -> tuple[Array, Array] | None:
         """For each entry, the subgradients at 0, if they hold it there whatever the other entries are."""
         return None

@@ -31,6 +31,8 @@ from crc_compiler.solvers.rows import Block
 _FEWEST_ITERATIONS = 15  # of conjugate gradients; a factor that costs less is taken at once
 _MOST_ITERATIONS = 2000
 _WOODBURY_ITERATIONS = 6  # typically, for the terms of low rank that it leaves out
+_ALWAYS_FACTORED = 500  # unknowns, if they are sheared; the diagonal is a poor preconditioner then
+_BYTES_A_CELL = 24
 _FORCING = 0.03  # the relative residual at which conjugate gradients stop
 
 
@@ -46,14 +48,10 @@ class Columns:
     @classmethod
     def of(cls, basis: Basis, block: Block, free: Array) -> Columns:
         chosen = np.flatnonzero(free[:-1])
-        own = (
-            block
-            if free[:-1].all()
-            else replace(
-                block, X=block.X[:, chosen] if sparse.issparse(block.X) else block.X.take(chosen, axis=1)
-            )
-        )
-        return cls(basis, np.append(chosen, len(free) - 1), own)
+        if not free[:-1].all():
+            X = block.X[:, chosen] if sparse.issparse(block.X) else block.X.take(chosen, axis=1)
+            block = replace(block, X=X)
+        return cls(basis, np.append(chosen, len(free) - 1), block)
 
     def embedded(self, step: Array) -> Array:
         full = np.zeros(len(self.basis.sizes))
@@ -61,7 +59,7 @@ class Columns:
         return full
 
     def chained(self, slopes: Array, columns: slice) -> Array:
-        """Slopes in some of the model's entries, as slopes in these unknowns. The last axis is the entries."""
+        """Slopes in some of the model's entries (the last axis), as slopes in these unknowns."""
         if len(self.index) < len(self.basis.sizes) and self.basis.keeps_weights and not columns.start:
             found = slopes.take(self.index, axis=-1, mode="clip")
             found[..., self.index >= slopes.shape[-1]] = 0
@@ -96,18 +94,15 @@ def bent_rows(rows: RowState, bends: Bends, columns: Columns, jacobians: list[Ja
     """A, in the unknowns. It goes through each term of the regularizer that is given a Jacobian."""
     block, in_score = columns.block, -rows.block.sign[bends.rows] * sum(bends.coefficients.values())
     A = np.empty((len(bends.rows), len(columns.index)))
-    np.multiply(
-        block.dense(
-            bends.rows if len(bends.rows) < len(block) or len(bends.coefficients) > 1 else slice(None)
-        ),
-        in_score[:, None],
-        out=A[:, :-1],
-    )
+    every_row = len(bends.rows) == len(block) and len(bends.coefficients) == 1
+    np.multiply(block.dense(slice(None) if every_row else bends.rows), in_score[:, None], out=A[:, :-1])
     A[:, -1] = in_score
     weights = slice(0, len(columns.basis.sizes) - 1)
     for mixes, jacobian in zip(rows.part.terms.mixes, jacobians, strict=True):
-        for side, mix in mixes.items() if jacobian and jacobian.left.any() else ():
-            slopes = columns.chained(mix.times(jacobian, bends.rows), weights)  # type: ignore[arg-type]
+        if jacobian is None or not jacobian.left.any():
+            continue
+        for side, mix in mixes.items():
+            slopes = columns.chained(mix.times(jacobian, bends.rows), weights)
             A += side * bends.coefficients[side][:, None] * slopes
     return A
 
@@ -123,21 +118,26 @@ class Hessian:
 
     def solve(self, b: Array, try_iterating: bool) -> tuple[Array, bool]:
         """H⁻¹·b, and whether plain conjugate gradients are still worth trying."""
-        n, k = len(b), len(self.bends.rows)
-        cells = self.columns.block.X.size * k / max(len(self.columns.block), 1)
-        iteration = linear.CALL + cells * linear.CELL * (5 if sparse.issparse(self.columns.block.X) else 1.5)
-        outer = sum(np.count_nonzero(h) for curvature, _ in self.curvatures for _, h in curvature.outer)
-        seconds = {self._by_cholesky: linear.factoring_seconds(n, k * (not self._gram_is_known) + outer)}
-        if self.state.lagrangian.background or not self.columns.basis.keeps_weights and n <= 500:
+        n, k, block = len(b), len(self.bends.rows), self.columns.block
+        sheared = not self.columns.basis.keeps_weights and n <= _ALWAYS_FACTORED
+        if self.state.lagrangian.background or sheared:
             return self._by_cholesky(b), try_iterating
-        if 0 < k < n and np.all(self._own_diagonal[:-1] > 0):
-            seconds[self._by_woodbury] = linear.factoring_seconds(k, n) + 3 * _WOODBURY_ITERATIONS * iteration
-        method = min(seconds, key=seconds.__getitem__)
-        fits = 24 * n * (k + n * (method == self._by_cholesky)) < usable_memory()
-        limit = int(min(seconds[method] / iteration, _MOST_ITERATIONS))
-        if not fits or (try_iterating and limit > _FEWEST_ITERATIONS) or limit == _MOST_ITERATIONS:
+
+        cells = block.X.size * k / max(len(block), 1)
+        iteration = linear.CALL + cells * linear.CELL * (5 if sparse.issparse(block.X) else 1.5)
+        terms = 0 if self._gram_is_known else k
+        terms += sum(int(np.count_nonzero(h)) for curvature, _ in self.curvatures for _, h in curvature.outer)
+        method, seconds, stored = self._by_cholesky, linear.factoring_seconds(n, terms), n * (k + n)
+        woodbury = linear.factoring_seconds(k, n) + 3 * _WOODBURY_ITERATIONS * iteration
+        if 0 < k < n and woodbury < seconds and np.all(self._own_diagonal[:-1] > 0):
+            method, seconds, stored = self._by_woodbury, woodbury, n * k
+
+        # Iterate for as long as a factor would take.
+        limit = int(min(seconds / iteration, _MOST_ITERATIONS))
+        must_iterate = limit == _MOST_ITERATIONS or _BYTES_A_CELL * stored > usable_memory()
+        if must_iterate or (try_iterating and limit > _FEWEST_ITERATIONS):
             found, reached = linear.conjugate_gradients(self.times, b, self._diagonal, _FORCING, limit)
-            if reached or not fits or limit == _MOST_ITERATIONS:
+            if reached or must_iterate:
                 return found, True
             try_iterating = False
         return method(b), try_iterating

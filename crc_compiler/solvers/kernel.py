@@ -41,7 +41,7 @@ class KernelNewton(IterativeSolver):
     name = "kernel"
 
     def accepts(self, problem: Problem) -> bool:
-        radial = not problem.objective.hedge.by_row and all(f.has_prox for f in problem.functions)
+        radial = not problem.objective.hedge.by_row and all(f.has_prox for f in problem.shared_functions)
         return not problem.rows.explicit and radial and problem.expands
 
     def cost(self, problem: Problem) -> float:
@@ -65,7 +65,8 @@ class Support(Space):
         self.light = replace(self.block, X=np.zeros((self.count, 0)))  # which can be indexed
         self.all = RowLagrangian(self.objective, self.light)
         self.rows = np.zeros(0, dtype=int)  # the working set
-        self.slopes, self.slopes_image = np.zeros((2, self.count))  # p at the last gradient, and Kp
+        self.slopes: Array = np.zeros(self.count)  # p at the last gradient
+        self.slopes_image = np.zeros(self.count)  # Kp
         self._outside: tuple[State, Array] | None = None
 
     def narrowing(self, steps: int) -> float:
@@ -114,19 +115,24 @@ class Support(Space):
         gamma, products, in_intercept = self._gradient(state)
         return float(gamma @ products + in_intercept**2) / modulus + abs(in_intercept) * self.objective.unit
 
-    def newton_step(self, state: State) -> Step:
-        (gamma, products, in_intercept), (kappa, along, in_b) = self._gradient(state), self._curvatures(state)
-        norm, bends = state.arguments[0], state.rows.loss.bends()
-        normal, image = (part / (norm or np.inf) for part in self._parts(state.x)[:2])
+    def _bends(self, state: State) -> tuple[Array, Array, Array]:
+        """The bent rows, and their σ and τ."""
+        bends = state.rows.loss.bends()
         bent = self.rows[bends.rows]
         sigma, tau = -self.block.sign[bent] * sum(bends.coefficients.values()), np.zeros(len(bent))
         for mixes, expansion in zip(state.rows.part.terms.hoisted, state.hoisted, strict=True):
+            rises = expansion.jacobian.push(np.ones(1))
             for side, mix in mixes.items():
-                tau += (
-                    side
-                    * bends.coefficients[side]
-                    * mix.apply_to(bends.rows, expansion.jacobian.push(np.ones(1)))
-                )
+                tau += side * bends.coefficients[side] * mix.apply_to(bends.rows, rises)
+        return bent, sigma, tau
+
+    def newton_step(self, state: State) -> Step:
+        gamma, products, in_intercept = self._gradient(state)
+        kappa, along, in_b = self._curvatures(state)
+        bent, sigma, tau = self._bends(state)
+        norm = state.arguments[0]
+        normal, image = (part / (norm or np.inf) for part in self._parts(state.x)[:2])  # n and Kn
+
         # The bends' responses r = (1, η, Δb, ν)·R, from (I + σKσ/κ)·r = σ·(Δb − (Kγ + η·Kn)/κ) + τ·ν.
         right = np.array([-sigma * products[bent] / kappa, -sigma * image[bent] / kappa, sigma, tau])
         R = self._responses(bent, sigma / np.sqrt(kappa), right)
@@ -137,14 +143,13 @@ class Support(Space):
             R @ (sigma * image[bent]) + [image @ gamma, 1, 0, kappa],  # ν = n·Δw
         ])  # fmt: skip
         try:
-            force, intercept, _ = found = np.linalg.solve(equations[:, 1:], -equations[:, 0])
+            force, intercept, growth = np.linalg.solve(equations[:, 1:], -equations[:, 0])
         except np.linalg.LinAlgError:
             return Step(gamma, gamma, 0.0)
-        pushed = np.bincount(bent, sigma * (np.append(1, found) @ R), self.count)
-        step, moved = (
-            -(gamma + force * normal + pushed) / kappa,
-            -(products + force * image + self.K.times(pushed)) / kappa,
-        )
+
+        pushed = np.bincount(bent, sigma * (np.array([1, force, intercept, growth]) @ R), self.count)
+        step = -(gamma + force * normal + pushed) / kappa
+        moved = -(products + force * image + self.K.times(pushed)) / kappa  # K·step
         slope = gamma @ moved + in_intercept * intercept
         return Step(np.concatenate([step, moved, [intercept]]), moved[self.rows] + intercept, float(slope))
 
@@ -186,7 +191,7 @@ class Support(Space):
         multipliers, violations = state.multipliers, self._violations(state)
         if violations.any():
             room = max(int(_GROWTH * np.count_nonzero(self._supporting(state))), _FIRST_ROWS)
-            count = min(room, np.count_nonzero(violations))
+            count = min(room, int(np.count_nonzero(violations)))
             entering = np.argsort(-violations)[:count]
             # A row enters with the shares of one that has no loss.
             shares = multipliers["loss"]
@@ -198,11 +203,8 @@ class Support(Space):
 
     def iterate(self, state: State, error: float) -> Iterate:
         (alpha, _, intercept), rows = self._parts(state.x), self.rows
-        kept = (
-            np.bincount(rows, self._supporting(state), self.count)
-            * state.snapped[0]
-            / (state.arguments[0] or 1)
-        )
+        shrinkage = state.snapped[0] / (state.arguments[0] or 1)
+        kept = shrinkage * np.bincount(rows, self._supporting(state), self.count)
         model, x = self.objective.basis.model(np.append(alpha * kept, intercept)), np.append(alpha, intercept)
         return Iterate(x, model, state.hoisted_values, error, lambda: self._dual(state, x, rows))
 

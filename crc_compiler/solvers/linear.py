@@ -116,7 +116,7 @@ def conjugate_gradients(
     limit: int,
     preconditioner: Operator | None = None,
 ) -> tuple[Array, bool]:
-    """An approximate solution, and whether it reached `accuracy`, which is measured in the diagonal's scale."""
+    """An approximate solution, and whether it reached `accuracy`, as measured in the diagonal's scale."""
     scale, shape = diagonal**-0.5, (len(b), len(b))
     scaled = LinearOperator(shape, lambda v: scale * product(scale * v), dtype=float)
     M = preconditioner and LinearOperator(shape, lambda v: preconditioner(v / scale) / scale, dtype=float)

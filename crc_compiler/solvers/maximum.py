@@ -17,7 +17,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 
-_WHOLE = np.ones((1, 1, 1))  # the share of a single branch
+_WHOLE: Array = np.ones((1, 1, 1))  # the share of a single branch
 
 
 def project_on_simplex(y: Array) -> Array:

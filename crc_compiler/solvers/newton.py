@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 _DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical sizes
 _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
+_SPARE = 0.8  # of the dead zone
 _TYPICAL_STEPS = 35
 _BUNDLE_FACTOR = 1000  # how much slower cuts are, where cones could describe the kinks exactly
 
@@ -46,9 +48,10 @@ class Newton(IterativeSolver):
     @staticmethod
     def suits(problem: Problem) -> bool:
         """Whether no function would be known better by its cones."""
-        objective = problem.objective
-        shared = [*objective.penalties, *(term.function for term in objective.hedge.hoisted)]
-        return problem.expands and all(f.has_prox or f.formula.needs_cuts for f in shared)
+        return problem.expands and all(f.has_prox or f.formula.needs_cuts for f in problem.shared_functions)
+
+    def may_follow(self, problem: Problem, affordable: float) -> bool:
+        return True  # it gives up by itself once it gains nothing
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
         start = start or Start(np.zeros(problem.features + 1), COLD_WIDTH)
@@ -72,9 +75,11 @@ class Features(Space):
         self.modulus = np.zeros(len(self.free))
         for penalty in objective.penalties if self.basis.keeps_weights else ():
             self.modulus[penalty.columns] += penalty.modulus
+        functions = [*problem.shared_functions, *(function for function, _ in self.lagrangian.rows.terms.own)]
+        self.has_kinks = any(function.kinks_by_entry for function in functions)
         self.iterating = True  # whether plain conjugate gradients have served so far
         self._gradient: tuple[State, Array] | None = None
-        self._violations: tuple[State, Array, Array] | None = None
+        self._last_demand: tuple[State, Array] | None = None
 
     def _state(self, x: Array, scores: Array, multipliers: Multipliers, width: float) -> State:
         return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, width)
@@ -129,8 +134,10 @@ class Features(Space):
 
     def search(self, state: State, step: Step) -> Trial[State]:
         """First try the step with each weight stopped at its next kink, which lets many reach one at once."""
+        if not self.basis.keeps_weights or not self.has_kinks:
+            return super().search(state, step)
         stopped = step.x.copy()
-        for part in state.parts if self.basis.keeps_weights else ():
+        for part in state.parts:
             stopped[part.function.columns] = part.expansion.stopped(stopped[part.function.columns])
         if np.count_nonzero(np.abs(stopped - step.x) > 1e-6 * np.abs(step.x)) > 1:
             own = stopped[self.columns.index]
@@ -139,62 +146,64 @@ class Features(Space):
                 return found
         return super().search(state, step)
 
-    def _demands(self, state: State) -> tuple[Array, Array]:
-        """The slope that the penalty would need in each weight; and for one left out, by how much it cannot."""
-        assert self.dead_zone
-        if self._violations is None or self._violations[0] is not state:
-            gradient = self.block.pull(state.rows.in_score) + state.in_arguments + state.in_unknowns
-            demand = state.additive[0].jacobian.pull(np.ones(1)) - gradient[:-1]
-            excess = np.abs(demand - np.clip(demand, *self.dead_zone)) * self.basis.sizes[:-1]
-            excess[self.columns.index[:-1]] = 0
-            self._violations = state, demand, excess
-        return self._violations[1:]
-
-    def _choose_columns(self, state: State, used: Array) -> None:
-        excess = self._demands(state)[1]
-        count = min(max(np.count_nonzero(used), _FIRST_COLUMNS), np.count_nonzero(excess))
-        chosen = used.copy()
-        chosen[np.argsort(-excess)[:count]] = True
-        self.columns, self._gradient = Columns.of(self.basis, self.block, chosen), None
-
     def pending(self, state: State) -> float:
         if self.dead_zone is None:
             return 0.0
-        return np.count_nonzero(self._demands(state)[1]) / len(self.columns.index)
+        return np.count_nonzero(self._excess(state)) / len(self.columns.index)
 
     def advance(self, state: State, width: float) -> State:
         x, scores = state.x, state.scores
         if self.pending(state):
             # A column leaves once the penalty holds it at 0 with room to spare.
-            demand = self._demands(state)[0]
-            used = np.append(
-                (state.snapped[:-1] != 0) | (demand / 0.8 != np.clip(demand / 0.8, *self.dead_zone)), True
-            )  # type: ignore[misc]
-            used &= self.columns.embedded(np.ones(len(self.columns.index))) > 0
+            pressing = self._beyond_dead_zone(self._demand(state) / _SPARE) > 0
+            used = np.zeros(len(x), dtype=bool)
+            used[self.columns.index] = np.append((state.snapped[:-1] != 0) | pressing, True)[
+                self.columns.index
+            ]
             self._choose_columns(state, used)
             x = x * used
             scores = self.columns.block.scores(x[self.columns.index])
         return self._state(x, scores, state.multipliers, width)
 
     def iterate(self, state: State, error: float) -> Iterate:
-        shared = {key: value for key, value in state.multipliers.items() if key[0] in ("hoisted", "additive")}
         model = state.snapped
-        if not model[:-1].any():  # keep the score at the centre of the rows
-            model = (
-                self.basis.model(np.append(model[:-1], state.x[-1])) if self.basis.origin is None else model
-            )
-        elif self.basis.origin is None:
-            model[-1] += state.x[-1] - self.basis.unknowns(model)[-1] if self.free[-1] else 0
-        left_out = None if self.dead_zone is None else (self._demands(state)[0], self.columns.index[:-1])
-        return Iterate(
-            state.x, model, state.hoisted_values, error, lambda: self._dual(state, left_out), shared
-        )
+        if self.basis.origin is None and self.free[-1]:  # keep the score at the centre of the rows
+            model[-1] += state.x[-1] - self.basis.unknowns(model)[-1]
+        shared = {key: value for key, value in state.multipliers.items() if key[0] in ("hoisted", "additive")}
+        dual = partial(self._dual, state, self.columns.index[:-1])
+        return Iterate(state.x, model, state.hoisted_values, error, dual, shared)
 
-    def _dual(self, state: State, left_out: tuple[Array, Array] | None) -> Dual:
+    def _dual(self, state: State, working: Array) -> Dual:
         dual = state.dual(state.x, state.rows.dual())
-        if left_out is not None:  # in those columns, any subgradient at 0 gives a line under the penalty
-            (demand, working), (penalty, minorant) = left_out, dual.additive[0]
-            slope = np.clip(demand, *self.dead_zone)  # type: ignore[misc]
+        if self.dead_zone is not None:  # in a column that is left out, any subgradient at 0 gives a line
+            penalty, minorant = dual.additive[0]
+            slope = np.clip(self._demand(state), *self.dead_zone)
             slope[working] = minorant.jacobian.pull(np.ones(1))[working]
             dual.additive[0] = penalty, Minorant(minorant.intercept, Jacobian.of(slope[None], by_entry=False))
         return dual
+
+    # The working set of columns
+
+    def _demand(self, state: State) -> Array:
+        """The slope that the penalty would need in each weight, to cancel that of all else."""
+        if self._last_demand is None or self._last_demand[0] is not state:
+            gradient = self.block.pull(state.rows.in_score) + state.in_arguments + state.in_unknowns
+            self._last_demand = state, state.additive[0].jacobian.pull(np.ones(1)) - gradient[:-1]
+        return self._last_demand[1]
+
+    def _beyond_dead_zone(self, slopes: Array) -> Array:
+        assert self.dead_zone
+        return np.abs(slopes - np.clip(slopes, *self.dead_zone))
+
+    def _excess(self, state: State) -> Array:
+        """For each column that is left out, by how much the penalty fails to hold its weight at 0."""
+        excess = self._beyond_dead_zone(self._demand(state)) * self.basis.sizes[:-1]
+        excess[self.columns.index[:-1]] = 0
+        return excess
+
+    def _choose_columns(self, state: State, used: Array) -> None:
+        excess = self._excess(state)
+        count = min(max(np.count_nonzero(used), _FIRST_COLUMNS), np.count_nonzero(excess))
+        chosen = used.copy()
+        chosen[np.argsort(-excess)[:count]] = True
+        self.columns, self._gradient = Columns.of(self.basis, self.block, chosen), None

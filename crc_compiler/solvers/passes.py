@@ -92,7 +92,7 @@ def survey(objective: Objective, at: Position, point: Point | None, screen: Scre
             merit=state.loss.exact + sum(float(wall.value.sum()) for wall in state.walls),
             slack=state.loss.slack + own_slack,
             near=[block[np.flatnonzero(near)]],
-            rest=_quadratic(state, at, ~near, lines),
+            rest=quadratic(state, at, ~near, lines),
             lines=lines,
         )
 
@@ -104,8 +104,8 @@ def on_rest(
     return work(at.state(objective, block).dual(~among(block.index, kept)))
 
 
-def _quadratic(state: RowState, at: Position, counted: Array, lines: Lines) -> Quadratic:
-    """The counted rows, whose tangents are `lines`, to second order in the unknowns and the hoisted values."""
+def quadratic(state: RowState, at: Position, counted: Array, lines: Lines) -> Quadratic:
+    """The counted rows, whose tangents are `lines`, to second order in (x, v)."""
     objective, size = state.part.objective, len(at.x)
     columns = Columns.of(objective.basis, state.block, np.ones(size, dtype=bool))
     weights = slice(0, size - 1)

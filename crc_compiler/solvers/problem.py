@@ -1,15 +1,16 @@
 """One training problem in numbers.
 
-    minimise  Σ penalties(w, b)  +  Σᵢ cᵢ·max( L(eᵢ + gᵢ(sᵢw)), L(eᵢ − gᵢ(−sᵢw)) ),    eᵢ = oᵢ − sᵢ·(w·xᵢ + b),
+    minimise  Σ penalties(w, b)  +  Σᵢ cᵢ·max( L(eᵢ + gᵢ(sᵢw)), L(eᵢ − gᵢ(−sᵢw)) ),
 
-where cᵢ is C times the row's weight. A classifier has o = 0 and the label as s; a regression has the target
-as o, and s = 1.
+where eᵢ = oᵢ − sᵢ·(w·xᵢ + b) is the row's error, and cᵢ is C times its weight. A classifier has o = 0 and the
+label as s; a regression has the target as o, and s = 1.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -124,21 +125,23 @@ class Problem:
         basis = self.objective.basis
         return self.objective.point(basis.model(np.zeros(self.features + 1)))
 
+    @property
+    def shared_functions(self) -> list[Function]:
+        """The penalties and the regularizer's hoisted terms."""
+        return [*self.objective.penalties, *(term.function for term in self.objective.hedge.hoisted)]
+
     @cached_property
-    def functions(self) -> list[Function]:
-        """The penalties and the regularizer's terms; those by row, on a few rows."""
-        objective = self.objective
-        own = objective.terms(self.rows.sample(2)).own if objective.hedge.by_row else []
-        return [
-            *objective.penalties,
-            *(term.function for term in objective.hedge.hoisted),
-            *(f for f, _ in own),
-        ]
+    def own_functions(self) -> list[Function]:
+        """The regularizer's terms that go by row, on a few rows."""
+        if not self.objective.hedge.by_row:
+            return []
+        return [function for function, _ in self.objective.terms(self.rows.sample(2)).own]
 
     @property
     def expands(self) -> bool:
         """Whether every part has an augmented Lagrangian."""
-        return self.objective.loss.pieces is not None and all(f.expands for f in self.functions)
+        functions = [*self.shared_functions, *self.own_functions]
+        return self.objective.loss.pieces is not None and all(f.expands for f in functions)
 
     @property
     def can_project(self) -> bool:

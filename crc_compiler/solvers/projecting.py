@@ -1,8 +1,8 @@
 """A lower bound for when no part's conjugate can take the slope that a dual point leaves, as with no penalty.
 
 Row i's line has the slope Jᵢ, and stays under its loss when it is mixed with the floor. So it is scaled by
-1 − εᵢ, where ε is the least solution of Jᵀε = slope, and then all by the largest of those factors. What slope is
-still left is measured in orthogonalised columns, as the ‖ε‖ that would remove it, and paid for.
+1 − εᵢ, where ε is the least solution of Jᵀε = slope, and then all by the largest of those factors. What slope
+is still left is measured in orthogonalised columns, as the ‖ε‖ that would remove it, and paid for.
 
 Along a direction that moves the score of no row with a multiplier, no scaling can remove the slope. There
 alone, the optimum is assumed to lie within `REACH`.
@@ -30,7 +30,7 @@ _PROJECTIONS = 6
 
 def _triangle(A: Array) -> Array:
     """R with RᵀR = AᵀA."""
-    return np.linalg.qr(A, mode="r") if len(A) > A.shape[1] else A
+    return np.asarray(np.linalg.qr(A, mode="r")) if len(A) > A.shape[1] else A
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Radial(Function):
 
     def split(self) -> tuple[Function, Function | None]:
         finite, walls = self.scalar.split()
-        return replace(self, scalar=finite), walls and replace(self, scalar=walls, floor=0.0)
+        return replace(self, scalar=finite), replace(self, scalar=walls, floor=0.0) if walls else None
 
     def conjugate_value(self, y: Array) -> Array:
         norms = self.metric.dual_norms(y)

@@ -151,7 +151,8 @@ class SmoothedPieces:
         self.slope = self.maximum.mix([tangent.slope for tangent in self.tangents])
         if np.shape(self.slope) != shape:
             self.slope = self.slope + np.zeros(shape)
-        self.force, self.inside = 0.0, t
+        self.force: Any = 0.0
+        self.inside = t
         if function.has_walls:
             pushed = t + force / stiffness
             self.inside = np.clip(pushed, function.low, function.high)
@@ -189,7 +190,7 @@ class SmoothedPieces:
         return np.minimum(self.maximum.margin, np.maximum(room, 0) / self.band)
 
     def stopped(self, step: Array) -> Array:
-        """The step, cut short in each entry where it would first reach a kink or a wall that is not yet felt."""
+        """The step, cut short in each entry at the first kink or wall that is not yet felt."""
         felt = (self.force != 0) | (np.count_nonzero(self.maximum.shares, axis=0) > 1)
         end = self.t + step
         for place in (*self.function.kinks, self.function.low, self.function.high):

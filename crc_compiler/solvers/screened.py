@@ -55,19 +55,15 @@ class Screened(Solver):
     name = "screened"
 
     def accepts(self, problem: Problem) -> bool:
-        own = problem.functions[len(problem.objective.penalties) + len(problem.objective.hedge.hoisted) :]
-        in_pieces = problem.objective.loss.pieces is not None and all(f.expands for f in own)
-        return (
-            problem.rows.explicit
-            and in_pieces
-            and (problem.features <= MOST_FEATURES or not problem.rows.distributed)
+        in_pieces = problem.objective.loss.pieces is not None and all(
+            f.expands for f in problem.own_functions
         )
+        too_wide = problem.rows.distributed and problem.features > MOST_FEATURES
+        return problem.rows.explicit and in_pieces and not too_wide
 
     def inner(self, problem: Problem) -> IterativeSolver:
         """The solver of the reduced problems."""
-        return (
-            Newton() if self.direct.backend.upper() == "CLARABEL" and Newton.suits(problem) else self.direct
-        )
+        return Newton() if self.direct.is_default and Newton.suits(problem) else self.direct
 
     def budget(self, problem: Problem) -> int:
         """How many rows to keep at first."""
@@ -87,6 +83,9 @@ class Screened(Solver):
             return 0.0  # no other solver applies
         share = 1.01 if self.keeps_all(problem) else 3 * self.budget(problem) / problem.rows.count
         return share * self.inner(problem).cost(problem)
+
+    def may_follow(self, problem: Problem, affordable: float) -> bool:
+        return not self.keeps_all(problem) and super().may_follow(problem, affordable)
 
     def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> None:
         inner = self.inner(problem)
@@ -223,7 +222,7 @@ class _Run:
         return survey
 
     def offer_if_exact(self, certificate: Certificate, survey: Survey) -> None:
-        """Where the rest had no curvature, its old tangents complete the dual point, and no survey is needed."""
+        """If the rest had no curvature, its old tangents complete the dual point without a survey."""
         certificate.rows_kept = len(self.kept)
         if self.iterate and not survey.rest.hessian.any() and not self.problem.rows.distributed:
             certificate.offer_model(self.model)

@@ -27,7 +27,7 @@ class Separable(Function):
 
     def split(self) -> tuple[Function, Function | None]:
         finite, walls = self.scalar.split()
-        return replace(self, scalar=finite), walls and replace(self, scalar=walls, floor=0.0)
+        return replace(self, scalar=finite), replace(self, scalar=walls, floor=0.0) if walls else None
 
     def conjugate_value(self, y: Array) -> Array:
         return self.reduced(self.scalar.conjugate(y / self.factor))
@@ -55,6 +55,10 @@ class Separable(Function):
     @property
     def is_smooth(self) -> bool:
         return not (self.scalar.kinks or self.scalar.has_walls)
+
+    @property
+    def kinks_by_entry(self) -> bool:
+        return not self.is_smooth
 
     @cached_property
     def dead_zone(self) -> tuple[Array, Array] | None:

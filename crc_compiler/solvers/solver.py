@@ -54,6 +54,10 @@ class Solver(ABC):
     def cost(self, problem: Problem) -> float:
         """About how many seconds it takes. The cheapest solver runs first."""
 
+    def may_follow(self, problem: Problem, affordable: float) -> bool:
+        """Whether to try it after another solver has left the gap open."""
+        return self.cost(problem) <= affordable
+
     @abstractmethod
     def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> None:
         """Offer points until the certificate is finished or no more can be gained."""
@@ -87,9 +91,8 @@ class IterativeSolver(Solver):
         certificate.rows_kept = problem.rows.count
         iterate, offered, tol = None, time.monotonic(), certificate.tol
         for iterate in self.iterates(problem, start, tol):
-            overdue = time.monotonic() - offered > min(
-                seconds_left() / 2, _OFFER_INTERVAL if certificate.report else np.inf
-            )
+            interval = _OFFER_INTERVAL if certificate.report else np.inf
+            overdue = time.monotonic() - offered > min(interval, seconds_left() / 2)
             if iterate.error <= _PROMISING * tol or overdue:
                 _offer(certificate, iterate, thorough=iterate.error <= tol / 100)
                 offered = time.monotonic()

@@ -53,6 +53,8 @@ class KernelMatrix:
     def times(self, alpha: Array) -> Array:
         """K·α, which reads only the rows in which α is not 0."""
         rows = np.flatnonzero(alpha)
+        if not len(rows):
+            return np.zeros(len(alpha))
         self._require(rows)
         if 2 * len(rows) > self.used:
             return np.bincount(self.slots[rows], alpha[rows], self.used) @ self.stored[: self.used]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,6 @@ from crc_compiler.arrays import Array
 from crc_compiler.solvers.pieces import Oracle
 from crc_compiler.solvers.scalar import Smoothed
 
-Oracle = Callable[[Array], tuple[Array, Array]]  # points to their values and slopes
 _TABLE = np.exp(5e-5 * np.sinh(np.linspace(-13, 13, 401)))  # from 1e-5 to 6e4, and densest at 1
 
 
@@ -73,7 +71,7 @@ class Tabulated:
         return np.interp(y, slopes, -intercepts, right=np.inf)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Interpolated:
     value: Array
     slope: Array

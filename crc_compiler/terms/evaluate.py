@@ -66,13 +66,13 @@ class Evaluator:
             return self.trace(term, Frame(point or {}))[0]
 
     def thin(self, term: Term) -> Any:
-        """A constant's value. It is sparse if it is made by entry from sparse vectors, and 0 where they are."""
+        """A constant's value. It is sparse if made by entry from sparse vectors, and 0 where they are."""
         used = {s: self.parameters[s] for s in symbols(term) & self.parameters.keys()}
         stored = [s for s, value in used.items() if sparse.issparse(value)]
         by_entry = all(part in used or not hasattr(part, "dims") for part in subterms(term))
         if not stored or not by_entry or term.xreplace(dict.fromkeys(stored, sp.S.Zero)) != 0:
             return self.value(term)
-        pattern = sum(abs(used[s]) for s in stored).tocoo()
+        pattern = sparse.coo_array(sum(abs(used[s]) for s in stored))
         cells = {
             s: (value if s in stored else np.broadcast_to(value, pattern.shape))[pattern.coords][None]
             for s, value in used.items()
