@@ -5,6 +5,8 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
+from sklearn.preprocessing import normalize
 
 PAPER = """
 param alpha: nonnegative = 0.2
@@ -32,6 +34,26 @@ def targets(X, seed=1):
     """A linear target with heavy-tailed residuals."""
     random = np.random.default_rng(seed)
     return X @ random.normal(size=X.shape[1]) / np.sqrt(X.shape[1]) + random.standard_t(4, len(X))
+
+
+def few_matter(rows, features, regression=False, seed=0):
+    """Independent features, of which the first 20 bear on the target."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, features))
+    signal = X[:, :20].sum(axis=1) / 3 + random.normal(size=rows)
+    return X, signal if regression else np.sign(signal)
+
+
+def words(rows, features, seed=0):
+    """Texts of 50 words with Zipf's frequencies, as rows of length 1."""
+    random = np.random.default_rng(seed)
+    frequency = 1 / np.arange(10, features + 10)
+    columns = random.choice(features, 50 * rows, p=frequency / frequency.sum())
+    X = normalize(
+        sparse.csr_matrix((np.ones(50 * rows), (np.arange(50 * rows) // 50, columns)), (rows, features))
+    )
+    signal = X @ random.normal(size=features)
+    return X, np.sign(signal - np.median(signal) + 0.3 * random.normal(size=rows))
 
 
 @dataclass

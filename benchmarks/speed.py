@@ -17,15 +17,18 @@ from unittest import mock
 import cvxpy as cp
 import numpy as np
 import pandas as pd
-from common import PAPER, Timed, classes, header, row, targets, timed
+from common import PAPER, Timed, classes, few_matter, header, row, targets, timed, words
 from scipy import sparse
 from sklearn import linear_model, svm
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import scale
 
 import crc_compiler as crc
 
 SETTINGS = argparse.Namespace(tables=None, patience=30.0)
 ACCURACY = 1e-6
 BALL = "discount f(d) = indicator(norm(d) <= 0.1)\n"
+L1 = "penalty r(w) = norm(w, 1)"
 BARS = "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)"
 
 
@@ -147,7 +150,7 @@ def tables():
             X = X if scaled == "raw" else (X - X.mean(axis=0)) / X.std(axis=0)
             y = np.where(positive, 1.0, -1.0)
             runs[name] = against_plain(
-                f"{name}, {scaled}", "classify hinge", X, y, (0.2 * X.std(axis=0)) ** 2, 3
+                f"{name}, {scaled}", "classify hinge", X, y, (0.2 * X.std(axis=0)) ** 2, 2
             )
         report(f"H, {scaled}", runs["H"], "our Z", Timed(runs["Z"].seconds, "–"), 2)
 
@@ -234,10 +237,13 @@ def thin():
     y = np.sign(X @ random.normal(size=20_000) + 3 * random.normal(size=50_000))
     Sigma = np.full(20_000, 0.01**2)
     mine = ours(PAPER, X, y, Sigma=Sigma)
+    X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)
+    peer = timed(lambda: svm.LinearSVC(loss="hinge").fit(X, y) and "its defaults")
+    report("sparse, 50,000 × 20,000", mine, "LinearSVC", peer, 1)
     SETTINGS.patience, usual = max(SETTINGS.patience, 1.1 * mine.seconds), SETTINGS.patience
     theirs = patiently(lambda: written_out(X, y, paper_regularizer(Sigma)))
     SETTINGS.patience = usual
-    report("sparse, 50,000 × 20,000", mine, "cvxpy, hoisted", theirs, 1)
+    report("the same", mine, "cvxpy, hoisted", theirs, 1)
 
 
 def kernel():
@@ -245,6 +251,90 @@ def kernel():
     mine = ours("discount f(d) = indicator(norm(d) <= 0.05)\nkernel rbf(0.02)", X, y)
     theirs = timed(lambda: svm.SVC(gamma=0.02).fit(X, y) and "tol 1e-3")
     report("RBF, 5,000 × 50", mine, "SVC", theirs, 10)
+
+
+def sparsity():
+    cases = {
+        "lasso, 500 × 5,000": (
+            f"param C = 0.02\nregress squared\n{L1}",
+            few_matter(500, 5000, regression=True),
+            linear_model.Lasso(0.05, tol=1e-8),
+            4,
+        ),
+        "elastic net, 5,000 × 1,000": (
+            f"param C = 0.01\nregress squared\n{L1} + norm(w)^2 / 2",
+            few_matter(5000, 1000, regression=True),
+            linear_model.ElasticNet(0.02, tol=1e-8),
+            4,
+        ),
+        "l1 logistic, sparse, 3,000 × 5,000": (
+            f"classify logistic\n{L1}",
+            words(3000, 5000),
+            linear_model.LogisticRegression(l1_ratio=1, solver="liblinear", tol=1e-6),
+            5,
+        ),
+    }
+    for work, (spec, (X, y), peer, target) in cases.items():
+        mine, theirs = ours(spec, X, y), timed(partial(peer.fit, X, y))
+        used = [np.count_nonzero(run.result.coef_) for run in (mine, theirs)]
+        theirs = Timed(theirs.seconds, f"{used[1]} weights")
+        report(f"{work}: {used[0]} weights", mine, type(peer).__name__, theirs, target)
+
+
+def neighbours():
+    """Models one step away from the headline ones, each beside that one."""
+    box, bars = "discount f(d) = indicator(abs(d) <= {})", "param sd: vector per row = 0.1 * abs(row.x)\n"
+    ellipsoids = bars + "discount f(d) = indicator(norm(d / sd) <= 1)"
+    huber = bars + "discount f(d) = huber(norm(d / sd), 1)"
+    cvar = bars + "risk rho(X) = cvar(X, 0.9)\nnoise ~ "
+    cases = [
+        ("box, 2,000 × 500", box.format(0.02), few_matter(2000, 500), "ball", BALL, 3),
+        (
+            "box, sparse, 3,000 × 5,000",
+            box.format(5e-4),
+            words(3000, 5000),
+            "ball",
+            BALL.replace("0.1", "0.01"),
+            3,
+        ),
+        ("ellipsoids by row, 1,000 × 300", ellipsoids, few_matter(1000, 300), "ball", BALL, 3),
+        ("Huber by row, 30,000 × 20", huber, few_matter(30_000, 20), "ellipsoids", ellipsoids, 2),
+        (
+            "cvar by row, uniform, 200 × 10",
+            cvar + "uniform(sd)",
+            few_matter(200, 10),
+            "Gaussian",
+            cvar + "gaussian(sd^2)",
+            30,
+        ),
+    ]
+    for work, spec, (X, y), name, other, target in cases:
+        theirs = ours(other, X, y)
+        report(
+            work,
+            ours(spec, X, y),
+            f"our {name}",
+            Timed(theirs.seconds, f"{theirs.result.objective_:.7g}"),
+            target,
+        )
+
+
+def letters():
+    if SETTINGS.tables is None:
+        return
+    table = pd.read_csv(SETTINGS.tables / "letter.csv.gz")
+    X, y = table.iloc[:, :-1].to_numpy(float), table.label.to_numpy(str)
+    peer, hedged = (
+        svm.SVC(gamma=0.1, tol=1e-6),
+        BALL.replace("0.1", "0.01") + "kernel rbf(0.1) in feature space",
+    )
+    for work, spec, rows, labels, other in (
+        ("RBF, 10,000 letters", hedged, 10_000, y < "N", peer),
+        ("RBF, 2,000 letters in 26 classes", "kernel rbf(0.1)", 2000, y, OneVsRestClassifier(peer)),
+    ):
+        data = scale(X[:rows]), labels[:rows]
+        theirs = Timed(timed(partial(other.fit, *data)).seconds, "tol 1e-6")
+        report(work, ours(spec, *data), "SVC", theirs, 3)
 
 
 def path():
@@ -286,7 +376,7 @@ def constant():
 def auto():
     for rows, features in ((100, 5), (400, 10), (300, 60), (1000, 30), (1000, 100), (100, 200), (1000, 200)):
         X, y, Sigma = classes(rows, features)
-        runs = {method: ours(PAPER, X, y, Sigma=Sigma, method=method) for method in ("direct", "screened")}
+        runs = {method: ours(PAPER, X, y, Sigma=Sigma, method=method) for method in ("direct", "newton")}
         best = min(runs.values(), key=lambda run: run.seconds)
         mine = ours(PAPER, X, y, Sigma=Sigma)
         report(f"auto, {rows:,} × {features}", mine, best.result.route_, Timed(best.seconds, "–"), 1.5)
@@ -300,7 +390,7 @@ def larger():
 
 
 WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples]
-WORK += [constant, auto, larger]
+WORK += [sparsity, neighbours, letters, constant, auto, larger]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -102,12 +102,10 @@ class Table:
             return np.nanmin([self.objective(*model) for model in models])
 
 
-def table(seed):
+def table(seed, most_rows=4000):
     random = np.random.default_rng(seed)
-    rows, width = (
-        int(random.choice([40, 200, 200, 600, 4000], p=[0.25, 0.3, 0.25, 0.15, 0.05])),
-        random.integers(3, 9),
-    )
+    rows = min(int(random.choice([40, 200, 600, 4000], p=[0.25, 0.55, 0.15, 0.05])), most_rows)
+    width = random.integers(3, 9)
     parts = tuple(str(random.choice(list(part))) for part in (LOSSES, PENALTIES, DISCOUNTS))
     X = random.normal(size=(rows, width))
     signal = X @ random.normal(size=width) / np.sqrt(width) + random.uniform(0.3, 1) * random.normal(
@@ -151,9 +149,9 @@ def table(seed):
     return Table(X, y, weight, C, sd, parts, [str(fault) for fault in faults], ordinary)
 
 
-def verdict(seed, **options):
+def verdict(seed, most_rows=4000, **options):
     """'certified', 'uncertified' with a warning, 'no optimum', or else what is false."""
-    case = table(seed)
+    case = table(seed, most_rows)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 import crc_compiler as crc
+from crc_compiler.problem.build import build
 
 ROOT = Path(__file__).parent.parent
 PAPER = """
@@ -50,6 +51,13 @@ def fit(spec, X, y, fit_values=None, **options):
         model = crc.compile(spec).estimator(**options).fit(X, y, **(fit_values or {}))
     assert model.gap_ <= model.tol
     return model
+
+
+def posed(spec, X, y, **options):
+    """The problem in numbers that a binary fit or a regression would solve."""
+    model = crc.compile(spec).estimator(**options)
+    plan = model._plan(model._read(X, y, None, {}), {})
+    return build(plan.task, plan.rows_for(plan.positives[0]))
 
 
 @contextmanager

@@ -308,7 +308,7 @@ def stays_sparse(table: Any) -> bool:
     """Whether a table of per-row values is worth keeping sparse. Infinite error bars need an array."""
     if not sparse.issparse(table) or np.prod(table.shape) <= _MOST_FILLED_CELLS:
         return False
-    return bool(np.isfinite(table.tocsr().data).all())
+    return not np.isinf(table.tocsr().data).any()
 
 
 def mapping_parameters(elaborator: Elaborator) -> dict[str, Parameter]:

@@ -28,6 +28,7 @@ _DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical 
 _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
 _SPARE = 0.8  # of the dead zone
+_PROGRESS = 1e-3  # of the objective, between two rounds in which columns leave
 _TYPICAL_STEPS = 35
 _BUNDLE_FACTOR = 1000  # how much slower cuts are, where cones could describe the kinks exactly
 
@@ -77,6 +78,7 @@ class Features(Space):
             self.modulus[penalty.columns] += penalty.modulus
         functions = [*problem.shared_functions, *(function for function, _ in self.lagrangian.rows.terms.own)]
         self.has_kinks = any(function.kinks_by_entry for function in functions)
+        self.pruned_at = np.inf  # the objective when columns last left the working set
         self.iterating = True  # whether plain conjugate gradients have served so far
         self._gradient: tuple[State, Array] | None = None
         self._last_demand: tuple[State, Array] | None = None
@@ -154,12 +156,13 @@ class Features(Space):
     def advance(self, state: State, width: float) -> State:
         x, scores = state.x, state.scores
         if self.pending(state):
-            # A column leaves once the penalty holds it at 0 with room to spare.
-            pressing = self._beyond_dead_zone(self._demand(state) / _SPARE) > 0
             used = np.zeros(len(x), dtype=bool)
-            used[self.columns.index] = np.append((state.snapped[:-1] != 0) | pressing, True)[
-                self.columns.index
-            ]
+            used[self.columns.index] = True
+            # A column leaves once the penalty holds it at 0 with room to spare. That must stop, or it cycles.
+            if state.size < (1 - _PROGRESS) * self.pruned_at:
+                pressing = self._beyond_dead_zone(self._demand(state) / _SPARE) > 0
+                used[:-1] &= (state.snapped[:-1] != 0) | pressing
+                self.pruned_at = state.size
             self._choose_columns(state, used)
             x = x * used
             scores = self.columns.block.scores(x[self.columns.index])
