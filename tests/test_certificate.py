@@ -1,4 +1,4 @@
-"""The certificate: its bound never exceeds an objective that was found another way, whatever a solver says."""
+"""The certificate: its bound never exceeds an objective found another way, whatever a solver says."""
 
 from dataclasses import replace
 

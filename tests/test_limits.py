@@ -87,7 +87,7 @@ def test_sparse_error_bars_may_be_given_and_are_checked():
     expected = fit(BARS + ELLIPSOIDS, THIN, LABELS).objective_
     assert fit(spec, HASHED, LABELS, {"sd": sd}).objective_ == pytest.approx(expected, rel=2e-6)
     sd.data[sd.indptr[5]] = np.nan
-    with pytest.raises(crc.DataError, match="'sd' must be a number.* in row 5"):
+    with pytest.raises(crc.DataError, match=r"'sd' must be a number.* in row 5"):
         fit(spec, HASHED, LABELS, {"sd": sd})
 
 

@@ -82,7 +82,7 @@ def test_the_kernel_solver_is_an_svm_and_computes_few_rows():
         ("", 600, 200, "newton"),
         ("", 20_000, 5, "screened"),
         ("kernel rbf(1)", 50, 3, "kernel"),
-        ("loss L(m) = indicator(m >= 1)", 20_000, 5, "direct"),
+        ("let hard(m) = indicator(m >= 1)\nclassify hard", 20_000, 5, "direct"),
     ],
 )
 def test_the_cheapest_solver_that_accepts_runs_first(spec, rows, features, first):

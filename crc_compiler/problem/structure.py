@@ -19,7 +19,7 @@ from crc_compiler.convex import structure
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.problem.formulas import Compiled, Symbolic
-from crc_compiler.problem.scalars import Layout, layout_of, oracle
+from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.solvers.bundle import General
 from crc_compiler.solvers.function import Function
 from crc_compiler.solvers.radial import DiagonalMetric, FullMetric, Radial
@@ -152,10 +152,12 @@ class Recipe:
             metric = self._metric(form, evaluator, factor)
             radius = self._radius(metric)
             if 0 < radius < np.inf:
-                dear = Tabulated(partial(oracle, evaluator, form.body, form.t), radius)
-                scalar = self.layout.in_numbers(evaluator, radius) if self.layout else dear
-                profile = Compiled(Symbolic(form.body, (form.t,), self.symbolic.form), evaluator).value
-                return Radial(metric=metric, scalar=scalar, profile=profile, radius=radius, **known)
+                profile = Compiled(Symbolic(form.body, (form.t,), self.symbolic.form), evaluator)
+                radial = partial(Radial, metric=metric, profile=profile.value, radius=radius, **known)
+                if self.layout:
+                    return radial(scalar=self.layout.in_numbers(evaluator, radius))
+                if (table := Tabulated(profile.gradient, radius)).is_finite:
+                    return radial(scalar=table)
         finite = is_explicit(term) and not term.has(atoms.Indicator, atoms.Conjugate)
         return General(expands=finite and not shape(term), **known)
 

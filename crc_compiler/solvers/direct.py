@@ -49,7 +49,9 @@ class Direct(IterativeSolver):
     @staticmethod
     def coefficients(problem: Problem) -> float:
         """About how many the program has."""
-        return problem.rows.cells + problem.rows.count * sum(f.formula.cells for f in problem.own_functions)
+        shared = sum(f.rows * f.formula.cells for f in problem.shared_functions)
+        own = problem.rows.count * sum(f.formula.cells for f in problem.own_functions)
+        return problem.rows.cells + shared + own
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
         require_memory(

@@ -128,6 +128,8 @@ class Radial(Function):
         return replace(self, scalar=finite), replace(self, scalar=walls, floor=0.0) if walls else None
 
     def conjugate_value(self, y: Array) -> Array:
+        if isinstance(self.scalar, Tabulated) and (exact := super().conjugate_value(y)) is not None:
+            return exact
         norms = self.metric.dual_norms(y)
         inside = np.isfinite(norms)
         return np.where(inside, self.scalar.conjugate(np.where(inside, norms, 0.0)[:, None]).ravel(), np.inf)
