@@ -27,6 +27,7 @@ from crc_compiler.solvers.newton import Features, Newton
 from crc_compiler.solvers.screened import Screened
 
 BARS = "param sd: vector per row = 0.1 * abs(row.x)\n"
+WIDER = BARS.replace("x)", "x) + 0.05")
 # Each discount, and its regularizer for all rows in cvxpy.
 DISCOUNTS = {
     "ball": ("discount f(d) = indicator(norm(d) <= 0.1)", lambda X, w: 0.1 * cp.norm(w)),
@@ -64,6 +65,23 @@ def test_each_solver_reaches_the_optimum_alone(solver, rows, discount):
     assert certificate.lower <= expected * (1 + 1e-8)
     assert certificate.upper == pytest.approx(expected, rel=2e-6)
     assert (certificate.rows_kept < rows) == (solver.name == "screened")
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "penalty r(w) = sum(cosh(w))",
+        "discount f(d) = 0.1 * sum(log(cosh(d)))",
+        "discount f(d) = 0.05 * (sqrt(1 + norm(d)^2) - 1 + log(cosh(norm(d))))",
+        WIDER + "discount f(d) = sum(exp(d / sd) - 1 - d / sd)",
+        WIDER + "discount f(d) = 0.02 * norm(d / sd, 1)",
+    ],
+    ids=["steep penalty", "steep walls", "a wall with no formula", "a search by row", "walls by row"],
+)
+def test_steep_functions_and_walls_are_certified_on_any_route(spec):
+    X, y = blobs(60, 3)
+    direct = certified(Direct(), posed(spec, 4 * X, y)).upper
+    assert fit(spec, 4 * X, y, method="newton").objective_ == pytest.approx(direct, rel=2e-6)
 
 
 def test_the_kernel_solver_is_an_svm_and_computes_few_rows():

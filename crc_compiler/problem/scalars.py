@@ -12,11 +12,10 @@ import sympy as sp
 
 from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, shape, symbols
+from crc_compiler.atoms.symbols import FEATURES, Term, Var, shape, symbols, variable
 from crc_compiler.convex.assumptions import Assumptions, Condition, Undecided
 from crc_compiler.convex.equations import derivative
 from crc_compiler.convex.pieces import Pieces
-from crc_compiler.problem.formulas import by_definition
 from crc_compiler.solvers.pieces import Piece
 from crc_compiler.solvers.scalar import Piecewise
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
@@ -63,17 +62,16 @@ def oracle(evaluator: Evaluator, term: Term, x: Var, t: Array) -> tuple[Array, A
 
 
 @lru_cache(maxsize=256)
-def _conjugate_term(term: Term, x: Var, rising: bool) -> tuple[Term, Var]:
-    return by_definition(term + atoms.Indicator(atoms.AtMost(0, x)) if rising else term, x)
+def _conjugate_term(term: Term, x: Var, rising: bool, by_entry: bool) -> tuple[Term, Var]:
+    y = variable("y", shape(term) or (FEATURES,) if by_entry else ())
+    return atoms.conjugate_at(y, term + atoms.Indicator(atoms.AtMost(0, x)) if rising else term, x), y
 
 
 def _conjugate(evaluator: Evaluator, layout: Layout, y: Array) -> Array:
-    """By a search for each entry, as rows of their own."""
-    term, slope = _conjugate_term(layout.term, layout.x, layout.rising)
+    """By a search for each entry."""
+    term, slope = _conjugate_term(layout.term, layout.x, layout.rising, y.shape[1] > 1)
     try:
-        if shape(layout.term):
-            return np.full(y.shape, np.inf)
-        found = evaluator.value(term, {slope: y.reshape(-1, 1)}).reshape(y.shape)
+        found = evaluator.value(term, {slope: y})
     except (Unbracketed, atoms.NotNumeric):
         return np.full(y.shape, np.inf)
     return np.where(np.isnan(found), np.inf, found)

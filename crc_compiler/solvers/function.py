@@ -206,6 +206,10 @@ class Function(ABC):
         """Whether it is known to have no kink and no wall."""
         return False
 
+    def rounds_well(self, by_row: bool) -> bool:
+        """Whether Newton steps do better with it than cones, as a shared function or as one for each row."""
+        return by_row or self.formula.needs_cuts
+
     @property
     def kinks_by_entry(self) -> bool:
         """Whether single entries have kinks or walls, at which a step can be `stopped`."""

@@ -58,8 +58,9 @@ def line_search(trial_at: Callable[[float], Trial[T]], start: Trial[T]) -> Trial
             continue
         # Interpolation that keeps moving the same end is creeping, so bisect, in the logarithm if possible.
         middle = np.sqrt(low.length * high.length) or _BACKTRACK * high.length
-        creeping = short[-2:] == [short[-1]] * 2 and low is not start
-        length = middle if creeping else _between(low, high)
+        length = _between(low, high)
+        if short[-2:] == [short[-1]] * 2:
+            length = min(length, middle) if low is start else middle
         if not low.length < length < high.length:
             length = middle
         if not low.length < length < high.length:

@@ -30,7 +30,7 @@ _FIRST_COLUMNS = 100
 _SPARE = 0.8  # of the dead zone
 _PROGRESS = 1e-3  # of the objective, between two rounds in which columns leave
 _TYPICAL_STEPS = 35
-_BUNDLE_FACTOR = 1000  # how much slower cuts are, where cones could describe the kinks exactly
+_UNSUITED = 1000  # how much slower it may be, where cones would describe a function better
 
 
 class Newton(IterativeSolver):
@@ -44,12 +44,13 @@ class Newton(IterativeSolver):
     def cost(self, problem: Problem) -> float:
         rows = problem.rows
         step = 10 * linear.CALL + linear.CELL * (10 * rows.cells + 200 * rows.count)
-        return _TYPICAL_STEPS * step * (1 if self.suits(problem) else _BUNDLE_FACTOR)
+        return _TYPICAL_STEPS * step * (1 if self.suits(problem) else _UNSUITED)
 
     @staticmethod
     def suits(problem: Problem) -> bool:
         """Whether no function would be known better by its cones."""
-        return problem.expands and all(f.has_prox or f.formula.needs_cuts for f in problem.shared_functions)
+        shared = all(f.rounds_well(by_row=False) for f in problem.shared_functions)
+        return problem.expands and shared and all(f.rounds_well(by_row=True) for f in problem.own_functions)
 
     def may_follow(self, problem: Problem, affordable: float) -> bool:
         return True  # it gives up by itself once it gains nothing
@@ -144,7 +145,8 @@ class Features(Space):
         if np.count_nonzero(np.abs(stopped - step.x) > 1e-6 * np.abs(step.x)) > 1:
             own = stopped[self.columns.index]
             bent = Step(stopped, self.columns.block.scores(own), float(self.gradient(state) @ own))
-            if (found := self.trial(state, bent, 1.0)).value < state.value + _ARMIJO * step.slope:
+            found = self.trial(state, bent, 1.0)
+            if found.value < state.value + _ARMIJO * step.slope and np.isfinite(found.slope):
                 return found
         return super().search(state, step)
 

@@ -118,6 +118,9 @@ class Radial(Function):
     def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
         return _RadialExpansion(self, w, multipliers, width)
 
+    def rounds_well(self, by_row: bool) -> bool:
+        return not (by_row and self.scalar.is_steep)
+
     @cached_property
     def stiffness(self) -> Any:
         of_kinks = self.scalar.largest_jump / self.radius * bool(self.scalar.kinks)
@@ -146,6 +149,8 @@ class _RadialExpansion(Expansion):
     def __init__(self, function: Radial, w: Array, multipliers: Any, width: float):
         self.function, self.w = function, w
         self.norms = function.metric.norms(w)
+        if len(self.norms) < function.rows:  # the rows differ in their profiles alone
+            self.norms = np.repeat(self.norms, function.rows)
         self.tip = function.radius * max(_TIP * min(width, 1) ** 2, _LEAST_TIP)
         self.divisor = np.maximum(self.norms, self.tip)
         self.rounded = (self.norms**2 / self.divisor + self.divisor) / 2

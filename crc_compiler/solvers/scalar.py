@@ -100,6 +100,13 @@ class Piecewise:
     def has_walls(self) -> bool:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
+    @cached_property
+    def is_steep(self) -> bool:
+        """Whether its slope is infinite at a wall, so that no tangent continues it there."""
+        return any(
+            np.isinf(piece.coefficients[0]).any() for branch in self.branches for piece in branch.pieces
+        )
+
     def split(self) -> tuple[Piecewise, Piecewise | None]:
         """The function continued past its walls, and the indicator of its domain if it has any."""
         if not self.has_walls:

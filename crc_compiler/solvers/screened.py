@@ -81,6 +81,8 @@ class Screened(Solver):
     def cost(self, problem: Problem) -> float:
         if problem.rows.distributed:
             return 0.0  # no other solver applies
+        if not all(f.rounds_well(by_row=True) for f in problem.own_functions):
+            return 2 * self.direct.cost(problem)  # a quadratic function is a poor model of such rows
         share = 1.01 if self.keeps_all(problem) else 3 * self.budget(problem) / problem.rows.count
         return share * self.inner(problem).cost(problem)
 

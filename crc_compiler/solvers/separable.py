@@ -30,6 +30,9 @@ class Separable(Function):
         return replace(self, scalar=finite), replace(self, scalar=walls, floor=0.0) if walls else None
 
     def conjugate_value(self, y: Array) -> Array:
+        by_search = self.scalar.oracle_conjugate and not self.by_entry
+        if by_search and (stated := super().conjugate_value(y)) is not None:
+            return stated
         return self.reduced(self.scalar.conjugate(y / self.factor))
 
     def tilted_line(self, own: Array, wanted: Array, w: Array, price: float) -> tuple[float, Array] | None:
@@ -55,6 +58,10 @@ class Separable(Function):
     @property
     def is_smooth(self) -> bool:
         return not (self.scalar.kinks or self.scalar.has_walls)
+
+    def rounds_well(self, by_row: bool) -> bool:
+        # The rows' walls for one entry are parallel, which leaves their multipliers undetermined.
+        return not (self.scalar.has_walls if by_row else self.scalar.is_steep)
 
     @property
     def kinks_by_entry(self) -> bool:
@@ -91,9 +98,10 @@ class _SeparableExpansion(Expansion):
     def __init__(self, function: Separable, w: Array, multipliers: Any, width: float):
         self.function = function
         band = width * function.argument_sizes
-        self.scalar = function.scalar.smooth(
-            function.factor * w, multipliers, function.stiffness / width, band
-        )
+        t = function.factor * w
+        if len(t) < function.rows:  # the rows may differ in their walls alone
+            t = np.broadcast_to(t, (function.rows, len(w)))
+        self.scalar = function.scalar.smooth(t, multipliers, function.stiffness / width, band)
         self.value = function.reduced(self.scalar.value)
         self.jacobian = Jacobian.of(self.scalar.slope * function.factor, function.by_entry)
 

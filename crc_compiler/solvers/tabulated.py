@@ -37,6 +37,7 @@ class Tabulated:
     known: dict[float, tuple[float, float]] = field(default_factory=dict)  # each point's value and slope
     last: tuple[float, Table] | None = None  # the centre and its table
     high, slopes, kinks, largest_jump = np.inf, (-np.inf, np.inf), (), 0.0
+    is_steep = False
 
     def split(self) -> tuple[Tabulated, None]:
         return self, None
