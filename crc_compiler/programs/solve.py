@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,24 +48,31 @@ class ConeSolver:
             return data.judge(*run(by_cvxpy, data, self.name.upper(), self.tolerance))
         solutions = []
         for settings in _RETRIES if retry else _RETRIES[:1]:
+            started = time.monotonic()
             solutions.append(last := data.judge(*run(by_clarabel, data, settings, self.tolerance)))
-            if last.outcome is not Outcome.STALLED or seconds_left() < 0:
+            if last.outcome is not Outcome.STALLED:
                 return last
-            if last.value - last.bound < 100 * self.tolerance * scale:
+            if last.value - last.bound < 100 * self.tolerance * scale or _no_time_for_another(started):
                 break
-        return max(solutions, key=lambda solution: solution.bound)
+        return max(solutions, key=lambda solution: (solution.bound, -solution.value))
 
     def solve_with_cuts(self, program: Program, scale: float = 1.0, rounds: int = 60) -> Solution:
         """Solve, adding tangents until the curves are met."""
         values = [-np.inf] * 3
         for _ in range(rounds):
+            started = time.monotonic()
             values.append((solution := self.solve(program, scale)).value)
-            if solution.outcome in (Outcome.INFEASIBLE, Outcome.UNBOUNDED) or seconds_left() < 0:
+            if solution.outcome in (Outcome.INFEASIBLE, Outcome.UNBOUNDED) or _no_time_for_another(started):
                 break
             stuck = len(values) > 15 and values[-1] - values[-4] < self.tolerance * scale
             if not refine(program, solution, 10 * self.tolerance) or stuck:
                 break
         return solution
+
+
+def _no_time_for_another(started: float) -> bool:
+    """A solve that the deadline cuts off would lose the one before it too."""
+    return seconds_left() < time.monotonic() - started
 
 
 def refine(program: Program, solution: Solution, tolerance: float) -> bool:

@@ -74,7 +74,7 @@ class Piece:
         """The tangent at an end as a piece of its own; ∞ if the function is infinitely steep there."""
         with np.errstate(all="ignore"):
             _, slope, intercept = self.at(end)
-        if np.isfinite(slope + intercept).all():
+        if np.isfinite(slope).all() and np.isfinite(intercept).all():
             return Piece(low, high, (intercept, slope, 0.0))
         return Piece(low, high, (np.inf, 0.0, 0.0))
 
