@@ -56,6 +56,7 @@ class Method(StrEnum):
     auto = "auto"
     direct = "direct"
     screened = "screened"
+    newton = "newton"
 
 
 @dataclass

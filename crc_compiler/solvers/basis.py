@@ -22,7 +22,7 @@ from scipy import linalg, sparse
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.rows import Block, Rows
 
-_SAMPLED_CELLS = 100_000
+_SAMPLED_CELLS = 50_000
 _LARGE_OFFSET = 30.0  # spreads
 _COLLINEAR = 1e-3  # the share of a column that the others do not explain
 _MOST_SHEARED = 400  # columns; past it, looking for collinear ones costs as much as a fit

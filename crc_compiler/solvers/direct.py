@@ -43,7 +43,7 @@ class Direct(IterativeSolver):
         core = min(problem.rows.count, problem.features)  # of the factor, where it is dense
         if problem.objective.hedge.by_row:
             core *= np.sqrt(problem.features)
-        reads = self.coefficients(problem) * (300 + 3 * core) + 2000 * problem.rows.count
+        reads = self.coefficients(problem) * (300 + 3 * core) + 1000 * problem.rows.count
         return _ITERATIONS * (6 * linear.CALL + reads * linear.CELL)
 
     @staticmethod

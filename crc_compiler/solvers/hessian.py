@@ -33,6 +33,7 @@ _MOST_ITERATIONS = 2000
 _WOODBURY_ITERATIONS = 6  # typically, for the terms of low rank that it leaves out
 _ALWAYS_FACTORED = 500  # unknowns, if they are sheared; the diagonal is a poor preconditioner then
 _BYTES_A_CELL = 24
+_WORTH_GATHERING = 0.75  # the share of bent rows below which a copy of them pays
 _FORCING = 0.03  # the relative residual at which conjugate gradients stop
 
 
@@ -191,11 +192,17 @@ class Hessian:
         return bent_rows(self.state.rows, self.bends, self.columns, list(self.jacobians))
 
     @cached_property
-    def _rows(self) -> tuple[Any, Any, Array]:
-        """The bent rows' features, their transpose, and their coefficients in the score."""
-        block, bends = self.columns.block, self.bends
-        X = block.X if np.array_equal(bends.rows, np.arange(len(block))) else block.X[bends.rows]
-        return X, X.T, -block.sign[bends.rows] * sum(bends.coefficients.values())
+    def _rows(self) -> tuple[Any, Array, Array]:
+        """A table of features, the bends' places in it, and their coefficients in the score."""
+        block, rows = self.columns.block, self.bends.rows
+        in_score = -block.sign[rows] * sum(self.bends.coefficients.values())
+        if len(rows) > _WORTH_GATHERING * len(block):
+            return block.X, rows, in_score
+        return block.X[rows], np.arange(len(rows)), in_score
+
+    @cached_property
+    def _transposed(self) -> Any:
+        return self._rows[0].T
 
     @cached_property
     def _own_diagonal(self) -> Array:
@@ -209,17 +216,17 @@ class Hessian:
 
     @property
     def _diagonal(self) -> Array:
-        X, _, in_score = self._rows
-        squares = in_score**2
+        X, places, in_score = self._rows
+        squares = np.bincount(places, in_score**2, X.shape[0])
         in_weights = squares @ X.power(2) if sparse.issparse(X) else np.einsum("i,ij,ij->j", squares, X, X)
         return np.append(in_weights, squares.sum()) + self._own_diagonal + self.damping
 
     def times(self, step: Array) -> Array:
         """H·step, without the background."""
-        (X, transposed, in_score), columns, bends = self._rows, self.columns, self.bends
+        (X, places, in_score), columns, bends = self._rows, self.columns, self.bends
         move = columns.embedded(step)
         move = move if columns.basis.keeps_weights else columns.basis.step(move)
-        bent = in_score * (X @ step[:-1] + step[-1])
+        bent = in_score * ((X @ step[:-1])[places] + step[-1])
         terms = [
             (mix, jacobian, side * bends.coefficients[side])
             for mixes, jacobian in zip(self.state.rows.part.terms.mixes, self.jacobians, strict=True)
@@ -235,7 +242,7 @@ class Hessian:
             )
         for curvature, own in self.curvatures:
             in_model[own] += curvature.times(move[own])
-        pulls = in_score * bent
-        product = np.append(transposed @ pulls, pulls.sum()) + columns.chained(in_model, slice(None))
+        pulls = np.bincount(places, in_score * bent, X.shape[0])
+        product = np.append(self._transposed @ pulls, pulls.sum()) + columns.chained(in_model, slice(None))
         product[-1] *= bool(columns.basis.sizes[-1])
         return product + self.damping * step

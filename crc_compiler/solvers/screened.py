@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
+from crc_compiler.resources import seconds_left
 from crc_compiler.solvers import passes
-from crc_compiler.solvers.certificate import Certificate, nearby
+from crc_compiler.solvers.certificate import FLAT, Certificate, nearby
 from crc_compiler.solvers.direct import Direct
 from crc_compiler.solvers.dual import Dual, Lines, RowDual
 from crc_compiler.solvers.newton import Newton
@@ -117,6 +118,7 @@ class _Run:
         self.harmed = False  # whether the last step went above that
         self.exact_steps = 0
         self.crowd_steps = 0
+        self.crowd_model = False  # whether the start is likely to be the best model
 
     def move_to(self, x: Array, width: float) -> None:
         """Go to a point that has no dual point."""
@@ -146,7 +148,7 @@ class _Run:
                 np.clip(100 * found.error, _CROWD_WIDTH / 10, 0.05)
             ):
                 return
-            if found.error <= self.tol / 100:
+            if found.error <= self.tol / 4 and self.crowded(_CROWD_WIDTH / 10):
                 break
         if self.crowded(_CROWD_WIDTH / 10):
             self.rehearse()
@@ -154,11 +156,14 @@ class _Run:
     def rehearse(self) -> None:
         """Find the crowd's multipliers on the sample, where a pass costs little."""
         run = _Run(self.problem.sampled, self.inner, 0, self.tol)
-        run.move_to(self.at.x, _CROWD_WIDTH)
+        x = self.at.x
+        if self.problem.score_size(x) < FLAT:  # beside the tip of a norm, and not in it, Newton steps wander
+            x = np.append(0 * x[:-1], x[-1])
+        run.move_to(x, _CROWD_WIDTH)
         for _ in range(_REHEARSALS):
             if not run.step(run.survey(None)) or run.distance(run.before.x) < 0.05 * _CROWD_WIDTH:
                 break
-        self.at, self.memory = replace(run.at, width=_CROWD_WIDTH), run.memory
+        self.at, self.memory, self.crowd_model = replace(run.at, width=_CROWD_WIDTH), run.memory, True
 
     # What the sample says of all rows
 
@@ -202,7 +207,10 @@ class _Run:
 
     def survey(self, certificate: Certificate | None) -> Survey:
         """One pass, whose model and dual point are offered."""
-        point = next(nearby(self.objective, self.model, certificate.interior), None) if certificate else None
+        point = None
+        # A start has no dual point, so its objective matters only if the run may be cut short.
+        if certificate and (self.iterate or self.accepted or self.crowd_model or seconds_left() < np.inf):
+            point = next(nearby(self.objective, self.model, certificate.interior), None)
         if point and np.allclose(
             point.x, self.at.x, rtol=_STANDSTILL, atol=0
         ):  # then they share their scores
@@ -214,6 +222,8 @@ class _Run:
             return survey
         if point:
             certificate.record(point, point.penalty + survey.losses)
+        else:
+            certificate.passes += 1
         if self.iterate:
             near = join(survey.near)
             newly_near = self.at.state(self.objective, near).dual(~passes.among(near.index, self.kept))
