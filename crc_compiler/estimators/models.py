@@ -24,10 +24,10 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         The text of a `.crc` file, or the result of `crc.load`. None is the plain model.
     tol : float, default=1e-6
         The target for `gap_`. A fit that misses it raises a `ConvergenceWarning`.
-    method : {"auto", "direct", "screened"}, default="auto"
-        Whether all rows go into one program, or only those near a kink of the loss.
+    method : {"auto", "direct", "newton", "screened"}, default="auto"
+        The solver to try first: one cone program, Newton steps on all rows, or on those near a kink.
     solver : str, default="CLARABEL"
-        The cvxpy solver of that program.
+        The cvxpy solver of any cone program.
     standardize : bool, default=False
         Scale features and noise together. `coef_` stays in the data's own units.
     n_components : int, default=None
@@ -55,7 +55,9 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
     support_, support_vectors_, dual_coef_ : ndarray
         Only with a kernel: the score is `kernel(X, support_vectors_) @ dual_coef_.T + intercept_`.
     route_ : str
+        The last solver that ran.
     n_passes_ : int
+        How often all rows were scored.
 
     Examples
     --------

@@ -47,6 +47,7 @@ class Space(ABC):
     """The unknowns of a problem, and the working set among them."""
 
     growing_width = 0.15  # while the working set grows
+    growing_steps = 4  # in such a round, whose solution will soon be out of date
 
     def __init__(self, problem: Problem):
         self.problem = problem
@@ -90,10 +91,12 @@ class Space(ABC):
         return 5.0 if steps <= 4 else 3.0 if steps <= 10 else 2.0
 
 
-def _minimise(space: Space, state: State, accuracy: float, least: float) -> tuple[State, int]:
+def _minimise(
+    space: Space, state: State, accuracy: float, least: float, most_steps: int
+) -> tuple[State, int]:
     """Newton's method at fixed multipliers. Values below `least` count as that large."""
     smallest, idle = np.inf, 0
-    for steps in range(_STEPS):
+    for steps in range(most_steps):
         check_time()
         size = max(state.size, least)
         if steps and space.residual(state) <= _TIGHT * max(accuracy * size, state.rows.loss.slack):
@@ -123,9 +126,12 @@ def method_of_multipliers(
     least, lowest, idle, before = _NEGLIGIBLE * space.problem.height, np.inf, 0, np.inf
     with np.errstate(all="ignore"):
         state = space.begin(x, multipliers, width)
+        growing = space.pending(state) >= _SETTLED
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):  # a trial may leave a domain, or overflow
-            state, steps = _minimise(space, state, accuracy, least)
+            state, steps = _minimise(
+                space, state, accuracy, least, space.growing_steps if growing else _STEPS
+            )
             size, pending = max(state.size, least), space.pending(state)
             slack = state.slack / size
             error = slack + space.mismatch(state) / size
@@ -138,7 +144,8 @@ def method_of_multipliers(
         if idle >= _IDLE_ROUNDS or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
             return
         # A needlessly narrow width costs steps, and the multipliers their digits.
-        waiting = pending >= _SETTLED and width <= space.growing_width
+        growing = pending >= _SETTLED
+        waiting = growing and width <= space.growing_width
         enough = slack <= accuracy / 100 or slack <= min(accuracy, error / 2)
         falling_anyway = slack <= min(before / 100, 100 * accuracy)
         if not (waiting or enough or falling_anyway):

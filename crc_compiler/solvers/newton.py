@@ -29,6 +29,7 @@ _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
 _SPARE = 0.8  # of the dead zone
 _PROGRESS = 1e-3  # of the objective, between two rounds in which columns leave
+_MANY_UNKNOWNS, _GENTLE_NARROWING = 150, 2.0
 _TYPICAL_STEPS = 35
 _UNSUITED = 1000  # how much slower it may be, where cones would describe a function better
 
@@ -93,6 +94,10 @@ class Features(Space):
             self.columns = replace(self.columns, index=np.append(np.flatnonzero(state.x[:-1]), len(x) - 1))
             self._choose_columns(state, state.x != 0)
         return state
+
+    def narrowing(self, steps: int) -> float:
+        """With many unknowns a step is dear, and a sudden narrowing costs more of them than it spares."""
+        return _GENTLE_NARROWING if len(self.columns.index) > _MANY_UNKNOWNS else super().narrowing(steps)
 
     def gradient(self, state: State) -> Array:
         if self._gradient is None or self._gradient[0] is not state:
