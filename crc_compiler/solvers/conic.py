@@ -147,8 +147,10 @@ class ConeModel:
             by_form.extend(flag for _, flag in found)
             return [minorant for minorant, _ in found]
 
-        hoisted = lines(self.hoisted, [bound.multipliers(z)[0] for bound in self.bounds])
-        by_row = lines(own, terms.weights(loss.in_hedge)[len(self.bounds) :])
+        weights, count = terms.weights(loss.in_hedge), len(self.hoisted)
+        if self.problem.background:  # then the rows that were left out weigh on them too
+            weights[:count] = [bound.multipliers(z)[0] for bound in self.bounds]
+        hoisted, by_row = lines(self.hoisted, weights[:count]), lines(own, weights[count:])
         penalties = lines(self.penalties, [np.ones(1)] * len(self.penalties))
         rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, by_row, [])
         return Dual(
@@ -168,16 +170,19 @@ class ConeModel:
         least, most = (_limiting_slope(formula, sign * _FAR * objective.unit) for sign in (-1, 1))
         shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [block.weight], _TINY)
         weights = block.weight * shares / shares.sum(axis=0)
-        intercept, slopes = np.zeros(len(block)), {}
+        intercept, slopes = np.zeros(len(block)), {side: np.zeros(len(block)) for side in self.ends}
         for (side, tie), weight in zip(self.ends.items(), weights, strict=True):
             slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, _TINY), least, most)
-            if objective.hedge:  # an end counts only where the loss rises toward it
+            if objective.hedge and len(self.ends) == 1:  # the loss rises toward this end alone
                 slope = side * np.maximum(side * slope, 0)
             costs = conjugate(slope[:, None])
             assert costs is not None
             finite = np.isfinite(costs[:, 0])
             intercept += weight * np.where(finite, -costs[:, 0], loss.floor)
-            slopes[side] = weight * np.where(finite, slope, 0)
+            slope = weight * np.where(finite, slope, 0)
+            # Where the ends meet, a line may come with either. It belongs to the one toward which it rises.
+            for end in slopes:
+                slopes[end] += slope if len(slopes) == 1 else slope * (end * slope > 0)
         return LossMinorant(intercept, slopes)
 
 

@@ -26,6 +26,7 @@ _LEAST_WIDTH = 1e-13
 _ROUNDS, _STEPS = 200, 100
 _IDLE_STEPS, _ROUNDING = 3, 1e-15
 _IDLE_ROUNDS = 8  # without halving the slack
+_CLIMB = 0.01
 _LOOSE = 0.02  # of the slack: a smaller Newton decrement ends a round that is not the last
 _TIGHT = 0.1  # of the accuracy: what the gradient may cost the bound
 _EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding
@@ -124,6 +125,7 @@ def method_of_multipliers(
 ) -> Iterator[Iterate]:
     """One iterate a round, for as long as rounds gain anything."""
     least, lowest, idle, before = _NEGLIGIBLE * space.problem.height, np.inf, 0, np.inf
+    last_size = np.inf
     with np.errstate(all="ignore"):
         state = space.begin(x, multipliers, width)
         growing = space.pending(state) >= _SETTLED
@@ -139,7 +141,9 @@ def method_of_multipliers(
                 return
             iterate = space.iterate(state, max(error, min(pending, 1) + 10 * accuracy) if pending else error)
         yield iterate
-        idle = 0 if pending or error < lowest / 2 else idle + 1 + 2 * (error < accuracy / 100)
+        # The error may rise for some rounds while a soft wall pushes the objective up to its level.
+        climbing, last_size = size > (1 + _CLIMB) * last_size, size
+        idle = 0 if pending or climbing or error < lowest / 2 else idle + 1 + 2 * (error < accuracy / 100)
         lowest = error if pending else min(lowest, error)
         if idle >= _IDLE_ROUNDS or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
             return

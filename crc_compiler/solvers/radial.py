@@ -147,7 +147,7 @@ class Radial(Function):
 
 class _RadialExpansion(Expansion):
     def __init__(self, function: Radial, w: Array, multipliers: Any, width: float):
-        self.function, self.w = function, w
+        self.function, self.w, self.width = function, w, width
         self.norms = function.metric.norms(w)
         if len(self.norms) < function.rows:  # the rows differ in their profiles alone
             self.norms = np.repeat(self.norms, function.rows)
@@ -183,7 +183,8 @@ class _RadialExpansion(Expansion):
 
     @property
     def margin(self) -> Array:
-        return self.scalar.margin[:, 0]
+        from_tip = np.linalg.norm(self.w / self.function.sizes) / self.width
+        return np.minimum(self.scalar.margin[:, 0], from_tip)
 
     def snap(self, w: Array) -> Array:
         if np.all(self.norms <= self.tip) and np.all(self.slope > 0) and self._spans():
