@@ -53,6 +53,7 @@ def test_a_cone_solve_in_its_own_process_gives_the_same(monkeypatch):
     "spec",
     [
         BALL + "kernel rbf(1)",
+        "kernel linear",
         BALL + "penalty r(w) = norm(w, 1)",
         BARS + ELLIPSOIDS,
         BARS + "discount f(d) = indicator(abs(d) <= sd)",

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from crc_compiler.arrays import Array
+from crc_compiler.arrays import Array, filled
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.training import Fit, train
 from crc_compiler.problem.build import build
-from crc_compiler.resources import require_memory, seconds_left, until
+from crc_compiler.resources import seconds_left, until
 from crc_compiler.solvers.certificate import Certificate
 from crc_compiler.solvers.choice import NoSolver, Options
 
@@ -49,9 +49,10 @@ def expand(plan: Plan, positive: int | None, fit: Fit, tol: float) -> tuple[Arra
     )
     bearing = np.flatnonzero(losses > objective.loss.floor)
     if plan.factor is None:  # a linear kernel predicts from w itself
-        size = 24 * len(bearing) * problem.features
-        require_memory(size, "the support vectors of this linear kernel", "leave out the kernel line")
-        alpha[bearing] = np.linalg.lstsq(block.dense(bearing).T, fit.w)[0]
+        vectors = block.X[bearing]
+        used = np.flatnonzero(abs(vectors).sum(axis=0))
+        vectors = filled(vectors[:, used], "leave out the line `kernel linear`, which gives the same model")
+        alpha[bearing] = np.linalg.lstsq(vectors.T, fit.w[used])[0]
         return alpha, fit
     for rows in [bearing, None] if 0 < len(bearing) < len(plan.factor.pivots) else [None]:
         chosen, values = plan.factor.expansion(fit.w, rows)
