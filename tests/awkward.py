@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from fractions import Fraction
 
 import cvxpy as cp
 import numpy as np
@@ -61,10 +62,11 @@ class Table:
         return "\n".join(["param sd: vector", *self.parts])
 
     def objective(self, w, b):
-        """In extended precision, where the machine has it."""
+        """From one exact score, and the differences from it in extended precision."""
         loss, penalty, discount = self.parts
+        last = float(Fraction(b) + sum(Fraction(x) * Fraction(c) for x, c in zip(self.X[-1], w, strict=True)))
         w, X = np.asarray(w, dtype=np.longdouble), self.X.astype(np.longdouble)
-        scores, g = (X - X[-1]) @ w + (X[-1] @ w + b), DISCOUNTS[discount][1](self.sd * w)
+        scores, g = (X - X[-1]) @ w + last, DISCOUNTS[discount][1](self.sd * w)
         ends = [self.y - z if "regress" in loss else self.y * z for z in (scores - g, scores + g)]
         return float(
             PENALTIES[penalty][1](w) + self.C * self.weight @ np.maximum(*map(LOSSES[loss][1], ends))

@@ -31,7 +31,7 @@ from crc_compiler.terms.recognise import recognise
 from crc_compiler.terms.spelling import shortest, size
 
 _CALLS = 200_000  # for one way of writing a result
-_SHORT_ENOUGH = 28  # characters beyond the function's own, within which no shorter result is sought
+_SHORT_ENOUGH = 18  # characters beyond the function's own, within which no shorter result is sought
 
 
 def stationary(
