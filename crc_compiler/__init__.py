@@ -18,20 +18,21 @@ if TYPE_CHECKING:
     from crc_compiler.api.measure import RiskMeasure
     from crc_compiler.api.spec import Spec, compile, load
     from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
+    from crc_compiler.measurement.replicates import pool_replicates
     from crc_compiler.tables import read_table
 
 __version__ = "0.1.0"
 __all__ = [
     "CRCClassifier", "CRCError", "CRCRegressor", "CRCWarning", "ConvexFunction", "DataError", "RiskMeasure",
     "SolveError", "Spec", "SpecError", "compile", "conjugate", "divergence", "load", "load_model",
-    "read_table", "risk",
+    "pool_replicates", "read_table", "risk",
 ]  # fmt: skip
 
 _HOMES = {
     "Spec": "api.spec", "compile": "api.spec", "load": "api.spec", "conjugate": "api.expression",
     "ConvexFunction": "api.functions", "CRCClassifier": "estimators", "CRCRegressor": "estimators",
     "load_model": "estimators", "read_table": "tables", "risk": "api.expression",
-    "divergence": "api.expression", "RiskMeasure": "api.measure",
+    "divergence": "api.expression", "RiskMeasure": "api.measure", "pool_replicates": "measurement.replicates",
 }  # fmt: skip
 
 

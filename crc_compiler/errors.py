@@ -39,6 +39,10 @@ class CRCWarning(UserWarning):
     """A result is valid, but probably not what the user hoped for."""
 
 
+class CRCNote(CRCWarning):
+    """Advice on the choice of a model."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name; empty when nothing is close."""
     by_case = {str(k).casefold(): k for k in known}

@@ -56,7 +56,7 @@ def fit(spec, X, y, fit_values=None, **options):
 def posed(spec, X, y, **options):
     """The problem in numbers that a binary fit or a regression would solve."""
     model = crc.compile(spec).estimator(**options)
-    plan = model._plan(model._read(X, y, None, {}), {})
+    plan = model._plan(model._read(X, y, None, {}))
     return build(plan.task, plan.rows_for(plan.positives[0]))
 
 

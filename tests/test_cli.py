@@ -1,14 +1,11 @@
 """The commands, run as a user would type them, in a folder of their own."""
 
 import io
-import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +14,6 @@ from sklearn.metrics import make_scorer, mean_pinball_loss
 from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold, cross_val_score
 
 import crc_compiler as crc
-from crc_compiler.cli import main
 
 ROOT = Path(__file__).parents[1]
 CLEAN = pd.read_csv(ROOT / "tests/data/wild/clean.csv")
@@ -48,19 +44,6 @@ COMMANDS = [
 ]
 
 
-class Run(NamedTuple):
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-    @property
-    def table(self):
-        return pd.read_csv(io.StringIO(self.out), dtype={"sample": str})
-
-
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/data/wild", tmp_path, dirs_exist_ok=True)
@@ -70,16 +53,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CRC_TRACEBACK", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line, status=0):
-        ended, result = main(shlex.split(line)), Run(*capsys.readouterr())
-        assert ended == status, result.err
-        return result
-
-    return run
 
 
 def estimator(name="paper", **options):

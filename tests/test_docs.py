@@ -23,7 +23,8 @@ from crc_compiler.syntax import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WITH_PICTURE = ("kernel_classifier.py", "quantile_regression.py")
+WITH_PICTURE = ("kernel_classifier.py", "measured_line.py", "quantile_regression.py")
+OWN_TABLES = {"measured": ("sources.csv", "kind"), "measured_line": ("galaxies.csv", "mass")}
 
 
 def read(path):
@@ -78,8 +79,8 @@ def test_code_blocks(path, scratch, request):
 
 @each(ROOT.glob("examples/*.crc"))
 def test_example_specs_train(path, capsys):
-    table = ROOT / "examples/data/breast_cancer.csv"
-    assert main(["fit", str(path), str(table), "--target", "diagnosis", "--json"]) == 0
+    table, target = OWN_TABLES.get(path.stem, ("breast_cancer.csv", "diagnosis"))
+    assert main(["fit", str(path), str(ROOT / "examples/data" / table), "--target", target, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["gap"] <= 1e-6
     assert any(result["coef"])

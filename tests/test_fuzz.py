@@ -169,7 +169,7 @@ def test_damaged_bytes_never_change_a_prediction(sound, tmp_path):
     for seed in range(100):
         path.write_bytes(with_damaged_bytes(sound.read_bytes(), random.Random(seed)))
         try:
-            assert np.array_equal(crc.load_model(path)._scores(X), original._scores(X)), seed
+            assert np.array_equal(crc.load_model(path)._scores(X, {}), original._scores(X, {})), seed
         except crc.DataError:
             refused += 1
     assert refused > 50

@@ -72,7 +72,7 @@ def test_in_a_browser(page, width, tmp_path):
     shown = subprocess.run([BROWSER, *flags, frame.as_uri()], capture_output=True, timeout=120, check=True)
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", shown.stdout.decode(), re.S)[1]))
     assert set(NAMES) <= set(seen["cells"]) and seen["injected"] == seen["fetched"] == seen["overflow"] == 0
-    assert seen["pictures"] == [True] * 7 and len(seen["formulas"]) > 10 and all(seen["formulas"])
+    assert seen["pictures"] == [True] * 8 and len(seen["formulas"]) > 10 and all(seen["formulas"])
 
 
 def test_a_loaded_kernel_regression_says_what_does_not_apply(tmp_path):

@@ -37,6 +37,15 @@ def test_a_file_of_format_1_predicts_as_when_it_was_saved(kind):
     assert model.predict(rows).tolist() == pytest.approx(expected["predictions"])
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"), [("measured", ["--probabilities"]), ("replicates", ["--interval"])]
+)
+def test_a_file_of_format_2_predicts_as_when_it_was_saved(name, flags, capsys):
+    assert main(["predict", str(MODELS / f"{name}.crcmodel"), str(MODELS / "readings.csv"), *flags]) == 0
+    found = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    pd.testing.assert_frame_equal(found, pd.read_csv(MODELS / f"{name}.csv"), rtol=1e-10)
+
+
 def test_a_file_of_format_1_remembers_its_table(capsys):
     assert (
         main(["predict", str(MODELS / "command-line.crcmodel"), str(MODELS / "rows.csv"), "--id", "sample"])
@@ -57,6 +66,8 @@ def test_a_file_of_format_1_remembers_its_table(capsys):
         ("kernel polynomial(2, 1, 1)", {}, sparse.csr_array(X), SIDE),
         ("kernel linear", {}, X, SIDE),
         ("kernel precomputed", {}, X @ X.T, SIDE),
+        ("measured x ~ gaussian((0.2 * data.std)^2)\nkernel rbf(1)", {}, np.where(X > 1.5, np.nan, X), SIDE),
+        ("measured y ~ gaussian(0.1)\nregress absolute\nintercept false", {}, FRAME, X[:, 0] ** 3),
     ],
 )
 def test_a_loaded_model_predicts_bit_for_bit_and_can_be_fitted_again(text, options, rows, y, tmp_path):
@@ -111,7 +122,7 @@ BAD_FILES = {
     "empty": (b"", "is damaged"),
     "pickle": (pickle.dumps([1]), "no model file"),
     "cut short": ((MODELS / "linear.crcmodel").read_bytes()[:-30], "is damaged"),
-    "newer": (rewritten("model.json", lambda _: '{"format": 2}'), "format 2.*upgrade"),
+    "newer": (rewritten("model.json", lambda _: '{"format": 3}'), "format 3.*upgrade"),
     "deep": (rewritten("model.json", lambda _: "[" * 100_000), "is damaged"),
     "bad spec": (
         rewritten("model.json", lambda raw: raw.replace(b"let size", b"let")),

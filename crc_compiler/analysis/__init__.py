@@ -1,4 +1,4 @@
-"""Evidence about a fitted model: guarantees, stress tests, influence, plots and the report."""
+"""Evidence about a fitted model: intervals, guarantees, stress tests, influence, plots and the report."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from crc_compiler.analysis.fit_plot import plot_fit
     from crc_compiler.analysis.guarantees import Guarantee, guarantee
+    from crc_compiler.analysis.intervals import coefficients
     from crc_compiler.analysis.page import report
     from crc_compiler.analysis.plots import (
         plot_coefficients,
@@ -21,8 +23,8 @@ if TYPE_CHECKING:
     from crc_compiler.analysis.stressing import Stress, stress
 
 __all__ = [
-    "Guarantee", "Stress", "guarantee", "influence", "influential_rows", "plot_coefficients",
-    "plot_discount", "plot_guarantee", "plot_influence", "plot_percentiles", "plot_regularizer",
+    "Guarantee", "Stress", "coefficients", "guarantee", "influence", "influential_rows", "plot_coefficients",
+    "plot_discount", "plot_fit", "plot_guarantee", "plot_influence", "plot_percentiles", "plot_regularizer",
     "plot_stress", "report", "stress",
 ]  # fmt: skip
 _HOMES = {
@@ -31,6 +33,8 @@ _HOMES = {
     "influence": "sensitivity",
     "influential_rows": "sensitivity",
     "report": "page",
+    "coefficients": "intervals",
+    "plot_fit": "fit_plot",
 }
 
 

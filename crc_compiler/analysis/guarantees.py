@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from crc_compiler.atoms.symbols import symbols, variable
 from crc_compiler.convex.structure import dual_gauge
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.inputs import require_level
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.risk.laws import Gaussian
@@ -93,8 +94,7 @@ def guarantee(
             "Theorems 2 and 3 need a score that is linear in the features, and this model has a kernel; "
             "use stress() to measure what noise does to it"
         )
-    if not (isinstance(level, Real) and 0 < float(level) < 1):
-        raise DataError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}")
+    require_level(level)
     law, coef, counted = Noise.of(sample, noise), np.atleast_2d(model.coef_), sample.weight > 0
     deviation = np.column_stack([np.broadcast_to(law.deviation(w), len(sample)) for w in coef])
     if sizes is None:
@@ -128,10 +128,12 @@ def guarantee(
         intervals = [sample.scores + deviation * [-width, width] for width in widths]
     else:
         confidence = _confidence(sample, law)
+    before: Any = (None, None) if prior is None else _chances(prior)
     return Guarantee(
-        sizes, *((None, None) if prior is None else _chances(prior)), *_chances(reach),
+        sizes, before[0], before[1], *_chances(reach),
         max(float(np.max(touching)), 0.0) if shared else None,
-        deviation[:, 0] if len(coef) == 1 else deviation, *confidence, *intervals, tuple(notes), sample, law,
+        deviation[:, 0] if len(coef) == 1 else deviation, confidence[0], confidence[1],
+        intervals[0], intervals[1], tuple(notes), sample, law,
     )  # fmt: skip
 
 

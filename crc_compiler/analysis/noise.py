@@ -1,4 +1,4 @@
-"""The noise that an analysis assumes: the caller's, the spec's, or the one that its discount implies."""
+"""The noise that an analysis assumes: the caller's, the spec's, or the one that the spec implies."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ class Noise:
     def of(cls, sample: Sample, chosen: Any = None) -> Noise:
         """`chosen` is a law in the spec's language, or the covariance of a Gaussian."""
         spec = sample.spec
+        if chosen is None and spec.law is None and spec.fear.term == 0 and "x" in spec.measured:
+            chosen = "gaussian(row.cov)"  # what is still unknown of each true row
         if isinstance(chosen, str):
             line = f"noise ~ {chosen}"
             stated = Declarations.of(parse_spec(line, "<noise>"), prelude()).statements["noise"]

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.analysis import plots
+from crc_compiler.analysis.fit_plot import MOST_POINTS, plot_fit
 from crc_compiler.analysis.guarantees import guarantee
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.sensitivity import Training, influential_rows, read_ids
@@ -80,8 +81,13 @@ def report(
     names, ids = plots.names_of(model, feature_names), read_ids(ids, len(sample))
     plan = Fitted(model).plan(X, y, sample_weight, per_row) if hasattr(model, "coef_") else None
     hedged, values = sample.spec.fear.term != 0, sample.values
-    draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * len(names)), 10, 100))
-    rows, options, parts = (X, y, sample_weight), {"noise": noise, **per_row}, []  # type: ignore[var-annotated]
+    parts: list[Part] = []
+
+    with _part(parts, "Fit", "The model among these rows. Its own training rows flatter it.") as part:
+        target = (getattr(model, "layout_", {}).get("target") or getattr(y, "name", None)) or "target"
+        part.draw("The fit", plot_fit, model, X, y, feature_names=names, target_name=target, **per_row)
+        if sample.fitted.regression and len(sample) > MOST_POINTS:
+            part.notes.append(f"The picture shows {MOST_POINTS:,} of {len(sample):,} rows, evenly spread.")
 
     if hedged:
         lead = "How much each disturbance is discounted, and the room that each row must leave for the rest."
@@ -105,6 +111,54 @@ def report(
                 len(order) < len(names)
             )
 
+    if hedged or noise is not None or sample.spec.law or not sample.spec.measured:
+        _under_noise(parts, sample, (X, y, sample_weight), noise, per_row)
+
+    lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
+    with _part(parts, "Most influential rows", lead) as part:
+        head = influential_rows(model, X, y, ids, sample_weight, **per_row).head(15)
+        if head["influence"].any():  # otherwise a warning says why, and nothing is shown
+            part.draw("The most influential rows", plots.plot_influence, head)
+        part.table = [
+            list(head),
+            *([*map(str, row[:-1]), _number(row[-1])] for row in head.itertuples(index=False)),
+        ]
+        part.notes.append(
+            "Rows count from 0. This is a derivative: deleting a whole row may do less or more."
+        )
+
+    facts = {
+        "rows": f"{len(sample):,}",
+        "features": f"{len(names):,}",
+        "objective": _number(model.objective_),
+    }
+    facts |= {"gap": f"{model.gap_:.1e}"}
+    facts |= {"scatter": _number(model.scatter_)} if hasattr(model, "scatter_") else {}
+    scalars = (name for name in sample.spec.parameters if name in values and values[name].size == 1)
+    template = jinja2.Template(
+        Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"),
+        autoescape=True,
+        trim_blocks=True,
+    )
+    page = template.render(
+        kind="regressor" if Fitted(model).regression else "classifier",
+        facts=[*facts.items(), *((name, _number(values[name].item())) for name in scalars)],
+        spec=highlighted(sample.spec.text),
+        parts=parts,
+        sections=explanation.sections,
+        math=mathml,
+        sentence=sentence,
+    )
+    with replacing(path) as stream:
+        stream.write(page.encode("utf-8", "replace"))
+
+
+def _under_noise(
+    parts: list[Part], sample: Sample, rows: tuple[Any, Any, Any], noise: Any, per_row: dict[str, Any]
+) -> None:
+    """The guarantee and the stress test."""
+    model, hedged, options = sample.model, sample.spec.fear.term != 0, {"noise": noise, **per_row}
+    draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * model.n_features_in_), 10, 100))
     lead = "A violation is how far noise pushes a row's score past the room that the fit left for it."
     with _part(parts, "Guarantee", lead) as part:
         bounds = guarantee(model, *rows, **options)
@@ -128,43 +182,6 @@ def report(
             part.notes.append(f"The plain model is not shown: {error}.")
         part.draw("Error against the scale of the noise", plots.plot_stress, results)
         part.draw("Percentile performance", plots.plot_percentiles, results)
-
-    lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
-    with _part(parts, "Most influential rows", lead) as part:
-        head = influential_rows(model, X, y, ids, sample_weight, **per_row).head(15)
-        if head["influence"].any():  # otherwise a warning says why, and nothing is shown
-            part.draw("The most influential rows", plots.plot_influence, head)
-        part.table = [
-            list(head),
-            *([*map(str, row[:-1]), _number(row[-1])] for row in head.itertuples(index=False)),
-        ]
-        part.notes.append(
-            "Rows count from 0. This is a derivative: deleting a whole row may do less or more."
-        )
-
-    facts = {
-        "rows": f"{len(sample):,}",
-        "features": f"{len(names):,}",
-        "objective": _number(model.objective_),
-    }
-    facts |= {"gap": f"{model.gap_:.1e}"}
-    scalars = (name for name in sample.spec.parameters if name in values and values[name].size == 1)
-    template = jinja2.Template(
-        Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"),
-        autoescape=True,
-        trim_blocks=True,
-    )
-    page = template.render(
-        kind="regressor" if Fitted(model).regression else "classifier",
-        facts=[*facts.items(), *((name, _number(values[name].item())) for name in scalars)],
-        spec=highlighted(sample.spec.text),
-        parts=parts,
-        sections=explanation.sections,
-        math=mathml,
-        sentence=sentence,
-    )
-    with replacing(path) as stream:
-        stream.write(page.encode("utf-8", "replace"))
 
 
 def _summary(bounds: Any, weight: np.ndarray) -> list[list[str]]:

@@ -14,36 +14,41 @@ from crc_compiler.errors import CRCError, DataError
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.terms.evaluate import Array
 
-_BLUE, _ORANGE, _GREY = "#1f6fb2", "#d9730d", "#6b7280"
+BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#6b7280"
 _MOST_BARS = 15
 
 
-def _axes(ax: Any, xlabel: str, ylabel: str) -> Any:
+def axes(ax: Any, xlabel: str, ylabel: str) -> Any:
     if ax is None:
         from matplotlib import pyplot
 
         ax = pyplot.subplots(layout="constrained")[1]
-    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.set_xlabel(xlabel, parse_math=False)
+    ax.set_ylabel(ylabel, parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def _legend(ax: Any) -> Any:
+def legend(ax: Any) -> Any:
     for label in ax.legend(frameon=False, fontsize="small").get_texts():
         label.set_parse_math(False)
     return ax
+
+
+def label_text(label: Any) -> str:
+    text = "".join(c if c.isprintable() else " " for c in str(label))
+    return text if len(text) <= 24 else text[:23] + "…"
 
 
 def _bars(ax: Any, labels: Sequence[Any], lengths: Array, names: Sequence[Any] = ()) -> Any:
     """One group of bars for each label, and one bar in it for each row of `lengths`."""
     places, height = np.arange(len(labels)), 0.8 / len(lengths)
     for k, own in enumerate(lengths):
-        name = {"label": f" {names[k]}"} if len(lengths) > 1 else {"color": _BLUE}
+        name = {"label": f" {names[k]}"} if len(lengths) > 1 else {"color": BLUE}
         ax.barh(places - 0.4 + (k + 0.5) * height, own, height, **name)
-    texts = ("".join(c if c.isprintable() else " " for c in str(label)) for label in labels)
-    ax.set_yticks(places, [t if len(t) <= 24 else t[:23] + "…" for t in texts], parse_math=False)
+    ax.set_yticks(places, [label_text(label) for label in labels], parse_math=False)
     ax.set_ylim(len(labels) - 0.4, -0.6)
-    return _legend(ax) if len(lengths) > 1 else ax
+    return legend(ax) if len(lengths) > 1 else ax
 
 
 def _along_weights(model: Any, X: Any, y: Any, per_row: dict[str, Any]) -> tuple[Any, Any, Array]:
@@ -61,10 +66,10 @@ def _ray(ax: Any, function: Any, evaluator: Any, direction: Array) -> Any:
     with blaming_values():
         values = evaluator.value(function.term, {function.x: steps[:, None] * direction})[:, 0] + 0 * steps
     lengths, finite = steps * np.linalg.norm(direction), np.isfinite(values)
-    ax.plot(lengths[finite], values[finite], color=_BLUE, linewidth=2)
+    ax.plot(lengths[finite], values[finite], color=BLUE, linewidth=2)
     if not finite.all():
         ax.axvspan(
-            lengths[finite].max(initial=0), lengths[-1], color=_GREY, alpha=0.15, lw=0, label="infinite"
+            lengths[finite].max(initial=0), lengths[-1], color=GREY, alpha=0.15, lw=0, label="infinite"
         )
     ax.set_xlim(0, lengths[-1])
     return ax
@@ -75,11 +80,11 @@ def plot_regularizer(model: Any, X: Any, y: Any = None, ax: Any = None, **per_ro
     chain, evaluator, w = _along_weights(model, X, y, per_row)
     direction = "w" if np.any(getattr(model, "coef_", 0)) else "the first feature"
     ax = _ray(
-        _axes(ax, f"length of s, along {direction}", "regularizer g(s)"), chain.regularizer, evaluator, w
+        axes(ax, f"length of s, along {direction}", "regularizer g(s)"), chain.regularizer, evaluator, w
     )
     if direction == "w":
-        ax.axvline(np.linalg.norm(w), color=_ORANGE, linestyle="--", label="fitted w")
-    return _legend(ax) if ax.get_legend_handles_labels()[0] else ax
+        ax.axvline(np.linalg.norm(w), color=ORANGE, linestyle="--", label="fitted w")
+    return legend(ax) if ax.get_legend_handles_labels()[0] else ax
 
 
 def plot_discount(model: Any, X: Any, y: Any = None, ax: Any = None, **per_row: Any) -> Any:
@@ -91,11 +96,11 @@ def plot_discount(model: Any, X: Any, y: Any = None, ax: Any = None, **per_row: 
     usable = np.flatnonzero(np.isfinite(values[:, 0] + slopes.sum(axis=1)) & slopes.any(axis=1))
     worst = slopes[usable[0]] if len(usable) else w / (w @ w)
     ax = _ray(
-        _axes(ax, "length of δ, along the worst direction", "discount f(δ)"), chain.discount, evaluator, worst
+        axes(ax, "length of δ, along the worst direction", "discount f(δ)"), chain.discount, evaluator, worst
     )
     if len(usable) and usable[0] == 0 and hasattr(model, "coef_"):
-        ax.axvline(np.linalg.norm(worst), color=_ORANGE, linestyle="--", label="worst δ")
-    return _legend(ax) if ax.get_legend_handles_labels()[0] else ax
+        ax.axvline(np.linalg.norm(worst), color=ORANGE, linestyle="--", label="worst δ")
+    return legend(ax) if ax.get_legend_handles_labels()[0] else ax
 
 
 def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spread: Any = None) -> Any:
@@ -106,8 +111,8 @@ def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spr
     coef = np.atleast_2d(model.coef_) * (1 if spread is None else spread)
     names = names_of(model, feature_names)
     largest = np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:_MOST_BARS]
-    ax = _axes(ax, "coefficient" + " × standard deviation" * (spread is not None), "")
-    ax.axvline(0, color=_GREY, linewidth=0.8)
+    ax = axes(ax, "coefficient" + " × standard deviation" * (spread is not None), "")
+    ax.axvline(0, color=GREY, linewidth=0.8)
     return _bars(ax, [names[j] for j in largest], coef[:, largest], getattr(model, "classes_", ()))
 
 
@@ -121,20 +126,20 @@ def names_of(model: Any, given: Any) -> list[str]:
 
 def plot_guarantee(result: Guarantee, ax: Any = None, draws: int = 100) -> Any:
     """The bounds on each size of violation, and its frequency among `draws` disturbances a row."""
-    ax = _axes(ax, "size of violation s", "chance of a violation ≤ s")
+    ax = axes(ax, "size of violation s", "chance of a violation ≤ s")
     ax.plot(
         result.sizes, result.simulate(draws), ".", color="black", markersize=4, label="simulated", zorder=3
     )
     for curve, color, style, label in (
-        (result.fitted_bound, _BLUE, "-", "Gaussian, with the fitted w"),
-        (result.bound, _BLUE, "--", "Gaussian, before training"),
-        (result.fitted_bound_any, _ORANGE, "-", "any noise, with the fitted w"),
-        (result.bound_any, _ORANGE, "--", "any noise, before training"),
+        (result.fitted_bound, BLUE, "-", "Gaussian, with the fitted w"),
+        (result.bound, BLUE, "--", "Gaussian, before training"),
+        (result.fitted_bound_any, ORANGE, "-", "any noise, with the fitted w"),
+        (result.bound_any, ORANGE, "--", "any noise, before training"),
     ):
         if curve is not None:
             ax.plot(result.sizes, curve, style, color=color, label=label)
     ax.set_ylim(0, 1.03)
-    return _legend(ax)
+    return legend(ax)
 
 
 def _named(results: Stress | Mapping[str, Stress]) -> Mapping[str, Stress]:
@@ -143,21 +148,21 @@ def _named(results: Stress | Mapping[str, Stress]) -> Mapping[str, Stress]:
 
 def plot_stress(results: Stress | Mapping[str, Stress], ax: Any = None) -> Any:
     """Error against the scale of the noise, ± two standard errors, for one result or several by name."""
-    ax = _axes(ax, "scale of the noise", "")
+    ax = axes(ax, "scale of the noise", "")
     for name, result in _named(results).items():
         (line,) = ax.plot(result.scales, result.error, "o-", markersize=4, label=f" {name}")
         band = (result.error + k * result.standard_error for k in (-2, 2))
         ax.fill_between(result.scales, *band, color=line.get_color(), alpha=0.2, linewidth=0)
         ax.set_ylabel(result.measure)
-    return _legend(ax)
+    return legend(ax)
 
 
 def plot_percentiles(results: Stress | Mapping[str, Stress], ax: Any = None) -> Any:
     """The paper's percentile performance, for one result or several by name."""
-    ax = _axes(ax, "confidence threshold", "share of rows that reach it")
+    ax = axes(ax, "confidence threshold", "share of rows that reach it")
     for name, result in _named(results).items():
         ax.plot(result.thresholds, result.percentile, "o-", markersize=4, label=f" {name}")
-    return _legend(ax)
+    return legend(ax)
 
 
 def plot_influence(table: Any, ax: Any = None) -> Any:
@@ -165,7 +170,7 @@ def plot_influence(table: Any, ax: Any = None) -> Any:
     head = table.head(_MOST_BARS)
     labels = head["id"] if "id" in head else [f"row {row}" for row in head["row"]]
     return _bars(
-        _axes(ax, "influence on the scores", ""),
+        axes(ax, "influence on the scores", ""),
         list(labels),
         head["influence"].to_numpy()[None],
     )

@@ -16,7 +16,9 @@ from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.predicting import TrueRows
 from crc_compiler.frontend.demands import Unmet
+from crc_compiler.frontend.elaborate import ROW_FIELDS
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.problem.task import Task
@@ -33,30 +35,32 @@ def require_fitted(model: Any) -> None:
         raise DataError("the model is not fitted yet; call fit first")
 
 
-def read_rows(model: Any, X: Any) -> Any:
+def read_rows(model: Any, X: Any, per_row: dict[str, Any]) -> tuple[TrueRows, dict[str, Any]]:
     require_fitted(model)
     if inputs.is_dask(X):
         raise DataError("an analysis needs its rows in memory; call .compute() on X, or on a part of it")
-    return inputs.read_features(model, X, reset=False)
+    own = [name for name, parameter in Fitted(model).spec.parameters.items() if parameter.per == "row"]
+    for name in (name for name in per_row if name not in own):
+        hint = did_you_mean(name, own) or f"; the spec has {', '.join(own) or 'none'}"
+        raise DataError(f"'{name}' is neither an option nor a per-row parameter{hint}")
+    return Fitted(model).rows(X, per_row)
 
 
 @dataclass(frozen=True)
 class Sample:
     model: Any
-    X: Any
+    rows: TrueRows
     y: Array  # the target, or the position of the label among the classes
     weight: Array
     given: dict[str, Any]
+    scale: Array | float = 1.0  # on a measured regression's residuals, where the loss is the fit's own
 
     @classmethod
     def read(cls, model: Any, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Sample:
         """Without y, each row has the label or target that the model predicts."""
-        X, fitted = read_rows(model, X), Fitted(model)
-        own = [name for name, parameter in fitted.spec.parameters.items() if parameter.per == "row"]
-        for name in (name for name in per_row if name not in own):
-            hint = did_you_mean(name, own) or f"; the spec has {', '.join(own) or 'none'}"
-            raise DataError(f"'{name}' is neither an option nor a per-row parameter{hint}")
-        for name in fitted.given_by_row:
+        rows, per_row = read_rows(model, X, per_row)
+        X, fitted = rows.X, Fitted(model)
+        for name in (name for name in fitted.given_by_row if name not in fitted.spec.of_errors_alone):
             fallback = (
                 fitted.values().get(name) is not None or fitted.spec.parameters[name].default is not None
             )
@@ -78,10 +82,15 @@ class Sample:
         weight = inputs.read_weights(sample_weight, len(y))
         if not weight.any():
             raise DataError("all sample weights are zero; give at least one row a positive weight")
-        return cls(model, X, y, weight, fitted.values(**per_row))
+        return cls(model, rows, y, weight, fitted.values(**per_row))
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @property
+    def X(self) -> Any:
+        """Under `measured x`, the true rows' means."""
+        return self.rows.X
 
     @property
     def fitted(self) -> Fitted:
@@ -109,7 +118,9 @@ class Sample:
         model = self.model
 
         def statistic(name: str) -> Array:
-            if (value := filled(self.X) if name == "row.x" else self.fitted.statistics.get(name)) is None:
+            if name in ROW_FIELDS:
+                return filled(self.X) if name == "row.x" else self.rows.covariances()
+            if (value := self.fitted.statistics.get(name)) is None:
                 raise Unmet(f"the fit did not record {name}; write the noise with numbers in its place", None)
             return value
 
@@ -142,9 +153,9 @@ class Sample:
         with blaming_values():
             bound = self.spec.derive(self.spec.losses, self.values)
         loss, regression = bound.derived, self.fitted.regression
-        argument = self.y - scores if regression else self.signs[:, k] * scores
+        argument = self.scale * (self.y - scores) if regression else self.signs[:, k] * scores
         value, slope = bound.evaluator().gradient(loss.term, {loss.x: argument[:, None]}, loss.x)
-        return value[:, 0], slope[:, 0] * (-1 if regression else self.signs[:, k])
+        return value[:, 0], slope[:, 0] * (-self.scale if regression else self.signs[:, k])
 
     def worst(self, scores: Array, w: Array, k: int = 0, task: Task | None = None) -> tuple[Array, ...]:
         """At the worse end of each row's interval: the loss, its slope, and the disturbance behind it."""

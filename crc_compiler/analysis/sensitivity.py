@@ -19,7 +19,7 @@ from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
 from crc_compiler.estimators.features import factorise
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.plan import Plan
-from crc_compiler.frontend.model import blaming_values
+from crc_compiler.frontend.model import SCALE, blaming_values
 from crc_compiler.problem.build import build
 from crc_compiler.solvers.certificate import nearby
 from crc_compiler.solvers.problem import Point, Problem
@@ -40,7 +40,7 @@ class Training:
     def of(cls, model: Any, X: Any, y: Any, weights: Any, per_row: Any, extra: Any = None) -> Training:
         """Raises DataError for any rows but the fit's own. A kernel's features also span the `extra` rows."""
         if y is None:
-            raise DataError("influence needs the targets of the training rows; pass y")
+            raise DataError("this analysis needs the targets of the training rows; pass y")
         sample = Sample.read(model, X, y, weights, per_row)
         plan = Fitted(model).plan(X, y, weights, per_row)
         block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", np.zeros(0))
@@ -97,6 +97,7 @@ def influence(
 
     `toward` is Q: (Xq, yq) for a point or a sample, or (Xq, yq, {…}) with its own `sample_weight` and
     per-row values. `at` defaults to X. The result is shaped like `decision_function`, or a regression's y.
+    Under `measured`, the population and the residuals' weighting stay too.
     """
     target = _read_toward(model, toward, per_row)
     training = Training.of(model, X, y, sample_weight, per_row, target.X)
@@ -108,7 +109,7 @@ def influence(
             for w in (block.weight, sample.weight[block.index])
         ]
         weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
-    features = training.features(sample.X if at is None else read_rows(model, at))
+    features = training.features(sample.X if at is None else read_rows(model, at, {})[0].X)
     columns = []
     for k, local in enumerate(training.linearised()):
         design = local.design(training.features(target.X))
@@ -149,6 +150,9 @@ def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
             "a precomputed kernel does not give the new rows' products with each other; "
             "name the kernel in the spec, or use influential_rows"
         )
+    if (measurement := target.fitted.measurement) and measurement.scatter:
+        scales = target.fitted.plan(X, np.ravel(y), None, own).rows.whole.values[SCALE.name]
+        return replace(target, scale=scales[:, 0])
     return target
 
 
@@ -169,7 +173,7 @@ def influential_rows(
     training = Training.of(model, X, y, sample_weight, per_row)
     sample, block = training.sample, training.plan.rows.whole
     ids = read_ids(ids, len(sample))
-    features = block.dense() if at is None else training.features(read_rows(model, at))
+    features = block.dense() if at is None else training.features(read_rows(model, at, {})[0].X)
     share = sample.weight[block.index] if at is None else np.ones(len(features))
     squares = np.zeros(len(sample))
     for local in training.linearised():

@@ -43,6 +43,8 @@ _INSTEAD = "so it cannot be written as a stand-alone program; use spec.estimator
 
 
 def emit(spec: Model, given: Mapping[str, Any]) -> str:
+    if spec.measured:
+        raise SolveError(f"'measured' estimates the true rows before any program is posed, {_INSTEAD}")
     # A cached model also holds the conditions of whatever else was derived from it.
     model = compile_model.__wrapped__(spec.text, spec.file)
     try:
@@ -109,13 +111,13 @@ class _Writer:
 
     def _varies(self, symbol: Var) -> bool:
         parameter = self.model.parameters.get(symbol.name)
-        return symbol == DATA["x"] or bool(parameter and parameter.per)
+        return symbol == DATA["row.x"] or bool(parameter and parameter.per)
 
     def _values(self) -> Values:
         """Values that choose the case. What differs by row gets the widest case, not that of one row."""
         values = dict(self.model.derivable(self.given))
         for symbol in filter(self._varies, self.model.inputs):
-            if symbol == DATA["x"]:
+            if symbol == DATA["row.x"]:
                 values[symbol.name] = values[symbol.name] * np.resize([-1, 1], values[symbol.name].shape)
             elif not symbol.dims and values[symbol.name].item() == 0:
                 values[symbol.name] = np.full((1, 1), 0.7)
@@ -206,7 +208,7 @@ class _Writer:
         printer, lines = self._printer(), self._ranges(inputs)
         for symbol, stand_in in bound.case.substitution.items():
             name, source = symbol.name, printer.matrix(symbol)
-            if symbol in self.lengths or symbol in (DATA["rows"], DATA["std"]):
+            if symbol in self.lengths or symbol in (DATA["data.rows"], DATA["data.std"]):
                 continue
             if stand_in.is_number:
                 lines.append(_require(f"{source} == {numbers(stand_in)}", f"{name} = {float(stand_in):g}"))

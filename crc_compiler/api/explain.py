@@ -11,6 +11,7 @@ import numpy as np
 from crc_compiler import atoms
 from crc_compiler.api.consequences import evidence
 from crc_compiler.api.document import Display, Explanation, Section, as_latex
+from crc_compiler.api.measurement import measurement_section
 from crc_compiler.atoms.symbols import Var, symbols
 from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.convex.function import Convex, Route
@@ -66,6 +67,8 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
         lifted = model.derive(model.lifts[False], values).derived
         sections.append(_kernel_section(model, lifted))
         g = lifted.discount.conjugate
+    if model.measured:
+        sections.insert(0, measurement_section(model))
     sections.append(_program(model, g, values))
     sections += evidence(model, chain, values)
     facts = {"route": g.lowered[0].value, "convexity": "proved" if chain.stated.proved else "sampled"}
@@ -188,7 +191,8 @@ def _cones(form: ConeForm) -> str:
 
 def _objective(model: Model, loss: Convex, g: str | None) -> Display:
     """`g` is the regularizer's name, if there is one."""
-    score = ("w·φ(xᵢ)" if model.kernel else "w·xᵢ") + " + b" * model.intercept
+    x = "mᵢ" if "x" in model.measured else "xᵢ"
+    score = (f"w·φ({x})" if model.kernel else f"w·{x}") + " + b" * model.intercept
     error, sign = (f"yᵢ − ({score})", "") if model.regression else (f"yᵢ·({score})", "yᵢ·")
     far = loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9]))
     if g is None:
@@ -199,6 +203,8 @@ def _objective(model: Model, loss: Convex, g: str | None) -> Display:
         row = f"L({error} − {g}({sign}w))"
     else:
         row = f"max(L({error} − {g}({sign}w)), L({error} + {g}(−{sign}w)))"
+    if model.measured and model.regression and model.is_linear:
+        row = row.replace("L(", "Lᵢ(")
     typeset = row.replace("w·", r"w^\top ").replace("max", r"\max")
     typeset = typeset.translate(str.maketrans({"ᵢ": "_i", "·": r"\,", "−": "-", "φ": r"\varphi"}))
     return Display(
@@ -209,8 +215,7 @@ def _objective(model: Model, loss: Convex, g: str | None) -> Display:
 
 def _program(model: Model, g: Convex, values: Values) -> Section:
     loss, penalty = (model.derive(cases, values).derived for cases in (model.losses, model.penalties))
-    varying = {"row.x", *(name for name, parameter in model.parameters.items() if parameter.per)}
-    own = any(symbol.name in varying for symbol in symbols(g.term))
+    own = any(symbol.name in model.varying for symbol in symbols(g.term))
     objective = _objective(model, loss, None if g.term == 0 else "gᵢ" if own else "g")
     route, form = g.lowered
     forms = [

@@ -1,6 +1,8 @@
 """The commands that take a saved model and a table."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,6 +11,7 @@ from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     Columns,
     DataPath,
+    Level,
     ModelPath,
     NoiseLaw,
     OutFile,
@@ -26,8 +29,14 @@ class Sources:
         list[str] | None, option("NAME=VALUE", "A per-row parameter: an expression, or @FILE.", "--set")
     ] = None
 
-    def open(self, columns: Columns, reading: Reading, out: str | None, **needs: Any) -> tuple[Any, Any, Any]:
-        """The model, the table's rows, and their features as the model takes them."""
+    @contextmanager
+    def open(
+        self, columns: Columns, reading: Reading, out: str | None, hedged: bool = True, **needs: Any
+    ) -> Iterator[tuple[Any, Any, Any]]:
+        """The model, the table's rows, and their features as the model takes them.
+
+        Rows that are not `hedged` need only the error bars of `measured x`.
+        """
         from crc_compiler.cli import data
         from crc_compiler.estimators.fitted import Fitted
 
@@ -38,10 +47,15 @@ class Sources:
             raise WrongCall(f"--set: '{name}' is part of the fitted model; to change it, fit again")
         settings.check_output(out, self.model_path, self.source, *settings.files_in(texts.values()))
         layout = data.layout_of(model)
-        layout["per_row"] = {name: used for name, used in layout["per_row"].items() if name not in texts}
-        rows = data.as_in_training(spec, layout, self.source, columns, reading, **needs)
+        bars, wanted = Fitted(model).needs, layout["per_row"].keys() - texts.keys()
+        if "target" not in needs:
+            wanted &= (wanted - spec.of_errors_alone if hedged else set()) | set(bars)
+        layout["per_row"] = {name: used for name, used in layout["per_row"].items() if name in wanted}
+        rows = data.as_in_training(spec, layout, self.source, columns, reading, per_row="required", **needs)
         rows, values = data.with_values(spec, rows, texts)
-        return model.set_params(**values), rows, data.features(rows, model)
+        rows.per_row |= {name: values.pop(name) for name in bars if name in values}
+        with data.by_line(rows):
+            yield data.for_rows(model.set_params(**values), rows), rows, data.features(rows, model)
 
 
 def _write_table(results: dict[str, Any], ids: Any, rows: Any, out: str | None) -> None:
@@ -63,9 +77,12 @@ def predict(
         bool, option("", "Add each class's probability (logistic loss).", "--probabilities")
     ] = False,
     confidence: Annotated[
-        bool, option("", "Add the chance that noise leaves the label, or an interval.", "--confidence")
+        bool, option("", "Add what noise can do to the label or the score.", "--confidence")
     ] = False,
-    level: Annotated[float, option("P", "The chance that a regression's interval holds.")] = 0.95,
+    interval: Annotated[
+        bool, option("", "Add an interval for a regression's true target.", "--interval")
+    ] = False,
+    level: Level = 0.95,
     noise: NoiseLaw = None,
     out: OutFile = None,
 ) -> None:
@@ -77,31 +94,49 @@ def predict(
 
     if noise and not confidence:
         raise WrongCall("--noise is the law that --confidence assumes; add --confidence")
-    model, rows, X = sources.open(columns, reading, out, per_row="required" if confidence else "ignored")
-    classes = spell_labels(getattr(model, "classes_", []), rows.layout)
-    if scores and not classes:
-        raise WrongCall("--scores is for classifiers; a regression's score is its prediction")
-    if probabilities and not hasattr(model, "predict_proba"):
-        raise WrongCall("--probabilities needs a spec with 'classify logistic'; try --scores or --confidence")
-    # Where rows may have been dropped, each result says which line it is for.
-    results = {"line": rows.lines} if rows.layout["missing"] == "drop" and rows.ids is None else {}
-    results["prediction"] = spell_labels(model.predict(X), rows.layout)
-    if scores:
-        names = ["score"] if len(classes) == 2 else [f"score {label}" for label in classes]
-        results |= zip(names, model.decision_function(X).reshape(X.shape[0], -1).T, strict=True)
-    if probabilities:
-        results |= zip((f"probability {label}" for label in classes), model.predict_proba(X).T, strict=True)
-    if confidence:
-        from crc_compiler.analysis import guarantee
-
-        found: Any = guarantee(model, X, level=level, noise=noise, **rows.per_row)
-        console.notes([found.notes[0], found.notes[-1]])
-        if classes:
-            results |= {"confidence": found.confidence, "confidence_any": found.confidence_any}
-        else:
-            ends = [*found.interval.T, *found.interval_any.T]
-            results |= zip(["lower", "upper", "lower_any", "upper_any"], ends, strict=True)
+    if interval and confidence:
+        raise WrongCall("--interval bounds the target, and --confidence only the score; choose one")
+    with sources.open(columns, reading, out, hedged=confidence) as (model, rows, X):
+        classes = spell_labels(getattr(model, "classes_", []), rows.layout)
+        if scores and not classes:
+            raise WrongCall("--scores is for classifiers; a regression's score is its prediction")
+        if probabilities and not hasattr(model, "predict_proba"):
+            raise WrongCall(
+                "--probabilities needs a spec with 'classify logistic'; try --scores or --confidence"
+            )
+        if interval and classes:
+            raise WrongCall("--interval is for regressions; try --probabilities or --confidence")
+        # Where rows may have been dropped, each result says which line it is for.
+        results = {"line": rows.lines} if rows.layout["missing"] == "drop" and rows.ids is None else {}
+        results["prediction"] = spell_labels(model.predict(X), rows.layout)
+        if scores:
+            names = ["score"] if len(classes) == 2 else [f"score {label}" for label in classes]
+            results |= zip(names, model.decision_function(X).reshape(X.shape[0], -1).T, strict=True)
+        if probabilities:
+            results |= zip(
+                (f"probability {label}" for label in classes), model.predict_proba(X).T, strict=True
+            )
+        if interval:
+            results |= zip(["lower", "upper"], model.predict_interval(X, level), strict=True)
+        if confidence:
+            results |= _under_noise(model, X, level, noise, rows.per_row)
     _write_table(results, rows.ids, rows, out)
+
+
+def _under_noise(model: Any, X: Any, level: float, noise: str | None, per_row: Any) -> dict[str, Any]:
+    from crc_compiler.analysis import guarantee
+
+    found: Any = guarantee(model, X, level=level, noise=noise, **per_row)
+    console.notes([found.notes[0], found.notes[-1]])
+    if found.confidence is not None:
+        return {"confidence": found.confidence, "confidence_any": found.confidence_any}
+    console.say(
+        "note",
+        "lower and upper bound the score under the noise, and are no prediction interval: targets scatter "
+        "further. For one, use --interval, on a model whose spec has 'measured y'",
+    )
+    ends = [*found.interval.T, *found.interval_any.T]
+    return dict(zip(["lower", "upper", "lower_any", "upper_any"], ends, strict=True))
 
 
 def influence(
@@ -117,8 +152,8 @@ def influence(
     """
     from crc_compiler.analysis import influential_rows
 
-    model, rows, X = sources.open(columns, reading, out, target="required", per_row="required", again=True)
-    ranking = influential_rows(model, X, rows.y, sample_weight=rows.weights, **rows.per_row)[:top]
+    with sources.open(columns, reading, out, target="required", again=True) as (model, rows, X):
+        ranking = influential_rows(model, X, rows.y, sample_weight=rows.weights, **rows.per_row)[:top]
     order = ranking["row"].to_numpy()
     results = {"line": rows.lines[order], "influence": ranking["influence"].to_numpy()}
     _write_table(results, None if rows.ids is None else rows.ids[order], rows, out)
@@ -134,12 +169,12 @@ def report(
 
     Example: crc report cells.crcmodel cells.csv --out report.html
     """
-    model, rows, X = sources.open(columns, reading, out, target="required", per_row="required", again=True)
     from crc_compiler.api.evidence import write_report
 
-    ids = [f"line {line}" for line in rows.lines] if rows.ids is None else rows.ids
-    write_report(
-        model, X, rows.y, out, ids=ids, sample_weight=rows.weights, feature_names=rows.feature_names,
-        **rows.per_row,
-    )  # fmt: skip
+    with sources.open(columns, reading, out, target="required", again=True) as (model, rows, X):
+        ids = [f"line {line}" for line in rows.lines] if rows.ids is None else rows.ids
+        write_report(
+            model, X, rows.y, out, ids=ids, sample_weight=rows.weights, feature_names=rows.feature_names,
+            **rows.per_row,
+        )  # fmt: skip
     console.say("note", f"wrote {out}")

@@ -14,6 +14,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from crc_compiler.errors import CRCNote
+
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _PLAIN_SIGNS = {
     "−": "-", "·": "*", "×": "x", "≤": "<=", "≥": ">=", "‖": "||", "±": "+-", "…": "...", "∞": "inf",
@@ -24,6 +26,7 @@ _AS_FLAGS = {
     "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
     "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
     "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
+    "must bring their own; pass ": "must bring their own; --set ",
     "the same X, y, sample_weight and per-row values as to fit": "the table that it was trained on",
 }  # fmt: skip
 
@@ -48,7 +51,7 @@ def session() -> Iterator[None]:
     def warn(message: object, *_: object) -> None:
         if str(message) not in seen:
             seen.add(str(message))
-            say("warning", str(message))
+            say("note" if isinstance(message, CRCNote) else "warning", str(message))
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)

@@ -1,7 +1,8 @@
 """From tables and flags to an estimator and its arguments."""
 
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,34 +12,35 @@ import pandas as pd
 
 from crc_compiler import tables
 from crc_compiler.api.spec import Spec
-from crc_compiler.cli import console, settings
-from crc_compiler.cli.options import Columns, Reading, Training, WrongCall, given
+from crc_compiler.cli import console, roles, settings
+from crc_compiler.cli.options import Columns, Missing, Reading, Training, WrongCall, given
 from crc_compiler.errors import DataError
+from crc_compiler.estimators.error_bars import BadBar
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import Model
 from crc_compiler.tables import Dataset
 from crc_compiler.tables.dataset import Need
-from crc_compiler.tables.spelling import listed
+from crc_compiler.tables.spelling import listed, shown
 
 
-def _roles(model: Model, columns: Columns) -> tables.Roles:
-    patterns = settings.assignments(columns.columns, "--columns", list(model.parameters))
-    for name in (name for name in patterns if model.parameters[name].per != "row"):
-        raise DataError(f"--columns: '{name}' is one value for all rows; declare it 'per row', or use --set")
-    entries = [f"{name}={pattern}" for name, pattern in patterns.items()]
-    return tables.Roles(**given(replace(columns, columns=entries)), labels=not model.regression)
-
-
-def for_training(spec: Spec, source: str, columns: Columns, reading: Reading) -> Dataset:
-    roles, options = _roles(spec.compiled, columns), tables.ReadOptions(**given(reading))
+def for_training(
+    spec: Spec, source: str, columns: Columns, reading: Reading, valued: Collection[str]
+) -> Dataset:
+    """`valued` names the parameters that have a value from elsewhere."""
+    options = tables.ReadOptions(**given(reading))
     if tables.is_folder(source):
-        data = tables.folder_data(source, roles, options)
+        data = tables.folder_data(source, roles.for_training(spec.compiled, columns, valued), options)
     else:
         table = tables.load_table(source, options)
-        if roles.target is None and table.sparse is None:
+        if columns.target is None and table.sparse is None:
             raise WrongCall(
                 f"name the column to predict with --target; {source} has {listed(table.columns, 20)}"
             )
-        data = tables.training_data(table, roles)
+        if columns.replicates and columns.target:  # whose error bar goes by its name
+            columns = replace(columns, target=table.find(columns.target))
+        data = tables.training_data(table, roles.for_training(spec.compiled, columns, valued))
+    if columns.replicates:
+        data.notes.append(roles.use_of_pooled_bars(tables.Layout(**data.layout)))
     console.notes(data.notes)
     labels, rows = data.layout["labels"] or {}, data.X.shape[0]
     if len(labels) > max(20, rows / 2) or (
@@ -61,7 +63,9 @@ def as_in_training(
     if again:
         row_id = columns.id or (layout["id"] and table.lookup(layout["id"]))
         columns = replace(columns, id=row_id, missing=columns.missing or layout["missing"])
-    data = tables.matching_data(table, layout, _roles(model, columns), **needs)
+    elif "x" in model.measured and layout["missing"] != "mean":
+        columns = replace(columns, missing=columns.missing or Missing.keep)
+    data = tables.matching_data(table, layout, roles.as_given(model, columns), **needs)
     console.notes(data.notes)
     return data
 
@@ -72,9 +76,14 @@ def require_one_file(source: str) -> None:
 
 
 def layout_of(model: Any) -> dict[str, Any]:
-    """A model that was fitted in Python has only its feature names, or their number."""
-    features = getattr(model, "feature_names_in_", model.n_features_in_)
-    layout = getattr(model, "layout_", None) or tables.layout_for(features, getattr(model, "classes_", None))
+    """A model that was fitted in Python has only its feature names, or their number, and its spec."""
+    if not (layout := getattr(model, "layout_", None)):
+        features = getattr(model, "feature_names_in_", model.n_features_in_)
+        layout = tables.layout_for(features, getattr(model, "classes_", None))
+        layout["per_row"] = (
+            roles.declared_columns(Fitted(model), layout["features"]) if layout["named"] else {}
+        )
+        layout["missing"] = "keep" if "x" in Fitted(model).spec.measured else layout["missing"]
     return tables.checked_layout(layout, model.n_features_in_)
 
 
@@ -125,12 +134,37 @@ def _class_weights(text: str, labels: Mapping[str, Any]) -> dict[Any, float]:
 
 def train(model: Any, data: Dataset) -> Any:
     X = features(data)
-    if hasattr(X, "dask") and any("{" in v for v in model.get_params().values() if isinstance(v, str)):
+    if hasattr(X, "dask") and any(
+        re.search("{[^}]", v) for v in model.get_params().values() if isinstance(v, str)
+    ):
         # Mappings need the features' names. Only then is a frame worth its extra pass over the files.
         X = X.to_dask_dataframe(columns=data.feature_names)
-    model.fit(X, data.y, data.weights, **data.per_row)
+    with by_line(data):
+        model.fit(X, data.y, data.weights, **data.per_row)
     model.layout_ = data.layout
     return model
+
+
+def for_rows(model: Any, data: Dataset) -> Any:
+    """The model, set to predict these rows with their own error bars."""
+    return Fitted(model).with_bars(data.per_row)
+
+
+@contextmanager
+def by_line(data: Dataset) -> Iterator[None]:
+    """While this lasts, a bad error bar is placed by its line and column in the file."""
+    try:
+        yield
+    except BadBar as bad:
+        if bad.row is None or data.origin is None:
+            raise
+        place, feature = f"{data.origin} {data.lines[bad.row]}", ""
+        if bad.column is not None:
+            feature = data.feature_names[bad.column]
+        used = data.layout["per_row"].get(bad.what.strip("'"), {})
+        if column := (used if isinstance(used, str) else used.get(feature, "")).lstrip("\0") or feature:
+            place += f", column {shown(column)}"
+        raise DataError(f"{place}: {bad.what} is {bad.fault.rstrip(',')}; {bad.fix}") from None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`crc fit`."""
 
+import time
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     AsJson,
     Columns,
+    Level,
     OutModel,
     Reading,
     Seed,
@@ -24,6 +26,7 @@ from crc_compiler.cli.options import (
 FOLDS = 5
 # Beyond these sizes, cross-validation must be asked for.
 MOST_CELLS, MOST_KERNEL_ROWS = 1_000_000, 2_000
+_SLOW_SECONDS = 0.3  # of one fit
 
 
 def fit(
@@ -41,6 +44,10 @@ def fit(
     test: Annotated[str | None, option("FILE", "Also score the model on this table.")] = None,
     test_sheet: Annotated[str | None, option("NAME", "The Excel sheet of the --test table.")] = None,
     scheduler: Annotated[str | None, option("ADDRESS", "A Dask scheduler, for a folder or glob.")] = None,
+    intervals: Annotated[
+        bool, option("", "Add each coefficient's standard error and interval.", "--intervals")
+    ] = False,
+    level: Level = 0.95,
     seed: Seed = 0,
 ) -> None:
     """Train a model, and show its regularizer, coefficients and cross-validated score.
@@ -51,6 +58,7 @@ def fit(
     texts = settings.assignments(set, "--set", spec.parameters)
     settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
     from crc_compiler.cli import data, scoring, summary, validation
+    from crc_compiler.estimators.inputs import require_level
     from crc_compiler.tables import is_folder
 
     in_parts = is_folder(source)
@@ -58,22 +66,27 @@ def fit(
         raise WrongCall("--cv takes 0, or 2 folds or more of one file; for a folder, use --test FILE")
     if scheduler and not in_parts:
         raise WrongCall("--scheduler is for a folder or a glob; one file is fitted in memory")
+    if intervals and (in_parts or not spec.compiled.is_linear):
+        raise WrongCall("--intervals needs a linear model and one file; leave it out")
+    require_level(level)
     with data.cluster(scheduler):
         rows, values = data.with_values(
-            spec.compiled, data.for_training(spec, source, columns, reading), texts
+            spec.compiled, data.for_training(spec, source, columns, reading, texts), texts
         )
         held_out = test and data.as_in_training(
             spec.compiled, rows.layout, test, Columns(missing=columns.missing),
             replace(reading, sheet=test_sheet), target="required", per_row="optional",
         )  # fmt: skip
         folds = validation.folds(rows, cv, seed) if cv else []
+        started = time.monotonic()
         model = data.train(data.estimator(spec, rows, training, seed).set_params(**values), rows)
         if out:
             model.save(out)
+        table = _intervals(model, rows, level, seed, time.monotonic() - started) if intervals else None
         if not as_json:
-            summary.show_model(model, rows, texts)
-        level = scoring.quantile_level(model, rows)
-        names = [scoring.scoring_name(None, spec.compiled.regression), *["coverage"] * bool(level)]
+            summary.show_model(model, rows, texts, table, level)
+        quantile = scoring.quantile_level(model, rows)
+        names = [scoring.scoring_name(None, spec.compiled.regression), *["coverage"] * bool(quantile)]
         # A pass over a folder is costly, and only the coverage is worth one.
         scores = {"training": {name: scoring.score(model, rows, name) for name in names[in_parts:]}}
     if held_out:
@@ -89,11 +102,21 @@ def fit(
     except crc.DataError as error:  # the fit itself stands
         console.say("warning", f"no cross-validation: {error}")
     if as_json:
-        summary.show_json(summary.facts(model, rows) | scores)
+        summary.show_json(summary.facts(model, rows) | summary.interval_facts(table, level) | scores)
     else:
-        summary.show_scores(scores, len(folds), level)
+        summary.show_scores(scores, len(folds), quantile)
     if out:
         console.say("note", f"saved the model to {out}")
+
+
+def _intervals(model: Any, rows: Any, level: float, seed: int, seconds_a_fit: float) -> Any:
+    from crc_compiler.analysis.intervals import DRAWS, coefficients
+    from crc_compiler.cli.data import features
+
+    if seconds_a_fit > _SLOW_SECONDS:
+        console.say("note", f"the intervals take {DRAWS} more fits")
+    X = features(rows, model)
+    return coefficients(model, X, rows.y, level, rows.weights, groups=rows.groups, seed=seed, **rows.per_row)
 
 
 def _is_small(model: Any, rows: Any) -> bool:

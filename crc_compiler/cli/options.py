@@ -43,13 +43,17 @@ OutFile = Annotated[str | None, option("FILE", "Write to this file, not to stand
 OutModel = Annotated[str | None, option("MODEL", "Save the model to this file.")]
 AsJson = Annotated[bool, option("", "Print one JSON object.", "--json")]
 NoiseLaw = Annotated[str | None, option("LAW", "In place of the spec's noise, as in 'gaussian(0.1^2)'.")]
-Seed = Annotated[int, option("N", "Seeds folds, noise and Nyström rows.", min=0)]
+Seed = Annotated[int, option("N", "Seeds folds, noise, resamples and Nyström rows.", min=0)]
+
+
+Level = Annotated[float, option("P", "The chance that an interval holds.")]
 
 
 class Missing(StrEnum):
     refuse = "refuse"
     drop = "drop"
     mean = "mean"
+    keep = "keep"
 
 
 class Method(StrEnum):
@@ -82,6 +86,9 @@ class Columns:
     weight: Annotated[str | None, _column("COLUMN", "Each row's weight.")] = None
     id: Annotated[str | None, _column("COLUMN", "An identifier: no feature, and kept as spelled.")] = None
     missing: Annotated[Missing | None, _column(None, "What to do with missing values.")] = None
+    replicates: Annotated[
+        str | None, _column("COLUMN", "Rows that agree here are readings of one thing: pool them.")
+    ] = None
 
 
 @dataclass

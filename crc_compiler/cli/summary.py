@@ -10,6 +10,7 @@ import numpy as np
 
 from crc_compiler.api.document import as_text
 from crc_compiler.cli import console
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.tables import Dataset, spell_labels
 
@@ -26,7 +27,18 @@ def facts(model: Any, data: Dataset) -> dict[str, Any]:
     }  # fmt: skip
     if hasattr(model, "classes_"):
         found["classes"] = spell_labels(model.classes_, data.layout)
+    if hasattr(model, "scatter_"):
+        found["scatter"] = model.scatter_
     return found | ({"support_vectors": len(model.support_)} if coef is None else {})
+
+
+def interval_facts(table: Any, level: float) -> dict[str, Any]:
+    """Each list goes by feature and ends with the intercept; with more than two classes, one for each."""
+    if table is None:
+        return {}
+    shape = (table.index.levshape[0], -1) if table.index.nlevels > 1 else (-1,)
+    lists = {name: table[name].to_numpy().reshape(shape).tolist() for name in table}
+    return {"intervals": {"level": level, **lists, "notes": table.attrs["notes"]}}
 
 
 def show_json(content: dict[str, Any]) -> None:
@@ -38,36 +50,51 @@ def spelled(texts: Mapping[str, str]) -> str:
     return ", ".join(f"{name} = {text}" for name, text in texts.items())
 
 
-def show_model(model: Any, data: Dataset, texts: Mapping[str, str]) -> None:
-    console.section("Regularizer", [[_regularizer(model)]])
+def show_model(
+    model: Any, data: Dataset, texts: Mapping[str, str], intervals: Any = None, level: float = 0.95
+) -> None:
+    spec = Fitted(model).spec
+    if spec.fear.term != 0 or not spec.measured:
+        console.section("Regularizer", [[_regularizer(model)]])
+        console.show()
     lines = [
         ["data", f"{data.X.shape[0]:,} × {len(data.feature_names):,} (rows × features)"],
         *[["values", spelled(texts)]] * bool(texts),
         ["objective", f"{model.objective_:.8g}"],
         ["gap", f"{model.gap_:.1e} ({model.route_} route)"],
     ]
+    if hasattr(model, "scatter_"):
+        lines.append(["scatter", f"{model.scatter_:.4g} (of the true target about the fit)"])
     is_linear = hasattr(model, "coef_")
-    console.show()
     console.section("Fit", lines if is_linear else [*lines, ["support vectors", f"{len(model.support_):,}"]])
     if is_linear:
         console.show()
-        _show_coefficients(model, data)
+        _show_coefficients(model, data, intervals, level)
 
 
-def _show_coefficients(model: Any, data: Dataset) -> None:
+def _show_coefficients(model: Any, data: Dataset, intervals: Any, level: float) -> None:
     coef, classes = np.atleast_2d(model.coef_), spell_labels(getattr(model, "classes_", []), data.layout)
     largest = np.sort(np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:MOST_COEFFICIENTS])
-    named = [*((data.feature_names[j], coef[:, j]) for j in largest), ("(intercept)", model.intercept_)]
-    rows = [[name, *(f"{w + 0.0:.5g}" for w in np.ravel(values))] for name, values in named]
+    names, shown = [*data.feature_names, "(intercept)"], [*largest, coef.shape[1]]
+    if intervals is None:
+        values = np.column_stack([coef, model.intercept_]).T
+        rows = [["", *classes]] * (len(classes) > 2) + [[names[j], *_numbers(values[j])] for j in shown]
+    else:
+        rows = [["", "coef", "standard error", f"{100 * level:g}% from", "to"]]
+        for k, values in enumerate(intervals.to_numpy().reshape(len(coef), len(names), -1)):
+            prefix = f"{classes[k]}: " if len(coef) > 1 else ""
+            rows += [[prefix + names[j], *_numbers(values[j])] for j in shown]
     title = "Coefficients" + (f" (a positive score means {classes[1]})" if len(classes) == 2 else "")
-    console.section(title, [["", *classes]] * (len(classes) > 2) + rows, numbers_from=1)
+    console.section(title, rows, numbers_from=1)
     if len(largest) < coef.shape[1]:
         console.show(f"  These are the {len(largest)} largest of {coef.shape[1]:,}; --json gives all.")
 
 
-def _regularizer(model: Any) -> str:
-    from crc_compiler.estimators.fitted import Fitted
+def _numbers(values: np.ndarray) -> list[str]:
+    return [f"{value + 0.0:.5g}" for value in values]
 
+
+def _regularizer(model: Any) -> str:
     """In the form that holds at the model's values, since an edge value such as 0 has its own."""
     spec, given = Fitted(model).spec, Fitted(model).values()
     scalars = {s.name: given[s.name] for s in spec.chains.inputs if not s.dims and s.name in given}

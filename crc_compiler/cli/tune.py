@@ -65,7 +65,7 @@ def tune(
 
     name = scoring_name(scoring, spec.compiled.regression)
     data.require_one_file(source)
-    table = data.for_training(spec, source, columns, reading)
+    table = data.for_training(spec, source, columns, reading, [*fixed, *axes])
     base, folds = data.estimator(spec, table, training, seed), validation.folds(table, cv, seed)
     points = [dict(zip(axes, texts, strict=True)) for texts in itertools.product(*axes.values())]
     candidates = []

@@ -21,7 +21,7 @@ from crc_compiler.analysis.sample import Sample
 from crc_compiler.cli import console
 from crc_compiler.cli.data import features, train
 from crc_compiler.cli.scoring import score
-from crc_compiler.errors import CRCWarning, DataError, SolveError
+from crc_compiler.errors import CRCNote, CRCWarning, DataError, SolveError
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.tables import Dataset
 
@@ -78,6 +78,7 @@ class Trial:
             kept, held = (replace(p, X=p.X[:, self.fold[0]], feature_names=names) for p in (kept, held))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("ignore", CRCNote)  # the fit on all rows gives it
             try:
                 model = train(clone(self.estimator).set_params(verbose=False), kept)
             except SolveError as error:
@@ -89,7 +90,8 @@ class Trial:
         data = self.data
         weights = None if data.weights is None else data.weights[rows]
         per_row = {name: values[rows] for name, values in data.per_row.items()}
-        return replace(data, X=data.X[rows], y=data.y[rows], weights=weights, per_row=per_row)
+        X, y, lines = data.X[rows], data.y[rows], data.lines[rows]
+        return replace(data, X=X, y=y, weights=weights, per_row=per_row, lines=lines)
 
 
 def run(trials: Sequence[Trial], jobs: int | None = None) -> list[Outcome]:

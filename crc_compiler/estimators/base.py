@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -16,17 +17,20 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from crc_compiler.errors import CRCWarning, DataError, did_you_mean
-from crc_compiler.estimators import inputs
+from crc_compiler.errors import CRCNote, CRCWarning, DataError
 from crc_compiler.estimators.binding import prepare
+from crc_compiler.estimators.columns import without_parameters
 from crc_compiler.estimators.data import Data, read_data
 from crc_compiler.estimators.expansion import expand, train_in_span
 from crc_compiler.estimators.features import Gram
+from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.parameters import SpecParameters
 from crc_compiler.estimators.plan import Plan, make_plan
+from crc_compiler.estimators.predicting import TrueRows, by_rows
 from crc_compiler.estimators.reweighting import worst_case_weights
 from crc_compiler.estimators.storage import save_model
 from crc_compiler.estimators.training import Fit, train
+from crc_compiler.estimators.weighting import scatter_of, weighted
 from crc_compiler.files import StrPath
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.resources import until
@@ -37,6 +41,10 @@ from crc_compiler.terms.evaluate import Array
 _QUIET_SECONDS = 2.0
 _FAIR_SHARES = 4  # of the time that is left, which one class may take
 _MOST_DENSE_CELLS = 20_000_000  # of sparse support vectors that are stored as an array
+_SHRINKS = (
+    "a hedge over each row's error bars shrinks the slopes, which suits noise that is still to come; if the "
+    "table's values already carry these errors, a line such as 'measured x ~ gaussian(sd^2)' restores them"
+)
 Starts = list[tuple[Array, float]]  # w and b for each binary problem
 
 
@@ -59,12 +67,23 @@ def _share_of_time(deadline: float, problems: int) -> float:
     return deadline if deadline < now else min(deadline, now + (deadline - now) * _FAIR_SHARES / problems)
 
 
+def _hedges_by_row(plan: Plan) -> bool:
+    task = plan.task
+    by_row = any(task.per.get(symbol.name) == "row" for symbol in task.model.chains.inputs)
+    return by_row and task.hedged and task.regularizer(id)[0].term != 0
+
+
 class CRCEstimator(SpecParameters):
     _given_by_row: Sequence[str] = ()  # the parameters that the last fit was given for each row
+    _measurement: Measurement | None = None
+    _bars: Mapping[str, Any] = {}  # the keywords of calls that can pass none, such as a scorer's
 
     # Fitting
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = True) -> Data:
+    def _read(
+        self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = True,
+        effort: Effort = Effort(),  # noqa: B008
+    ) -> Data:  # fmt: skip
         model = self._model
         self._check_options()
         if model.regression != self._regression:
@@ -72,20 +91,10 @@ class CRCEstimator(SpecParameters):
                 f"this spec is for {'CRCRegressor' if model.regression else 'CRCClassifier'}; "
                 "spec.estimator() picks the right one"
             )
-        for name in per_row:
-            if name not in model.parameters or model.parameters[name].per != "row":
-                hint = (
-                    "pass it to the estimator"
-                    if name in model.parameters
-                    else "declare it with 'param … per row'"
-                )
-                raise DataError(
-                    f"fit takes only per-row parameters, and '{name}' is "
-                    f"none{did_you_mean(name, set(model.parameters) - {name}) or '; ' + hint}"
-                )
+        X, per_row = without_parameters(self, X, per_row, refit)
         if refit:
-            self._given_by_row = [name for name, value in per_row.items() if value is not None]
-        return read_data(self, model, X, y, sample_weight, self._given(per_row), refit)
+            self._given_by_row = list(per_row)
+        return replace(read_data(self, X, y, sample_weight, per_row, refit, effort), per_row=per_row)
 
     def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in (self._values | per_row).items() if value is not None}
@@ -93,28 +102,39 @@ class CRCEstimator(SpecParameters):
     def _deadline(self, started: float) -> float:
         return started + (self.max_time or np.inf)
 
-    def _plan(
-        self, data: Data, per_row: dict[str, Any], earlier: Plan | None = None, started: float = np.inf
-    ) -> Plan:
+    def _effort(self, started: float) -> Effort:
+        """The population may take half the time."""
+        return Effort((started + self._deadline(started)) / 2)
+
+    def _plan(self, data: Data, earlier: Plan | None = None, started: float = np.inf) -> Plan:
         """The problems that a fit solves. An `earlier` plan for these data may lend its kernel's factor."""
-        prepared = prepare(self._model, data, self._given(per_row), bool(self.standardize))
-        with until(self._deadline(started)):
-            return make_plan(self, self._model, prepared, earlier)
+        model, deadline = self._model, self._deadline(started)
+        prepared = prepare(model, data, self._given(data.per_row), bool(self.standardize))
+        with until(deadline):
+            plan = make_plan(self, model, prepared, earlier)
+        if not (data.measured and model.regression and model.is_linear):
+            return plan
+        options = Options(self.tol, self.method, self.solver, _share_of_time(deadline, 2 * _FAIR_SHARES))
+        with blaming_values():
+            return weighted(plan, options)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> Self:
         """Train on X (rows × features: array, sparse matrix, data frame or Dask collection) and y.
 
         `sample_weight` has one number a row; a weight equals that many repeats of the row. Each
-        `per row` parameter of the spec is a keyword, with one value a row.
+        `per row` parameter of the spec is a keyword, with one value a row, unless its `from` finds it
+        among the columns of X.
         """
         started = time.monotonic()
         starts = self._starts if self.warm_start and hasattr(self, "_starts") else None
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
-        data = self._read(X, y, sample_weight, per_row)
-        return self._fit(self._plan(data, per_row, started=started), started, starts)
+        data = self._read(X, y, sample_weight, per_row, effort=self._effort(started))
+        return self._fit(self._plan(data, started=started), started, starts)
 
     def _fit(self, plan: Plan, started: float, starts: Starts | None) -> Self:
+        if plan.weighting:
+            starts = [(plan.weighting.w, plan.weighting.b)]
         if starts and (len(starts) != len(plan.positives) or len(starts[0][0]) != plan.rows.features):
             starts = None
         with blaming_values(), self._progress(started) as report:
@@ -137,14 +157,15 @@ class CRCEstimator(SpecParameters):
         """One fitted model for each value of the parameter `name`, each started from those before."""
         fitted: list[Self] = []
         values, plan, declared = list(values), None, self._model.parameters.get(name)
+        keeps_data = declared and declared.per != "row" and not self._model.measured
         for value in values:
             started = time.monotonic()
-            if fitted and declared and declared.per != "row":  # then the data stay as they were read
+            if fitted and keeps_data:
                 model = copy(fitted[-1]).set_params(**{name: value})
             else:
                 model, plan = type(self)(**self.get_params()).set_params(**{name: value}), None
-                data = model._read(X, y, sample_weight, per_row)
-            plan = model._plan(data, per_row, plan, started)
+                data = model._read(X, y, sample_weight, per_row, effort=model._effort(started))
+            plan = model._plan(data, plan, started)
             starts = _extrapolated([earlier._starts for earlier in fitted[-2:]], values[: len(fitted) + 1])
             fitted.append(model._fit(plan, started, starts))
         return fitted
@@ -174,6 +195,11 @@ class CRCEstimator(SpecParameters):
         if plan.prepared.classes is not None:
             self.classes_ = plan.prepared.classes
         self._statistics, self._gram = plan.prepared.statistics, plan.gram
+        self._measurement = plan.prepared.measured.measurement if plan.prepared.measured else None
+        if self._measurement and plan.weighting:
+            scatter = scatter_of(plan, fits[0])
+            self._measurement = replace(self._measurement, scatter=scatter)
+            self.scatter_ = float(np.sqrt(scatter.variance))
         self._starts = [(fit.w, fit.b) for fit in fits]
         intercepts = np.array([fit.b for fit in fits])
         self.intercept_ = float(intercepts[0]) if self._regression else intercepts
@@ -214,6 +240,8 @@ class CRCEstimator(SpecParameters):
         if model.fear.keyword in ("risk", "divergence") and plan.gram is None and fits[0].w.any():
             bound = model.derive(model.chains, plan.task.values)
             bound.derived.under_law.warn_of_thin_tail(fits[0].w[None], bound.evaluator())
+        if model.regression and not model.measured and _hedges_by_row(plan):
+            warnings.warn(_SHRINKS, CRCNote, stacklevel=4)
         if any(fit.contradicted for fit in fits):
             message = (
                 "a lower bound exceeded the objective of a known model, so this fit has no certificate and "
@@ -234,18 +262,43 @@ class CRCEstimator(SpecParameters):
 
     # Using a fitted model
 
-    def _scores(self, X: Any) -> Any:
-        """One column for each binary problem."""
-        check_is_fitted(self, "objective_")
-        X = inputs.read_features(self, X, reset=False)
-        if inputs.is_dask(X):
-            columns = len(np.atleast_1d(self.intercept_))
-            return X.map_blocks(self._score_block, chunks=(X.chunks[0], (columns,)), meta=np.zeros((0, 0)))
-        return self._score_block(X, checked=True)
+    def true_values(self, X: Any, **per_row: Any) -> Array:
+        """Estimate each true row from its readings, for a spec with `measured x`.
 
-    def _score_block(self, X: Any, checked: bool = False) -> Array:
-        if not checked:
-            inputs.require_finite(X, getattr(self, "feature_names_in_", None))
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+            NaN marks a missing value.
+        **per_row
+            The rows' error bars, unless they are columns of X.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features)
+            Each true row's mean. Exact values come back as they are.
+
+        Raises
+        ------
+        DataError
+            If the spec has no `measured x`, or error bars that the fit had are lacking.
+        """
+        if "x" not in self._model.measured:
+            raise DataError("this spec takes the features as they are; add a line 'measured x ~ …', and fit")
+        check_is_fitted(self, "objective_")
+        return by_rows(self, X, per_row, lambda rows: rows.X, self.n_features_in_)
+
+    def _scores(self, X: Any, per_row: dict[str, Any], then: Callable[..., Array] | None = None) -> Any:
+        """One column for each binary problem, or what `then` makes of them and of the rows."""
+        check_is_fitted(self, "objective_")
+
+        def work(rows: TrueRows) -> Array:
+            scores = self._score_block(rows.X)
+            return then(scores, rows) if then else scores
+
+        columns = len(np.atleast_1d(self.intercept_))
+        return by_rows(self, X, per_row, work, max(columns, 2) if then else columns)
+
+    def _score_block(self, X: Any) -> Array:
         gram: Gram | None = self._gram
         if gram is None:
             return np.asarray(X @ np.ascontiguousarray(np.atleast_2d(self.coef_).T) + self.intercept_)

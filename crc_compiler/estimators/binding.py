@@ -11,9 +11,11 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import filled
-from crc_compiler.errors import CRCWarning, DataError
+from crc_compiler.errors import CRCWarning
 from crc_compiler.estimators.data import STAND_INS, Data
+from crc_compiler.estimators.error_bars import needs_array
 from crc_compiler.estimators.inputs import is_dask
+from crc_compiler.estimators.measuring import Measured
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.risk.laws import Samples
@@ -30,6 +32,7 @@ class Prepared:
     values: Values
     per: dict[str, str]  # the values that go by row or by class
     statistics: Values
+    measured: Measured | None
 
 
 def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
@@ -49,15 +52,15 @@ def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) 
         name: ("class", binder.by_class[name]) if name in binder.by_class else ("row", values[name])
         for name in per.keys() - data.stand_ins.keys()
     }
-    for name in (
-        name for name, (how, _) in own.items() if rows.distributed and how == "row" and name != "row.x"
-    ):
-        raise DataError(f"with Dask data, pass the per-row parameter '{name}' to fit as an array")
-    rows = rows.changed(partial(_attached, own, rows.distributed))
+    fields = data.row_fields if rows.distributed else {}
+    for name in (name for name, (how, _) in own.items() if rows.distributed and how == "row"):
+        if name not in fields:
+            raise needs_array(name)
+    rows = rows.changed(partial(_attached, own, fields))
     if not rows.distributed:
         values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
     values = {name: value for name, value in values.items() if not sparse.issparse(value)}
-    return Prepared(rows, data.classes, values, per, dict(data.statistics))
+    return Prepared(rows, data.classes, values, per, dict(data.statistics), data.measured)
 
 
 def _examples(by_row: dict[str, Any]) -> Values:
@@ -72,10 +75,10 @@ def _examples(by_row: dict[str, Any]) -> Values:
     return {name: few(value) for name, value in by_row.items()}
 
 
-def _attached(own: dict[str, tuple[str, Array]], lazily: bool, block: Block) -> Block:
+def _attached(own: dict[str, tuple[str, Array]], fields: dict[str, Any], block: Block) -> Block:
     """The block with its rows' own values, less the rows of weight 0, which impose nothing."""
     values = {
-        name: block.dense() if lazily and name == "row.x" else value[block.kind] if how == "class" else value
+        name: fields[name](block) if name in fields else value[block.kind] if how == "class" else value
         for name, (how, value) in own.items()
     }
     block = replace(block, values=block.values | values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from scipy import sparse
 
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
+from crc_compiler.estimators.error_bars import Given, row_values
+from crc_compiler.estimators.measuring import Effort, Measured, measure
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values, stays_sparse
 from crc_compiler.resources import require_memory
@@ -32,13 +34,22 @@ class Data:
     names: Any
     stand_ins: Values  # for each per-row Dask column: a few rows and its extremes, enough to derive with
     statistics: Values  # data.std and the like, as far as they were needed
+    measured: Measured | None = None  # then the rows are the true ones, as estimated
+    per_row: dict[str, Any] = field(default_factory=dict)  # as given, or as found in the frame
+
+    @property
+    def row_fields(self) -> dict[str, Callable[[Block], Array]]:
+        """row.x and row.cov, for any block."""
+        return {"row.x": Block.dense} | ({"row.cov": self.measured.covariances} if self.measured else {})
 
     def statistic(self, name: str) -> Array:
         rows, known = self.rows, self.statistics
-        if name == "row.x" and not rows.distributed:
-            return sparse.csr_array(rows.whole.X) if stays_sparse(rows.whole.X) else rows.whole.dense()
-        if name == "row.x":
-            return _repeated(rows.total(_first_rows).rows.X, STAND_INS)
+        if name == "row.x" and not rows.distributed and stays_sparse(rows.whole.X):
+            return sparse.csr_array(rows.whole.X)
+        if of_block := self.row_fields.get(name):
+            if rows.distributed:
+                return _repeated(of_block(rows.total(_first_rows).rows), STAND_INS)
+            return of_block(rows.whole)
         if name == "data.rows" and name not in known:
             known[name] = np.full((1, 1), rows.total(lambda block: block.weight.sum()))
         if name == "data.cov" and name not in known:
@@ -52,22 +63,17 @@ class Data:
 
 
 def read_data(
-    estimator: Any, model: Model, X: Any, y: Any, weights: Any, given: dict[str, Any], refit: bool
+    estimator: Any, X: Any, y: Any, weights: Any, per_row: dict[str, Any], refit: bool, effort: Effort
 ) -> Data:
-    """Without `refit`, the features' names, the classes and `data.*` are those of the last fit."""
+    """Without `refit`, the features' names, the classes, `data.*` and the population are the last fit's."""
+    model, given = estimator._model, estimator._given(per_row)
     X = inputs.read_features(estimator, X, reset=refit)
     if model.kernel and model.kernel.name == "precomputed" and refit and X.shape[0] != X.shape[1]:
         raise DataError(f"a precomputed kernel must be a square matrix, but X is {X.shape[0]} × {X.shape[1]}")
     names, lazy = getattr(estimator, "feature_names_in_", None), {}
     if inputs.is_dask(X):
-        lazy = {
-            name: value
-            for name, value in given.items()
-            if name in model.parameters
-            and model.parameters[name].per == "row"
-            and (inputs.is_dask(value) or np.shape(value)[:1] == X.shape[:1])
-        }
-        rows, classes, totals = _in_chunks(X, y, weights, model.regression, names, lazy)
+        lazy = row_values(model, given, X.shape[0])
+        rows, classes, totals = _in_chunks(X, y, weights, model, names, lazy)
     else:
         known = None if refit or model.regression else estimator.classes_
         rows, classes, totals = _in_memory(X, y, weights, model.regression, known)
@@ -81,11 +87,14 @@ def read_data(
             f"y has only one class ({only}) among the rows that count, "
             "and a classifier needs 2 classes or more"
         )
+    measured = None
+    if model.measured:  # before the classes' weights, since labels play no part in it
+        fitted = None if refit else estimator._measurement
+        rows, measured = measure(model, rows, Given(given, frozenset(per_row), lazy, names), fitted, effort)
     if (factors != 1).any():
         rows = rows.changed(lambda block: replace(block, weight=block.weight * factors[block.kind]))
-    return Data(
-        rows, classes, names, _stand_ins(rows) if lazy else {}, {} if refit else dict(estimator._statistics)
-    )
+    stand_ins = _stand_ins(rows, list(lazy)) if lazy else {}
+    return Data(rows, classes, names, stand_ins, {} if refit else dict(estimator._statistics), measured)
 
 
 def _block(X: Any, y: Array, weights: Array, first: int, classes: Array | None, own: dict[str, Any]) -> Block:
@@ -117,18 +126,13 @@ def _in_memory(
 
 
 def _in_chunks(
-    X: Any, y: Any, weights: Any, regression: bool, names: Any, own: dict[str, Any]
+    X: Any, y: Any, weights: Any, model: Model, names: Any, own: dict[str, Any]
 ) -> tuple[Rows, Array | None, Array]:
     """The same for Dask data. This reads the targets and weights once, and the features not at all."""
     import dask
     import dask.array as da
 
-    def aligned(column: Any, name: str) -> Any:
-        if (column := inputs.as_dask_array(column)).shape[:1] != X.shape[:1]:
-            raise DataError(
-                f"{name} must have a value for each of the {X.shape[0]} rows, but has shape {column.shape}"
-            )
-        return column.rechunk((X.chunks[0], *[-1] * (column.ndim - 1)))
+    regression = model.regression
 
     def by_chunk(work: Callable[..., Any], *columns: Any) -> list[Any]:
         """One task for each chunk, given its first row's number, fused with the tasks that read it."""
@@ -142,8 +146,8 @@ def _in_chunks(
         raise DataError("X has no rows; check the data's source and filters")
     if np.isscalar(weights := 1.0 if weights is None else weights):
         weights = da.full(X.shape[:1], weights, chunks=X.chunks[:1])
-    y = aligned(y if inputs.is_dask(y) else inputs.read_target(y, regression), "y")
-    weights = aligned(weights, "sample_weight")
+    y = inputs.aligned(y if inputs.is_dask(y) else inputs.read_target(y, regression), X, "y")
+    weights = inputs.aligned(weights, X, "sample_weight")
     totals: Counter[Any] = Counter()
     parts = dask.compute(*by_chunk(partial(_class_totals, regression), y, weights))
     for labels, sums in parts:
@@ -151,8 +155,10 @@ def _in_chunks(
     # Repeats keep scikit-learn from taking a few distinct labels for a regression's targets.
     found = inputs.sorted_labels(np.concatenate([labels for labels, _ in parts] * 3))
     classes = None if regression else found
-    columns = [aligned(value, f"'{name}'") for name, value in own.items()]
-    chunks = by_chunk(partial(_chunk, classes, names, list(own)), X, y, weights, *columns)
+    columns = [inputs.aligned(value, X, f"'{name}'") for name, value in own.items()]
+    chunks = by_chunk(
+        partial(_chunk, classes, names, "x" in model.measured, list(own)), X, y, weights, *columns
+    )
     return DaskRows(chunks, *X.shape), classes, np.array([totals[label] for label in found])
 
 
@@ -166,6 +172,7 @@ def _class_totals(regression: bool, first: Array, y: Any, weights: Any) -> tuple
 def _chunk(
     classes: Array | None,
     names: Any,
+    gaps: bool,
     own: list[str],
     first: Array,
     X: Any,
@@ -173,7 +180,7 @@ def _chunk(
     weights: Any,
     *values: Any,
 ) -> Block:
-    inputs.require_finite(X, names, first.item())
+    inputs.require_finite(X, names, first.item(), gaps)
     y, weights = inputs.read_target(y, classes is None), inputs.read_weights(weights, len(y))
     return _block(X, y, weights, first.item(), classes, dict(zip(own, values, strict=True)))
 
@@ -201,16 +208,16 @@ def _repeated(rows: Array, count: int) -> Array:
     return rows[np.arange(count) % len(rows)]
 
 
-def _stand_ins(rows: Rows) -> Values:
+def _stand_ins(rows: Rows, names: list[str]) -> Values:
     def work(block: Block) -> tuple[Ranked, list[dict[str, Any]]]:
-        ends = {
-            name: [v.min(axis=0), v.max(axis=0)] if v.ndim == 2 else v[:1] for name, v in block.values.items()
-        }
+        own = {name: block.values[name] for name in names}
+        ends = {name: [v.min(axis=0), v.max(axis=0)] if v.ndim == 2 else v[:1] for name, v in own.items()}
         return _first_rows(block), [ends]
 
     first, ends = rows.total(work)
     found = {}
-    for name, some in first.rows.values.items():
+    for name in names:
+        some = first.rows.values[name]
         seen = np.concatenate([part[name] for part in ends])
         extremes = [seen.min(axis=0), seen.max(axis=0)] if some.ndim == 2 else _repeated(seen, 2)
         found[name] = np.concatenate([_repeated(some, STAND_INS - 2), extremes])

@@ -11,11 +11,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from crc_compiler.arrays import Array
+from crc_compiler.estimators.data import Data
 from crc_compiler.estimators.features import Gram
+from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.plan import Plan
-from crc_compiler.frontend.model import Model
+from crc_compiler.estimators.predicting import TrueRows, read_new, true_rows
+from crc_compiler.estimators.training import Fit, train
+from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Values
+from crc_compiler.solvers.choice import Options
 
 
 @dataclass(frozen=True)
@@ -48,18 +55,56 @@ class Fitted:
         """None for a linear model."""
         return self.estimator._gram
 
+    @property
+    def measurement(self) -> Measurement | None:
+        """None for a spec without `measured`."""
+        return self.estimator._measurement
+
+    @property
+    def needs(self) -> Sequence[str]:
+        """The error bars that new rows must bring."""
+        return self.measurement.needs if self.measurement else ()
+
+    def with_bars(self, per_row: dict[str, Any]) -> Any:
+        """A copy of the estimator that predicts with these values, for callers that can pass no keywords."""
+        other = copy.copy(self.estimator)
+        other._bars = per_row
+        return other
+
+    def rows(self, X: Any, per_row: dict[str, Any]) -> tuple[TrueRows, dict[str, Any]]:
+        """Rows in memory as the model scores them, and their per-row values, from keywords or from X."""
+        X, per_row = read_new(self.estimator, X, per_row)
+        return true_rows(self.estimator, X, per_row), per_row
+
+    def data(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Data:
+        """These rows and targets, read with the fit's population."""
+        return self.estimator._read(X, y, sample_weight, per_row, refit=False)
+
     def values(self, **per_row: Any) -> dict[str, Any]:
         """The parameters that were given a value, with these per-row ones."""
         return self.estimator._given(per_row)
 
     def scores(self, X: Any) -> Array:
-        """One column for each binary problem, for an array or a sparse matrix that has been checked."""
-        return self.estimator._score_block(X, checked=True)
+        """One column for each binary problem, for the features that `rows` gives."""
+        return self.estimator._score_block(X)
 
     def plan(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any], refit: bool = False) -> Plan:
         """The problems on these rows, with explicit features. `data.*` are the fit's, unless `refit`."""
         data = self.estimator._read(X, y, sample_weight, per_row, refit)
-        return self.estimator._plan(data, per_row).explicit
+        return self.estimator._plan(data).explicit
+
+    def refits(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> list[Fit]:
+        """A linear model's problems, solved anew on like rows. A regression keeps its weighting."""
+        other, started = copy.copy(self.estimator), time.monotonic()
+        plan = other._plan(other._read(X, y, sample_weight, per_row, effort=Effort(like=self.measurement)))
+        method = "newton" if other.method == "auto" else other.method  # which gains most from a start
+        options = Options(other.tol, method, other.solver, other._deadline(started))
+        starts = zip(np.atleast_2d(other.coef_), np.atleast_1d(other.intercept_), strict=True)
+        with blaming_values():
+            return [
+                train(plan.task, plan.rows_for(positive), options, start)
+                for positive, start in zip(plan.positives, starts, strict=True)
+            ]
 
     def without_discount(self, plan: Plan) -> Any:
         """A new estimator: the same loss, penalty and kernel, fitted on a plan's rows with no discount."""

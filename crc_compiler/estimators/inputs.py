@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,29 @@ def as_dask_array(data: Any) -> Any:
     )
 
 
+def unmasked(values: Any) -> Any:
+    """A masked array of numbers, with NaN for what is masked. Anything else is left as it is."""
+    if np.ma.isMaskedArray(values) and values.dtype.kind in "biuf" and np.ma.is_masked(values):
+        return np.ma.filled(values.astype(float), np.nan)
+    return values
+
+
+def as_numbers(table: Any) -> Any:
+    """A pandas frame whose empty cells, however they are held, are NaN. Anything else is left as it is."""
+    if hasattr(table, "select_dtypes") and not table.select_dtypes(["object", "string"]).columns.empty:
+        return table.astype(object).mask(table.isna() | table.isin([""]), np.nan)
+    return unmasked(table)
+
+
+def aligned(column: Any, X: Any, name: str) -> Any:
+    """A value for each row of a Dask array, in the same chunks."""
+    if (column := as_dask_array(column)).shape[:1] != X.shape[:1]:
+        raise DataError(
+            f"{name} must have a value for each of the {X.shape[0]} rows, but has shape {column.shape}"
+        )
+    return column.rechunk((X.chunks[0], *[-1] * (column.ndim - 1)))
+
+
 def read_features(estimator: Any, X: Any, reset: bool) -> Any:
     """X as float64, dense or CSR, or as a Dask array of whole rows."""
     if is_dask(X):
@@ -45,7 +69,7 @@ def read_features(estimator: Any, X: Any, reset: bool) -> Any:
     X = _checked(
         validate_data,
         estimator,
-        X,
+        as_numbers(X),
         reset=reset,
         accept_sparse="csr",
         dtype=np.float64,
@@ -54,7 +78,7 @@ def read_features(estimator: Any, X: Any, reset: bool) -> Any:
     X = sparse.csr_array(X) if sparse.issparse(X) else X
     if sparse.issparse(X) and not X.has_canonical_format:
         (X := X.copy()).sum_duplicates()
-    require_finite(X, getattr(estimator, "feature_names_in_", None))
+    require_finite(X, getattr(estimator, "feature_names_in_", None), gaps="x" in estimator._model.measured)
     return X
 
 
@@ -65,23 +89,33 @@ def _checked(check: Any, *arguments: Any, **options: Any) -> Any:
         raise DataError(str(error)) from None
 
 
-def require_finite(X: Any, names: Any, first_row: int = 0) -> None:
-    with np.errstate(all="ignore"):
-        suspects = np.flatnonzero(~np.isfinite(X @ np.full(X.shape[1], 1e-10)))
+def column_name(names: Any, column: int) -> str:
+    return f"column {column}" if names is None else f"column '{names[column]}'"
+
+
+def require_finite(X: Any, names: Any, first_row: int = 0, gaps: bool = False) -> None:
+    """With `gaps`, NaN is allowed."""
+    if gaps:
+        suspects = (np.isinf(X) if not sparse.issparse(X) else abs(X) == np.inf).nonzero()[0]
+    else:
+        with np.errstate(all="ignore"):
+            suspects = np.flatnonzero(~np.isfinite(X @ np.full(X.shape[1], 1e-10)))
     for row in suspects[:1]:
         values = X[[row]].toarray()[0] if sparse.issparse(X) else X[row]
-        column = int(np.argmax(~np.isfinite(values)))
-        what = "empty (NaN)" if np.isnan(values[column]) else "infinite (inf)"
-        name = f"'{names[column]}'" if names is not None else column
+        column = int(np.argmax(np.isinf(values) if gaps else ~np.isfinite(values)))
+        place = f"in row {first_row + row}, {column_name(names, column)} (counting from 0)"
+        if np.isinf(values[column]):
+            raise DataError(f"X is infinite (inf) {place}; correct it or drop the row")
         raise DataError(
-            f"X is {what} in row {first_row + row}, column {name} (counting from 0); "
-            "fill it in or drop the row"
+            f"X is empty (NaN) {place}; fill it in, drop the row, or fit with the line 'measured x' in the "
+            "spec, which estimates missing values"
         )
 
 
 def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
     if y is None:
         raise DataError("fit requires y to be passed, but the target y is None")
+    y = unmasked(y)
     y = _checked(
         column_or_1d, y if hasattr(y, "__array__") or sparse.issparse(y) else np.asarray(y), warn=True
     )
@@ -115,6 +149,11 @@ def read_weights(weights: Any, rows: int, first_row: int = 0) -> Array:
             f"sample_weight must be finite and not negative, but is {weights[row]} in row {first_row + row}"
         )
     return weights
+
+
+def require_level(level: Any) -> None:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise DataError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}")
 
 
 def sorted_labels(y: Array) -> Array:

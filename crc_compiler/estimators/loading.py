@@ -13,9 +13,12 @@ from scipy import sparse
 from crc_compiler.errors import DataError, SpecError
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.features import Gram
+from crc_compiler.estimators.measuring import Measurement
 from crc_compiler.estimators.models import CRCClassifier, CRCRegressor
 from crc_compiler.estimators.storage import FITTED, FORMAT, is_whole
 from crc_compiler.files import StrPath
+from crc_compiler.measurement.conditioning import Population
+from crc_compiler.measurement.scatter import Forecast, Scatter, Weighting
 
 _KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}
 
@@ -74,7 +77,7 @@ def _load(stream: Any, path: StrPath) -> CRCEstimator:
     try:
         with zipfile.ZipFile(stream) as archive:
             document = json.loads(_read(archive, "model.json"))
-            if (version := document["format"]) == FORMAT:
+            if (version := document["format"]) in range(1, FORMAT + 1):
                 names = (name for name in archive.namelist() if name.endswith(".npy"))
                 return _restored(document, {name: _read_array(_read(archive, name)) for name in names})
         if not version > FORMAT:
@@ -88,11 +91,20 @@ def _load(stream: Any, path: StrPath) -> CRCEstimator:
     raise DataError(f"{path} {problem}")
 
 
+def _measurement(population: Any, statistics: Any, needs: Any, scatter: Any) -> Measurement:
+    if scatter is not None:
+        forecast = scatter["forecast"] and Forecast(**scatter["forecast"])
+        scatter = Scatter(scatter["variance"], Weighting(**scatter["weighting"]), forecast)
+    return Measurement(population and Population(**population), statistics, needs, scatter)
+
+
 def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
     parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
     model: Any = _KINDS[document["kind"]](**parameters)
     vars(model).update({name: fitted[name] for name in FITTED if name in fitted})
     model._gram = None if kernel is None else Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
+    if document["format"] > 1 and document["measurement"] is not None:
+        model._measurement = _measurement(**_decode(document["measurement"], arrays))
     if arrays or not isinstance(model.spec, str) or not is_whole(model):
         raise ValueError("its parts do not fit together")
     return model

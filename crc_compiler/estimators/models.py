@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy import special
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from crc_compiler.atoms.symbols import symbols
+from crc_compiler.errors import DataError
+from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
-from crc_compiler.estimators.inputs import is_dask
+from crc_compiler.estimators.measuring import MOST_FEATURES
+from crc_compiler.estimators.predicting import TrueRows
+from crc_compiler.measurement.probabilities import mean_logistic
 from crc_compiler.terms.evaluate import Array, Evaluator
 
 
@@ -54,6 +59,8 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         A bound on how far `objective_` lies above the optimum, relative to it.
     support_, support_vectors_, dual_coef_ : ndarray
         Only with a kernel: the score is `kernel(X, support_vectors_) @ dual_coef_.T + intercept_`.
+    scatter_ : float
+        Only for a linear model with `measured`: the true target's deviation about the fit.
     route_ : str
         The last solver that ran.
     n_passes_ : int
@@ -84,8 +91,67 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         self.n_components, self.max_time, self.verbose = n_components, max_time, verbose
         self.warm_start, self.random_state, self._values = warm_start, random_state, values
 
-    def predict(self, X: Any) -> Array:
-        return self._scores(X)[:, 0]
+    def predict(self, X: Any, **per_row: Any) -> Array:
+        """Predict each row's target. Under `measured x`, keywords give the rows' error bars."""
+        return self._scores(X, per_row)[:, 0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> float:
+        """R² of the predictions. Under `measured x`, keywords give the rows' error bars."""
+        return r2_score(y, self.predict(X, **per_row), sample_weight=sample_weight)
+
+    def predict_interval(self, X: Any, level: float = 0.95, **per_row: Any) -> tuple[Array, Array]:
+        """An interval for each row's true target, for a linear model with `measured`.
+
+        It allows for the scatter, the row's own errors and gaps, and the error of the fit. It leaves out the
+        error with which that target would be measured.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+        level : float, default=0.95
+            The chance that an interval holds its target.
+        **per_row
+            The rows' error bars, unless they are columns of X.
+
+        Returns
+        -------
+        low, high : ndarray of shape (n_samples,)
+
+        Raises
+        ------
+        DataError
+            If the fit gave no estimate of the scatter, or error bars that it had are lacking.
+
+        Examples
+        --------
+        >>> model = CRCRegressor("measured y\\nregress squared\\npenalty r(w) = 0")
+        >>> low, high = model.fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).predict_interval([[1.5]])
+        >>> print(low.round(2), high.round(2))
+        [3.32] [4.68]
+        """
+        check_is_fitted(self, "objective_")
+        inputs.require_level(level)
+        if not self._model.is_linear:
+            raise DataError(
+                "a kernel's residuals do not show the scatter, so it gives no prediction interval"
+            )
+        if not (self._measurement and self._measurement.scatter):
+            raise DataError(
+                "a prediction interval needs the scatter; add a line 'measured y ~ gaussian(sy^2)' to the "
+                "spec, or 'measured y' if the targets are exact, and fit again"
+            )
+        if (forecast := self._measurement.scatter.forecast) is None:
+            raise DataError(
+                "a prediction interval needs more training rows than coefficients, and at most "
+                f"{MOST_FEATURES:,} features; use fewer features"
+            )
+
+        def ends(scores: Array, rows: TrueRows) -> Array:
+            half = forecast.half_width(rows.X, rows.score_variances(self.coef_[None])[:, 0], level)
+            return scores + half[:, None] * [-1, 1]
+
+        both = self._scores(X, per_row, ends)
+        return both[:, 0], both[:, 1]
 
 
 def _has_logistic_loss(classifier: CRCClassifier) -> bool:
@@ -143,30 +209,41 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         )
         self.warm_start, self.random_state, self._values = warm_start, random_state, values
 
-    def decision_function(self, X: Any) -> Array:
-        """Scores: positive for `classes_[1]`, or one column a class."""
-        scores = self._scores(X)
+    def decision_function(self, X: Any, **per_row: Any) -> Array:
+        """Scores: positive for `classes_[1]`, or one column a class. Keywords are as for `predict`."""
+        scores = self._scores(X, per_row)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
-    def predict(self, X: Any) -> Array:
-        scores = self._scores(X)
+    def predict(self, X: Any, **per_row: Any) -> Array:
+        """Predict each row's label. Under `measured x`, keywords give the rows' error bars."""
+        scores = self._scores(X, per_row)
         picks = (scores[:, 0] > 0).astype(int) if scores.shape[1] == 1 else scores.argmax(axis=1)
         return (
             picks.map_blocks(self.classes_.take, meta=self.classes_[:0])
-            if is_dask(picks)
+            if inputs.is_dask(picks)
             else self.classes_[picks]
         )
 
-    @available_if(_has_logistic_loss)
-    def predict_proba(self, X: Any) -> Array:
-        """For the logistic loss: each class's probability, at the row as it was observed."""
-        scores = self._scores(X)
-        chances = (
-            special.expit(np.concatenate([-scores, scores], axis=1) if scores.shape[1] == 1 else scores)
-            + 1e-300
-        )
-        return chances / chances.sum(axis=1, keepdims=True)
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> float:
+        """The accuracy of the predictions. Keywords are as for `predict`."""
+        return accuracy_score(y, self.predict(X, **per_row), sample_weight=sample_weight)
 
     @available_if(_has_logistic_loss)
-    def predict_log_proba(self, X: Any) -> Array:
-        return np.log(self.predict_proba(X))
+    def predict_proba(self, X: Any, **per_row: Any) -> Array:
+        """For the logistic loss: each class's probability. Keywords are as for `predict`.
+
+        A linear model with `measured x` averages it over what the row's true values may be.
+        """
+
+        def chances(scores: Array, rows: TrueRows) -> Array:
+            variances = rows.score_variances(self.coef_) if self._gram is None else np.zeros((1, 1))
+            scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
+            found = mean_logistic(scores, np.sqrt(variances)) + 1e-300
+            return found / found.sum(axis=1, keepdims=True)
+
+        return self._scores(X, per_row, chances)
+
+    @available_if(_has_logistic_loss)
+    def predict_log_proba(self, X: Any, **per_row: Any) -> Array:
+        """The logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X, **per_row))

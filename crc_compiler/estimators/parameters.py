@@ -33,6 +33,7 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
         "None or a whole number from 0",
     ),
 }
+_PREDICTING = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score")
 
 
 class SpecParameters(BaseEstimator):
@@ -127,8 +128,11 @@ class SpecParameters(BaseEstimator):
     def _get_metadata_request(self) -> Any:
         request = deepcopy(super()._get_metadata_request())
         for name in self._declared():
-            if name != "C" and self._model.parameters[name].per == "row" and name not in request.fit.requests:
-                request.fit.add_request(param=name, alias=True)
+            if name == "C" or self._model.parameters[name].per != "row":
+                continue
+            for method in ("fit", *_PREDICTING) if name in self._model.error_names.get("x", ()) else ("fit",):
+                if name not in getattr(request, method).requests:
+                    getattr(request, method).add_request(param=name, alias=True)
         return request
 
     def set_fit_request(self, **requests: Any) -> Self:
@@ -153,6 +157,7 @@ class SpecParameters(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         with suppress(CRCError):
+            tags.input_tags.allow_nan = "x" in self._model.measured
             kernel = self._model.kernel
             tags.input_tags.pairwise = bool(kernel and kernel.name == "precomputed")
         return tags

@@ -13,6 +13,7 @@ from crc_compiler.estimators import features
 from crc_compiler.estimators.binding import Prepared
 from crc_compiler.frontend.kernels import UNITS
 from crc_compiler.frontend.model import Model
+from crc_compiler.measurement.scatter import Weighting
 from crc_compiler.problem.task import Task
 from crc_compiler.resources import OutOfTime, until
 from crc_compiler.solvers.rows import Rows
@@ -27,6 +28,7 @@ class Plan:
     rows: Rows  # for a kernel, those of K's factor, or of K itself
     space: features.Space | None = None
     factor: features.Factor | None = None
+    weighting: Weighting | None = None  # by which a measured regression's residuals are scaled
 
     @property
     def gram(self) -> features.Gram | None:

@@ -17,21 +17,19 @@ from crc_compiler.risk.laws import Samples
 from crc_compiler.terms.evaluate import Array
 
 
-def fitted_values(
-    estimator: Any, needed: Sequence[Var], given: dict[str, Any], X: Array | None = None
-) -> Values:
-    """Parameters as the fit saw them. Per-row values in `given` are for the rows X, or for one row."""
+def fitted_values(estimator: Any, needed: Sequence[Var], given: dict[str, Any]) -> Values:
+    """Parameters as the fit saw them. Per-row values in `given` are for one row."""
 
     def statistic(name: str) -> Array:
-        if (value := X if name == "row.x" else estimator._statistics.get(name)) is None:
+        if (value := estimator._statistics.get(name)) is None:
             raise Unmet(f"{name} is not known here; give the parameter that uses it a value", None)
         return value
 
-    names, rows = getattr(estimator, "feature_names_in_", None), None if X is None else len(X)
+    names = getattr(estimator, "feature_names_in_", None)
     values = estimator._given(given)
     with blaming_values():
         return estimator._model.binder(
-            values, Setting(estimator.n_features_in_, names, rows, None, statistic)
+            values, Setting(estimator.n_features_in_, names, None, None, statistic)
         ).bind(needed)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import zipfile
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from scipy import sparse
 from crc_compiler.errors import DataError
 from crc_compiler.files import StrPath, replacing
 
-FORMAT = 1
+FORMAT = 2
 FITTED = (
     "classes_", "coef_", "intercept_", "objective_", "gap_", "route_", "n_passes_", "n_features_in_",
     "feature_names_in_", "support_", "support_vectors_", "dual_coef_", "layout_", "_statistics",
-    "_given_by_row",
+    "_given_by_row", "scatter_",
 )  # fmt: skip
 
 
@@ -30,6 +31,7 @@ def save_model(model: Any, path: StrPath) -> None:
         "parameters": _encode(model.get_params() | {"spec": model._model.text}, arrays),
         "fitted": _encode({name: vars(model)[name] for name in FITTED if name in vars(model)}, arrays),
         "kernel": _encode(gram and [gram.name, gram.arguments, gram.scaling], arrays),
+        "measurement": _encode(model._measurement and asdict(model._measurement), arrays),
     }
     if not is_whole(model):
         raise DataError("this model was changed after its fit, so it could not be loaded again; fit it anew")
@@ -80,7 +82,7 @@ def is_whole(model: Any) -> bool:
         )
     else:
         with np.errstate(all="ignore"):
-            scores = model._score_block(sparse.csr_array((1, features)), checked=True).shape == (1, outputs)
+            scores = model._score_block(sparse.csr_array((1, features))).shape == (1, outputs)
     facts = [
         scores,
         spec.regression == model._regression,
@@ -96,5 +98,31 @@ def is_whole(model: Any) -> bool:
         all(isinstance(value, np.ndarray) for value in model._statistics.values()),
         set(model._given_by_row) <= set(spec.parameters),
         isinstance(getattr(model, "layout_", {}), dict),
+        _is_measurement_whole(model) if spec.measured else model._measurement is None,
     ]
     return all(facts)
+
+
+def _is_measurement_whole(model: Any) -> bool:
+    spec, width = model._model, model.n_features_in_
+    if (measurement := model._measurement) is None:
+        return False
+    population, scatter = measurement.population, measurement.scatter
+    shaped = [(value, np.shape(value)) for value in measurement.statistics.values()]
+    sizes = []
+    if population:
+        shaped += [(population.mean, (width,)), (population.covariance, (width, width))]
+    if scatter:
+        shaped += [(scatter.weighting.w, (width,)), (scatter.weighting.b, ())]
+        sizes += [model.scatter_, scatter.variance, scatter.weighting.variance, scatter.weighting.typical]
+    if forecast := scatter and scatter.forecast:
+        shaped += [(forecast.centre, (width,)), (forecast.root, (width, forecast.root.shape[1]))]
+        sizes += [forecast.variance, forecast.freedom - 1, forecast.at_centre]
+    return (
+        (population is not None) == ("x" in spec.measured)
+        and (scatter is not None) == (spec.regression and spec.is_linear)
+        and set(measurement.needs) <= set(spec.parameters)
+        and all(np.shape(part) == shape and np.isfinite(part).all() for part, shape in shaped)
+        and all(0 <= size < np.inf for size in sizes)
+        and (population is None or population.is_valid)
+    )

@@ -14,7 +14,7 @@ from crc_compiler.syntax import limits, tree
 from crc_compiler.syntax.parser import parse_spec
 
 TYPES = ("real", "positive", "nonnegative", "probability", "vector", "matrix", "covariance")
-FIELDS = {"data": ("rows", "features", "std", "cov"), "row": ("x",)}
+FIELDS = {"data": ("rows", "features", "std", "cov"), "row": ("x", "cov")}
 OPTIONS = (
     "spec", "tol", "method", "solver", "standardize", "class_weight", "n_components", "max_time", "verbose",
     "warm_start", "random_state",
@@ -27,7 +27,7 @@ _SLOTS = dict.fromkeys(("discount", "regularizer", "risk", "divergence"), "fear"
 class Declarations:
     params: dict[str, tree.Param] = field(default_factory=dict)
     lets: dict[str, tree.Definition] = field(default_factory=dict)
-    statements: dict[str, tree.Definition | tree.Choice] = field(default_factory=dict)  # by slot
+    statements: dict[str, tree.Definition | tree.Choice | tree.Measured] = field(default_factory=dict)
     outer: Declarations | None = None
     _checked: set[str] = field(default_factory=set)
 
@@ -46,7 +46,7 @@ class Declarations:
     def _add(self, statement: tree.Statement) -> None:
         error = statement.place.error
         if isinstance(statement, tree.Param) or statement.keyword == "let":
-            assert not isinstance(statement, tree.Choice)
+            assert isinstance(statement, tree.Param | tree.Definition)
             name = statement.name
             if earlier := self.params.get(name) or self.lets.get(name):
                 raise error(f"'{name}' is already defined on line {earlier.place.line}; rename or remove one")
@@ -139,15 +139,15 @@ class Declarations:
                 self.check_names(definition.default, path=(*path, name))
             self._checked.add(name)
 
-    def fields_used(self, node: tree.Node) -> set[str]:
-        """Such as data.cov: those in a node, and in the definitions and defaults that it names."""
-        found, seen, pending = set(), set(), [node]
+    def names_used(self, node: tree.Node) -> set[str]:
+        """Names and fields such as data.cov: in a node, and in the definitions and defaults that it names."""
+        found, pending = set(), [node]
         while pending:
             node = pending.pop()
             if isinstance(node, tree.Field) and isinstance(node.owner, tree.Name):
                 found.add(f"{node.owner.name}.{node.name.name}")
-            if isinstance(node, tree.Name | tree.Call) and node.name not in seen:
-                seen.add(node.name)
+            if isinstance(node, tree.Name | tree.Call) and node.name not in found:
+                found.add(node.name)
                 pending += filter(None, [self.lets.get(node.name), self.params.get(node.name)])
             pending += children(node)
         return found
@@ -166,6 +166,16 @@ def _check_param(param: tree.Param) -> None:
         raise param.type.place.error(f"unknown type '{param.type.name}'{hint}")
     if param.per and param.per.name not in ("row", "class"):
         raise param.per.place.error("write 'per row' or 'per class'")
+    if param.columns is not None and not (param.per and param.per.name == "row"):
+        raise param.place.error("columns hold a value for each row; write 'per row' before 'from'")
+    if param.columns in ("", "{}"):
+        raise param.place.error('this pattern names no column of its own; write one such as "{}_err"')
+    if param.columns and param.type and param.type.name == "matrix":
+        raise param.place.error("columns give a number or a vector for each row, and never a matrix")
+    if param.columns and "{}" in param.columns and not (param.type and param.type.name in TYPES[4:]):
+        raise param.place.error(
+            f"'{{}}' takes a column for each feature; write 'param {param.name}: vector', or name one column"
+        )
     if param.name == "C" and (param.per or (param.type and param.type.name in TYPES[4:])):
         raise param.place.error(
             "'C' is one positive number; for rows or classes, use sample_weight or class_weight"

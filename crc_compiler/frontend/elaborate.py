@@ -30,12 +30,14 @@ from crc_compiler.syntax import limits, tree
 from crc_compiler.syntax.tree import Place
 
 DATA = {
-    "rows": Var("data.rows"),
-    "features": FEATURES,
-    "std": Var("data.std", (FEATURES,)),
-    "cov": Var("data.cov", (FEATURES, FEATURES)),
-    "x": Var("row.x", (FEATURES,)),
+    "data.rows": Var("data.rows"),
+    "data.features": FEATURES,
+    "data.std": Var("data.std", (FEATURES,)),
+    "data.cov": Var("data.cov", (FEATURES, FEATURES)),
+    "row.x": Var("row.x", (FEATURES,)),
+    "row.cov": Var("row.cov", (FEATURES, FEATURES)),
 }
+ROW_FIELDS = ("row.x", "row.cov")
 _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
     "<=": atoms.AtMost, "<": atoms.Below, "==": atoms.Equal,
     ">=": lambda a, b: atoms.AtMost(b, a), ">": lambda a, b: atoms.Below(b, a),
@@ -192,7 +194,10 @@ class Elaborator:
 
     def _field_node(self, node: tree.Field, scope: Scope, place: Place) -> Term:
         if isinstance(node.owner, tree.Name) and node.owner.name in ("data", "row"):
-            return DATA[node.name.name]
+            name = f"{node.owner.name}.{node.name.name}"
+            if name == "row.cov" and "measured x" not in self.declarations.statements:
+                raise place.error("row.cov is what a measurement leaves unknown; add a line 'measured x ~ …'")
+            return DATA[name]
         if node.name.name != "T":
             raise place.error(f"there is no field '{node.name.name}' here; a matrix has only '.T'")
         return atoms.Transpose(self._number(node.owner, scope))

@@ -11,6 +11,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.atoms.symbols import (
+    Term,
     Var,
     is_length,
     symbols,
@@ -26,7 +27,7 @@ from crc_compiler.frontend.cases import Bound, Case, Cases
 from crc_compiler.frontend.chain import Chain, recheck_function
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.demands import Unmet
-from crc_compiler.frontend.elaborate import DATA
+from crc_compiler.frontend.elaborate import ROW_FIELDS
 from crc_compiler.frontend.parameters import Binder, Setting, Values, mapping_parameters
 from crc_compiler.frontend.statements import Statements
 from crc_compiler.risk.laws import Law
@@ -34,6 +35,7 @@ from crc_compiler.risk.measures import Measure, on_densities
 from crc_compiler.syntax import limits
 from crc_compiler.syntax.parser import parse_spec
 
+SCALE = Var("row.scale")  # the factor on a row's residual that evens out the rows' variances
 _ATTEMPTS = 30  # at invented values that make a valid spec
 
 
@@ -59,7 +61,18 @@ class Model(Statements):
         self.ranges = {
             name: trials.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()
         }
-        self.losses = Cases([self.loss.term], self._convex_loss, recheck_function)
+        self.losses, self.scaled_losses = (
+            Cases([term], partial(self._convex_loss, term), recheck_function)
+            for term in (self.loss.term, self.loss.term.xreplace({self.loss.x: SCALE * self.loss.x}))
+        )
+        self.error_inputs = {
+            subject: Cases([variance], id, lambda *_: True).inputs
+            for subject, variance in self.measured.items()
+        }
+        self.error_names = {
+            subject: declarations.names_used(declarations.statements[f"measured {subject}"])
+            for subject in self.measured
+        }
         self.penalties = Cases(
             [self.penalty.term], self._convex_penalty, lambda r, at: r.proved or self._sampled(r, at)
         )
@@ -100,8 +113,8 @@ class Model(Statements):
         )
         return kernels.lift(self._chain(case).regularizer, self.kernel.name, gamma, units)
 
-    def _convex_loss(self, case: Case) -> Convex:
-        loss = Convex(case.specific(self.loss.term), self.loss.x, case)
+    def _convex_loss(self, term: Term, case: Case) -> Convex:
+        loss = Convex(case.specific(term), self.loss.x, case)
         loss.require_convex()
         far = case.along(loss.term, loss.x, np.array([-1e12, -1e9, -1e6, 1e6, 1e9, 1e12]))
         if far[0] < far[1] - 1e-3 or far[-1] < far[-2] - 1e-3:
@@ -137,9 +150,9 @@ class Model(Statements):
 
     def derive(self, cases: Cases[Any], values: Values, need: Callable[[Any], Any] = id) -> Bound[Any]:
         """One statement's derivation at these values. Raises Unmet where it has none."""
-        formula = (
-            self.loss if cases is self.losses else self.penalty if cases is self.penalties else self.fear
-        )
+        formula = self.penalty if cases is self.penalties else self.fear
+        if cases is self.losses or cases is self.scaled_losses:
+            formula = self.loss
         try:
             bound = within_time(lambda: cases.at(values, need), limits.SECONDS_FOR_A_STATEMENT)
         except Refusal as refusal:
@@ -169,7 +182,20 @@ class Model(Statements):
             if s.name in self.parameters
         ]
         found = [Var("C"), *(s for cases in parts for s in cases.inputs), *self.kernel_inputs]
-        return list(dict.fromkeys(found + [s for s in ranged if s not in self.laws.inputs]))
+        elsewhere = [*self.laws.inputs, *(s for inputs in self.error_inputs.values() for s in inputs)]
+        return list(dict.fromkeys(found + [s for s in ranged if s not in elsewhere]))
+
+    @property
+    def varying(self) -> set[str]:
+        """The names whose values may differ by row or by class."""
+        return {name for name, parameter in self.parameters.items() if parameter.per} | set(ROW_FIELDS)
+
+    @property
+    def of_errors_alone(self) -> set[str]:
+        """The names that only the `measured` statements use."""
+        statements = self.declarations.statements.items()
+        others = [self.declarations.names_used(s) for key, s in statements if not key.startswith("measured")]
+        return set().union(*self.error_names.values()).difference(*others)
 
     @property
     def noise_statistics(self) -> list[str]:
@@ -177,7 +203,7 @@ class Model(Statements):
         use them.
         """
         noise = self.declarations.statements.get("noise")
-        used = self.declarations.fields_used(noise) if noise else set()
+        used = self.declarations.names_used(noise) if noise else set()
         return [name for name in ("data.rows", "data.std", "data.cov") if name in used]
 
     def example(self, given: Mapping[str, Any], attempt: int = 0) -> Values:
@@ -212,6 +238,7 @@ class Model(Statements):
             *(parameter.symbol for parameter in self.parameters.values()),
             *self.inputs,
             *self.laws.inputs,
+            *(symbol for inputs in self.error_inputs.values() for symbol in inputs),
         ]
 
     def derivable(self, given: Mapping[str, Any]) -> Values:
@@ -262,8 +289,7 @@ class Model(Statements):
         return values
 
     def checked(self) -> Model:
-        varying = {name for name, p in self.parameters.items() if p.per} | {DATA["x"].name}
-        for symbol in (s for s in (*self.penalties.inputs, *self.kernel_inputs) if s.name in varying):
+        for symbol in (s for s in (*self.penalties.inputs, *self.kernel_inputs) if s.name in self.varying):
             place = (
                 self.penalty.place
                 if symbol in self.penalties.inputs
@@ -274,6 +300,12 @@ class Model(Statements):
             )
         for parameter in (p for p in self.parameters.values() if p.per == "class" and self.regression):
             raise (parameter.place or self._start).error("a regression has no classes; write 'per row'")
+        for subject, inputs in self.error_inputs.items():
+            for name in (s.name for s in inputs if s.name in self.parameters):
+                if self.parameters[name].per == "class":
+                    raise self.declarations.statements[f"measured {subject}"].place.error(
+                        f"a new row's class is unknown, so its errors cannot use '{name}'; write 'per row'"
+                    )
         try:
             self.derivable({})
         except Unmet as fault:

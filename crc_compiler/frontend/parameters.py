@@ -13,7 +13,7 @@ from crc_compiler.arrays import filled
 from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.errors import did_you_mean
 from crc_compiler.frontend.demands import Demands, Unmet, range_fault
-from crc_compiler.frontend.elaborate import DATA, Elaborator
+from crc_compiler.frontend.elaborate import DATA, ROW_FIELDS, Elaborator
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms.evaluate import Array, Evaluator
@@ -30,6 +30,7 @@ class Parameter:
     default: tree.Node | None = None
     place: tree.Place | None = None
     inferred: bool = False  # whether a bare expression's use gave the type
+    columns: str | None = None  # the pattern of the table's columns that hold it
 
     @property
     def name(self) -> str:
@@ -46,6 +47,7 @@ class Setting:
     classes: Sequence[Any] | None = None  # without them, a per-class value is one class's
     statistic: Callable[[str], Array] | None = None  # the value of data.std, row.x and the like
     kinds: Array | None = None  # each row's class
+    screen: Callable[[Parameter, Array], Array] | None = None  # sees each value before its range is checked
 
 
 @dataclass
@@ -126,7 +128,7 @@ class Binder:
         if symbol == FEATURES:
             return np.full((1, 1), float(self._features()))
         if self.setting.statistic:
-            self.per |= {symbol.name: "row"} if symbol == DATA["x"] else {}
+            self.per |= {symbol.name: "row"} if symbol.name in ROW_FIELDS else {}
             return self.setting.statistic(symbol.name)
         if not self.invent:
             raise Unmet(
@@ -159,6 +161,8 @@ class Binder:
                 value = _stacked(rows, parameter.type == "covariance")[: 1 if self.invent else None]
             else:
                 value = self._shaped(raw, parameter, parameter.per == "row" and place is None)
+            if self.setting.screen:
+                value = self.setting.screen(parameter, value)
             for kind in ("real", "positive" if name == "C" else parameter.type):
                 if fault := range_fault(kind, value):
                     raise Unmet(f"must {fault}", None)

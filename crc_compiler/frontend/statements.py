@@ -30,6 +30,8 @@ from crc_compiler.frontend.parameters import Parameter
 from crc_compiler.risk.laws import LAWS, Law
 from crc_compiler.syntax import tree
 
+_MEASURED = ("measured x", "measured y")
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -40,6 +42,8 @@ class Formula:
 
 
 class Statements:
+    """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated."""
+
     def __init__(self, text: str, declarations: Declarations, file: str, bare: bool = False):
         """`bare` marks one expression on its own, which states no model to train."""
         self.text, self.file, self.declarations, self.bare = text, file, declarations, bare
@@ -55,6 +59,7 @@ class Statements:
         self.penalty = self._penalty(statements.get("penalty"))
         self.intercept = self._switch(statements["intercept"]) if "intercept" in statements else True
         self.kernel = self._kernel(statements["kernel"]) if "kernel" in statements else None
+        self.measured = {key[-1]: self._variance(statements[key]) for key in _MEASURED if key in statements}
         self.parameters = {"C": Parameter(Var("C"), "positive", None, tree.Number(self._start, Fraction(1)))}
         for name, param in declarations.params.items():
             kind = param.type.name if param.type else "real"
@@ -65,6 +70,7 @@ class Statements:
                 param.default,
                 param.place,
                 param.inferred,
+                param.columns,
             )
 
     def _fear(self, statement: tree.Definition | None) -> Formula:
@@ -180,6 +186,35 @@ class Statements:
             )
             raise statement.body.place.error(f"write this law as {name}({form})")
         return LAWS[name](self._arguments(nodes, kinds))
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the score is linear in the features."""
+        return self.kernel is None or self.kernel.name == "linear"
+
+    def _variance(self, statement: tree.Measured) -> Term:
+        error, of_target = statement.place.error, statement.keyword == "measured y"
+        if of_target and not self.regression:
+            raise error("a label has no error bar; remove this, or add a line such as 'regress squared'")
+        if of_target and not self.is_linear:
+            raise error(
+                "a kernel's residuals do not show the scatter, so it cannot take 'measured y'; "
+                "remove this, and weight the rows instead"
+            )
+        if self.kernel and self.kernel.name == "precomputed":
+            raise error("a precomputed kernel has no features to estimate; remove this, or name the kernel")
+        if (law := statement.body) is None:
+            return sp.S.Zero
+        if not (isinstance(law, tree.Call) and law.name == "gaussian" and len(law.arguments) == 1):
+            raise law.place.error(
+                f"write this as '{statement.keyword} ~ gaussian(sd^2)'; only the errors' variance counts"
+            )
+        if "row.cov" in self.declarations.names_used(law):
+            raise law.place.error("row.cov follows from the errors, so they cannot depend on it")
+        (variance,) = self._arguments(law.arguments, ["covariance"])
+        if of_target and shape(variance):
+            raise law.place.error("a target has one variance; declare its error bar 'nonnegative per row'")
+        return variance
 
     def _kernel(self, statement: tree.Choice) -> kernels.Kernel:
         name, nodes = self._option(statement.body, "kernel", kernels.KERNELS)

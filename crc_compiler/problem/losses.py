@@ -13,6 +13,7 @@ from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
+from crc_compiler.frontend.model import SCALE
 from crc_compiler.problem.formulas import Compiled, Symbolic, by_definition, with_rows
 from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.problem.task import Task
@@ -79,8 +80,9 @@ class _ForBlocks:
 
 def loss_of(task: Task, unit: float, hedged: bool) -> Loss:
     """The task's loss, for errors of about this unit."""
+    losses = task.model.scaled_losses if SCALE.name in task.per else task.model.losses
     in_error = partial(_in_error, regression=task.model.regression)
-    bound = task.model.derive(task.model.losses, task.values, in_error)
+    bound = task.model.derive(losses, task.values, in_error)
     symbolic = in_error(bound.derived)
     evaluator = Solving({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
     formula = Compiled(symbolic, evaluator, unit=unit)

@@ -18,6 +18,7 @@ FORMS = {
     "divergence": "divergence alpha(Q) = EXPRESSION",
     "penalty": "penalty r(w) = EXPRESSION",
     "noise": "noise ~ gaussian(Sigma)",
+    "measured": "measured x ~ gaussian(sd^2)",
     "classify": "classify hinge",
     "regress": "regress squared",
     "intercept": "intercept false",
@@ -55,6 +56,8 @@ def _message(found: str, before: list[str], expected: set[str]) -> str:
     if "_PARAM" in expected:
         hint = did_you_mean(found, FORMS) or f"; start with one of: {', '.join(FORMS)}"
         return f"no statement starts with {shown}{hint}"
+    if expected == {"STRING"} and before[-1:] == ["from"]:
+        return 'the columns\' pattern should stand here, in quotes, as in: from "{}_err"'
     if "_ELSE" in expected and (ended or found in ")],"):
         return "this 'if' has no 'else'; write 'A if CONDITION else B', with 'inf' to forbid the rest"
     if "NUMBER" in expected and ended:

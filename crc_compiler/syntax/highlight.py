@@ -9,7 +9,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 _NAME = r"[^\W\d⁰¹²³⁴-⁹](?:[^\W⁰¹²³⁴-⁹]|[\u0300-\u036f])*"
 _SPACE = r"([^\S\n]+)"
-_CHOICES = ("noise", "classify", "regress", "intercept", "kernel")
+_CHOICES = ("noise", "measured", "classify", "regress", "intercept", "kernel")
 
 
 class CrcLexer(RegexLexer):
@@ -34,6 +34,7 @@ class CrcLexer(RegexLexer):
                 bygroups(Whitespace, Keyword, Whitespace, Name.Function),
             ),
             (rf"^([^\S\n]*)({'|'.join(_CHOICES)})\b", bygroups(Whitespace, Keyword)),
+            (r"from(?=[^\S\n]*[\"'“])", Keyword),
             (r"per[^\S\n]+(?:row|class)\b|in[^\S\n]+feature[^\S\n]+space\b", Keyword),
             (words(("if", "else", "and", "where", "for"), suffix=r"\b"), Keyword),
             (r"(?:inf|pi|true|false)\b|∞", Keyword.Constant),

@@ -137,8 +137,15 @@ class _Builder:
     def _name(self, token: Token) -> tree.Name:
         return tree.Name(Place(self.source, token.line or 1, token.column or 1), _plain(token))
 
-    def param(self, place: Place, name: Token, type: Any, per: Any, default: Any) -> tree.Param:
-        return tree.Param(place, _plain(name), type and self._name(type), per and self._name(per), default)
+    def param(self, place: Place, name: Token, type: Any, per: Any, source: Any, default: Any) -> tree.Param:
+        type, per = type and self._name(type), per and self._name(per)
+        return tree.Param(place, _plain(name), type, per, default, columns=source and source[1:-1].strip())
+
+    def measured(self, place: Place, token: Token, law: Any) -> tree.Measured:
+        subject = self._name(token)
+        if subject.name.lower() not in ("x", "y"):
+            raise subject.place.error("write 'measured x' for the features, or 'measured y' for the target")
+        return tree.Measured(place, f"measured {subject.name.lower()}", law)
 
     def definition(self, place: Place, keyword: str, name: str, arguments: Any, body: Any) -> tree.Definition:
         return tree.Definition(place, str(keyword), _plain(name), arguments or (), body)

@@ -134,6 +134,7 @@ class Param(Node):
     per: Name | None
     default: Node | None
     inferred: bool = False  # whether a bare expression's use gave the type
+    columns: str | None = None  # the pattern after `from`
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,4 +146,12 @@ class Choice(Node):
     in_feature_space: bool = False
 
 
-Statement = Param | Definition | Choice
+@dataclass(frozen=True, eq=False)
+class Measured(Node):
+    """`measured x` or `measured y`, with the law of its errors if it has any."""
+
+    keyword: str
+    body: Node | None
+
+
+Statement = Param | Definition | Choice | Measured

@@ -4,13 +4,13 @@ from crc_compiler.tables.dataset import Dataset, matching_data, training_data
 from crc_compiler.tables.folders import folder_data, is_folder
 from crc_compiler.tables.formats import load_table
 from crc_compiler.tables.frames import read_table
-from crc_compiler.tables.layout import Roles, checked_layout, layout_for
+from crc_compiler.tables.layout import Layout, Roles, checked_layout, layout_for
 from crc_compiler.tables.parameters import read_parameter
 from crc_compiler.tables.table import ReadOptions, Table
 from crc_compiler.tables.writing import spell_labels, write_csv
 
 __all__ = [
-    "Dataset", "ReadOptions", "Roles", "Table", "checked_layout", "folder_data", "is_folder", "layout_for",
-    "load_table", "matching_data", "read_parameter", "read_table", "spell_labels", "training_data",
-    "write_csv",
+    "Dataset", "Layout", "ReadOptions", "Roles", "Table", "checked_layout", "folder_data", "is_folder",
+    "layout_for", "load_table", "matching_data", "read_parameter", "read_table", "spell_labels",
+    "training_data", "write_csv",
 ]  # fmt: skip

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from crc_compiler.errors import DataError
-from crc_compiler.tables.layout import WAYS_OUT, Layout, Roles, plan
+from crc_compiler.tables.columns import Columns
+from crc_compiler.tables.layout import Layout, Roles, plan
 from crc_compiler.tables.matching import locate
+from crc_compiler.tables.replicates import Replicates
 from crc_compiler.tables.spelling import folded, listed, plain_number, shown
-from crc_compiler.tables.table import Table, for_each_column
+from crc_compiler.tables.table import Table
 
 Need = Literal["required", "optional", "ignored"]
 MOST_LEVELS = 1000
@@ -32,13 +34,14 @@ class Dataset:
     lines: Any
     notes: list[str]
     layout: dict[str, Any]
+    origin: str | None = None  # what precedes a line's number in a message; None for a folder
 
 
 def training_data(table: Table, roles: Roles) -> Dataset:
     layout = plan(table, roles)
     rows = Rows(table, layout, {name: name for name in layout.used})
     _mention_totals(rows)
-    return rows.encode(learn(layout, [rows.summary()], table))
+    return rows.encode(learn(rows.layout, [rows.summary()], table))
 
 
 def _mention_totals(rows: "Rows") -> None:
@@ -76,73 +79,20 @@ class Summary(NamedTuple):
 
 
 class Rows:
-    """The used columns of a table as numbers or categories, less the rows that are dropped."""
+    """The rows of a table that are used, and their arrays."""
 
     def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):
-        if layout.missing not in ("refuse", "drop", "mean"):
-            raise DataError(f"--missing cannot be {shown(layout.missing)}; choose refuse, drop or mean")
+        columns = Columns.read(table, layout, where)
+        if layout.pooled:
+            replicates = Replicates.of(columns, layout)
+            columns, layout = (
+                replicates.columns,
+                replace(layout, pooled=layout.pooled | replicates.deviations),
+            )
+        columns = columns.complete(layout)
         self.table, self.layout, self.where = table, layout, where
-        self.coded = [
-            *layout.categories,
-            *([layout.target] if layout.target and layout.labels is not None else []),
-        ]
-        measured = [name for name in layout.features if name not in layout.categories]
-        self.sparse = table.stays_sparse
-        if self.sparse and (layout.categories or layout.na or layout.per_row):
-            raise DataError(
-                f"{table.source} is large and sparse; leave out --categorical, --columns and --na"
-            )
-        others = [*layout.per_row_columns, layout.weight, layout.target if layout.labels is None else None]
-        hints = dict.fromkeys(filter(None, others), "this column must hold numbers")
-        hints |= dict.fromkeys([] if self.sparse else measured, f"the column holds text: {WAYS_OUT}")
-        self.numbers = for_each_column(lambda name: table.numbers(where[name], hints[name]), hints)
-        texts = filter(None, [*self.coded, layout.group])
-        self.texts = {name: table.text(where[name]).dictionary_encode().to_pandas().array for name in texts}
-        for name in self.numbers.keys() - layout.per_row_columns:
-            self._refuse(
-                {name: np.isinf(self.numbers[name])}, "is not finite; correct it, or list it in --na"
-            )
-        if layout.weight:
-            self._refuse({layout.weight: self.numbers[layout.weight] < 0}, "is a negative weight; correct it")
-        self.kept = self._kept_rows()
-        self.numbers = {name: values[self.kept] for name, values in self.numbers.items()}
-        self.texts = {name: values[self.kept] for name, values in self.texts.items()}
-        self.lines = table.lines[self.kept]
-
-    def _refuse(self, faults: Mapping[str, np.ndarray], problem: str) -> None:
-        if firsts := [(int(rows.argmax()), self.where[name]) for name, rows in faults.items() if rows.any()]:
-            row, name = min(firsts, key=lambda first: first[0])
-            cell = self.table.spelled(name)[row].as_py()
-            raise DataError(
-                f"{self.table.place(row, name)}: {shown(cell) if cell else 'an empty cell'} {problem}"
-            )
-
-    def _kept_rows(self) -> Any:
-        layout, table = self.layout, self.table
-        columns = [*self.numbers.items(), *self.texts.items()]
-        gaps = {name: rows for name, values in columns if (rows := pd.isna(values)).any()}
-        if empty := [
-            self.where[name] for name, rows in gaps.items() if rows.all() and layout.missing == "refuse"
-        ]:
-            raise DataError(
-                f"{table.source}: column {listed(empty)} is missing in every row, from {table.unit} "
-                f"{table.lines[0]} on; fill it in, or use --ignore or --missing"
-            )
-        if layout.missing == "refuse":
-            self._refuse(gaps, "is a missing value; correct it, or use --missing drop or --missing mean")
-        if layout.missing == "mean":
-            bars = [c for used in layout.per_row.values() if isinstance(used, dict) for c in used.values()]
-            if filled := {self.where[n]: gaps.pop(n).sum() for n in [*layout.features, *bars] if n in gaps}:
-                table.note(f"filled in {sum(filled.values())} missing values in column {listed(filled)}")
-        if not gaps:
-            return slice(None)
-        names = listed(self.where[name] for name in gaps)
-        dropped = np.any(list(gaps.values()), axis=0)
-        table.note(
-            f"dropped {dropped.sum()} rows with a missing value in column {names} "
-            f"({table.unit} {listed(table.lines[dropped])}); {(~dropped).sum()} rows are left"
-        )
-        return ~dropped
+        self.numbers, self.texts = columns.numbers, columns.texts
+        self.kept, self.lines = columns.rows, columns.lines
 
     def some(self) -> "Rows":
         if not len(self.lines):
@@ -152,7 +102,8 @@ class Rows:
     def summary(self) -> Summary:
         weights = self.numbers[self.layout.weight] if self.layout.weight else np.ones(len(self.lines))
         levels = {
-            c: pd.Series(weights).groupby(self.texts[c], observed=True).sum().to_dict() for c in self.coded
+            c: pd.Series(weights).groupby(self.texts[c], observed=True).sum().to_dict()
+            for c in self.layout.coded
         }
         moments = {}
         for name in self.numbers.keys() & self.layout.features if self.layout.missing == "mean" else ():
@@ -166,14 +117,14 @@ class Rows:
     def encode(self, layout: Layout) -> Dataset:
         """`layout` is this object's own, with levels, labels and means filled in."""
         table = self.table
-        if self.sparse:
+        if table.stays_sparse:
             X = table.sparse[:, [table.columns[self.where[name]] for name in layout.features]].tocsr()[
                 self.kept
             ]
         else:
             X = _side_by_side([column for name in layout.features for column in self._feature(name, layout)])
         per_row = {
-            name: self.numbers[used] if isinstance(used, str) else self._error_bars(used, layout)
+            name: self._by_row(used) if isinstance(used, str) else self._error_bars(used, layout)
             for name, used in layout.per_row.items()
         }
         return Dataset(
@@ -187,6 +138,7 @@ class Rows:
             lines=self.lines,
             notes=table.notes,
             layout=dict(vars(layout)),
+            origin=f"{table.source}, {table.unit}",
         )
 
     def _feature(self, name: str, layout: Layout) -> list[np.ndarray]:
@@ -197,8 +149,12 @@ class Rows:
             ]
         levels, text = layout.categories[name], self.texts[name]
         codes = np.append(self._positions(name, levels, "so all of its levels are 0 there"), -1)[text.codes]
-        shares = layout.means.get(name, [0.0] * len(levels))
+        shares = layout.means.get(name, [np.nan] * len(levels))
         return [np.where(text.isna(), share, codes == j) for j, share in enumerate(shares)]
+
+    def _by_row(self, name: str) -> np.ndarray:
+        """A gap that is left belongs to a row with no values, where it makes no difference."""
+        return np.where(np.isnan(self.numbers[name]), 0.0, self.numbers[name])
 
     def _error_bars(self, columns: Mapping[str, str], layout: Layout) -> np.ndarray:
         bars = []

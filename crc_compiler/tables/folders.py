@@ -42,6 +42,8 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
     first = load_table(parts[0][0], options, parts[0][1])
     if first.sparse is not None:
         raise DataError(f"{source} holds LIBSVM files, which cannot be read in parts; join them into one")
+    if roles.replicates:
+        raise DataError(f"a group's readings may lie in several parts of {source}; pool them in one file")
     layout = plan(first, roles)
     surveys = dask.compute(*(dask.delayed(_Reader(part, options, layout).survey)() for part in parts))
     layout = learn(layout, [summary for summary, _ in surveys], whole)

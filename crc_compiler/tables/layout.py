@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError
+from crc_compiler.measurement.replicates import ERROR
 from crc_compiler.tables.grid import counts_rows
 from crc_compiler.tables.spelling import listed, shown
 from crc_compiler.tables.table import LIBSVM_TARGET, Table
@@ -21,7 +23,7 @@ WAYS_OUT = (
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user says about the columns; each field but `labels` is the flag of that name."""
+    """What the user says about the columns; a field is the flag of that name, where there is one."""
 
     target: str | None = None
     labels: bool = True  # False for a regression
@@ -32,7 +34,9 @@ class Roles:
     weight: str | None = None
     group: str | None = None
     id: str | None = None
-    missing: str | None = None  # refuse, drop or mean
+    missing: str | None = None  # refuse, drop, mean or keep
+    replicates: str | None = None
+    reserved: Sequence[str] = ()  # patterns whose columns are no features, though nothing reads them
 
 
 @dataclass
@@ -54,16 +58,34 @@ class Layout:
     order: list[str] = field(default_factory=list)  # every column of the training table
     named: bool = True
     libsvm: bool = False
+    replicates: str | None = None
+    pooled: dict[str, float] = field(default_factory=dict)  # column -> its deviation among replicates
 
     @property
-    def per_row_columns(self) -> list[str]:
+    def parameter_columns(self) -> list[str]:
         return [
             c for used in self.per_row.values() for c in ([used] if isinstance(used, str) else used.values())
         ]
 
     @property
+    def pooled_bars(self) -> list[str]:
+        """The columns that pooling adds."""
+        return [ERROR.format(name) for name in self.pooled]
+
+    @property
+    def per_row_columns(self) -> list[str]:
+        """Those of the parameters that the table must have."""
+        added = set(self.pooled_bars)
+        return [name for name in self.parameter_columns if name not in added]
+
+    @property
+    def coded(self) -> list[str]:
+        """The columns of levels or labels."""
+        return [*self.categories, *([self.target] if self.target and self.labels is not None else [])]
+
+    @property
     def used(self) -> list[str]:
-        singles = [self.target, self.weight, self.group, self.id]
+        singles = [self.target, self.weight, self.group, self.id, self.replicates]
         return list(dict.fromkeys([*self.features, *self.per_row_columns, *filter(None, singles)]))
 
     @property
@@ -98,6 +120,8 @@ def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
             and all(isinstance(label, str | int | float) for label in (layout.labels or {}).values())
             and all(isinstance(number, float) and math.isfinite(number) for number in numbers)
             and all(len(shares[n]) == len(layout.categories[n]) and math.fsum(shares[n]) < 2 for n in shares)
+            and all(isinstance(s, float) and not s < 0 for s in layout.pooled.values())
+            and (not layout.pooled or layout.pooled.keys() - {layout.target} == measured)
             and len(layout.feature_names) == features
             and layout.categories.keys() <= set(layout.features)
             and all(isinstance(used, str) or used.keys() == measured for used in layout.per_row.values())
@@ -117,15 +141,17 @@ def plan(table: Table, roles: Roles) -> Layout:
             f"name the column to predict with --target; {table.source} has {listed(table.columns, 20)}"
         )
     target = LIBSVM_TARGET if libsvm else table.find(roles.target or "")
-    weight, group, row_id = (name and table.find(name) for name in (roles.weight, roles.group, roles.id))
+    parts = (roles.weight, roles.group, roles.id, roles.replicates)
+    weight, group, row_id, replicates = (name and table.find(name) for name in parts)
     patterns, ignored = parse_patterns(roles), table.find_all(roles.ignore)
     chosen, categorical = table.find_all(roles.features), table.find_all(roles.categorical)
-    taken = {target, weight, *ignored, *(c for p in patterns.values() for c in claimed_by(table, p))}
+    claimed = (c for pattern in (*patterns.values(), *roles.reserved) for c in claimed_by(table, pattern))
+    taken = {target, weight, *ignored, *claimed}
     if clash := [name for name in [*chosen, *categorical] if name in taken]:
         raise DataError(
             f"{table.source}: {listed(clash)} cannot be a feature and have another part too; choose one"
         )
-    taken.update([*table.index, group, row_id])
+    taken.update([*table.index, group, row_id, replicates])
     features = list(dict.fromkeys([*(chosen or [n for n in table.columns if n not in taken]), *categorical]))
     if not features:
         raise DataError(
@@ -135,13 +161,15 @@ def plan(table: Table, roles: Roles) -> Layout:
     if not chosen and not libsvm:
         for name in measured:
             _check_not_identifier(table, name)
+    pooled = [*measured, *[target] * (not roles.labels)] if replicates else []
+    offered = _with_pooled_bars(table, pooled)
     return Layout(
         features,
         target,
         labels={} if roles.labels else None,
         categories={name: [] for name in categorical},
         per_row={
-            name: resolve_pattern(table, name, p, {f: f for f in measured}) for name, p in patterns.items()
+            name: resolve_pattern(offered, name, p, {f: f for f in measured}) for name, p in patterns.items()
         },
         weight=weight,
         group=group,
@@ -151,7 +179,20 @@ def plan(table: Table, roles: Roles) -> Layout:
         order=[] if libsvm else [name for name in table.columns if name not in table.index],
         named=table.named,
         libsvm=libsvm,
+        replicates=replicates,
+        pooled=dict.fromkeys(pooled, math.nan),
     )
+
+
+def _with_pooled_bars(table: Table, pooled: Iterable[str]) -> Table:
+    """The table with the names of the columns that pooling will add, for patterns to find."""
+    bars = [ERROR.format(name) for name in pooled]
+    if clash := [found for name in bars if (found := table.lookup(name))]:
+        raise DataError(
+            f"{table.source} has a column {listed(clash)}, and --replicates would add one of that name; "
+            "rename it, or leave out --replicates"
+        )
+    return replace(table, columns=table.columns | dict.fromkeys(bars))
 
 
 def parse_patterns(roles: Roles) -> dict[str, str]:
@@ -169,7 +210,9 @@ def parse_patterns(roles: Roles) -> dict[str, str]:
 def claimed_by(table: Table, pattern: str) -> list[str]:
     """The columns that a pattern takes, those of the target and of ignored columns too."""
     if "{}" not in pattern:
-        return table.find_all([pattern])
+        with suppress(DataError):  # `resolve_pattern` says so, if the columns are needed
+            return table.find_all([pattern])
+        return []
     return [found for name in table.columns if (found := table.lookup(pattern.replace("{}", name)))]
 
 
@@ -180,6 +223,7 @@ def resolve_pattern(
     if "{}" in pattern:
         wanted = {feature: pattern.replace("{}", column) for feature, column in features.items()}
         if absent := [column for column in wanted.values() if not table.lookup(column)]:
+            _refuse_lone_bars(table, pattern, [f for f, column in wanted.items() if column in absent])
             raise DataError(
                 f"{table.source} has no column {listed(absent)} for the parameter {shown(name)}; add it "
                 "(0 means exact), or leave its feature out with --ignore"
@@ -192,6 +236,15 @@ def resolve_pattern(
             f"{len(features)} features {listed(features)}"
         )
     return columns[0] if len(columns) == 1 else dict(zip(features, columns, strict=True))
+
+
+def _refuse_lone_bars(table: Table, pattern: str, features: Iterable[str]) -> None:
+    start, _, end = pattern.partition("{}")
+    for name in (name for name in features if name.startswith(start) and name.endswith(end)):
+        raise DataError(
+            f"{table.source}: column {shown(name)} is an error bar with no value, since there is no column "
+            f"{shown(name[len(start) : len(name) - len(end)])}; correct its name, or use --ignore"
+        )
 
 
 def _check_not_identifier(table: Table, name: str) -> None:

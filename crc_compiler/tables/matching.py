@@ -16,7 +16,10 @@ def locate(
 ) -> tuple[Layout, dict[str, str]]:
     """A stored layout cut down to what is wanted of a new table, and the table's name for each column."""
     patterns = parse_patterns(roles)
-    given = {part: table.find(name) for part in ("weight", "group", "id") if (name := getattr(roles, part))}
+    if roles.replicates and not layout.pooled:
+        raise DataError("the model was not fitted on replicates; leave out --replicates, or fit with it")
+    named = {part: getattr(roles, part) for part in ("weight", "group", "id", "replicates")}
+    given = {part: table.find(name) for part, name in named.items() if name}
     if table.sparse is not None or roles.target:
         given["target"] = LIBSVM_TARGET if table.sparse is not None else table.find(roles.target or "")
     claimed = [c for pattern in patterns.values() for c in claimed_by(table, pattern)]
@@ -42,6 +45,8 @@ def locate(
     target = parts.pop("target", layout.target)
     parts["target"] = target if found("the target", [target], needs["target"]) else None
     parts.setdefault("weight", layout.weight if found("the weight", [layout.weight], "optional") else None)
+    parts.setdefault("replicates", layout.replicates if layout.replicates in where else None)
+    parts["id"] = parts["id"] or parts["replicates"]
     if not parts["target"]:
         parts["weight"] = None
     elif layout.weight and not parts["weight"]:
@@ -50,14 +55,20 @@ def locate(
         name: used
         for name, used in layout.per_row.items()
         if name not in patterns
-        and found(f"the parameter {shown(name)}", Layout([], per_row={name: used}).used, needs["per_row"])
+        and found(
+            f"the parameter {shown(name)} (--set {name}=… would give it too; an error bar of 0 means exact)",
+            replace(layout, per_row={name: used}).per_row_columns,
+            needs["per_row"],
+        )
     }
     measured = {name: where[name] for name in layout.features if name not in layout.categories}
     for name, pattern in patterns.items():
+        if layout.pooled:
+            raise DataError("the model takes its error bars from replicates; leave out --columns")
         new = resolve_pattern(table, name, pattern, measured)
         per_row[name] = mine(new) if isinstance(new, str) else {f: mine(c) for f, c in new.items()}
     # Dropping rows would put predictions beside the wrong ones, so it must be asked for each time.
-    missing = roles.missing or ("mean" if layout.missing == "mean" else "refuse")
+    missing = roles.missing or (layout.missing if layout.missing in ("mean", "keep") else "refuse")
     if missing == "mean" and layout.missing != "mean":
         raise DataError(
             "the model holds no means to fill in; fit it with --missing mean, or use --missing drop"

@@ -1,0 +1,105 @@
+"""The picture of a fit among its data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.analysis.plots import BLUE, GREY, ORANGE, axes, label_text, legend, names_of
+from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.arrays import Array, filled
+from crc_compiler.errors import DataError
+from crc_compiler.estimators.inputs import require_level
+
+MOST_POINTS = 1000
+_MOST_WRITTEN = 8  # classes whose counts fit into the cells
+
+
+def plot_fit(
+    model: Any, X: Any, y: Any, ax: Any = None, *, level: float = 0.95, feature_names: Any = None,
+    target_name: str = "target", **per_row: Any,
+) -> Any:  # fmt: skip
+    """Draw a regression on one feature among its data, and any other model as predicted against observed.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    X, y, **per_row
+        The rows, as for `fit`. A regression shows at most 1,000, evenly spread, with the error bars of
+        `measured`, or else the hedge g(1) on a single feature.
+    ax : matplotlib.axes.Axes, default=None
+    level : float, default=0.95
+        The share of true targets in the band, which a linear model with `measured` has.
+    feature_names : list of str, default=None
+    target_name : str, default="target"
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    if y is None:
+        raise DataError("a picture of the fit needs the rows' targets; pass y")
+    require_level(level)
+    sample = Sample.read(model, X, y, None, per_row)
+    if not sample.fitted.regression:
+        return _classes(sample, axes(ax, "observed", "predicted"))
+    shown = np.unique(np.linspace(0, len(sample) - 1, MOST_POINTS).round().astype(int))
+    target_bars, target_name = None, label_text(target_name)
+    if "y" in sample.spec.measured:
+        data = sample.fitted.data(X, y, None, per_row)
+        assert data.measured
+        target_bars = np.sqrt(data.measured.target_variances(data.rows.whole))[shown]
+    if model.n_features_in_ == 1:
+        ax = axes(ax, label_text(names_of(model, feature_names)[0]), target_name)
+        return legend(_line(sample, shown, target_bars, level, ax))
+    ax = axes(ax, f"observed {target_name}", "predicted")
+    spread = np.sqrt(sample.rows.score_variances(model.coef_[None])) if hasattr(model, "coef_") else 0
+    spread = np.broadcast_to(spread, sample.scores.shape)[shown, 0]
+    _points(ax, sample.y[shown], sample.scores[shown, 0], target_bars, spread)
+    ax.axline((sample.y[0],) * 2, slope=1, color=ORANGE, linestyle="--", label="equal", zorder=3)
+    return legend(ax)
+
+
+def _points(ax: Any, x: Array, y: Array, x_bars: Any, y_bars: Any) -> None:
+    """The view is that of the points, since one huge bar would hide them."""
+    x_bars, y_bars = (bars if np.any(bars) else None for bars in (x_bars, y_bars))
+    ax.plot(x, y, "o", color=BLUE, markersize=2.5, alpha=0.8, label="data")
+    if x_bars is not None or y_bars is not None:
+        view = ax.dataLim.frozen()
+        ax.errorbar(x, y, y_bars, x_bars, "none", ecolor=GREY, elinewidth=0.6, alpha=0.45, zorder=1)
+        ax.dataLim.set(view)
+        ax.margins(0.08)
+
+
+def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float, ax: Any) -> Any:
+    readings, measurement = sample.rows.readings, sample.fitted.measurement
+    x = filled(sample.X if readings is None else readings.X)[:, 0]
+    bars = None if readings is None else np.sqrt(readings.variances[shown, 0])
+    if readings is None and hasattr(sample.model, "coef_"):  # how far the hedge lets a row move
+        reach = sample.hedge(np.ones(1), np.ones(len(sample)))[0]
+        bars = np.where(np.isfinite(reach), reach, 0)[shown]
+    _points(ax, x[shown], sample.y[shown], bars, target_bars)
+    known = sample.X if np.isnan(x).all() else x
+    grid = np.linspace(np.nanmin(known), np.nanmax(known), 200)[:, None]
+    fit = sample.fitted.scores(grid)[:, 0]
+    ax.plot(grid, fit, color=ORANGE, linewidth=2, label="fit", zorder=3)
+    if measurement and measurement.scatter and (forecast := measurement.scatter.forecast):
+        half = forecast.half_width(grid, np.zeros(1), level)
+        label = f"{100 * level:g}% of true targets"
+        ax.fill_between(grid[:, 0], fit - half, fit + half, color=ORANGE, alpha=0.15, lw=0, label=label)
+    return ax
+
+
+def _classes(sample: Sample, ax: Any) -> Any:
+    """The number of rows for each observed and predicted class."""
+    labels = [label_text(label) for label in sample.model.classes_]
+    counts = np.zeros((len(labels), len(labels)), dtype=int)
+    np.add.at(counts, (decided(sample.model, sample.scores), sample.y), 1)
+    edges = np.arange(len(labels) + 1) - 0.5
+    ax.pcolormesh(edges, edges, counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
+    ax.set_xticks(range(len(labels)), labels, parse_math=False, rotation=90 * (len(labels) > 3))
+    ax.set_yticks(range(len(labels)), labels, parse_math=False)
+    for (predicted, observed), count in np.ndenumerate(counts) if len(labels) <= _MOST_WRITTEN else ():
+        ax.text(observed, predicted, f"{count:,}", ha="center", va="center")
+    return ax

@@ -1,0 +1,225 @@
+"""Standard errors and intervals of the coefficients, by the bootstrap.
+
+Each resample draws N rows, or whole groups, with replacement, and is fitted anew, with its own population
+under `measured x`. For p coefficients in a binary problem,
+
+    se = sd(the resamples' coefficients)·√(N/(N − p)),      interval = coef ± t·se,
+
+where t is Student's quantile with N − p degrees of freedom. For G groups, G − 1 replaces N − p, and G
+replaces N.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from sklearn.exceptions import ConvergenceWarning
+
+from crc_compiler.analysis.guarantees import generator
+from crc_compiler.analysis.plots import names_of
+from crc_compiler.analysis.sample import Sample, require_fitted
+from crc_compiler.analysis.sensitivity import Training
+from crc_compiler.arrays import Array, filled, spectrum
+from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
+from crc_compiler.estimators.inputs import require_level
+from crc_compiler.estimators.measuring import MOST_FEATURES
+from crc_compiler.frontend.model import blaming_values
+from crc_compiler.measurement.survey import counted_rows
+from crc_compiler.solvers.rows import Block, Rows, moments
+
+INTERCEPT = "(intercept)"
+DRAWS = 200
+_FEWEST_DRAWS = 20
+_MOST_FAILED = 0.05  # of the resamples
+_FEWEST_UNITS = 20  # rows or groups, below which the bootstrap is rough
+_FEWEST_ODD_VALUES = 5  # rows in which a column leaves its commonest value
+_INVOLVED = 1e-6  # a column's share in a linear dependence
+_MOST_NAMED = 5
+
+
+def coefficients(
+    model: Any, X: Any, y: Any, level: float = 0.95, sample_weight: Any = None, *, groups: Any = None,
+    draws: int = DRAWS, seed: int | None = 0, **per_row: Any,
+) -> pd.DataFrame:  # fmt: skip
+    """Each coefficient of a linear model with its standard error and interval, in the data's own units.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    X, y, sample_weight, **per_row
+        As they were given to `fit`. Whole weights count as repeats of a row.
+    level : float, default=0.95
+        The chance that an interval holds its coefficient.
+    groups : array of shape (n_samples,), default=None
+        Rows of one group are not independent, and are resampled together.
+    draws : int, default=200
+        The number of resamples, each of which costs about one fit.
+    seed : int, default=0
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns `coef`, `se`, `lower` and `upper`, by feature and then "(intercept)"; with more than two
+        classes, by class first. A coefficient that the rows do not determine has an infinite `se`.
+
+    Warns
+    -----
+    CRCWarning
+        If a penalty or a discount biases the coefficients, or an interval rests on few rows.
+        `attrs["notes"]` holds the same sentences.
+
+    Raises
+    ------
+    CRCError
+        If the model has a kernel, the rows are not the fit's or are too few, or resamples cannot be fitted.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> X = np.random.default_rng(0).normal(size=(100, 1))
+    >>> y = 2 * X[:, 0] + np.resize([-1, 1], 100)
+    >>> model = crc.CRCRegressor("regress squared\\npenalty r(w) = 0").fit(X, y)
+    >>> slope = coefficients(model, X, y, draws=50).loc["x0"]
+    >>> bool(slope.lower < 2 < slope.upper)
+    True
+    """
+    require_fitted(model)
+    require_level(level)
+    random = generator(draws, seed)
+    if draws < _FEWEST_DRAWS:
+        raise DataError(f"draws must be {_FEWEST_DRAWS} or more to give a standard error, but is {draws}")
+    if not hasattr(model, "coef_"):
+        raise CRCError("a kernel model has no coefficients by feature; leave out the kernel")
+    if model.n_features_in_ > MOST_FEATURES:
+        raise DataError(f"intervals are for {MOST_FEATURES:,} features at most; use fewer")
+    training = Training.of(model, X, y, sample_weight, per_row)
+    sample, names = training.sample, np.array([*names_of(model, None), INTERCEPT])
+    rank, undetermined = _rank(sample)
+    units = _Units.of(sample.weight, groups, rank)
+
+    def refit() -> Array:
+        fits = sample.fitted.refits(X, y, units.resampled(random), per_row)
+        if not all(fit.gap <= model.tol for fit in fits):
+            raise SolveError("the fit did not reach its tolerance")
+        return np.array([[*fit.w, fit.b] for fit in fits])
+
+    resampled = _repeated(refit, draws)
+    coef = np.column_stack([np.atleast_2d(model.coef_), model.intercept_])
+    se = resampled.std(axis=0, ddof=1) * np.sqrt(units.count / units.freedom)
+    biases = _biases(training)
+    if not biases:
+        se[:, undetermined] = np.inf
+    half = special.stdtrit(units.freedom, (1 + level) / 2) * se
+    columns = {"coef": coef, "se": se, "lower": coef - half, "upper": coef + half}
+    index = pd.MultiIndex.from_product([model.classes_, names]) if len(coef) > 1 else pd.Index(names)
+    table = pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index=index)
+    table.attrs["notes"] = [*biases, *_doubts(sample, names, undetermined, units, draws - len(resampled))]
+    for note in table.attrs["notes"]:
+        warnings.warn(note, CRCWarning, stacklevel=2)
+    return table
+
+
+@dataclass(frozen=True)
+class _Units:
+    """What is drawn: rows, their repeats, or groups."""
+
+    unit: Array  # of each row
+    chances: Array  # of each unit
+    weight: Array  # that a row gains with each draw of its unit
+    count: int
+    freedom: int
+
+    @classmethod
+    def of(cls, weight: Array, groups: Any, rank: int) -> _Units:
+        counted, fractional = weight > 0, int(np.count_nonzero(weight % 1))
+        rows = int(counted_rows(weight.sum(), int(counted.sum()), fractional))
+        if rows <= rank:
+            raise DataError(
+                f"{rows} rows leave nothing over for the errors of {rank} coefficients; use fewer features"
+            )
+        if groups is None:
+            chances, gain = (counted, weight) if fractional else (weight, np.ones(len(weight)))
+            return cls(np.arange(len(weight)), chances / chances.sum(), gain, rows, rows - rank)
+        if np.shape(groups) != weight.shape or pd.isna(groups := np.asarray(groups, dtype=object)).any():
+            raise DataError(f"groups must name a group for each of the {len(weight)} rows")
+        unit = pd.factorize(groups)[0]
+        used = np.bincount(unit, weight) > 0
+        if (count := int(used.sum())) < 2:
+            raise DataError("all rows are in one group, so their errors cannot be told; leave out the groups")
+        return cls(unit, used / count, weight, count, min(count - 1, rows - rank))
+
+    def resampled(self, random: np.random.Generator) -> Array:
+        return self.weight * random.multinomial(self.count, self.chances)[self.unit]
+
+
+def _repeated(refit: Callable[[], Array], draws: int) -> Array:
+    """The results of the resamples that can be fitted, which must be nearly all."""
+    found, failed = [], 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CRCWarning)
+        warnings.simplefilter("error", ConvergenceWarning)
+        for _ in range(draws):
+            try:
+                found.append(refit())
+            except (DataError, SolveError, ConvergenceWarning) as error:
+                if (failed := failed + 1) > _MOST_FAILED * draws:
+                    raise SolveError(
+                        f"the rows are too few for intervals: over {_MOST_FAILED:.0%} of their resamples "
+                        f"cannot be fitted, the last because {error}"
+                    ) from None
+    return np.array(found)
+
+
+def _rank(sample: Sample) -> tuple[int, Array]:
+    """How many coefficients the rows determine, and which they do not, with the intercept last."""
+    count, intercept = len(sample), sample.spec.intercept
+    block = Block(sample.X, np.ones(count), np.zeros(count), sample.weight, np.zeros(count), np.arange(count))
+    _, centre, products = moments(Rows(block), full=True)
+    (units,), (values,), (vectors,) = spectrum((products + np.outer(centre, centre) * (not intercept))[None])
+    null, offsets = vectors[:, values <= 0], centre / units
+    shifts = intercept and (np.abs(offsets @ null) > _INVOLVED * (1 + np.abs(offsets) @ np.abs(null))).any()
+    return int((values > 0).sum()) + intercept, np.append((np.abs(null) > _INVOLVED).any(axis=1), shifts)
+
+
+def _biases(training: Training) -> list[str]:
+    task = training.plan.task
+    with blaming_values():
+        penalised = task.model.derive(task.model.penalties, task.values).derived.term != 0
+        hedged = task.regularizer(id)[0].term != 0
+    causes = {"penalty": "raise C, or write 'penalty r(w) = 0'"} if penalised else {}
+    causes |= {"discount": "fit without it"} if hedged else {}
+    return [
+        f"the {cause} biases the coefficients, as a rule toward 0: the intervals show how this fit varies, "
+        f"and may miss the true values; to estimate those, {fix}"
+        for cause, fix in causes.items()
+    ]
+
+
+def _doubts(sample: Sample, names: Array, undetermined: Array, units: _Units, failed: int) -> Iterator[str]:
+    def listed(chosen: Array) -> str:
+        shown = ", ".join(f"'{name}'" for name in names[chosen][:_MOST_NAMED])
+        return shown + ", …" * int(chosen.sum() > _MOST_NAMED)
+
+    if undetermined.any():
+        yield (
+            f"the rows do not determine the coefficients of {listed(undetermined)} one by one, since the "
+            "columns are constant or collinear; leave one of them out"
+        )
+    if (rare := np.append(_odd_values(sample) < _FEWEST_ODD_VALUES, False) & ~undetermined).any():
+        yield f"only a few rows vary in {listed(rare)}, so the interval there is not to be trusted"
+    if units.count < _FEWEST_UNITS:
+        yield f"only {units.count} rows or groups are resampled, so the intervals are rough"
+    if failed:
+        yield f"{failed} resamples could not be fitted and are left out, so the intervals may be narrow"
+
+
+def _odd_values(sample: Sample) -> Array:
+    """For each column, the number of rows in which it is not at its median."""
+    columns = (filled(sample.X[:, [j]])[sample.weight > 0, 0] for j in range(sample.X.shape[1]))
+    return np.array([np.count_nonzero(column != np.median(column)) for column in columns])

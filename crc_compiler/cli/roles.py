@@ -1,0 +1,82 @@
+"""The parts that a table's columns play, by the flags and by the spec."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from crc_compiler.cli import settings
+from crc_compiler.cli.options import Columns, WrongCall, given
+from crc_compiler.errors import DataError
+from crc_compiler.estimators.columns import columns_for
+from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.frontend.model import Model
+from crc_compiler.measurement.replicates import ERROR
+from crc_compiler.tables import Layout, Roles
+from crc_compiler.tables.spelling import listed
+
+
+def as_given(model: Model, columns: Columns) -> Roles:
+    """By the flags alone."""
+    if columns.missing == "keep" and "x" not in model.measured:
+        raise WrongCall("--missing keep needs a line 'measured x' in the spec, which estimates the values")
+    entries = _entries(_patterns(model, columns))
+    return Roles(**given(replace(columns, columns=entries)), labels=not model.regression)
+
+
+def for_training(model: Model, columns: Columns, valued: Collection[str]) -> Roles:
+    """A value goes before `--columns`, that before the bars of `--replicates`, and those before `from`."""
+    declared = {name: p.columns for name, p in model.parameters.items() if p.columns}
+    flagged = _patterns(model, columns)
+    pooled = _pooled(model, columns.target or "", [*valued, *flagged]) if columns.replicates else {}
+    patterns = {name: pattern for name, pattern in declared.items() if name not in valued} | pooled | flagged
+    roles = replace(as_given(model, columns), columns=_entries(patterns), reserved=list(declared.values()))
+    return replace(roles, missing=roles.missing or "keep") if "x" in model.measured else roles
+
+
+def _entries(patterns: dict[str, str]) -> list[str]:
+    return [f"{name}={pattern}" for name, pattern in patterns.items()]
+
+
+def _patterns(model: Model, columns: Columns) -> dict[str, str]:
+    patterns = settings.assignments(columns.columns, "--columns", list(model.parameters))
+    for name in (name for name in patterns if model.parameters[name].per != "row"):
+        raise DataError(f"--columns: '{name}' is one value for all rows; declare it 'per row', or use --set")
+    return patterns
+
+
+def _pooled(model: Model, target: str, settled: Collection[str]) -> dict[str, str]:
+    """The means' error bars go to the one per-row parameter of each `measured` statement."""
+    patterns = {}
+    for subject, names in model.error_names.items():
+        own = [p for name, p in model.parameters.items() if name in names and p.per == "row"]
+        if len(own) != 1 or (name := own[0].name) in settled:
+            continue
+        if own[0].type == "covariance" or model.measured[subject] == own[0].symbol:
+            raise DataError(
+                f"--replicates gives standard errors, and '{name}' is a variance; in the spec, write "
+                f"'measured {subject} ~ gaussian(sd^2)' with a per-row sd"
+            )
+        patterns[name] = ERROR if subject == "x" else ERROR.format(target)
+    return patterns
+
+
+def use_of_pooled_bars(layout: Layout) -> str:
+    """A note on where the error bars of `--replicates` went."""
+    own = {name: replace(layout, per_row={name: used}) for name, used in layout.per_row.items()}
+    if takers := [name for name, part in own.items() if part.parameter_columns != part.per_row_columns]:
+        return f"the means' standard errors go to the parameter {listed(takers)}"
+    return (
+        "the means' standard errors are not used; to use them, add the lines 'param sd: vector per row' and "
+        "'measured x ~ gaussian(sd^2)' to the spec"
+    )
+
+
+def declared_columns(fitted: Fitted, features: Sequence[str]) -> dict[str, Any]:
+    """What `from` says of the parameters that a fit was given by row, in the form of `Layout.per_row`."""
+    found: dict[str, Any] = {}
+    for name in (name for name in fitted.given_by_row if fitted.spec.parameters[name].columns):
+        parameter = fitted.spec.parameters[name]
+        columns = columns_for(parameter, features)
+        by_feature = parameter.symbol.dims and len(columns) == len(features)
+        found[name] = dict(zip(features, columns, strict=True)) if by_feature else columns[0]
+    return found

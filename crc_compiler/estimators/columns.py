@@ -1,0 +1,84 @@
+"""Per-row parameters: the keywords of a call, and the columns of a data frame that `from` names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.estimators import inputs
+from crc_compiler.frontend.model import Model
+from crc_compiler.frontend.parameters import Parameter
+
+
+def without_parameters(
+    estimator: Any, X: Any, keywords: dict[str, Any], fitting: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The features of X, and the per-row values. A keyword or the estimator's value overrides columns.
+
+    Only a fit insists on the columns. Other calls say for themselves what they lack.
+    """
+    model = estimator._model
+    _require_by_row(model, keywords)
+    found = {name: inputs.as_numbers(value) for name, value in keywords.items() if value is not None}
+    declared = [parameter for parameter in model.parameters.values() if parameter.columns]
+    if not declared or not hasattr(X, "columns"):
+        return X, found
+    labels = {str(label): label for label in X.columns}
+    claimed = {column for parameter in declared for column in columns_for(parameter, list(labels))}
+    features, given = [name for name in labels if name not in claimed], estimator._given(found)
+    for parameter in (parameter for parameter in declared if parameter.name not in given):
+        wanted = columns_for(parameter, features)
+        if absent := [name for name in wanted if name not in labels]:
+            if fitting:
+                raise _lacking(parameter, absent[0], features)
+            continue
+        found[parameter.name] = _values(X[[labels[name] for name in wanted]], parameter)
+    return X[[labels[name] for name in features]] if claimed & labels.keys() else X, found
+
+
+def columns_for(parameter: Parameter, features: Sequence[str]) -> list[str]:
+    """The columns that a parameter's pattern stands for: one for each feature, or those that it lists."""
+    pattern = parameter.columns or ""
+    if "{}" in pattern:
+        return [pattern.replace("{}", name) for name in features]
+    return [part.strip() for part in pattern.split(",")] if parameter.symbol.dims else [pattern]
+
+
+def _values(frame: Any, parameter: Parameter) -> Any:
+    if inputs.is_dask(frame):
+        return frame
+    try:
+        values = np.asarray(inputs.as_numbers(frame).to_numpy(), dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the columns for '{parameter.name}' must hold numbers: {error}") from None
+    return values if parameter.symbol.dims else values[:, 0]
+
+
+def _lacking(parameter: Parameter, column: str, features: Sequence[str]) -> DataError:
+    start, _, end = (parameter.columns or "").partition("{}")
+    if "{}" in (parameter.columns or ""):
+        for name in (name for name in features if name.startswith(start) and name.endswith(end)):
+            value = name[len(start) : len(name) - len(end)]
+            return DataError(
+                f"the column '{name}' is an error bar with no value, since X has no column '{value}'; drop "
+                "it, or, if it is the target's, take it with another 'param … per row from'"
+            )
+    hint = did_you_mean(column, set(features) - {column[len(start) : len(column) - len(end)]})
+    return DataError(
+        f"X has no column '{column}' for the parameter '{parameter.name}'"
+        + (hint or f"; add it (0 means exact), or give {parameter.name}=…")
+    )
+
+
+def _require_by_row(model: Model, keywords: dict[str, Any]) -> None:
+    for name in keywords:
+        if name in model.parameters and model.parameters[name].per == "row":
+            continue
+        hint = "pass it to the estimator" if name in model.parameters else "declare it with 'param … per row'"
+        raise DataError(
+            f"this call takes only per-row parameters, and '{name}' is "
+            f"none{did_you_mean(name, set(model.parameters) - {name}) or '; ' + hint}"
+        )

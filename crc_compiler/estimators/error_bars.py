@@ -1,0 +1,187 @@
+"""The variance that a `measured` statement gives each row, with every error bar checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.arrays import Array, filled
+from crc_compiler.atoms.symbols import Term, Var
+from crc_compiler.errors import DataError
+from crc_compiler.estimators.inputs import column_name, is_dask
+from crc_compiler.frontend.demands import range_fault
+from crc_compiler.frontend.elaborate import DATA
+from crc_compiler.frontend.model import Model, blaming_values
+from crc_compiler.frontend.parameters import Parameter, Setting, Values
+from crc_compiler.terms.evaluate import Evaluator
+
+_ROW = DATA["row.x"]
+
+
+class BadBar(DataError):
+    """An error bar that cannot be used. Its place is data, so that a file's reader can give it by line."""
+
+    def __init__(self, what: str, fault: str, fix: str, row: int | None, column: int | None, names: Any):
+        super().__init__(what, fault, fix, row, column, names)
+        self.what, self.fault, self.fix, self.row, self.column, self.names = self.args
+
+    def __str__(self) -> str:
+        places = [] if self.row is None else [f"row {self.row}"]
+        places += [] if self.column is None else [column_name(self.names, self.column)]
+        where = f" in {', '.join(places)} (counting from 0)" if places else ""
+        return f"{self.what} is {self.fault}{where}; {self.fix}"
+
+
+def needs_array(name: str) -> DataError:
+    return DataError(f"with Dask data, pass the per-row parameter '{name}' as an array")
+
+
+def row_values(model: Model, given: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """The values that have an entry for each of so many rows."""
+    return {
+        name: value
+        for name, value in given.items()
+        if name in model.parameters
+        and model.parameters[name].per == "row"
+        and (is_dask(value) or np.shape(value)[:1] == (rows,))
+    }
+
+
+@dataclass(frozen=True)
+class Given:
+    """The parameters' values for one call."""
+
+    values: Mapping[str, Any]
+    by_call: frozenset[str]  # the names that came with the rows, and not from the estimator
+    in_chunks: Mapping[str, Any]  # the values that Dask holds beside the rows
+    names: Any  # of the features
+    shared: bool = False  # whether the estimator's own arrays are known to hold for all rows
+
+
+@dataclass(frozen=True)
+class _Screen:
+    """Checks error bars where there is a value, and makes them harmless where there is none."""
+
+    signless: frozenset[str]  # the parameters that may not be negative
+    names: Any
+    of_features: bool
+
+    def bars(self, name: str, bars: Array, missing: Array, index: Array) -> Array:
+        bars = filled(bars)
+        by_feature = self.of_features and set(bars.shape[1:]) == {missing.shape[1]}
+        if self.of_features and len(bars) == len(missing) and missing.any():
+            void: Any = missing if by_feature else missing.all(axis=1, keepdims=True)
+            if bars.ndim == 2:
+                bars = np.where(void, 1.0, bars)
+            elif by_feature:
+                bars = np.where(void[:, :, None] | void[:, None, :], 0.0, bars)
+        signed = name not in self.signless or bars.ndim > 2
+        if bars.min() > (-np.inf if signed else -1e-300) and bars.max() < np.inf:
+            return bars
+        cell = tuple(np.argwhere(~np.isfinite(bars) | ((bars < 0) & (not signed)))[0])
+        row = int(index[cell[0]]) if len(bars) == len(missing) else None
+        raise BadBar(f"'{name}'", *self._fault(bars[cell]), row, cell[1] if by_feature else None, self.names)
+
+    def _fault(self, bar: float) -> tuple[str, str]:
+        if np.isnan(bar):
+            return "empty (NaN), though its value is not,", "give the error bar, or 0 if the value is exact"
+        if np.isinf(bar):
+            advice = "leave the value empty" if self.of_features else "drop the row"
+            return "infinite (inf)", f"give a finite error bar, or {advice} if nothing is known of it"
+        return f"negative ({bar:g})", "an error bar is 0 or more"
+
+
+@dataclass(frozen=True)
+class Variance:
+    """The errors of the features or of the target, for the rows that it was bound to, or a chunk of them."""
+
+    term: Term
+    point: dict[Var, Array]
+    screen: _Screen
+    by_chunk: list[Var]  # the inputs that each chunk brings
+    from_rows: list[str]  # the parameters that came with the rows, and so must come with new ones
+    stray: list[tuple[str, Array]] = field(default_factory=list)  # the cells that have a bar and no value
+
+    @classmethod
+    def bind(
+        cls, model: Model, subject: str, X: Any, given: Given, statistic: Callable[[str], Array], width: int
+    ) -> Variance:
+        """X holds the observed rows, of this width; it is None for rows in chunks."""
+        inputs, stray = model.error_inputs[subject], []
+        signless = frozenset(
+            name for name, kind in model.ranges.items() if kind in ("positive", "nonnegative")
+        )
+        screen = _Screen(signless, given.names, subject == "x")
+        # Any number of stand-ins will do that is not the number of features.
+        observed = np.ones((2 + (width == 2), width)) if X is None else X
+        count = observed.shape[0]
+        missing = np.isnan(observed) if subject == "x" else np.zeros((count, 1), dtype=bool)
+
+        def screened(parameter: Parameter, bars: Array) -> Array:
+            if parameter.type == "matrix" or parameter.per != "row":
+                return bars
+            if parameter.name in given.by_call and bars.shape == missing.shape and missing.any():
+                stray.append(
+                    (parameter.name, np.argwhere(missing & (filled(bars) > 0) & np.isfinite(filled(bars))))
+                )
+            return screen.bars(parameter.name, bars, missing, np.arange(count))
+
+        def known(name: str) -> Array:
+            return np.nan_to_num(filled(observed)) if name == _ROW.name else statistic(name)
+
+        values = {name: v for name, v in given.values.items() if name not in given.in_chunks}
+        binder = model.binder(values, Setting(width, given.names, count, None, known, screen=screened))
+        for name in (given.by_call & model.error_names[subject]) - given.in_chunks.keys():
+            _require_unambiguous(model.parameters[name], values[name], count, width)
+        for name in values.keys() - given.by_call if given.shared else ():
+            if name in model.parameters and not isinstance(values[name], str):
+                binder.parameters[name] = replace(model.parameters[name], per=None)
+        for name, bars in given.in_chunks.items():
+            binder.values[name], binder.per[name] = np.ones((count, *(bars.shape[1:] or (1,)))), "row"
+        with blaming_values():
+            bound: Values = binder.bind(inputs)
+        by_chunk = [symbol for symbol in inputs if X is None and symbol.name in binder.per]
+        for symbol in by_chunk:
+            if symbol != _ROW and symbol.name not in given.in_chunks:
+                raise needs_array(symbol.name)
+        lengths = [Var(name, positive=True) for name in bound if name.startswith(("len(", "data.features"))]
+        arrays = {name for name in binder.per if not isinstance(given.values.get(name, ""), str)}
+        used = (given.by_call | arrays) & bound.keys() & model.error_names[subject]
+        point = {symbol: bound[symbol.name] for symbol in (*inputs, *lengths)}
+        return cls(model.measured[subject], point, screen, by_chunk, sorted(used), stray)
+
+    @property
+    def by_row(self) -> bool:
+        return any(len(value) > 1 for value in self.point.values())
+
+    def of(self, X: Any, values: Mapping[str, Array], index: Array) -> Array:
+        """The variances, as a diagonal or a matrix for each of these rows, or once for all."""
+        of_features = self.screen.of_features
+        missing = np.isnan(X) if of_features else np.zeros((len(index), 1), dtype=bool)
+        own = {
+            s: np.nan_to_num(filled(X))
+            if s == _ROW
+            else self.screen.bars(s.name, values[s.name], missing, index)
+            for s in self.by_chunk
+        }
+        variance = filled(Evaluator(self.point | own).matrix(self.term))
+        if variance.ndim == 2:
+            variance = np.broadcast_to(variance, (len(variance), missing.shape[1]))
+        elif own and (fault := range_fault("covariance", variance)):
+            raise DataError(f"the errors' covariance must {fault}, counting from row {index[0]}")
+        screen = replace(self.screen, signless=frozenset(["variance"]))
+        try:
+            return screen.bars("variance", variance, missing if self.by_row else missing[:0], index)
+        except BadBar as bad:
+            raise BadBar("the errors' variance", *bad.args[1:]) from None
+
+
+def _require_unambiguous(parameter: Parameter, value: Any, rows: int, width: int) -> None:
+    if parameter.symbol.dims and 1 < rows == width and isinstance(value, np.ndarray) and value.ndim == 1:
+        raise DataError(
+            f"'{parameter.name}' must be a ({rows}, {rows}) array, since a flat one could go by rows or by "
+            "features"
+        )

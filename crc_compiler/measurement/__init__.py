@@ -1,0 +1,1 @@
+"""From observed rows to the true rows' means and covariances; variance weights; replicates."""

@@ -1,0 +1,125 @@
+"""Repeated readings as a mean and its error bar.
+
+The readings of all groups are taken to vary alike about their group's true value. With n readings in a group,
+
+    s² = Σ (reading − its group's mean)² / Σ (n − 1),      bar = s/√n,
+
+so that a group with one reading has the bar s.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from crc_compiler.arrays import Array
+from crc_compiler.errors import CRCWarning, DataError, did_you_mean
+
+ERROR = "{} error"  # the name of a mean's error bar
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """One column, by group. Its `deviation` s is NaN if no group has two readings."""
+
+    means: Array
+    counts: Array
+    deviation: float
+
+    @classmethod
+    def of(cls, readings: Array, group: Array) -> Pooled:
+        """NaN is no reading. Groups count from 0."""
+        grouped = pd.Series(readings).groupby(group)
+        firsts, counts = grouped.first().to_numpy(), grouped.count().to_numpy()
+        offsets = pd.Series(readings - firsts[group])  # so that equal readings have a bar of exactly 0
+        shifts = offsets.groupby(group).mean().to_numpy()
+        freedom = np.maximum(counts - 1, 0).sum()
+        variance = ((offsets - shifts[group]) ** 2).sum() / freedom if freedom else np.nan
+        return cls(firsts + shifts, counts, float(np.sqrt(variance)))
+
+    def bars(self, deviation: float) -> Array:
+        """NaN for a group with no reading."""
+        return deviation / np.sqrt(np.where(self.counts > 0, self.counts, np.nan))
+
+
+def agreed(values: Any, group: Array) -> tuple[Array, Array]:
+    """For each group, its first row that has a value; and the rows that hold another value than that one."""
+    codes, rows = pd.factorize(values)[0], np.arange(len(group))
+    order = np.lexsort((rows, codes < 0, group))
+    firsts = order[np.unique(group[order], return_index=True)[1]]
+    return firsts, np.flatnonzero((codes >= 0) & (codes != codes[firsts][group]))
+
+
+def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
+    """Turn repeated readings into one row a group, with each column's mean and its error bar.
+
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        A row for each reading. An empty cell is no reading.
+    by : str or list of str
+        The columns that tell which rows are readings of the same thing.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The groups in the order of their first rows. Each column of numbers becomes its mean and a column
+        "NAME error": the deviation within groups, pooled over all of them, over the root of the group's
+        number of readings. The other columns, `by` among them, keep their group's one value.
+
+    Raises
+    ------
+    DataError
+        If a row has no group, a column that holds no numbers varies within a group, or no group has two rows.
+
+    Examples
+    --------
+    >>> readings = pd.DataFrame({"person": ["a", "a", "b"], "mass": [69.0, 71.0, 80.0]})
+    >>> pool_replicates(readings, by="person").round(2)
+      person  mass  mass error
+    0      a  70.0        1.00
+    1      b  80.0        1.41
+    """
+    keys = by if isinstance(by, list) else [by]
+    group, found = _groups(frame, keys), {}
+    for name, column in frame.items():
+        if name in keys or column.dtype.kind not in "iuf":
+            firsts, others = agreed(column, group)
+            for row in others[:1]:
+                raise DataError(
+                    f"column '{name}' holds no numbers to average, and changes within a group in row {row} "
+                    "(counting from 0); convert it to numbers, correct it, or leave it out"
+                )
+            found[name] = column.array[firsts]
+            continue
+        if (bar := ERROR.format(name)) in frame.columns:
+            raise DataError(f"the frame has a column '{bar}' already; rename it, or leave it out")
+        readings = column.to_numpy(dtype=float, na_value=np.nan)
+        for row in np.flatnonzero(np.isinf(readings))[:1]:
+            raise DataError(f"column '{name}' is infinite in row {row} (counting from 0); correct it")
+        pooled = Pooled.of(readings, group)
+        if np.isnan(pooled.deviation):
+            message = f"no group has two readings of '{name}', so '{bar}' is empty; use 0 if it is exact"
+            warnings.warn(message, CRCWarning, stacklevel=2)
+        found |= {name: pooled.means, bar: pooled.bars(pooled.deviation)}
+    return pd.DataFrame(found)
+
+
+def _groups(frame: Any, keys: list[Any]) -> Array:
+    if not isinstance(frame, pd.DataFrame):
+        raise DataError(f"the readings must be a pandas DataFrame, but are a {type(frame).__name__}")
+    for name in frame.columns[frame.columns.duplicated()][:1]:
+        raise DataError(f"the frame has two columns '{name}'; rename one")
+    for key in (key for key in keys or [""] if key not in list(frame.columns)):
+        hint = did_you_mean(str(key), frame.columns) or "; name the column that tells the groups apart"
+        raise DataError(f"the frame has no column '{key}'{hint}")
+    for row, k in np.argwhere(frame[keys].isna().to_numpy())[:1]:
+        raise DataError(f"column '{keys[k]}' is empty in row {row} (counting from 0); name its group")
+    group = frame.reset_index(drop=True).groupby(keys, sort=False, observed=True).ngroup().to_numpy()
+    if len(np.unique(group)) == len(group):
+        raise DataError("no group has two rows, so nothing shows how readings vary; check `by`")
+    return group
