@@ -46,6 +46,10 @@ def test_a_file_of_format_2_predicts_as_when_it_was_saved(name, flags, capsys):
     pd.testing.assert_frame_equal(found, pd.read_csv(MODELS / f"{name}.csv"), rtol=1e-10)
 
 
+def test_the_package_can_go_to_a_worker_process():
+    assert pickle.loads(pickle.dumps(crc)) is crc
+
+
 def test_a_file_of_format_1_remembers_its_table(capsys):
     assert (
         main(["predict", str(MODELS / "command-line.crcmodel"), str(MODELS / "rows.csv"), "--id", "sample"])

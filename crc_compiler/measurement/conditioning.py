@@ -21,7 +21,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.measurement.roots import Root, root_of
 from crc_compiler.solvers.rows import distinct
 
-_BATCH_CELLS = 800_000  # of W, so that it stays in the cache
+_BATCH_CELLS = 1_600_000  # of W, so that it stays in the cache
 _MOST_BATCHED = 64  # features; past that, LAPACK on one row at a time is quicker
 _PROBED_ROWS = 100  # that are searched for equal error bars
 _FEWEST_SHARING = 32  # rows with equal error bars that are worth a solve of their own
@@ -100,8 +100,8 @@ class Population:
         means = np.where(settled, self.mean, readings.X)
         pulls, total = (means - self.mean) @ self._precision, np.zeros_like(self.covariance)
         for rows, columns, root in self._roots(readings):
-            cells = (rows, columns) if len(columns) < len(self.mean) else (rows,)
-            means[np.ix_(*cells)] -= root.transposed_times(root.times(pulls[np.ix_(*cells)].T)).T
+            cells = np.ix_(rows, columns) if len(columns) < len(self.mean) else rows
+            means[cells] -= root.transposed_times(root.times(pulls[cells].T)).T
             if weights is not None:
                 total[np.ix_(columns, columns)] += root.total_covariance(weights[rows])
         return means, total
