@@ -284,7 +284,47 @@ def test_new_rows_must_bring_their_bars(classifier):
     assert classifier.decision_function(FRAME.dropna(), sd=0) == pytest.approx(expected)
 
 
+def test_bars_match_by_name_and_in_any_dtype(classifier):
+    expected = classifier.decision_function(FRAME)
+    turned = classifier.decision_function(FRAME[["a", "b", "c"]], sd=FRAME[["c_err", "a_err", "b_err"]])
+    assert turned == pytest.approx(expected)
+    for backend in ("numpy_nullable", "pyarrow"):
+        frame = FRAME.convert_dtypes(dtype_backend=backend)
+        assert classifier.decision_function(frame) == pytest.approx(expected)
+
+
+def test_a_hedge_may_use_bars_that_are_empty_with_their_values():
+    model = crc.CRCClassifier(BARS + "discount f(d) = indicator(abs(d) <= 0.1 * sd)")
+    expected = model.fit(X, LABELS, sd=np.nan_to_num(SD)).objective_
+    assert model.fit(FRAME, LABELS).objective_ == pytest.approx(expected)
+    da = pytest.importorskip("dask.array")
+    lazy = model.fit(da.from_array(X, (50, 3)), LABELS, sd=da.from_array(SD, (50, 3)))
+    assert lazy.objective_ == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_likeliest_of_several_classes_is_the_predicted_one():
+    model = crc.CRCClassifier(BARS + LOGISTIC).fit(FRAME, np.digitize(Y, [-1, 1]))
+    assert (model.predict_proba(FRAME).argmax(axis=1) == model.predict(FRAME)).all()
+
+
 # Guidance and bad input
+
+
+def test_overstated_bars_are_mentioned():
+    rows, bars, y, sy = simulated(400)
+    model = crc.CRCRegressor(BARS + TARGET_BARS + SQUARED)
+    with warnings.catch_warnings(action="error"):
+        model.fit(rows, y, sd=bars, sy=sy)
+    with pytest.warns(crc.CRCWarning, match="overstated"):
+        model.fit(rows, y, sd=1.5 * bars, sy=2 * sy)
+
+
+def test_one_matrix_is_not_taken_for_the_variances_of_as_many_rows():
+    V = 0.1 + 0.1 * np.eye(3)
+    model = crc.CRCClassifier("param V: covariance per row\nmeasured x ~ gaussian(V)").fit(X, LABELS, V=V)
+    with pytest.raises(crc.DataError, match="could be one matrix"):
+        model.predict(X[:3], V=V)
+    assert model.true_values(X[:3], V=np.array([V] * 3)) == pytest.approx(model.true_values(X, V=V)[:3])
 
 
 def test_a_hedged_regression_gets_one_note():

@@ -67,6 +67,17 @@ def test_new_rows_without_bars_must_say_so(run, line):
     assert found.to_numpy() == pytest.approx(values.to_numpy() @ line.coef_ + line.intercept_)
 
 
+def test_a_row_with_nothing_observed_keeps_its_place(run, line):
+    line.save("m.crcmodel")
+    rows = FRAME[:5].reindex([-1, 0, 1, -2, 2, -3])
+    rows.to_csv("new.csv", index=False)
+    result = run("predict m.crcmodel new.csv")
+    assert result.table.prediction.to_numpy() == pytest.approx(line.predict(rows))
+    assert "line 2, 5, 7 has only empty cells" in result.err
+    rows.to_excel("new.xlsx", index=False)
+    assert run("predict m.crcmodel new.xlsx").table.line.tolist() == [3, 4, 6]
+
+
 def test_flags_go_before_the_spec_s_columns(run):
     expected = crc.CRCRegressor(LINE, sd=0.3).fit(TABLE, Y).coef_
     assert run(f"{FIT} --json --set sd=0.3").json["coef"] == pytest.approx(expected)

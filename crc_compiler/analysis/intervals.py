@@ -170,8 +170,8 @@ def _repeated(refit: Callable[[], Array], draws: int) -> Array:
             except (DataError, SolveError, ConvergenceWarning) as error:
                 if (failed := failed + 1) > _MOST_FAILED * draws:
                     raise SolveError(
-                        f"the rows are too few for intervals: over {_MOST_FAILED:.0%} of their resamples "
-                        f"cannot be fitted, the last because {error}"
+                        f"these rows give no intervals: over {_MOST_FAILED:.0%} of their resamples cannot be "
+                        f"fitted, the last because {error}"
                     ) from None
     return np.array(found)
 
@@ -209,7 +209,8 @@ def _doubts(sample: Sample, names: Array, undetermined: Array, units: _Units, fa
     if undetermined.any():
         yield (
             f"the rows do not determine the coefficients of {listed(undetermined)} one by one, since the "
-            "columns are constant or collinear; leave one of them out"
+            "columns are constant or collinear; leave one of them out, or give levels as columns of 0 and 1 "
+            "without the first"
         )
     if (rare := np.append(_odd_values(sample) < _FEWEST_ODD_VALUES, False) & ~undetermined).any():
         yield f"only a few rows vary in {listed(rare)}, so the interval there is not to be trusted"

@@ -107,7 +107,9 @@ def predict(
         if interval and classes:
             raise WrongCall("--interval is for regressions; try --probabilities or --confidence")
         # Where rows may have been dropped, each result says which line it is for.
-        results = {"line": rows.lines} if rows.layout["missing"] == "drop" and rows.ids is None else {}
+        has_holes = rows.layout["missing"] == "keep" and rows.lines[-1] - rows.lines[0] >= len(rows.lines)
+        dropped = has_holes or rows.layout["missing"] == "drop"
+        results = {"line": rows.lines} if dropped and rows.ids is None else {}
         results["prediction"] = spell_labels(model.predict(X), rows.layout)
         if scores:
             names = ["score"] if len(classes) == 2 else [f"score {label}" for label in classes]

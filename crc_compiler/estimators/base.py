@@ -21,6 +21,7 @@ from crc_compiler.errors import CRCNote, CRCWarning, DataError
 from crc_compiler.estimators.binding import prepare
 from crc_compiler.estimators.columns import without_parameters
 from crc_compiler.estimators.data import Data, read_data
+from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.expansion import expand, train_in_span
 from crc_compiler.estimators.features import Gram
 from crc_compiler.estimators.measuring import Effort, Measurement
@@ -94,7 +95,8 @@ class CRCEstimator(SpecParameters):
         X, per_row = without_parameters(self, X, per_row, refit)
         if refit:
             self._given_by_row = list(per_row)
-        return replace(read_data(self, X, y, sample_weight, per_row, refit, effort), per_row=per_row)
+        data = read_data(self, X, y, sample_weight, per_row, refit, effort)
+        return replace(data, per_row=without_void_bars(model, per_row))
 
     def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in (self._values | per_row).items() if value is not None}

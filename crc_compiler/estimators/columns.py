@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.arrays import dense
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.frontend.model import Model
@@ -25,12 +26,22 @@ def without_parameters(
     found = {name: inputs.as_numbers(value) for name, value in keywords.items() if value is not None}
     declared = [parameter for parameter in model.parameters.values() if parameter.columns]
     if not declared or not hasattr(X, "columns"):
+        for parameter in (p for p in declared if fitting and p.default is None):
+            if parameter.name not in estimator._given(found):
+                raise DataError(
+                    f"'{parameter.name}' comes from the columns \"{parameter.columns}\", but X has no column "
+                    f"names; pass a data frame, or {parameter.name}=…"
+                )
         return X, found
     labels = {str(label): label for label in X.columns}
     claimed = {column for parameter in declared for column in columns_for(parameter, list(labels))}
     features, given = [name for name in labels if name not in claimed], estimator._given(found)
-    for parameter in (parameter for parameter in declared if parameter.name not in given):
-        wanted = columns_for(parameter, features)
+    for parameter in declared:
+        wanted, own = columns_for(parameter, features), found.get(parameter.name)
+        if set(wanted) <= set(getattr(own, "columns", ())):  # a keyword's frame goes by the same names
+            found[parameter.name] = _values(own[wanted], parameter)  # type: ignore[index]
+        if parameter.name in given:
+            continue
         if absent := [name for name in wanted if name not in labels]:
             if fitting:
                 raise _lacking(parameter, absent[0], features)
@@ -54,6 +65,8 @@ def _values(frame: Any, parameter: Parameter) -> Any:
         values = np.asarray(inputs.as_numbers(frame).to_numpy(), dtype=float)
     except (TypeError, ValueError) as error:
         raise DataError(f"the columns for '{parameter.name}' must hold numbers: {error}") from None
+    if parameter.type == "covariance" and len(values) == values.shape[1]:  # lest they be taken for one matrix
+        return dense(values)
     return values if parameter.symbol.dims else values[:, 0]
 
 

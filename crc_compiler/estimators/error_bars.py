@@ -180,8 +180,35 @@ class Variance:
 
 
 def _require_unambiguous(parameter: Parameter, value: Any, rows: int, width: int) -> None:
-    if parameter.symbol.dims and 1 < rows == width and isinstance(value, np.ndarray) and value.ndim == 1:
+    if not (parameter.symbol.dims and 1 < rows == width) or isinstance(value, str):
+        return
+    if isinstance(value, np.ndarray) and value.ndim == 1:
         raise DataError(
             f"'{parameter.name}' must be a ({rows}, {rows}) array, since a flat one could go by rows or by "
             "features"
         )
+    if parameter.type == "covariance" and np.shape(value) == (rows, rows) and _is_symmetric(value):
+        raise DataError(
+            f"'{parameter.name}' could be one matrix, or the variances of {rows} rows; give a matrix for "
+            f"each row, as an array of shape {(rows,) * 3}"
+        )
+
+
+def _is_symmetric(value: Any) -> bool:
+    matrix = np.asarray(filled(value))
+    return matrix.dtype.kind in "iuf" and np.allclose(matrix, matrix.T, atol=0)
+
+
+def without_void_bars(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked error bars, for any hedge that uses them too: 0 where a missing value has none."""
+    hedged = model.error_names.get("x", set()) - model.of_errors_alone
+    return {
+        name: np.nan_to_num(value, posinf=np.inf) if name in hedged and _has_gaps(value) else value
+        for name, value in values.items()
+    }
+
+
+def _has_gaps(value: Any) -> bool:
+    return (
+        not is_dask(value) and (array := np.asarray(value)).dtype.kind == "f" and bool(np.isnan(array).any())
+    )

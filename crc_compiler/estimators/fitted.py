@@ -15,6 +15,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.estimators.data import Data
+from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.features import Gram
 from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.plan import Plan
@@ -74,7 +75,7 @@ class Fitted:
     def rows(self, X: Any, per_row: dict[str, Any]) -> tuple[TrueRows, dict[str, Any]]:
         """Rows in memory as the model scores them, and their per-row values, from keywords or from X."""
         X, per_row = read_new(self.estimator, X, per_row)
-        return true_rows(self.estimator, X, per_row), per_row
+        return true_rows(self.estimator, X, per_row), without_void_bars(self.spec, per_row)
 
     def data(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Data:
         """These rows and targets, read with the fit's population."""

@@ -43,9 +43,15 @@ def unmasked(values: Any) -> Any:
 
 def as_numbers(table: Any) -> Any:
     """A pandas frame whose empty cells, however they are held, are NaN. Anything else is left as it is."""
-    if hasattr(table, "select_dtypes") and not table.select_dtypes(["object", "string"]).columns.empty:
-        return table.astype(object).mask(table.isna() | table.isin([""]), np.nan)
-    return unmasked(table)
+    if not hasattr(table, "select_dtypes") or is_dask(table):
+        return unmasked(table)
+    nullable = [
+        name for name, kind in table.dtypes.items() if kind.kind in "biuf" and hasattr(kind, "numpy_dtype")
+    ]
+    table = table.astype(dict.fromkeys(nullable, float)) if nullable else table
+    if table.select_dtypes(["object", "string"]).columns.empty:
+        return table
+    return table.astype(object).mask(table.isna() | table.isin([""]), np.nan)
 
 
 def aligned(column: Any, X: Any, name: str) -> Any:

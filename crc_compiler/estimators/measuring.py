@@ -145,7 +145,9 @@ def _with_observed(block: Block) -> Block:
 
 def _with_variance(subject: str, variance: Variance, block: Block) -> Block:
     found = variance.of(block.X, block.values, block.index)
-    return replace(block, values=block.values | {_VARIANCE[subject]: found})
+    bars = {s.name: block.values[s.name] for s in variance.by_chunk if s.name in block.values}
+    checked = {name: np.nan_to_num(value, posinf=np.inf) for name, value in bars.items()}  # for any hedge
+    return replace(block, values=block.values | checked | {_VARIANCE[subject]: found})
 
 
 def _population(rows: Rows, survey: Survey, measured: Measured, names: Any, deadline: float) -> Population:
@@ -184,7 +186,8 @@ def _mention_noise(columns: Array, names: Any) -> None:
         more = f" and {len(columns) - _MOST_NAMED} more" * (len(columns) > _MOST_NAMED)
         warnings.warn(
             f"the error bars of {named}{more} are as large as the column's whole spread, so it holds no "
-            "information, and its coefficient means little; check their units, or leave the column out",
+            "information; its coefficient means little, and may distort the others. Check the bars' units, "
+            "or leave the column out",
             CRCWarning,
             stacklevel=2,
         )

@@ -143,7 +143,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         if (forecast := self._measurement.scatter.forecast) is None:
             raise DataError(
                 "a prediction interval needs more training rows than coefficients, and at most "
-                f"{MOST_FEATURES:,} features; use fewer features"
+                f"{MOST_FEATURES:,} features; use more rows or fewer features"
             )
 
         def ends(scores: Array, rows: TrueRows) -> Array:
@@ -237,6 +237,7 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
 
         def chances(scores: Array, rows: TrueRows) -> Array:
             variances = rows.score_variances(self.coef_) if self._gram is None else np.zeros((1, 1))
+            variances = variances.mean(axis=1, keepdims=True)  # one for all classes keeps their order
             scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
             found = mean_logistic(scores, np.sqrt(variances)) + 1e-300
             return found / found.sum(axis=1, keepdims=True)

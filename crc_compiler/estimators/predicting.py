@@ -111,14 +111,18 @@ def _variance(
     model, measurement = estimator._model, estimator._measurement
     names = getattr(estimator, "feature_names_in_", None)
     for name in (name for name in measurement.needs if name not in per_row):
-        how = f"pass {name}=…"
+        how, aside = f"pass {name}=…", ""
+        if not model.parameters[name].columns:
+            aside = (
+                ". Searches and scorers pass no keywords: for them, put the bars into X with 'per row from'"
+            )
         if model.parameters[name].columns and names is not None:
             columns = columns_for(model.parameters[name], names)
             listed = ", ".join(map(repr, columns[:3])) + ", …" * (len(columns) > 3)
             how = f"give X the columns {listed}, or {how}"
         raise DataError(
             f"the model was fitted with the error bars '{name}', and new rows must bring their own; {how}, "
-            f"with {name}=0 if the rows are exact"
+            f"with {name}=0 if the rows are exact{aside}"
         )
 
     def statistic(name: str) -> Array:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
+import warnings
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy import special
 
 from crc_compiler.arrays import Array
+from crc_compiler.errors import CRCWarning
 from crc_compiler.estimators.measuring import MOST_FEATURES, Measured
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.training import Fit, train
@@ -24,6 +27,8 @@ _KNOWN = "known variance"  # the key of a block's values, which no parameter can
 _MOST_ROUNDS = 10
 _SETTLED = 1e-3  # the relative change in any row's scale at which the rounds end
 _SETTLED_ON_A_SAMPLE = 2e-2  # which is about the sample's own error
+_MOST_OVERSTATED = 0.7  # the χ² for each degree of freedom below which the bars are doubted
+_CHANCE = 1e-3  # of such a χ² from true bars
 
 
 def weighted(plan: Plan, options: Options) -> Plan:
@@ -84,12 +89,32 @@ def scatter_of(plan: Plan, fit: Fit) -> Scatter:
     with serial():
         residuals, known = _residuals(block, fit), measured.known_variances(block, fit.w)
         final = Weighting.of(fit.w, fit.b, residuals, known, block.weight)
+        if not final.variance:
+            _mention_overstated_bars(residuals, known, block.weight, plan)
         forecast, variance = _forecast(plan, block, residuals, known, final), final.variance
         if measured.share < 1:
             variance = _scored(plan, fit, final, block, known)
     if forecast:
         forecast = replace(forecast, variance=max(forecast.variance + variance - final.variance, 0.0))
     return Scatter(variance, plan.weighting, forecast)
+
+
+def _mention_overstated_bars(residuals: Array, known: Array, weights: Array, plan: Plan) -> None:
+    """By a χ² test. Bars on the features that are too large make the slopes too steep."""
+    assert plan.prepared.measured
+    count, used = plan.prepared.measured.count * plan.prepared.measured.share, known > 0
+    count *= weights[used].sum() / weights.sum()
+    if (freedom := count - plan.rows.features - 1) < 1:
+        return
+    ratio = np.average(residuals[used] ** 2 / known[used], weights=weights[used]) * count / freedom
+    if ratio < _MOST_OVERSTATED and special.chdtr(freedom, ratio * freedom) < _CHANCE:
+        warnings.warn(
+            f"the residuals are only {np.sqrt(ratio):.2g} times as large as the error bars imply, so the "
+            "bars are overstated, or the errors of x and y are correlated; the slopes and intervals may be "
+            "far off. Check that each bar is one standard deviation",
+            CRCWarning,
+            stacklevel=2,
+        )
 
 
 def _scored(plan: Plan, fit: Fit, final: Weighting, sample: Block, known: Array) -> float:

@@ -36,8 +36,10 @@ def _covariance_fault(value: Array) -> str | None:
         return "be finite, or diagonal"
     scale = np.sqrt(diagonal[:, :, None] * diagonal[:, None, :])
     if (skewed := np.argwhere(np.abs(value - value.swapaxes(1, 2)) > 1e-8 * scale)).size:
-        _, i, j = skewed[0]
-        return f"be symmetric, but its entries [{i}, {j}] and [{j}, {i}] differ"
+        first, i, j = skewed[0]
+        return f"be symmetric, but its entries [{i}, {j}] and [{j}, {i}] differ" + f" for row {first}" * (
+            len(value) > 1
+        )
     # Rounding, as in a saved file, may push an eigenvalue just below 0.
     if (least := arrays.spectrum(value)[1].min(axis=1)).min() < -1e-7:
         row = f" for row {least.argmin()}" if len(value) > 1 else ""

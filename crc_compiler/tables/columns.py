@@ -102,8 +102,12 @@ class Columns:
         """Where gaps are kept, a per-row value may be missing only if its feature is."""
         values = self.numbers | self.texts
         gaps = {name: pd.isna(values[name]) for name in layout.features if name in values}
+        if layout.target and (empty := [self.where[name] for name, rows in gaps.items() if rows.all()]):
+            self.table.note(f"column {listed(empty)} is missing in every row; --ignore leaves a column out")
         if counts := {self.where[name]: rows.sum() for name, rows in gaps.items() if rows.any()}:
-            self.table.note(f"estimating {sum(counts.values()):,} missing values in column {listed(counts)}")
+            self.table.note(
+                f"estimating the missing values in column {listed(counts)}: {sum(counts.values()):,}"
+            )
         empty_rows = np.all(list(gaps.values()), axis=0) & bool(gaps)
         for used in layout.per_row.values():
             voids = {used: empty_rows} if isinstance(used, str) else {c: gaps[f] for f, c in used.items()}

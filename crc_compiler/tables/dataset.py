@@ -67,6 +67,9 @@ def matching_data(
     stored = Layout(**layout)
     table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
     wanted, where = locate(table, stored, roles or Roles(), {"target": target, "per_row": per_row})
+    if table.blank_lines and wanted.missing == "keep" and not (wanted.target or wanted.replicates):
+        table.note(f"{table.unit} {listed(table.blank_lines)} has only empty cells, and counts as a row")
+        table = table.with_blank_rows()
     return Rows(table, wanted, where).some().encode(wanted)
 
 

@@ -67,10 +67,27 @@ def read_delimited(data: bytes, table: Table, options: ReadOptions) -> None:
     chosen = sep or max(SEPARATORS, key=lambda candidate: _merit(data, candidate, options.skip))
     rows = _rows(data, chosen, table, options.skip)
     head = fill_table(table, rows, options, lambda head: _regular_body(data, chosen, head))
+    first_line = table.lines[0] if head.skipped or head.names is None else _first_line(data, chosen)
+    table.blank_lines = [line for line in _blank_lines(data, chosen) if line > first_line]
     cells = [cell for row in head.data for cell in row.cells]
     table.decimal = options.decimal or guess_decimal(cells)
     if table.decimal is None and chosen == ";" and any("." in cell and is_number(cell) for cell in cells):
         table.note("the point in numbers such as 1.234 was read as a decimal point; if not, use --decimal ,")
+
+
+def _first_line(data: bytes, sep: str) -> int:
+    """The first that has a cell."""
+    return data.count(b"\n", 0, len(data) - len(data.lstrip(f' \n"{sep}'.encode()))) + 1
+
+
+def _blank_lines(data: bytes, sep: str) -> Iterator[int]:
+    """Those of separators alone, or of "" in a single column, as a row of missing values is saved."""
+    line, position = 1, 0
+    for found in re.finditer(
+        rb'\n(?:""|%b+)(?=\n|\Z)' % re.escape(sep.encode()), data if sep != " " else b""
+    ):
+        line, position = line + data.count(b"\n", position, found.end()), found.end()
+        yield line
 
 
 def _merit(data: bytes, sep: str, skip: int) -> tuple[bool, bool]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +63,15 @@ class Table:
     index: Sequence[str] = ()  # columns that only number or name the rows
     sparse: Any = None  # the features of a LIBSVM file, as a CSC matrix
     notes: list[str] = field(default_factory=list)
+    blank_lines: Sequence[int] = ()  # that were skipped, though they are written as rows of empty cells
+
+    def with_blank_rows(self) -> "Table":
+        """The table with those rows too."""
+        lines = np.append(self.lines, self.blank_lines).astype(int)
+        order = np.argsort(lines)
+        rows = pa.array(order, mask=order >= len(self.lines))
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return replace(self, columns=columns, lines=lines[order], blank_lines=())
 
     @property
     def stays_sparse(self) -> bool:
