@@ -25,7 +25,7 @@ from scipy import linalg
 from crc_compiler.arrays import Array
 from crc_compiler.measurement.conditioning import Population, Readings
 
-_PRIOR_ROWS = 0.15  # for each feature
+_PRIOR_ROWS = 0.5  # for each feature, which about cancels the slopes' bias in small samples
 _TOLERANCE = 1e-7  # of a step, in units of T
 _ROUGH_TOLERANCE = 2e-4  # on a sample, whose own error is a hundred times that
 _MOST_STEPS = 500
