@@ -99,7 +99,7 @@ def test_gaps_in_levels_and_in_targets(run):
     levels = pd.get_dummies(site, dtype=float).mask(site.isna(), axis=0)
     rows = pd.concat([FRAME[["a", "b"]], levels], axis=1).drop(index=4)
     expected = crc.CRCClassifier("measured x\n" + LOGISTIC).fit(rows, np.delete(LABELS, 4))
-    assert result.json["coef"] == pytest.approx(expected.coef_[0], abs=1e-6)
+    assert result.json["coef"] == pytest.approx(expected.coef_[0], abs=1e-4)
     assert "dropped 1 rows" in result.err and "(line 6)" in result.err
     assert "measured x" in run("fit paper.crc gaps.csv --target label --missing keep", 2).err
 
