@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from crc_compiler.api.expression import conjugate, divergence, risk
     from crc_compiler.api.functions import ConvexFunction
     from crc_compiler.api.measure import RiskMeasure
+    from crc_compiler.api.predictor import emit_predictor
     from crc_compiler.api.spec import Spec, compile, load
     from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
     from crc_compiler.measurement.replicates import pool_replicates
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CRCClassifier", "CRCError", "CRCRegressor", "CRCWarning", "ConvexFunction", "DataError", "RiskMeasure",
-    "SolveError", "Spec", "SpecError", "compile", "conjugate", "divergence", "load", "load_model",
-    "pool_replicates", "read_table", "risk",
+    "SolveError", "Spec", "SpecError", "compile", "conjugate", "divergence", "emit_predictor", "load",
+    "load_model", "pool_replicates", "read_table", "risk",
 ]  # fmt: skip
 
 _HOMES = {
@@ -33,6 +34,7 @@ _HOMES = {
     "ConvexFunction": "api.functions", "CRCClassifier": "estimators", "CRCRegressor": "estimators",
     "load_model": "estimators", "read_table": "tables", "risk": "api.expression",
     "divergence": "api.expression", "RiskMeasure": "api.measure", "pool_replicates": "measurement.replicates",
+    "emit_predictor": "api.predictor",
 }  # fmt: skip
 
 

@@ -4,13 +4,21 @@ import cvxpy as cp
 import numpy as np
 import pytest
 import sympy
+from scipy import stats
 from support import minimum
 
 from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Literal, shape, variable, variables
+from crc_compiler.atoms.symbols import variable
+from crc_compiler.codegen.constants import Printer
+from crc_compiler.codegen.helpers import formulas
+from crc_compiler.codegen.objects import Objects
+from crc_compiler.codegen.quantity import Quantity
+from crc_compiler.codegen.source import Source
+from crc_compiler.codegen.spelling import Use, spelled
+from crc_compiler.codegen.translation import translate
 from crc_compiler.cones.assembly import assemble
-from crc_compiler.cones.to_source import Printer
 from crc_compiler.convex.assumptions import Assumptions
+from crc_compiler.convex.function import Convex
 from crc_compiler.convex.lowering import lower
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.elaborate import Elaborator
@@ -91,17 +99,12 @@ def test_value_derivative_and_text(call):
     assert NUMBERS.gradient(whole, {v: V[None]}, v)[1][0] == pytest.approx(differences, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "call", [call for call in CALLS if "mahalanobis" not in call]
-)  # it is emitted as cones
-def test_emitted_source(call):
-    from scipy import special, stats
-
-    from crc_compiler import arrays
-    from crc_compiler.api import standalone
-
-    names = vars(arrays) | vars(standalone) | {"special": special, "stats": stats, "v": V[None]}
-    assert np.ravel(eval(Printer({v: "v"}).constant(term_of(call)), names)) == pytest.approx(CALLS[call])
+@pytest.mark.parametrize("call", [call for call in CALLS if "mahalanobis" not in call])  # which is only cones
+@pytest.mark.parametrize("by_row", [False, True])
+def test_emitted_source(call, by_row):
+    names = vars(formulas) | {"stats": stats, "v": np.array([V, V]) if by_row else V}
+    found = eval(str(Printer(lambda _: Quantity(Source("v"), 1, by_row))(term_of(call)).code), names)
+    assert found == pytest.approx(np.array([CALLS[call]] * 2) if by_row else CALLS[call])
 
 
 def has(call, member):
@@ -114,24 +117,21 @@ def test_cone_form(call):
     sign = 1 if has(call, "epigraph") else -1
     form, program = lower(sign * atoms.total(term_of(call)), Assumptions({})), Program()
     program.linear.append(assemble(program, form, {v: program.variable(1, 3)}, NUMBERS))
-    unknowns = to_cvxpy.unknowns(program, cp.Constant(V))
-    least = minimum(
-        to_cvxpy.objective(program, unknowns), [to_cvxpy.constraint(b, unknowns) for b in program.blocks]
-    )
+    x = cp.Variable(program.unknowns)
+    constraints = [x[:3] == V, *(to_cvxpy.constraint(block, x) for block in program.blocks)]
+    least = minimum(cp.sum(to_cvxpy.expression(program.linear[0], x)), constraints)
     assert sign * least == pytest.approx(np.sum(CALLS[call]), abs=1e-6)
 
 
-@pytest.mark.parametrize("call", [call for call in CALLS if has(call, "cvxpy")])
-def test_cvxpy_form(call):
-    term, x = term_of(call), cp.Variable(3, value=V)
-
-    def argument(part):
-        if not variables(part):
-            return part.array if isinstance(part, Literal) else NUMBERS.value(part)[0].squeeze()[()]
-        slopes = np.array([value_of(part, unit) - value_of(part, np.zeros(3)) for unit in np.eye(3)]).T
-        affine = slopes @ x + value_of(part, np.zeros(3))
-        return affine if shape(part) else affine[0]
-
-    expression = atoms.atom_of(term).cvxpy(cp, *map(argument, term.args))
-    assert expression.is_dcp()
-    assert expression.value == pytest.approx(CALLS[call])
+@pytest.mark.parametrize("call", [call for call in CALLS if has(call, "epigraph") or has(call, "hypograph")])
+@pytest.mark.parametrize("by_row", [False, True])
+def test_cvxpy_form(call, by_row):
+    sign, point = 1 if has(call, "epigraph") else -1, np.array([V, V]) if by_row else V
+    function = Convex(sign * atoms.total(term_of(call)), v, Assumptions({}))
+    x, target = cp.Variable(point.shape), Objects(NUMBERS, 2)
+    found = spelled(function, NUMBERS, Use(by_row=by_row))
+    value = translate(found, {v: Quantity(x, 1, by_row)}, target, by_row).code
+    least = minimum(cp.sum(value), [x == point, *target.constraints])
+    assert sign * least == pytest.approx((1 + by_row) * np.sum(CALLS[call]), abs=1e-6)
+    if has(call, "cvxpy") and not by_row:
+        assert not found.form.cones

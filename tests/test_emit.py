@@ -108,6 +108,14 @@ MODELS = {
         "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1 and norm(d / sd, 1) <= 1.2)",
         {"sd": BARS},
     ),
+    "no formula in cvxpy": ("param sd: vector per row\ndiscount f(d) = sum(cosh(d / sd) - 1)", {"sd": BARS}),
+    "uneven by row": ("param u: vector per row\ndiscount f(d) = indicator(-0.05 <= d <= u)", {"u": BARS}),
+    "power by row": ("param p per row = 3\ndiscount f(d) = 9 * norm(d)^p", {"p": 2.1 + BARS[:, 0]}),
+    "budget": ("param k = 1.5\ndiscount f(d) = indicator(abs(d) <= 0.1 and norm(d, 1) <= 0.1 * k)", {}),
+    "an impossible sample": (
+        "param D: matrix\nparam q: vector\nnoise ~ samples(D, q)\nrisk rho(X) = entropic(X, 2)",
+        {"D": DRAWS, "q": np.append(np.full(10, 0.1), [0, 0])},
+    ),
     "tube by row": (BY_ROW + "param e per row\nregress eps_insensitive(e)", {"sd": BARS, "e": BARS[:, 0]}),
     "covariance by row": (
         "param S: covariance per row\ndiscount f(d) = indicator(mahalanobis(d, S) <= 1)",
@@ -153,6 +161,68 @@ def test_same_optimum_as_the_estimator(text, values):
     assert fit.objective == pytest.approx(model.objective_, rel=1e-5)
     if "regress" not in text:
         assert np.mean(fit.predict(X) == model.predict(X)) >= 0.95
+    program = crc.compile(text).program(X, y, WEIGHTS, **values)
+    assert program.problem.solve(solver="CLARABEL") == pytest.approx(model.objective_, rel=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.crc")), ids=lambda path: path.name)
+def test_every_example(path):
+    spec = crc.load(path)
+    if spec.compiled.measured:
+        with pytest.raises(crc.SolveError, match="emit the model"):
+            spec.emit()
+        return
+    table = pd.read_csv(ROOT / "examples/data/breast_cancer.csv")[::8]
+    rows, y = table.drop(columns="diagnosis"), table.diagnosis
+    expected = spec.estimator().fit(rows, y, 2.0).objective_
+    assert emitted(spec.text).fit(rows, y, 2.0).objective == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_paper_s_module_is_short_and_says_what_an_expert_would():
+    source = crc.compile(PAPER).emit()
+    sizes = {
+        node.name: node.end_lineno - node.lineno + 1
+        for node in ast.parse(source).body
+        if hasattr(node, "name")
+    }
+    assert len(source.splitlines()) < 160
+    assert sizes["g"] + sizes["build"] + sizes["regularizer"] <= 40
+    assert "# g(s) = pos(sqrt(quad(s, Sigma)) - alpha)" in source
+    assert "cp.pos(cp.norm(root(Sigma) @ s) - alpha)" in source
+    assert "covariance" not in crc.compile(BALL).emit()
+
+
+def test_exponents_stay_exact():
+    module = emitted("param p = 3.14159\ndiscount f(d) = sum(abs(d)^p) / p")
+    q = 3.14159 / 2.14159
+    assert least(*module.regularizer([30, -200])) == pytest.approx((30**q + 200**q) / q, rel=1e-7)
+
+
+def test_it_takes_what_the_estimator_takes():
+    module, model = emitted(BY_ROW), crc.compile(BY_ROW).estimator()
+    square, labels = X[:3], np.array([["a"], ["b"], ["a"]])
+    for rows, y, weight, sd in [
+        (X, LABELS, 2.0, sparse.csr_array(BARS)),
+        (square, labels.ravel(), None, np.array([0.1, 0.5, 0.02])),
+        (sparse.coo_array(X), pd.Series(LABELS), pd.Series(WEIGHTS), pd.DataFrame(BARS)),
+        (X.tolist(), list(TARGET > 1), None, [0.1, 0.2, 0]),
+    ]:
+        expected = model.fit(rows, y, weight, sd=sd).objective_
+        assert module.fit(rows, y, weight, sd=sd).objective == pytest.approx(expected, rel=1e-5)
+    for rows, sd, message in [
+        (square, [0.1, 0.5, 0.02], "by rows or by features"),
+        (square, "0.1 * data.std", "no expressions"),
+        (np.ma.masked_greater(square, 1), 0.1, "no empty value"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            module.fit(rows, labels, sd=sd)
+
+
+def test_bars_in_the_frame():
+    text = BY_ROW.replace("per row", 'per row from "{}_err"')
+    frame = pd.DataFrame(np.hstack([BARS[:, ::-1], X]), columns=["c_err", "b_err", "a_err", "a", "b", "c"])
+    expected, fit = crc.compile(BY_ROW).estimator().fit(X, LABELS, sd=BARS), emitted(text).fit(frame, LABELS)
+    assert fit.decision_function(frame) == pytest.approx(expected.decision_function(X), abs=2e-3)
 
 
 def test_names_and_sparse_rows():

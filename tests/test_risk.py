@@ -18,6 +18,10 @@ D -= D.mean(axis=0)
 SAMPLES = "\nparam D: matrix\nnoise ~ samples(D)"
 
 
+def exponential_cones(program):
+    return program.problem.get_problem_data("CLARABEL")[0]["dims"].exp
+
+
 @pytest.mark.parametrize("case", cases("risks"), ids=lambda c: c["id"])
 def test_the_regularizer_of_each_case(case):
     spec = crc.compile(case["spec"])
@@ -36,9 +40,7 @@ def test_example_one_is_a_second_order_program():
     expected = theorem_one(X, Y, lambda i, s: cp.quad_form(s, S) / 2)
     spec = "param S: covariance\ndivergence alpha(Q) = kl(Q)\nnoise ~ gaussian(S)"
     assert fit(spec, X, Y, S=S).objective_ == pytest.approx(expected, rel=1e-6)
-    assert not any(
-        isinstance(c, cp.ExpCone) for c in crc.compile(spec).program(X, Y, S=S).problem.constraints
-    )
+    assert exponential_cones(crc.compile(spec).program(X, Y, S=S)) == 0
 
 
 def test_example_two_takes_any_divergence():
@@ -60,8 +62,7 @@ def test_example_three_shares_its_exponential_cones():
     assert fit(spec, X, Y, D=D).objective_ == pytest.approx(
         minimum(cp.sum_squares(w) / 2 + cp.sum(xi), rows), rel=1e-6
     )
-    cones = [c for c in crc.compile(spec).program(X, Y, D=D).problem.constraints if isinstance(c, cp.ExpCone)]
-    assert sum(c.num_cones() for c in cones) == 2 * len(D)
+    assert exponential_cones(crc.compile(spec).program(X, Y, D=D)) == 2 * len(D)
 
 
 @pytest.mark.parametrize(

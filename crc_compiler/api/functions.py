@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from crc_compiler.atoms.symbols import Term
-from crc_compiler.cones.assembly import assemble
-from crc_compiler.convex.function import Convex, Route
+from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
-from crc_compiler.errors import DataError, SolveError
+from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.frontend.cases import Bound, Cases
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
 from crc_compiler.frontend.survey import Pick, Shown, survey
-from crc_compiler.programs.program import Program
 from crc_compiler.terms import printing
+
+if TYPE_CHECKING:
+    from crc_compiler.api.modelling import Embedding
+    from crc_compiler.codegen.quantity import Quantity
 
 
 def as_numbers(value: Any, what: str) -> np.ndarray:
@@ -54,19 +58,20 @@ class ConvexFunction:
         with blaming_values():
             return survey(self._model, self._cases, self._pick)
 
-    def _bound(self, size: int, names: Any, values: dict[str, Any], lowered: bool = False) -> Bound[Any]:
-        model, vector = self._model, bool(self._model.fear.x.dims)
-        if size != 1 and not vector:
-            raise DataError(
-                f"this is a function of one number, but is given {size}; for a sum by entry, use sum(…), "
-                f"and otherwise give '{model.fear.x.name}' the type 'vector'"
-            )
+    def _bound(self, setting: Setting, values: dict[str, Any]) -> tuple[Bound[Any], frozenset[str]]:
+        """The derivation at these values, and the names of those that go by row."""
+        model = self._model
+        if not model.fear.x.dims:
+            if setting.features != 1:
+                raise DataError(
+                    f"this is a function of one number, but is given {setting.features}; for a sum by entry, "
+                    f"use sum(…), and otherwise give '{model.fear.x.name}' the type 'vector'"
+                )
+            setting = replace(setting, features=None)
         with blaming_values():
-            bound_values = model.binder(values, Setting(size if vector else None, names)).bind(
-                self._cases.inputs
-            )
-            return model.derive(
-                self._cases, bound_values, lambda d: self._pick(d).lowered if lowered else self._pick(d)
+            binder = model.binder(values, setting)
+            return model.derive(self._cases, binder.bind(self._cases.inputs), self._pick), frozenset(
+                binder.per
             )
 
     def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
@@ -76,7 +81,7 @@ class ConvexFunction:
     def _probe(self, point: Any, values: dict[str, Any]) -> tuple[float, Any]:
         names = list(point.keys()) if hasattr(point, "keys") else None
         array = as_numbers([point[name] for name in names] if names else point, "the point")
-        bound = self._bound(array.size, names, values)
+        bound, _ = self._bound(Setting(array.size, names), values)
         function, evaluator = self._instance(bound, array.size, values)
         value, slope = function.probe(evaluator, array)
         if isinstance(chain := bound.derived, Chain) and chain.under_law:
@@ -114,31 +119,118 @@ class ConvexFunction:
         return [printing.text(term) for term in (*self._shown.restrictions, *self._shown.requirements)]
 
     def to_cvxpy(self, x: Any, /, **values: Any) -> tuple[Any, list[Any]]:
-        """An expression and constraints whose least value is the function at the affine cvxpy expression x.
+        """The function at a cvxpy expression. Minimise it or bound it from above; never maximise it.
 
-        Minimise the expression or bound it from above, and add the constraints to the problem.
+        Parameters
+        ----------
+        x : cvxpy expression or array
+            Affine. A matrix is one point a row, but a single column counts as a vector.
+        **values
+            The parameters' values: numbers, or `cp.Parameter`s. With a matrix, those that are `per row` may
+            have a value for each row.
+
+        Returns
+        -------
+        expression : cvxpy expression
+            Convex: a number, or a vector with a value for each row. Its least value is the function's.
+        constraints : list
+            To be added to the problem.
+
+        Raises
+        ------
+        DataError
+            If x is not affine, or a value is missing or out of range. Solving raises it too, if a
+            `cp.Parameter` has moved to where this formula does not hold.
+        SolveError
+            If the function has no cone form.
+
+        Examples
+        --------
+        >>> import cvxpy as cp
+        >>> import crc_compiler as crc
+        >>> g = crc.conjugate("indicator(norm(d, 1) <= r)")
+        >>> print(g.to_cvxpy(cp.Variable(3, name="s"), r=2)[0])
+        2.0 * norm_inf(s)
         """
-        import cvxpy as cp
+        point = self._point(x)
+        return self._embedding(point, values).form(point)
 
-        from crc_compiler.programs import to_cvxpy
+    def perspective(self, x: Any, scale: Any, /, **values: Any) -> tuple[Any, list[Any]]:
+        """scale·f(x / scale), which is convex in both, and at a scale of 0 is its limit.
 
-        x = x if isinstance(x, cp.Expression) else cp.Constant(as_numbers(x, "the point")[0])
-        if not x.is_affine() or x.size != max(x.shape, default=1):
-            raise DataError("to_cvxpy takes an affine cvxpy expression that is a number or a vector")
-        function, evaluator = self._instance(self._bound(x.size, None, values, lowered=True), x.size, values)
-        route, form = function.lowered
-        if route is Route.CUTS:
-            raise SolveError(
-                f"{self} has no cone form: neither it nor its conjugate is built from linear, "
-                "second-order, power "
-                "and exponential cones; bound it by tangents from subgradient(), as fit does"
+        Parameters
+        ----------
+        x, **values
+            As for `to_cvxpy`.
+        scale : cvxpy expression or number
+            Affine: one number, or one for each row of a matrix. The constraints keep it from being negative.
+
+        Returns
+        -------
+        expression, constraints
+            As for `to_cvxpy`.
+
+        Raises
+        ------
+        DataError, SolveError
+            As for `to_cvxpy`.
+
+        Examples
+        --------
+        >>> import cvxpy as cp
+        >>> import crc_compiler as crc
+        >>> scale = cp.Variable()
+        >>> value, constraints = crc.conjugate("d^2 / 4").perspective(3, scale)
+        >>> print(round(cp.Problem(cp.Minimize(value + scale), constraints).solve("CLARABEL"), 4))
+        6.0
+        """
+        from crc_compiler.api import modelling
+        from crc_compiler.codegen.quantity import Quantity
+
+        point, scale = self._point(x), modelling.expression(scale, "the scale")
+        modelling.require_affine(scale, "the scale", "pass a variable, and bound that by a constraint")
+        if scale.size != 1 and not (point.by_row and scale.shape == point.code.shape[:1]):
+            raise DataError(
+                f"the scale must be one number, or a vector with one for each row of a matrix, but has shape "
+                f"{scale.shape}, beside a point of shape {point.code.shape}"
             )
-        program = Program()
-        program.linear.append(assemble(program, form, {function.x: program.variable(1, x.size)}, evaluator))
-        unknowns = to_cvxpy.unknowns(program, x)
-        return to_cvxpy.objective(program, unknowns), [
-            to_cvxpy.constraint(b, unknowns) for b in program.blocks
-        ]
+        if not (scale.variables() or scale.parameters() or scale.is_nonneg()):
+            raise DataError(f"the scale must be 0 or more, but is {scale.value.min():g}")
+        factor = (
+            Quantity(scale, 0, True) if scale.size > 1 else Quantity(scale.sum() if scale.ndim else scale)
+        )
+        value, constraints = self._embedding(point, values).form(point, factor)
+        return value, constraints if scale.is_nonneg() else [*constraints, scale >= 0]
+
+    def _point(self, x: Any) -> Quantity:
+        from crc_compiler.api import modelling
+
+        modelling.require_affine(x := modelling.expression(x, "the point"), "the point")
+        return self._laid_out(x)
+
+    def _laid_out(self, x: Any) -> Quantity:
+        from crc_compiler.codegen.quantity import Quantity
+
+        if not self._model.fear.x.dims:
+            if x.ndim == 2 and x.shape[1] == 1:
+                return Quantity(x[:, 0], 0, True)
+            return Quantity(x.sum() if x.ndim else x) if x.size == 1 else Quantity(x, 1, x.ndim == 2)
+        if x.ndim == 2 and x.shape[0] > x.shape[1] == 1:
+            message = f"a matrix of shape {x.shape} counts as one vector, not as so many rows; pass it flat"
+            warnings.warn(message, CRCWarning, stacklevel=4)
+            return Quantity(x[:, 0], 1)
+        return Quantity(x if x.ndim else x.reshape((1,), order="C"), 1, x.ndim == 2)
+
+    def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:
+        from crc_compiler.api.modelling import Embedding, Instance
+
+        size, rows = x.code.shape[-1] if x.rank else 1, x.code.shape[0] if x.by_row else None
+
+        def at(numbers: dict[str, Any]) -> Instance:
+            bound, by_row = self._bound(Setting(size, rows=rows), numbers)
+            return Instance(*self._instance(bound, size, numbers), bound, by_row)
+
+        return Embedding(self._model, at, values)
 
     def sympy(self) -> Any:
         """A sympy expression, in which operations on vectors, such as `norm`, are undefined functions."""

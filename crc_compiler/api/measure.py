@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +22,11 @@ from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
 from crc_compiler.risk import measures
 from crc_compiler.terms.forms import Signed
+from crc_compiler.terms.printing import text
+
+if TYPE_CHECKING:
+    from crc_compiler.api.modelling import Embedding, Instance
+    from crc_compiler.codegen.quantity import Quantity
 
 
 class RandomFunction(ConvexFunction):
@@ -30,11 +36,46 @@ class RandomFunction(ConvexFunction):
     allows a negative Q ends in `for Q: real`.
     """
 
-    def _bound(self, size: int, names: Any, values: dict[str, Any], lowered: bool = False) -> Bound[Any]:
+    def _bound(self, setting: Setting, values: dict[str, Any]) -> tuple[Bound[Any], frozenset[str]]:
         given = {name: value for name, value in values.items() if name != "probabilities"}
         with blaming_values():
             bound_values = self._model.binder(given, Setting()).bind(self._cases.inputs)
-            return self._model.derive(self._cases, bound_values, self._pick)
+            return self._model.derive(self._cases, bound_values, self._pick), frozenset()
+
+    def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:
+        if self._model.fear.term.has(atoms.Quantile):
+            raise CRCError("a quantile is not convex, so no convex program can hold it; use cvar")
+        return super()._embedding(x, values)
+
+    def _of_losses(self, losses: Any, probabilities: Any, values: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The risk of convex losses ℓ is the least ρ(u) with u ≥ ℓ, if ρ is monotone."""
+        import cvxpy as cp
+
+        from crc_compiler.api.modelling import curvature, expression
+
+        x = self._laid_out(losses := expression(losses, "the losses"))
+        if not losses.is_convex():
+            raise DataError(
+                f"the losses must be convex, but {str(losses)[:60]} is {curvature(losses)}; if these are "
+                "gains, pass their negative"
+            )
+        if probabilities is not None and not isinstance(probabilities, cp.Expression):
+            chances = _chances(probabilities, x.code.shape[-1])[0]
+            if not chances.all():  # those outcomes play no part
+                x, probabilities = replace(x, code=x.at(np.flatnonzero(chances)).code), chances[chances > 0]
+        embedding = self._embedding(x, {**values, "probabilities": probabilities})
+        if x.code.is_affine():
+            return embedding.form(x)
+        instance = embedding.instance
+        if not embedding.given and instance.function.x not in embedding.spelled(x.by_row).in_cones:
+            value, constraints = embedding.form(x)
+            if value.is_convex() and all(constraint.is_dcp() for constraint in constraints):
+                return value, constraints
+        embedding.checks.append(_require_monotone)
+        _require_monotone(instance)
+        above = cp.Variable(x.code.shape, name="losses")
+        value, constraints = embedding.form(replace(x, code=above))
+        return value, [x.code <= above, *constraints]
 
     def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
         chances = _chances(values.get("probabilities"), size)
@@ -54,6 +95,19 @@ class RandomFunction(ConvexFunction):
             return self._shown.formula
         signed = [Signed(function.x)] * measures.is_signed(function)
         return self._shown.restricted(measures.without_densities(function.term, function.x), *signed)
+
+
+def _require_monotone(instance: Instance) -> None:
+    measure, values = instance.bound.derived, instance.evaluator.parameters
+    rarest = min(value.min() for symbol, value in values.items() if symbol.name == measures.PROBABILITIES)
+    if measure.monotone and (rarest == 1 or not measures.is_signed(measure.dual)):
+        return
+    if not (measure.monotone and measures.is_monotone_with(measure.primal, values, rarest)):
+        raise DataError(
+            f"the risk {text(measure.primal.term)} is not monotone: it can rise when a loss falls, so on "
+            "losses that are not affine it need not be convex; use affine losses, or a monotone "
+            "risk such as cvar"
+        )
 
 
 def _chances(probabilities: Any, size: int) -> np.ndarray:
@@ -91,7 +145,7 @@ class RiskMeasure:
         self._model = model
 
     @cached_property
-    def primal(self) -> ConvexFunction:
+    def primal(self) -> RandomFunction:
         return RandomFunction(self._model, self._model.measures, lambda measure: measure.primal)
 
     @cached_property
@@ -123,6 +177,43 @@ class RiskMeasure:
             If the risk could not be bracketed.
         """
         return self.primal(outcomes, probabilities=probabilities, **values)
+
+    def to_cvxpy(self, losses: Any, /, probabilities: Any = None, **values: Any) -> tuple[Any, list[Any]]:
+        """The risk of losses that depend on a decision: their worst mean over the divergence's reweightings.
+
+        Parameters
+        ----------
+        losses : cvxpy expression of shape (n,) or (rows, n)
+            Convex, with an entry for each outcome. A matrix gives a risk for each row.
+        probabilities : array or cp.Parameter of shape (n,), optional
+            By default the outcomes are equally likely.
+        **values
+            The parameters' values: numbers, or `cp.Parameter`s.
+
+        Returns
+        -------
+        expression : cvxpy expression
+            Minimise it or bound it from above; never maximise it.
+        constraints : list
+            To be added to the problem.
+
+        Raises
+        ------
+        DataError
+            If the losses are not convex, or are not affine while the risk is not monotone.
+        SolveError
+            If the risk has no cone form.
+
+        Examples
+        --------
+        >>> import cvxpy as cp
+        >>> import crc_compiler as crc
+        >>> x = cp.Variable()
+        >>> value, constraints = crc.risk("cvar(X, p)").to_cvxpy(cp.abs(x - [0, 1, 2, 9]), p=0.75)
+        >>> print(round(cp.Problem(cp.Minimize(value), constraints).solve("CLARABEL"), 4))
+        4.5
+        """
+        return self.primal._of_losses(losses, probabilities, values)
 
     def explain(self, **values: Any) -> Explanation:
         """The derivation of one side from the other.

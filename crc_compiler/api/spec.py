@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from crc_compiler.api.explain import Explanation, explain
 from crc_compiler.api.functions import ConvexFunction
 from crc_compiler.api.measure import RiskMeasure
-from crc_compiler.errors import CRCError, DataError, SolveError
+from crc_compiler.errors import CRCError, DataError
 from crc_compiler.files import StrPath
 from crc_compiler.frontend.model import blaming_values, compile_model
 from crc_compiler.syntax.parser import read_text
@@ -70,7 +70,7 @@ class Spec:
 
         Values become its defaults, and choose the case where the form depends on them.
         """
-        from crc_compiler.api.emit import emit
+        from crc_compiler.codegen.module import emit
 
         with blaming_values():
             return emit(self.compiled, values)
@@ -101,12 +101,8 @@ class Spec:
 
     def program(self, X: Any, y: Any, sample_weight: Any = None, **values: Any) -> Program:
         """The whole convex program, vectorised and hoisted, in the data's own units."""
-        import cvxpy as cp
-
+        from crc_compiler.codegen.program import program
         from crc_compiler.estimators.fitted import Fitted
-        from crc_compiler.problem.build import build
-        from crc_compiler.programs import to_cvxpy
-        from crc_compiler.solvers.conic import ConeModel
 
         plan = Fitted(self.estimator(**values)).plan(X, y, sample_weight, {}, refit=True)
         if len(plan.positives) > 1 or plan.rows.distributed:
@@ -114,16 +110,7 @@ class Spec:
                 "one program takes two classes, in memory; build one for each class against the rest"
             )
         with blaming_values():
-            problem = build(plan.task, plan.rows_for(plan.positives[0]), own_columns=True, own_cones=True)
-        program = ConeModel.in_own_units(problem).program
-        if program.curves:
-            raise SolveError(
-                "this model needs cuts, so no finite cone program is exact; use spec.estimator().fit"
-            )
-        w, b = cp.Variable(problem.features, name="w"), cp.Variable(name="b")
-        x = to_cvxpy.unknowns(program, w, b)
-        constraints = [to_cvxpy.constraint(block, x) for block in program.blocks]
-        return Program(cp.Problem(cp.Minimize(to_cvxpy.objective(program, x)), constraints), w, b)
+            return Program(*program(plan.task, plan.rows_for(plan.positives[0]).whole))
 
 
 def compile(text: str) -> Spec:

@@ -34,6 +34,7 @@ from crc_compiler.atoms.linear import (
     Transpose,
     total,
 )
+from crc_compiler.atoms.masks import Finite, Infinite, Mask
 from crc_compiler.atoms.reductions import (
     Ellipsoidal,
     Gauge,

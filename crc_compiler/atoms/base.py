@@ -7,6 +7,7 @@ and hold no table of functions. A member that an atom leaves out means that it h
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from functools import reduce
 from typing import Any, ClassVar, Protocol
 
@@ -22,6 +23,15 @@ _BY_SYMPY_CLASS: dict[type, type[Atom]] = {}
 
 class NotNumeric(Exception):
     """A term holds an operation that has no real numerical meaning here."""
+
+
+class Slope(Enum):
+    """How an atom changes with an argument, which decides what cvxpy lets that argument be."""
+
+    RISING = auto()
+    FALLING = auto()
+    WITH_SIZE = auto()  # it rises with the argument's absolute value
+    ANY = auto()
 
 
 class Cones(Protocol):
@@ -75,6 +85,7 @@ class Atom(sp.Function):
     stands_for: ClassVar[Any] = None  # sympy's class, where terms hold that, so that sympy can work on them
     homogeneous: ClassVar[bool] = False  # whether f(c·x) = c·f(x) for c > 0
     numpy: ClassVar[str] = ""  # its source in an emitted module, with {} for each argument
+    slopes: ClassVar[tuple[Slope, ...]] = (Slope.ANY,)  # in the arguments of `cvxpy`; any others are constant
 
     is_extended_real = True
 
@@ -150,8 +161,13 @@ class Atom(sp.Function):
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        """The same as an expression of cvxpy, which is passed in because it is slow to import."""
+        """The same in cvxpy, for an atom with a cone form. `cp` stands for that module, or for its source."""
         return None
+
+    @classmethod
+    def cvxpy_arguments(cls, by_row: bool, *args: Term) -> tuple[Term, ...] | None:
+        """What `cvxpy` takes; None if cvxpy's atom cannot take these, for one vector or for each row."""
+        return args
 
     # Printed forms
 

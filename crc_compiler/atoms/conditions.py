@@ -58,7 +58,7 @@ class Comparison(Atom):
 
 class AtMost(Comparison):
     holds, signs, latex_signs = (-1, 0), ("<=", ">="), (r"\leq", r"\geq")
-    numpy = "np.less_equal({}, {})"
+    numpy = "{} <= {}"
     sympy = staticmethod(sp.Le)
 
     @classmethod
@@ -69,7 +69,7 @@ class AtMost(Comparison):
 
 class Below(Comparison):
     holds, signs, latex_signs = (-1,), ("<", ">"), ("<", ">")
-    numpy = "np.less({}, {})"
+    numpy = "{} < {}"
     sympy = staticmethod(sp.Lt)
 
     @classmethod
@@ -123,7 +123,7 @@ def conjuncts(condition: Term) -> tuple[Term, ...]:
 class Every(Reduction):
     """Whether all entries of a condition hold. The language implies it wherever one number is due."""
 
-    numpy = "np.all({}, axis=1, keepdims=True)"
+    numpy = "np.all({}, axis=-1)"
 
     @classmethod
     def eval(cls, condition: Term) -> Term:

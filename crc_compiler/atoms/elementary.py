@@ -10,7 +10,7 @@ import sympy as sp
 from scipy import special
 
 from crc_compiler.arrays import Array, chain, multiply
-from crc_compiler.atoms.base import Atom, Cones, Kind, Writer, bracketed
+from crc_compiler.atoms.base import Atom, Cones, Kind, Slope, Writer, bracketed
 from crc_compiler.atoms.special import Log1p, Rationalised, WrightOmega
 from crc_compiler.atoms.symbols import Term, split_factor, variables
 
@@ -96,6 +96,7 @@ class Elementary(Atom):
 
 class Exp(Elementary):
     keyword, stands_for, numpy = "exp", sp.exp, "np.exp({})"
+    slopes = (Slope.RISING,)
     value: ClassVar[Any] = staticmethod(np.exp)
 
     @classmethod
@@ -126,6 +127,7 @@ class Exp(Elementary):
 
 class Log(Elementary):
     keyword, stands_for, numpy = "log", sp.log, "np.log({})"
+    slopes = (Slope.RISING,)
     value: ClassVar[Any] = staticmethod(np.log)
 
     @classmethod

@@ -10,7 +10,7 @@ import sympy as sp
 from scipy import special
 
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.base import Atom, Cones, Kind, Writer, bracketed
+from crc_compiler.atoms.base import Atom, Cones, Kind, Slope, Writer, bracketed
 from crc_compiler.atoms.elementary import Exp
 from crc_compiler.atoms.symbols import Term, variables
 
@@ -19,7 +19,7 @@ _FEW_PARTS = 8  # of a maximum, up to which every pair is compared
 
 class Abs(Atom):
     keyword, stands_for, homogeneous, numpy = "abs", sp.Abs, True, "np.abs({})"
-    is_nonnegative = True
+    is_nonnegative, slopes = True, (Slope.WITH_SIZE,)
     value: ClassVar[Any] = staticmethod(np.abs)
     sympy = staticmethod(sp.Abs)
 
@@ -60,7 +60,7 @@ class Abs(Atom):
 
 
 class Extreme(Atom):
-    repeats, homogeneous = True, True
+    repeats, homogeneous, slopes = True, True, (Slope.RISING,)
     direction: ClassVar[int]
 
     @classmethod
@@ -119,7 +119,8 @@ class Max(Extreme):
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.maximum(*x)
+        is_ramp = len(x) == 2 and isinstance(x[1], int) and x[1] == 0
+        return cp.pos(x[0]) if is_ramp else cp.maximum(*x)
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
@@ -199,7 +200,7 @@ class RelEntr(Atom):
     """x·log(x / y), which is 0 at x = 0 for y ≥ 0."""
 
     keyword, kinds, homogeneous = "rel_entr", ("entries", "entries"), True
-    numpy = "special.rel_entr({}, {})"
+    numpy, slopes = "special.rel_entr({}, {})", (Slope.ANY, Slope.FALLING)
     value = staticmethod(special.rel_entr)
 
     def fdiff(self, argindex: int = 1) -> Term:
@@ -243,7 +244,7 @@ class RelEntr(Atom):
 class LogAddExp(Atom):
     """log(exp(a) + exp(b) + …), which does not overflow."""
 
-    repeats, numpy = True, "np.logaddexp({}, {})"
+    repeats, numpy, slopes = True, "np.logaddexp({}, {})", (Slope.RISING,)
 
     def _eval_derivative(self, x: Term) -> Term:
         # Written so that x appears once where it can, and may be isolated.
@@ -271,8 +272,15 @@ class LogAddExp(Atom):
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        size = np.broadcast_shapes(*(np.shape(part) if np.isscalar(part) else part.shape for part in x))
-        return cp.log_sum_exp(cp.vstack([cp.broadcast_to(part, size) for part in x]), axis=0)
+        return cp.logistic(x[0]) + x[1] if len(x) > 1 else cp.logistic(x[0])
+
+    @classmethod
+    def cvxpy_arguments(cls, by_row: bool, *args: Term) -> tuple[Term, ...] | None:
+        """log(exp(x) + exp(c)) is c + logistic(x − c)."""
+        x, *others = sorted(args, key=lambda part: not variables(part))
+        if len(others) != 1 or variables(others[0]):
+            return None
+        return (x,) if others[0] == 0 else (x - others[0], others[0])
 
     @classmethod
     def sympy(cls, *args: Term) -> Term:

@@ -61,10 +61,6 @@ class Sum(Reduction, Linear):
         return np.broadcast_to(weight, (len(weight), x[0].shape[1]))
 
     @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.sum(x[0])
-
-    @classmethod
     def _as_dot(cls, x: Term) -> tuple[Term, Term] | None:
         factor, rest = split_factor(x, variables(x))
         if isinstance(rest, Var) and shape(factor):
@@ -155,10 +151,6 @@ class Entry(Linear):
         return _padded(weight, x[1], x[1] + 1, x[0].shape[1])
 
     @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return x[0][int(x[1])]
-
-    @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
         return f"{write.wrap(args[0])}[{write(args[1])}]"
 
@@ -187,10 +179,6 @@ class Slice(Linear):
     @classmethod
     def adjoint(cls, weight: Array, i: int, y: Array, *x: Any) -> Array:
         return _padded(weight, x[1], x[2], x[0].shape[1])
-
-    @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return x[0][int(x[1]) : int(x[2])]
 
     @classmethod
     def _range(cls, write: Writer, x: Term, start: Term, stop: Term) -> str:
@@ -277,10 +265,6 @@ class Stack(Linear):
         return weight[:, i : i + 1]
 
     @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.hstack(x)
-
-    @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
         return f"[{', '.join(map(write, args))}]"
 
@@ -317,10 +301,6 @@ class Product(Linear):
         return arrays.apply(arrays.transpose(x[0]), weight)
 
     @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return x[0] @ x[1]
-
-    @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
         return " @ ".join(map(write.wrap, args))
 
@@ -330,7 +310,6 @@ class Product(Linear):
 
 
 class Transpose(Atom):
-    numpy = "transpose({})"
     value = staticmethod(arrays.transpose)
 
     @classmethod
@@ -358,7 +337,6 @@ class Diag(Atom):
     """A vector's diagonal matrix, or a matrix's diagonal."""
 
     keyword, kinds = "diag", ("array",)
-    numpy = "np.diagonal({}, axis1=1, axis2=2)"
 
     @property
     def dims(self) -> Shape:
@@ -391,7 +369,7 @@ class Root(Atom):
 
 
 class LargestEigenvalue(Reduction):
-    keyword, kinds, numpy = "lambda_max", ("covariance",), "np.linalg.eigvalsh({})[:, -1:]"
+    keyword, kinds, numpy = "lambda_max", ("covariance",), "np.linalg.eigvalsh({})[..., -1]"
     is_positive = True
 
     @classmethod
@@ -412,7 +390,7 @@ class Centred(Atom):
     """Centred(D, p): draws less their mean. A draw of probability 0 becomes the mean, which is harmless."""
 
     keyword, kinds, optional = "centred", ("matrix", "probabilities"), 1
-    numpy = "centred({}, np.atleast_2d({}))"
+    numpy = "centred({}, {})"
 
     @classmethod
     def build(cls, *arguments: Term) -> Term:

@@ -9,11 +9,12 @@ import sympy as sp
 
 from crc_compiler import arrays
 from crc_compiler.arrays import Array, multiply
-from crc_compiler.atoms.base import Compact, Cones, Kind, Reduction, Writer, bracketed
+from crc_compiler.atoms.base import Compact, Cones, Kind, Reduction, Slope, Writer, bracketed
 from crc_compiler.atoms.conditions import AtMost, Equal, Every, Indicator
 from crc_compiler.atoms.elementary import Exp
 from crc_compiler.atoms.entrywise import Abs, Max, Min, RelEntr, XLogX
 from crc_compiler.atoms.linear import Diag, Product, Root, Transpose, indexed, total
+from crc_compiler.atoms.masks import Nonzero, Support
 from crc_compiler.atoms.symbols import Term, is_random, shape, variables
 
 _TWO = np.full((1, 1), 2)
@@ -39,7 +40,7 @@ class Norm(Gauge):
     """Norm(x, p). Of a random variable it is E[|x|^p]^(1/p)."""
 
     keyword, kinds, optional = "norm", ("vector", "norm order"), 1
-    numpy = "norm({}, np.atleast_2d({}))"
+    numpy, slopes = "np.linalg.norm({}, {}, axis=-1)", (Slope.WITH_SIZE,)
     value = staticmethod(arrays.norm)
 
     @classmethod
@@ -80,7 +81,13 @@ class Norm(Gauge):
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.norm(*x) if x[1] in (1, 2, np.inf) else cp.pnorm(*x, approx=False)
+        if x[1] not in (1, 2, np.inf):
+            return cp.pnorm(*x, approx=False)
+        return cp.norm(x[0]) if x[1] == 2 else cp.norm(*x)
+
+    @classmethod
+    def cvxpy_arguments(cls, by_row: bool, *args: Term) -> tuple[Term, ...] | None:
+        return args if args[1] in (1, 2, sp.oo) or not by_row else None
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
@@ -132,11 +139,7 @@ class QuadNorm(Ellipsoidal):
 
     @classmethod
     def epigraph(cls, cones: Cones, *args: Term) -> Term:
-        return Norm.epigraph(cones, Product(Root(args[1]), cones.exact(args[0])), sp.S(2))
-
-    @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.norm(arrays.root(x[1][None])[0] @ x[0])
+        return cones.above(Norm(Product(Root(args[1]), cones.exact(args[0])), 2))
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
@@ -183,13 +186,7 @@ class Mahalanobis(Ellipsoidal):
     def epigraph(cls, cones: Cones, *args: Term) -> Term:
         x, z = cones.exact(args[0]), cones.new(args[0])
         cones.require(Kind.ZERO, x - Product(Transpose(Root(args[1])), z))
-        return Norm.epigraph(cones, z, sp.S(2))
-
-    @classmethod
-    def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        if np.linalg.matrix_rank(x[1]) < len(x[1]):
-            return None  # it needs a constraint
-        return cp.norm(np.linalg.inv(np.linalg.cholesky(x[1])) @ x[0])
+        return cones.above(Norm(z, 2))
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
@@ -200,7 +197,7 @@ class Largest(Reduction):
     """The largest entry, or a random variable's worst outcome."""
 
     keyword, kinds, homogeneous = "worst", ("random",), True
-    numpy = "np.max({}, axis=1, keepdims=True)"
+    numpy, slopes = "np.max({}, axis=-1)", (Slope.RISING,)
 
     @classmethod
     def eval(cls, x: Term) -> Term:
@@ -249,7 +246,7 @@ class SumLargest(Reduction):
     """The sum of the k largest entries. A fraction of k takes that share of the next; past the end, all."""
 
     keyword, kinds, homogeneous = "sum_largest", ("vector", "nonnegative number"), True
-    numpy = "sum_largest({}, np.atleast_2d({}))"
+    numpy, slopes = "top_sum({}, {})", (Slope.RISING,)
     value = staticmethod(arrays.sum_largest)
 
     @classmethod
@@ -273,11 +270,11 @@ class SumLargest(Reduction):
     def epigraph(cls, cones: Cones, *args: Term) -> Term:
         x, k = args
         threshold = cones.new()
-        return Min(k, shape(x)[0]) * threshold + total(Max.epigraph(cones, x - threshold, sp.S.Zero))
+        return Min(k, shape(x)[0]) * threshold + total(cones.above(Max(x - threshold, 0)))
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.sum_largest(x[0], min(x[1], x[0].size))
+        return cp.sum_largest(*x)
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
@@ -288,7 +285,7 @@ class GeoMean(Reduction):
     """The geometric mean, which is concave."""
 
     keyword, homogeneous = "geo_mean", True
-    numpy = "np.exp(np.mean(np.log({}), axis=1, keepdims=True))"
+    numpy, slopes = "np.exp(np.mean(np.log({}), axis=-1))", (Slope.RISING,)
 
     @classmethod
     def eval(cls, x: Term) -> Term:
@@ -318,7 +315,7 @@ class GeoMean(Reduction):
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.geo_mean(*x)
+        return cp.geo_mean(*x, approx=False)
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
@@ -329,7 +326,7 @@ class GeoMean(Reduction):
 class LogSumExp(Reduction):
     """LogSumExp(x, weights) = log Σ weights·exp(x)."""
 
-    numpy = "special.logsumexp({} + np.log({}), axis=1, keepdims=True)"
+    numpy, slopes = "special.logsumexp({}, b={}, axis=-1)", (Slope.RISING,)
 
     @classmethod
     def eval(cls, x: Term, weights: Term) -> Term:
@@ -353,13 +350,19 @@ class LogSumExp(Reduction):
 
     @classmethod
     def epigraph(cls, cones: Cones, *args: Term) -> Term:
-        t = cones.new()
-        cones.require(Kind.NONNEGATIVE, 1 - total(Exp.epigraph(cones, args[0] + sp.log(args[1]) - t)))
+        (x, weights), t = args, cones.new()
+        counts = Support(weights)  # an entry of weight 0 is left out, since log(0) is no coefficient
+        shares = Exp.epigraph(cones, x + sp.log(Nonzero(weights)) - t)
+        cones.require(Kind.NONNEGATIVE, 1 - total(counts * shares))
         return t
 
     @classmethod
     def cvxpy(cls, cp: Any, *x: Any) -> Any:
-        return cp.log_sum_exp(x[0] + np.log(x[1]))
+        return cp.log_sum_exp(*x) if len(x) == 1 else cp.weighted_log_sum_exp(*x)
+
+    @classmethod
+    def cvxpy_arguments(cls, by_row: bool, *args: Term) -> tuple[Term, ...] | None:
+        return (args[0] + sp.log(args[1]),) if Support(args[1]) == 1 else args
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:

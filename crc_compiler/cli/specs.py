@@ -1,6 +1,7 @@
 """The commands that need no data."""
 
 import json
+import zipfile
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -161,10 +162,16 @@ def _show(function: "crc.ConvexFunction", format: Format) -> None:
         console.say("note", "no closed form was found, so this is an optimisation that defines it")
 
 
-def emit(spec_path: SpecPath, out: OutFile = None) -> None:
-    """Write a stand-alone Python module that needs only numpy, scipy and cvxpy.
+def emit(
+    path: Annotated[str, typer.Argument(metavar="SPEC|MODEL", help="A .crc file, or a saved model.")],
+    out: OutFile = None,
+) -> None:
+    """Write a stand-alone Python module: a spec's cvxpy program, or a model's predictor in numpy.
 
     Example: crc emit model.crc --out robust_svm.py
     """
-    settings.check_output(out, spec_path)
-    console.write(settings.load_spec(spec_path).emit(), out)
+    settings.check_output(out, path)
+    if path.endswith(".crcmodel") or (Path(path).is_file() and zipfile.is_zipfile(path)):
+        console.write(crc.emit_predictor(crc.load_model(path)), out)
+    else:
+        console.write(settings.load_spec(path).emit(), out)

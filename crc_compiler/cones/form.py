@@ -45,12 +45,33 @@ class ConeForm:
 
     def scaled(self, t: Term) -> ConeForm:
         """The perspective t·f(x / t)."""
+        cones = tuple(
+            replace(cone, parts=tuple(homogenised(x, t) for x in cone.parts)) for cone in self.cones
+        )
+        return replace(self, value=homogenised(self.value, t), cones=cones)
 
-        def homogeneous(term: Term) -> Term:
-            return term + (t - 1) * constant_part(term)
+    def without_infinities(self) -> ConeForm:
+        """Each division by a parameter that may hold zeros, written as x = 0 there, with a quotient of 0.
 
-        cones = tuple(replace(cone, parts=tuple(map(homogeneous, cone.parts))) for cone in self.cones)
-        return replace(self, value=homogeneous(self.value), cones=cones)
+        An infinite factor means the same, but it has no adjoint: the equation needs a multiplier of its own.
+        """
+        held: dict[Cone, None] = {}
+
+        def finite(term: Term) -> Term:
+            if not variables(term) or not term.args:
+                return term
+            if not term.is_Mul:
+                return term.func(*map(finite, term.args))
+            factor, rest = split_factor(term, variables(term))
+            rest, divisors = finite(rest), sp.Mul(*filter(_is_divisor, sp.Mul.make_args(factor)))
+            if divisors == 1 or not shape(term):
+                return factor * rest
+            held[Cone(Kind.ZERO, (atoms.Infinite(divisors) * rest,))] = None
+            return factor / divisors * atoms.Finite(divisors) * rest
+
+        cones = [replace(cone, parts=tuple(map(finite, cone.parts))) for cone in self.cones]
+        value = finite(self.value)
+        return replace(self, value=value, cones=(*cones, *held))
 
     def dual(self, x: Var, s: Term, by_entry: bool = False) -> ConeForm:
         """The form of the conjugate in x at s, by conic duality."""
@@ -68,6 +89,22 @@ class ConeForm:
             slope = sp.Add(*(adjoint(part, weight, z) for weight, part in pairings))
             cones.append(Cone(Kind.ZERO, (slope,)))
         return ConeForm(value, tuple(multipliers), tuple(cones))
+
+
+def _is_divisor(factor: Term) -> bool:
+    return bool(factor.is_Pow and factor.exp.is_negative and symbols(factor))
+
+
+def homogenised(term: Term, t: Term) -> Term:
+    """An affine term with its constant part times t."""
+    if not variables(term):
+        return t * term
+    if term.is_Mul:
+        factor, rest = split_factor(term, variables(term))
+        return factor * homogenised(rest, t)
+    if term.is_Add or isinstance(term, atoms.Stack):
+        return term.func(*(homogenised(part, t) for part in term.args))
+    return term.func(*(homogenised(x, t) if variables(x) else x for x in term.args)) if term.args else term
 
 
 def constant_part(term: Term) -> Term:

@@ -157,7 +157,7 @@ class Convex:
         if self.exact_form is not None:
             return Route.CLOSED_FORM if self.has_formula else Route.DUALITY, self.exact_form
         if self.source is not None and self.source.exact_form is not None:
-            return Route.DUALITY, self.source.exact_form.dual(self.source.x, self.x)
+            return Route.DUALITY, self.source.exact_form.without_infinities().dual(self.source.x, self.x)
         for term in self.equals:
             if (form := lower(term, self.assume)) is not None:
                 return Route.DUALITY, form

@@ -70,6 +70,7 @@ class Lowering:
     ranges: dict[Var, tuple[Term, Term]] = field(default_factory=dict)  # of each piece's own variable
     tried: set[Term] = field(default_factory=set)
     facts: Facts = field(default_factory=Facts)  # what the constraints beside the term at hand impose
+    divisors_are_nonzero: bool = False  # whether the form is only for values that hold no zeros
 
     def form(self, term: Term) -> ConeForm:
         return ConeForm(self.bound(term, UP), tuple(self.variables), tuple(self.cones), tuple(self.curves))
@@ -193,7 +194,7 @@ class Lowering:
             return self.bound(sp.exp(k * sp.log(base), evaluate=False), side)
         if k == sp.S.Half and side == UP:
             return self._hypot(base)
-        t, compare = self.new(base, k), self.assume.compare
+        compare = self.assume.compare
         sign = self._sign_on_piece(base) if k.is_integer and not (k.is_even and k > 0) else 1
         flip = sign if k.is_odd else 1
         base, side = sign * base, side * flip
@@ -202,14 +203,21 @@ class Lowering:
         if compare(k, 1) > 0 and side == UP:
             if not (k.is_integer or base.is_extended_nonnegative):
                 self.require(Kind.NONNEGATIVE, self.exact(base))
-            self._mean(t, sp.S.One, self.magnitude(base), 1 / k)
-        elif compare(k) < 0 and side == UP:
-            self._mean(t, self.bound(base, DOWN), sp.S.One, 1 / (1 - k))
-        elif compare(k, 1) < 0 < compare(k) and side == DOWN:
-            self._mean(self.bound(base, DOWN), sp.S.One, t, k)
+            return flip * self._raised(self.magnitude(base), k)
+        if (compare(k) < 0 and side == UP) or (compare(k, 1) < 0 < compare(k) and side == DOWN):
+            return flip * self._raised(self.bound(base, DOWN), k)
+        raise Undecided
+
+    def _raised(self, x: Term, k: Term) -> Term:
+        """A bound on |x|^k for k > 1, and otherwise on x^k: from above where that is convex."""
+        t = self.new(x, k)
+        if self.compare(k, 1) > 0:
+            self._mean(t, sp.S.One, x, 1 / k)
+        elif self.compare(k, 0) < 0:
+            self._mean(t, x, sp.S.One, 1 / (1 - k))
         else:
-            raise Undecided
-        return flip * t
+            self._mean(x, sp.S.One, t, k)
+        return t
 
     def _mean(self, a: Term, b: Term, c: Term, alpha: Term) -> None:
         """a^α·b^(1 − α) ≥ |c|, in the smallest cone that is exact."""
@@ -247,6 +255,7 @@ class Lowering:
         s = self.bound(s, UP) if rising else self.exact(s)
         entries = variable("x", shape(x) or max(shape(s), shape(body), key=len))
         inner = Lowering(self.assume).form(body.xreplace({x: entries}))
+        inner = inner if self.divisors_are_nonzero else inner.without_infinities()
         return self.include(inner.dual(entries, s, by_entry=not shape(x)))
 
     def _as_perspective(self, term: Term) -> Term:
@@ -295,7 +304,6 @@ class Lowering:
         return self.first(pieces, curve)
 
     def _pieces(self, outer: Term, r: Var, argument: Term, of_size: bool) -> Term:
-        """Each piece gets a variable of its own. Rising slopes make them fill up in order."""
         if any(r in symbols(a) for a in outer.atoms(atoms.Binder, atoms.Special, atoms.Opaque)):
             raise Undecided
         pieces = Pieces.of(outer, r, self.assume, sp.S.Zero if of_size else -sp.oo)
@@ -304,9 +312,14 @@ class Lowering:
             first.low != 0 or (first.high != 0 and self.assume.compare(pieces.slope(first, 0)) < 0)
         ):
             raise Undecided
-        value, position = sp.S.Zero, sp.S.Zero
+        return self._joined(pieces, argument, of_size)
+
+    def _joined(self, pieces: Pieces, argument: Term, of_size: bool) -> Term:
+        """Each piece gets a variable of its own. Rising slopes make them fill up in order."""
+        value, position, r, first = sp.S.Zero, sp.S.Zero, pieces.x, pieces.parts[0]
+        sizes = [term for piece in pieces.parts for term in (piece.body, piece.low, piece.high)]
         for piece in pieces.parts:
-            x = self.new(argument, outer)
+            x = self.new(argument, *sizes)
             self.ranges[x] = (piece.low, piece.high)
             for slack, end in ((x - piece.low, piece.low), (piece.high - x, piece.high)):
                 if not end.is_infinite:

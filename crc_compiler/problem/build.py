@@ -21,13 +21,11 @@ from crc_compiler.solvers.span import in_span
 _SAMPLED_ROWS = 2000
 
 
-def build(task: Task, rows: Rows, *, own_columns: bool = False, own_cones: bool = False) -> Problem:
+def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     """The problem that a task poses on these rows.
 
     Parameters
     ----------
-    own_columns : bool
-        Keep the user's columns and targets, however they are conditioned.
     own_cones : bool
         Describe g by its cones, even where cuts would be quicker.
     """
@@ -43,7 +41,7 @@ def build(task: Task, rows: Rows, *, own_columns: bool = False, own_cones: bool 
     loss = loss_of(task, unit, hedged=regularizer is not None)
     if rows.explicit:
         fixed = regularizer.fixed if regularizer else np.zeros(features, dtype=bool)
-        rows, basis = conditioned(rows, level, unit, fixed, shear=not own_columns)
+        rows, basis = conditioned(rows, level, unit, fixed)
     else:
         rows, basis = in_span(rows, level, unit)
     if model.b in symbols(model.penalty.term):

@@ -1,4 +1,4 @@
-"""A cone program as cvxpy objects."""
+"""A cone program's blocks as cvxpy constraints, for solvers other than Clarabel."""
 
 from __future__ import annotations
 
@@ -8,24 +8,12 @@ import cvxpy as cp
 import numpy as np
 
 from crc_compiler.programs.affine import Affine
-from crc_compiler.programs.program import Block, Kind, Program
-
-
-def unknowns(program: Program, *leading: Any) -> Any:
-    """All the program's unknowns as one vector, given the first ones."""
-    parts = [cp.reshape(part, (part.size,), order="C") for part in leading]
-    rest = program.unknowns - sum(part.size for part in parts)
-    return cp.hstack(parts + ([cp.Variable(rest, name="auxiliary")] if rest else []))
+from crc_compiler.programs.program import Block, Kind
 
 
 def expression(affine: Affine, x: Any) -> Any:
     """The entries, row after row, as a vector."""
     return affine.matrix(x.size) @ x + affine.constant.ravel()
-
-
-def objective(program: Program, x: Any) -> Any:
-    linear = [cp.sum(expression(part, x)) for part in program.linear]
-    return sum(linear + [cp.sum_squares(expression(part, x)) for part in program.squares])
 
 
 def constraint(block: Block, x: Any) -> Any:

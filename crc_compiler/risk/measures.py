@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import sympy as sp
@@ -18,6 +19,7 @@ from crc_compiler.terms.algebra import leaves, prenex, summands, weigh
 from crc_compiler.terms.domains import Facts, limits_of
 from crc_compiler.terms.evaluate import Array, Point
 
+PROBABILITIES = "probabilities'"  # the name of their symbol, which no parameter can have
 _CHANCES = np.array([[0.002, 0.048, 0.15, 0.3, 0.5]])  # a rare outcome shows what is not monotone
 
 
@@ -108,17 +110,22 @@ def _require(keyword: str, stated: Convex) -> bool:
 def on_outcomes(function: Convex, parameters: Point, chances: Array) -> Convex:
     """A function of a random variable as one of its outcomes. Those of probability 0 play no part."""
     possible = np.flatnonzero(chances[0] > 0)
-    count = sp.Integer(len(possible))
-    x, p = (
-        variable(function.x.name, (sp.Integer(chances.size),)),
-        Var("probabilities'", (count,), positive=True),
-    )
-    values, kept = {**parameters, p: chances[:, possible]}, x
-    if len(possible) < chances.size:
-        selection = Var("possible'", (count, x.dims[0]))
-        values[selection], kept = np.eye(chances.size)[None, possible], atoms.Product(selection, x)
-    terms = [weigh(term, {function.x: kept}, p, count) for term in (function.term, *function.definitions)]
-    return Convex(terms[0], x, Assumptions(values), equals=tuple(terms[1:]))
+    terms, x, p, selection = _weighed(function, chances.size, len(possible))
+    values = {**parameters, p: chances[:, possible]}
+    if selection:
+        values[selection] = np.eye(chances.size)[None, possible]
+    return Convex(terms[0], x, Assumptions(values), equals=terms[1:])
+
+
+@lru_cache(maxsize=64)
+def _weighed(function: Convex, size: int, possible: int) -> tuple[tuple[Term, ...], Var, Var, Var | None]:
+    """Its terms in the outcomes x and the probabilities p, and a matrix that picks the possible ones."""
+    count = sp.Integer(possible)
+    x, p = variable(function.x.name, (sp.Integer(size),)), Var(PROBABILITIES, (count,), positive=True)
+    selection = Var("possible'", (count, x.dims[0])) if possible < size else None
+    kept = atoms.Product(selection, x) if selection else x
+    terms = (weigh(term, {function.x: kept}, p, count) for term in (function.term, *function.definitions))
+    return tuple(terms), x, p, selection
 
 
 def evaluate(function: Convex, parameters: Point, outcomes: Array, chances: Array) -> tuple[Array, Array]:
@@ -178,6 +185,13 @@ def require_divergence(alpha: Convex) -> None:
         )
     for i in np.flatnonzero(values < -1e-7)[:1]:
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {name} = {show(trials[i])}")
+
+
+def is_monotone_with(rho: Convex, parameters: Point, chance: float) -> bool:
+    """Whether a gain in an outcome of this probability never raises the risk. Rare ones are the worst."""
+    gains = -np.outer(10.0 ** np.arange(-2, 5, 2), [1, 0])
+    values = evaluate(rho, parameters, gains, np.array([[chance, 1 - chance]]))[0][:, 0]
+    return bool((values <= -1e-9 * gains[:, 0]).all())
 
 
 def scales(rho: Convex) -> bool:

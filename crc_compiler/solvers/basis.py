@@ -236,14 +236,13 @@ def _sheared(shears: tuple[Shear, ...], level: float, block: Block) -> Block:
     return replace(block, X=X, offset=block.offset - level if level else block.offset)
 
 
-def conditioned(
-    rows: Rows, level: float | None, unit: float, fixed: Array, shear: bool
-) -> tuple[Rows, Basis]:
+def conditioned(rows: Rows, level: float | None, unit: float, fixed: Array) -> tuple[Rows, Basis]:
     """The rows in good coordinates. `level` is None without an intercept; `fixed` marks weights held at 0."""
     n, free = rows.features, level is not None
     X = rows.sample(max(_SAMPLED_CELLS // n, 32 if n > _MOST_SHEARED else 3 * n)).X
-    if sparse.issparse(X):
-        X, shear = rows.sample(_SAMPLED_CELLS).X, False
+    shear = not sparse.issparse(X)
+    if not shear:
+        X = rows.sample(_SAMPLED_CELLS).X
     centre, spread = spreads(X, free)
     usable = np.append(~fixed, free)
     model_sizes = unit / np.append(_filled(spread), 1.0)

@@ -79,14 +79,6 @@ class ConeModel:
             tied,
         )
 
-    @classmethod
-    def in_own_units(cls, problem: Problem) -> ConeModel:
-        """The whole program, whose first unknowns are x itself."""
-        steps = np.append(problem.objective.basis.sizes > 0, np.ones(problem.objective.hedge.count))
-        model = cls(problem, 0 * steps, steps)
-        model.add_rows(problem.rows.whole)
-        return model
-
     def _tie(self, argument: Affine, size: Array | float) -> tuple[Affine, Constraint]:
         own = self.program.variable(*argument.shape) * size + argument.constant
         return own, self.program.constrain(Kind.ZERO, own - argument)

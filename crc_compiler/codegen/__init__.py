@@ -1,0 +1,1 @@
+"""Formulas as idiomatic cvxpy: one translation, into live objects or into source."""

@@ -1,0 +1,50 @@
+"""The functions that emitted modules call. A module holds the source of those that it uses.
+
+So they need only numpy, scipy and cvxpy, raise Python's own exceptions, and have names of their own.
+"""
+
+from __future__ import annotations
+
+import ast
+from functools import cache
+from importlib import resources
+
+_FILES = ("reading.py", "fitting.py", "formulas.py", "predicting.py")
+_IMPORTS = (
+    {"SimpleNamespace": "from types import SimpleNamespace", "Any": "from typing import Any"},
+    {"cp": "import cvxpy as cp", "np": "import numpy as np"},
+)
+_OF_SCIPY = ("sparse", "special", "stats")
+
+
+@cache
+def definitions() -> dict[str, str]:
+    """Each helper's source, by name."""
+    found = {}
+    for file in _FILES:
+        text = resources.files(__name__).joinpath(file).read_text(encoding="utf-8")
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                found[node.name] = ast.get_source_segment(text, node) or ""
+    return found
+
+
+def reserved_names() -> set[str]:
+    return {*definitions(), *(name for group in _IMPORTS for name in group), *_OF_SCIPY}
+
+
+def _names(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+
+
+def assembled(head: str, model: str, tables: str) -> str:
+    """A whole module: the model first, then its helpers, and last the tables that are made of helpers."""
+    known, used = definitions(), _names(model) | _names(tables)
+    while more := set().union(*(_names(known[name]) for name in used & known.keys())) - used:
+        used |= more
+    groups = [[line for name, line in group.items() if name in used] for group in _IMPORTS]
+    if of_scipy := [name for name in _OF_SCIPY if name in used]:
+        groups[-1].append(f"from scipy import {', '.join(of_scipy)}")
+    imports = "\n\n".join("\n".join(group) for group in groups if group)
+    helpers = "\n\n\n".join(source for name, source in known.items() if name in used)
+    return "\n\n\n".join(filter(None, [f"{head}\n\n{imports}", model, helpers, tables])) + "\n"
