@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from contextlib import nullcontext
 
 import cvxpy as cp
 import numpy as np
@@ -158,7 +159,7 @@ def test_a_level_and_the_probabilities_may_be_parameters():
     rho, x, p, chances = crc.risk("cvar(X, p)"), cp.Variable(4), cp.Parameter(), cp.Parameter(4)
     value, constraints = rho.to_cvxpy(cp.square(x), chances, p=p)
     problem = cp.Problem(cp.Minimize(value), [*constraints, x == POINTS[:, 0]])
-    for p.value, chances.value in [(0.5, CHANCES), (0.0, CHANCES), (0.75, CHANCES[::-1])]:
+    for p.value, chances.value in [(0.5, CHANCES), (0.0, CHANCES), (0.75, np.array([0, 0.5, 0, 0.5]))]:
         expected = rho(POINTS[:, 0] ** 2, chances.value, p=p.value)
         assert problem.solve(solver="CLARABEL", enforce_dpp=True) == pytest.approx(expected, abs=1e-6)
 
@@ -179,6 +180,23 @@ def test_a_parameter_cannot_leave_its_formula_in_silence(f, types, later, messag
     a.value = later
     with pytest.raises(crc.DataError, match=message):
         problem.solve(solver="CLARABEL")
+
+
+@pytest.mark.parametrize(
+    ("risk", "holds"),
+    [("entropic(X, 2)", True), ("evar(X, 0.3)", True), ("expectile(X, 0.7)", True), ("worst(X)", False)],
+)
+def test_a_probability_may_move_to_0_where_the_formula_allows(risk, holds):
+    rho, chances = crc.risk(risk), cp.Parameter(3, value=np.array([0.5, 0.5, 0]))
+    form = rho.to_cvxpy([1, 2, 9], chances)
+    with nullcontext() if holds else pytest.raises(crc.DataError, match="even at probability 0"):
+        assert least(form) == pytest.approx(rho([1, 2]), rel=1e-5)
+
+
+def test_a_radius_of_0_is_refused_by_its_name():
+    radius = cp.Parameter(value=0.0)
+    with pytest.raises(crc.DataError, match="does not hold at r = 0"):
+        least(crc.divergence("indicator(kl(Q) <= r)").to_cvxpy([1, 2, 9], r=radius))
 
 
 # Risks
@@ -221,7 +239,11 @@ def test_a_risk_that_is_not_monotone_takes_only_affine_losses(weight, count):
 
 def test_bad_arguments_are_named():
     g, rho, s = crc.conjugate("a * norm(d)^p", assume="p > 1"), crc.risk("cvar(X, 0.5)"), cp.Variable(3)
+    box = crc.conjugate("indicator(l <= d <= u)", {"l": "vector", "u": "vector"})
+    bars = crc.compile("param sd: vector per row\ndiscount f(d) = indicator(abs(d) <= sd)").regularizer
     for call, message in [
+        (lambda: box.to_cvxpy(s, l=[2, 0, 0], u=1), "empty set"),
+        (lambda: bars.to_cvxpy(cp.Variable((3, 3)), sd=np.ones(3)), "by rows or by entries"),
         (lambda: g.to_cvxpy(cp.abs(s), a=1, p=2), "point must be affine.*is convex"),
         (lambda: g.to_cvxpy(cp.Variable((2, 2, 2)), a=1, p=2), r"shape \(2, 2, 2\)"),
         (lambda: g.to_cvxpy("s", a=1, p=2), "cvxpy expression or finite numbers"),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import sympy as sp
 
 from crc_compiler.atoms.symbols import Term
 from crc_compiler.convex.function import Convex
@@ -19,9 +21,10 @@ from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
 from crc_compiler.frontend.survey import Pick, Shown, survey
 from crc_compiler.terms import printing
+from crc_compiler.terms.evaluate import Unbracketed
 
 if TYPE_CHECKING:
-    from crc_compiler.api.modelling import Embedding
+    from crc_compiler.api.modelling import Embedding, Instance
     from crc_compiler.codegen.quantity import Quantity
 
 
@@ -65,7 +68,8 @@ class ConvexFunction:
             if setting.features != 1:
                 raise DataError(
                     f"this is a function of one number, but is given {setting.features}; for a sum by entry, "
-                    f"use sum(…), and otherwise give '{model.fear.x.name}' the type 'vector'"
+                    f"use sum(…), and otherwise give '{model.fear.x.name}' the type 'vector'. In cvxpy, a "
+                    "column such as x[:, None] gives a value for each entry"
                 )
             setting = replace(setting, features=None)
         with blaming_values():
@@ -152,7 +156,7 @@ class ConvexFunction:
         >>> print(g.to_cvxpy(cp.Variable(3, name="s"), r=2)[0])
         2.0 * norm_inf(s)
         """
-        point = self._point(x)
+        point, values = self._possible(self._point(x), values)
         return self._embedding(point, values).form(point)
 
     def perspective(self, x: Any, scale: Any, /, **values: Any) -> tuple[Any, list[Any]]:
@@ -199,6 +203,7 @@ class ConvexFunction:
         factor = (
             Quantity(scale, 0, True) if scale.size > 1 else Quantity(scale.sum() if scale.ndim else scale)
         )
+        point, values = self._possible(point, values)
         value, constraints = self._embedding(point, values).form(point, factor)
         return value, constraints if scale.is_nonneg() else [*constraints, scale >= 0]
 
@@ -207,6 +212,10 @@ class ConvexFunction:
 
         modelling.require_affine(x := modelling.expression(x, "the point"), "the point")
         return self._laid_out(x)
+
+    def _possible(self, x: Quantity, values: dict[str, Any]) -> tuple[Quantity, dict[str, Any]]:
+        """The entries that count, and the values for them."""
+        return x, values
 
     def _laid_out(self, x: Any) -> Quantity:
         from crc_compiler.codegen.quantity import Quantity
@@ -222,15 +231,31 @@ class ConvexFunction:
         return Quantity(x if x.ndim else x.reshape((1,), order="C"), 1, x.ndim == 2)
 
     def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:
-        from crc_compiler.api.modelling import Embedding, Instance
+        from crc_compiler.api.modelling import Embedding
 
-        size, rows = x.code.shape[-1] if x.rank else 1, x.code.shape[0] if x.by_row else None
+        setting = Setting(x.code.shape[-1] if x.rank else 1, rows=x.code.shape[0] if x.by_row else None)
+        for name, parameter in self._model.parameters.items() if x.by_row else ():
+            is_flat = getattr(values.get(name), "shape", ()) == (setting.rows,) == (setting.features,) != (1,)
+            if is_flat and parameter.per == "row" and parameter.symbol.dims:
+                raise DataError(
+                    f"'{name}' must have the matrix's shape {x.code.shape}, since a flat one could go by "
+                    "rows or by entries"
+                )
+        return Embedding(self._model, partial(self._at, setting), values)
 
-        def at(numbers: dict[str, Any]) -> Instance:
-            bound, by_row = self._bound(Setting(size, rows=rows), numbers)
-            return Instance(*self._instance(bound, size, numbers), bound, by_row)
+    def _at(self, setting: Setting, values: dict[str, Any]) -> Instance:
+        from crc_compiler.api.modelling import Instance
 
-        return Embedding(self._model, at, values)
+        bound, by_row = self._bound(setting, values)
+        function, evaluator = self._instance(bound, setting.features or 1, values)
+        if not by_row and (not function.has_formula or function.term.has(-sp.oo)):
+            with suppress(Unbracketed):
+                if function.probe(evaluator, np.zeros((1, setting.features or 1)))[0].item() == -np.inf:
+                    raise DataError(
+                        "at these values the function is -inf, because its conjugate is nowhere finite, as "
+                        "for an empty set; check the order of any bounds"
+                    )
+        return Instance(function, evaluator, bound, by_row)
 
     def sympy(self) -> Any:
         """A sympy expression, in which operations on vectors, such as `norm`, are undefined functions."""

@@ -47,6 +47,31 @@ class RandomFunction(ConvexFunction):
             raise CRCError("a quantile is not convex, so no convex program can hold it; use cvar")
         return super()._embedding(x, values)
 
+    def _at(self, setting: Setting, values: dict[str, Any]) -> Instance:
+        """A cp.Parameter may move a probability to 0, so its outcome stays in the formula."""
+        from crc_compiler.api.modelling import Instance
+
+        bound, by_row = self._bound(setting, values)
+        random, parameters = self._pick(bound.derived), bound.evaluator().parameters
+        chances = _chances(values.get("probabilities"), setting.features or 1)
+        if not chances.all() and not measures.ignores_impossible(random, parameters):
+            raise DataError(
+                f"the formula {text(random.term)} counts an outcome even at probability 0; give positive "
+                "probabilities, or give them as numbers and not as a cp.Parameter"
+            )
+        function = measures.on_outcomes(random, parameters, chances, keep_impossible=True)
+        return Instance(function, Solving(function.assume.values), bound, by_row)
+
+    def _possible(self, x: Quantity, values: dict[str, Any]) -> tuple[Quantity, dict[str, Any]]:
+        """Without the outcomes that are known to have probability 0."""
+        if hasattr(probabilities := values.get("probabilities"), "is_affine"):
+            return x, values
+        if (chances := _chances(probabilities, x.code.shape[-1])[0]).all():
+            return x, values
+        return replace(x, code=x.at(np.flatnonzero(chances)).code), values | {
+            "probabilities": chances[chances > 0]
+        }
+
     def _of_losses(self, losses: Any, probabilities: Any, values: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The risk of convex losses ℓ is the least ρ(u) with u ≥ ℓ, if ρ is monotone."""
         import cvxpy as cp
@@ -59,11 +84,8 @@ class RandomFunction(ConvexFunction):
                 f"the losses must be convex, but {str(losses)[:60]} is {curvature(losses)}; if these are "
                 "gains, pass their negative"
             )
-        if probabilities is not None and not isinstance(probabilities, cp.Expression):
-            chances = _chances(probabilities, x.code.shape[-1])[0]
-            if not chances.all():  # those outcomes play no part
-                x, probabilities = replace(x, code=x.at(np.flatnonzero(chances)).code), chances[chances > 0]
-        embedding = self._embedding(x, {**values, "probabilities": probabilities})
+        x, values = self._possible(x, {**values, "probabilities": probabilities})
+        embedding = self._embedding(x, values)
         if x.code.is_affine():
             return embedding.form(x)
         instance = embedding.instance
@@ -99,7 +121,7 @@ class RandomFunction(ConvexFunction):
 
 def _require_monotone(instance: Instance) -> None:
     measure, values = instance.bound.derived, instance.evaluator.parameters
-    rarest = min(value.min() for symbol, value in values.items() if symbol.name == measures.PROBABILITIES)
+    rarest = min(p[p > 0].min() for symbol, p in values.items() if symbol.name == measures.PROBABILITIES)
     if measure.monotone and (rarest == 1 or not measures.is_signed(measure.dual)):
         return
     if not (measure.monotone and measures.is_monotone_with(measure.primal, values, rarest)):

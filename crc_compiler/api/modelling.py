@@ -25,7 +25,7 @@ from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model
 from crc_compiler.risk.measures import PROBABILITIES
 from crc_compiler.syntax.parser import parse_expression
-from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.terms.evaluate import Evaluator, Unbracketed
 from crc_compiler.terms.printing import text
 
 Form = tuple[Any, list[Any]]
@@ -98,7 +98,7 @@ class Embedding:
         use = Use(self.parametric | self.instance.by_row, by_row, homogeneous, other_values=bool(self.given))
         if (found := spelled(function, self.instance.evaluator, use)) is None:
             raise SolveError(
-                f"{text(function.term)} has no cone form: neither it nor its conjugate is built from linear, "
+                f"{_written(function)} has no cone form: neither it nor its conjugate is built from linear, "
                 "second-order, power and exponential cones; bound it by tangents from subgradient(), as fit "
                 "does"
             )
@@ -201,7 +201,7 @@ class Embedding:
             if not self._holds(now, evaluator):
                 at = ", ".join(f"{name} = {show(np.ravel(value))}" for name, value in numbers.items())
                 raise DataError(
-                    f"the formula {text(self.instance.function.term)} does not hold at {at}; for these "
+                    f"the formula {_written(self.instance.function)} does not hold at {at}; for these "
                     "values, call to_cvxpy again with numbers"
                 )
             self._seen = (key, evaluator)
@@ -222,10 +222,17 @@ class Embedding:
             return False
         points = probing.sample(width, _COMPARED_POINTS, 2)
         batches = points[:, None] if now.by_row else [points]
-        found = _in_rows([_values(ours, evaluator, part) for part in batches], len(points))
-        expected = _in_rows([theirs.probe(now.evaluator, part)[0] for part in batches], len(points))
+        try:
+            found = _in_rows([_values(ours, evaluator, part) for part in batches], len(points))
+            expected = _in_rows([theirs.probe(now.evaluator, part)[0] for part in batches], len(points))
+        except Unbracketed:
+            return False
         is_tested = np.isfinite(expected[points.any(axis=1)]).any()
         return bool(is_tested) and np.allclose(found, expected, rtol=1e-6, atol=1e-7)
+
+
+def _written(function: Convex) -> str:
+    return text(function.term).replace(PROBABILITIES, "probabilities")
 
 
 def _in_rows(batches: list[Any], count: int) -> Any:

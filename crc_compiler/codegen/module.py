@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import sympy as sp
 
-from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, is_length, symbols, variable
+from crc_compiler.atoms.symbols import DIMENSION, Var, symbols
 from crc_compiler.codegen import helpers
-from crc_compiler.codegen.conditions import case_check, condition_check, range_check, require
-from crc_compiler.codegen.constants import Printer, Unprintable
+from crc_compiler.codegen.checks import Checks
+from crc_compiler.codegen.conditions import require
+from crc_compiler.codegen.constants import Unprintable
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.script import VALUES, Script
 from crc_compiler.codegen.source import Source, comment, source
 from crc_compiler.codegen.spelling import Spelled, Use, spelled
 from crc_compiler.codegen.table import Table
-from crc_compiler.codegen.training import FAR, Hedge, Training, no_cone_form, rising_sides
+from crc_compiler.codegen.training import Hedge, Training, no_cone_form, rising_sides
 from crc_compiler.codegen.translation import translate
 from crc_compiler.convex.function import Convex
 from crc_compiler.errors import SolveError
@@ -57,14 +56,12 @@ class _Module:
     def __init__(self, model: Model, given: Mapping[str, Any]):
         self.model, self.table = model, Table(model, given)
         self.values = self._widest(dict(model.derivable(given)))
-        self.g, self.of_g = Task(
-            model, self.values, {}, lifted=False if model.lifts_discount else None
-        ).regularizer(id)
+        task = Task(model, self.values, {}, lifted=False if model.lifts_discount else None)
+        self.g, self.of_g = task.regularizer(id)
         self.by_row = any(symbol.name in self.table.by_row for symbol in symbols(self.g.term))
         self.takes_rows = self.by_row and not (model.regression or is_even(self.g))  # of g's argument
         self.spelled_g = self._spelled("regularizer", self.g, self.of_g, self.by_row)
-        self.written: set[str] = set()  # the checks so far; `build` runs those of g too
-        self.unchecked = dict(model.elaborator.demands.ranges)
+        self.checks = Checks(self.table)
 
     def _widest(self, values: Values) -> Values:
         """What differs by row gets the widest case, not that of one row."""
@@ -95,9 +92,8 @@ class _Module:
         return Script(length_of, self.table.by_row, rows)
 
     def _spelled(self, role: str, function: Convex, bound: Bound[Any], by_row: bool) -> Spelled:
-        if (
-            found := spelled(function, bound.evaluator(), Use(self.table.by_row, by_row, other_values=True))
-        ) is None:
+        use = Use(self.table.by_row, by_row, other_values=True)
+        if (found := spelled(function, bound.evaluator(), use)) is None:
             raise no_cone_form(role, function)
         return found
 
@@ -106,26 +102,22 @@ class _Module:
     def _g(self) -> tuple[str, bool]:
         """Its source, and whether it has constraints."""
         g, s, model = self.g, Source("s"), self.model
-        script = self._script(
-            Source("np.count_nonzero(values.kept)") if self.by_row else Source("1"), s.shape[-1]
-        )
-        opening = comment(f"g({g.x.name}) = {text(g.term)}")
-        if self.by_row:
-            opening, script.rows = [*opening, f"rows = {script.rows}"], Source("rows")
-        found = self.spelled_g
+        script, found = self._script(Source("rows"), s.shape[-1]), self.spelled_g
         value = translate(found, {g.x: Quantity(s, 1, self.takes_rows)}, script, self.by_row)
         chain = model.derive(model.chains, self.values).derived
-        checks = list(self._checks(script.printer, self.of_g, found, model.chains.inputs))
+        checks = list(self.checks.of_case(script.printer, self.of_g, found, model.chains.inputs))
         if not chain.under_law:
-            checks += self._zero_checks(script, chain.regularizer)
+            checks += self.checks.at_zero(script, chain.regularizer)
         elif isinstance(law := chain.under_law.law, Student):
             least = max(chain.under_law.growth, 1)
             checks.append(require(script.printer(law.order).code > least, f"{text(law.order)} > {least:g}"))
         summary = "The regularizer: how far a disturbance can push a score" + ", for each row" * self.by_row
         head = f"g(s, values{', constraints' * script.is_constrained})"
-        return script.function(
-            head, summary + ".", opening, checks, source(value.code)
-        ), script.is_constrained
+        opening = comment(f"g({g.x.name}) = {text(g.term)}")
+        if re.search(r"\brows\b", " ".join([*script.lines, str(value.code)])):
+            opening.append("rows = np.count_nonzero(values.kept)")
+        written = script.function(head, summary + ".", opening, checks, source(value.code))
+        return written, script.is_constrained
 
     def _build(self, is_constrained: bool) -> str:
         model, (X, y, weight) = self.model, map(Source, ("X", "y", "weight"))
@@ -148,9 +140,8 @@ class _Module:
         def penalty(w: Source, b: Source) -> Any:
             function = penalties.derived
             script.remark(f"r({function.x.name}, {model.b.name}) = {text(function.term)}")
-            return translate(
-                of_penalty, {function.x: Quantity(w, 1), model.b: Quantity(b)}, script, False
-            ).code
+            point = {function.x: Quantity(w, 1), model.b: Quantity(b)}
+            return translate(of_penalty, point, script, False).code
 
         sides = rising_sides(losses.derived, losses.evaluator())
         is_hedged = self.g.term != 0 or model.chains.inputs  # a g of 0 still checks that it is 0
@@ -158,9 +149,9 @@ class _Module:
         training = Training(script, model.regression, model.intercept, hedged, loss, penalty)
         result = training.program(X, y, weight, VALUES["C"])
         checks = [
-            *self._checks(script.printer, penalties, of_penalty, model.penalties.inputs),
-            *self._checks(script.printer, losses, of_loss, model.inputs),
-            *self._side_checks(script, losses.derived, sides),
+            *self.checks.of_case(script.printer, penalties, of_penalty, model.penalties.inputs),
+            *self.checks.of_case(script.printer, losses, of_loss, model.inputs),
+            *(self.checks.of_sides(script, losses.derived, sides) if self.g.term != 0 else ()),
         ]
         labels = "targets" if model.regression else "signs"
         features = "embed(values)(values.X)" if not model.is_linear else "values.X"
@@ -232,75 +223,3 @@ class _Module:
             f"fit.decision_function, fit.predict = score, {predict}",
             "return fit",
         ])  # fmt: skip
-
-    # What the derivation took for granted
-
-    def _checks(
-        self, printer: Printer, bound: Bound[Any], found: Spelled, inputs: list[Var]
-    ) -> Iterator[str]:
-        demands = self.model.elaborator.demands
-        checks = [*self._range_checks(printer, inputs), *self._length_checks(printer, inputs)]
-        for symbol, stand_in in bound.case.substitution.items():
-            if not is_length(symbol.name) and not symbol.name.startswith("data."):
-                checks.append(case_check(printer, symbol, stand_in))
-        for condition in (c for c in demands.assumed if self._settled_by(inputs, c)):
-            checks.append(require(printer(condition).code, text(condition)))
-        checks += [condition_check(printer, c) for c in (*bound.case.conditions, *found.conditions)]
-        fresh = [check for check in checks if check and check not in self.written]
-        self.written.update(fresh)
-        return iter(fresh)
-
-    def _range_checks(self, printer: Printer, inputs: list[Var]) -> Iterator[str | None]:
-        """Those that these symbols settle, unless the table or an earlier check covers them."""
-        for term, kind in [key for key in self.unchecked if self._settled_by(inputs, key[0])]:
-            del self.unchecked[term, kind]
-            parameter = self.table.parameters.get(term.name) if term.is_Symbol else None
-            covered = (parameter.type, self.model.ranges.get(parameter.name)) if parameter else ()
-            is_covered = kind in covered or (kind == "scale" and "nonnegative" in covered)
-            if not is_covered and not all(isinstance(s, Literal) for s in symbols(term)):
-                yield range_check(printer, term, kind)
-
-    def _settled_by(self, inputs: list[Var], term: Term) -> bool:
-        needed = {s for part in symbols(term) for s in symbols(self.table.lengths.get(part, part))}
-        known = {FEATURES, *inputs, *(dim for s in inputs for dim in s.dims)}
-        return all(isinstance(s, Literal) or s in known for s in needed)
-
-    def _length_checks(self, printer: Printer, inputs: list[Var]) -> Iterator[str]:
-        demands, lengths = self.model.elaborator.demands, self.table.lengths
-        for symbol in (s for s in inputs if s.name in self.table.parameters):
-            for axis, dim in enumerate(
-                symbol.dims if self.table.parameters[symbol.name].type == "matrix" else (), -2
-            ):
-                if (length := lengths.get(dim, dim)) != dim or self.table.owners.get(dim) != (
-                    symbol.name,
-                    axis,
-                ):
-                    holds = VALUES[symbol.name].shape[axis] == printer.length(length)
-                    yield require(holds, f"{text(length)} {('rows', 'columns')[axis]} in {symbol.name}")
-        for sign, pairs in (("==", demands.equal), (">=", demands.at_least)):
-            for one, other in ([length.xreplace(lengths) for length in pair] for pair in pairs):
-                both = sp.Tuple(one, other)
-                if other not in (one, 0) and symbols(both) and self._settled_by(inputs, both):
-                    holds = f"{printer(one).code} {sign} {printer(other).code}"
-                    yield require(holds, f"{text(one)} {sign} {text(other)}")
-
-    def _at(self, script: Script, function: Convex, point: Quantity) -> Source:
-        """The function's value in numpy."""
-        x = variable("point", function.x.dims)
-        printer = replace(script.printer, symbol=lambda s: point if s == x else script.printer.symbol(s))
-        script.divides_by_zero = True
-        return printer(function.term.xreplace({function.x: x})).code
-
-    def _zero_checks(self, script: Script, g: Convex) -> Iterator[str]:
-        """f(0) = 0 and g(0) = 0, which is inf f = 0, where each is a formula in the parameters."""
-        for letter, function in (("f", g.source), ("g", g)):
-            if function and symbols(function.term.xreplace({function.x: sp.S.Zero})):
-                with suppress(Unprintable):
-                    value = self._at(script, function, Quantity(Source("np.zeros(s.shape[-1])"), 1))
-                    yield require(f"~(np.abs({value}) > 1e-9)", f"{letter}(0) = 0")
-
-    def _side_checks(self, script: Script, loss: Convex, sides: list[int]) -> Iterator[str]:
-        """An end of the interval is left out only while the loss does not rise that way."""
-        for side in {1, -1} - set(sides) if self.model.losses.inputs and self.g.term != 0 else ():
-            near, far = (self._at(script, loss, Quantity(Source("np").float64(side * size))) for size in FAR)
-            yield require(far <= near, f"a loss that does not rise towards {side * np.inf}")

@@ -17,7 +17,7 @@ from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.terms.algebra import leaves, prenex, summands, weigh
 from crc_compiler.terms.domains import Facts, limits_of
-from crc_compiler.terms.evaluate import Array, Point
+from crc_compiler.terms.evaluate import Array, Point, Unbracketed
 
 PROBABILITIES = "probabilities'"  # the name of their symbol, which no parameter can have
 _CHANCES = np.array([[0.002, 0.048, 0.15, 0.3, 0.5]])  # a rare outcome shows what is not monotone
@@ -107,9 +107,9 @@ def _require(keyword: str, stated: Convex) -> bool:
     return not is_signed(stated)
 
 
-def on_outcomes(function: Convex, parameters: Point, chances: Array) -> Convex:
+def on_outcomes(function: Convex, parameters: Point, chances: Array, keep_impossible: bool = False) -> Convex:
     """A function of a random variable as one of its outcomes. Those of probability 0 play no part."""
-    possible = np.flatnonzero(chances[0] > 0)
+    possible = np.flatnonzero((chances[0] > 0) | keep_impossible)
     terms, x, p, selection = _weighed(function, chances.size, len(possible))
     values = {**parameters, p: chances[:, possible]}
     if selection:
@@ -132,6 +132,18 @@ def evaluate(function: Convex, parameters: Point, outcomes: Array, chances: Arra
     """A function of a random variable on finitely many outcomes, and its subgradient in them."""
     plain = on_outcomes(function, parameters, chances)
     return plain.probe(Solving(plain.assume.values), outcomes)
+
+
+def ignores_impossible(function: Convex, parameters: Point) -> bool:
+    """Whether the formula itself gives an outcome of probability 0 no part, however large that is."""
+    chances, outcomes = np.array([[0, 0.4, 0.6]]), np.array([[50, 1.3, 0.8], [-50, 1.3, 0.8]])
+    kept = on_outcomes(function, parameters, chances, keep_impossible=True)
+    try:
+        found = kept.probe(Solving(kept.assume.values), outcomes)[0]
+        expected = evaluate(function, parameters, outcomes, chances)[0]
+    except Unbracketed:
+        return False
+    return bool(np.isfinite(expected).all() and np.allclose(found, expected, rtol=1e-6))
 
 
 def _trials(function: Convex) -> Array:
