@@ -122,6 +122,13 @@ def test_an_exact_entry_is_the_limit_also_inside_a_minimum(f):
     assert least(g.to_cvxpy(point, k=[0.2, 0, 0.3])) == expected
 
 
+def test_an_infinite_factor_holds_its_entry_at_0():
+    g = crc.conjugate("sum(cosh(k * d) - 1) + norm(d)^1.5", {"k": "vector"})
+    expected = pytest.approx(g([0.8, 0.15], k=[5, 3]), rel=1e-4)
+    assert g([0.8, -0.6, 0.15], k=[5, np.inf, 3]) == expected
+    assert least(g.to_cvxpy([0.8, -0.6, 0.15], k=[5, np.inf, 3])) == expected
+
+
 def test_a_constant_point_outside_the_domain_is_infeasible():
     value, constraints = crc.conjugate("-sqrt(d)").to_cvxpy(1.0)
     assert cp.Problem(cp.Minimize(value), constraints).solve(solver="CLARABEL") == np.inf

@@ -14,6 +14,7 @@ from crc_compiler.estimators.inputs import require_level
 
 MOST_POINTS = 1000
 _MOST_WRITTEN = 8  # classes whose counts fit into the cells
+_MOST_LETTERS = 36  # that fit side by side along an axis
 
 
 def plot_fit(
@@ -98,7 +99,8 @@ def _classes(sample: Sample, ax: Any) -> Any:
     np.add.at(counts, (decided(sample.model, sample.scores), sample.y), 1)
     edges = np.arange(len(labels) + 1) - 0.5
     ax.pcolormesh(edges, edges, counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
-    ax.set_xticks(range(len(labels)), labels, parse_math=False, rotation=90 * (len(labels) > 3))
+    slanted = {"rotation": 30, "ha": "right"} if max(map(len, labels)) * len(labels) > _MOST_LETTERS else {}
+    ax.set_xticks(range(len(labels)), labels, parse_math=False, **slanted)
     ax.set_yticks(range(len(labels)), labels, parse_math=False)
     for (predicted, observed), count in np.ndenumerate(counts) if len(labels) <= _MOST_WRITTEN else ():
         ax.text(observed, predicted, f"{count:,}", ha="center", va="center")

@@ -94,13 +94,14 @@ def spelled(function: Convex, evaluator: Evaluator, use: Use) -> Spelled | None:
     """None if neither the formula nor its definition has a cone form."""
     terms = (function.term, *function.definitions)
     divisors = (p for term in terms for p in term.atoms(sp.Pow) if p.exp.is_negative and not variables(p))
-    nonzero = not use.other_values and all(np.isfinite(evaluator.value(p)).all() for p in divisors)
-    known = _known(terms, use, nonzero)
+    factors = (*map(evaluator.value, divisors), *evaluator.parameters.values())
+    finite = not use.other_values and all(np.isfinite(factor).all() for factor in factors)
+    known = _known(terms, use, finite)
     for found in known:
         if all(condition.holds(evaluator) for condition in found.conditions):
             return found
     for term in terms:
-        spelling = _Spelling(Assumptions(evaluator.parameters), divisors_are_nonzero=nonzero, use=use)
+        spelling = _Spelling(Assumptions(evaluator.parameters), finite=finite, use=use)
         try:
             form = spelling.form(term)
         except Undecided:
@@ -114,7 +115,7 @@ def spelled(function: Convex, evaluator: Evaluator, use: Use) -> Spelled | None:
 
 
 @lru_cache(maxsize=256)
-def _known(terms: tuple[Term, ...], use: Use, nonzero: bool) -> list[Spelled]:
+def _known(terms: tuple[Term, ...], use: Use, finite: bool) -> list[Spelled]:
     return []
 
 

@@ -8,7 +8,17 @@ import sympy as sp
 
 from crc_compiler import atoms
 from crc_compiler.atoms.base import Kind
-from crc_compiler.atoms.symbols import Shape, Term, Var, shape, split_factor, symbols, variable, variables
+from crc_compiler.atoms.symbols import (
+    Literal,
+    Shape,
+    Term,
+    Var,
+    shape,
+    split_factor,
+    symbols,
+    variable,
+    variables,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class ConeForm:
         return replace(self, value=homogenised(self.value, t), cones=cones)
 
     def without_infinities(self) -> ConeForm:
-        """Each division by a parameter that may hold zeros, written as x = 0 there, with a quotient of 0.
+        """Each product whose factor may be infinite, written as x = 0 there, with a product of 0.
 
         An infinite factor means the same, but it has no adjoint: the equation needs a multiplier of its own.
         """
@@ -63,11 +73,11 @@ class ConeForm:
             if not term.is_Mul:
                 return term.func(*map(finite, term.args))
             factor, rest = split_factor(term, variables(term))
-            rest, divisors = finite(rest), sp.Mul(*filter(_is_divisor, sp.Mul.make_args(factor)))
-            if divisors == 1 or not shape(term):
+            rest, risky = finite(rest), sp.Mul(*filter(_may_be_infinite, sp.Mul.make_args(factor)))
+            if risky == 1 or not shape(term):
                 return factor * rest
-            held[Cone(Kind.ZERO, (atoms.Infinite(divisors) * rest,))] = None
-            return factor / divisors * atoms.Finite(divisors) * rest
+            held[Cone(Kind.ZERO, (atoms.Infinite(risky) * rest,))] = None
+            return factor / risky * atoms.Finite(risky) * rest
 
         cones = [replace(cone, parts=tuple(map(finite, cone.parts))) for cone in self.cones]
         value = finite(self.value)
@@ -91,8 +101,14 @@ class ConeForm:
         return ConeForm(value, tuple(multipliers), tuple(cones))
 
 
-def _is_divisor(factor: Term) -> bool:
-    return bool(factor.is_Pow and factor.exp.is_negative and symbols(factor))
+def _may_be_infinite(factor: Term) -> bool:
+    """A quotient may, and a spec's vector. The names that end in a prime are the compiler's own weights."""
+    if isinstance(factor, atoms.Mask):
+        return False
+    if factor.is_Pow and factor.exp.is_negative:
+        return bool(symbols(factor))
+    vectors = (s for s in symbols(factor) if len(s.dims) == 1 and not isinstance(s, Literal))
+    return bool(shape(factor)) and any(not s.name.endswith("'") for s in vectors)
 
 
 def homogenised(term: Term, t: Term) -> Term:

@@ -70,7 +70,7 @@ class Lowering:
     ranges: dict[Var, tuple[Term, Term]] = field(default_factory=dict)  # of each piece's own variable
     tried: set[Term] = field(default_factory=set)
     facts: Facts = field(default_factory=Facts)  # what the constraints beside the term at hand impose
-    divisors_are_nonzero: bool = False  # whether the form is only for values that hold no zeros
+    finite: bool = False  # whether the form is only for values at which all factors are finite
 
     def form(self, term: Term) -> ConeForm:
         return ConeForm(self.bound(term, UP), tuple(self.variables), tuple(self.cones), tuple(self.curves))
@@ -255,7 +255,7 @@ class Lowering:
         s = self.bound(s, UP) if rising else self.exact(s)
         entries = variable("x", shape(x) or max(shape(s), shape(body), key=len))
         inner = Lowering(self.assume).form(body.xreplace({x: entries}))
-        inner = inner if self.divisors_are_nonzero else inner.without_infinities()
+        inner = inner if self.finite else inner.without_infinities()
         return self.include(inner.dual(entries, s, by_entry=not shape(x)))
 
     def _as_perspective(self, term: Term) -> Term:
