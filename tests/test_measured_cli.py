@@ -109,6 +109,8 @@ def test_a_folder(run, line):
     Path("parts").mkdir()
     for first in (0, 60):
         TABLE.assign(y=Y)[first : first + 60].to_parquet(f"parts/{first}.parquet", index=False)
+    shutil.copytree("parts", "parts/_temporary/0")
+    assert run("fit line.crc parts --target y --json").json["rows"] == len(Y)
     assert run("fit line.crc parts --target y --json").json["coef"] == pytest.approx(line.coef_, rel=1e-3)
 
 

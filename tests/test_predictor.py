@@ -95,6 +95,7 @@ def test_the_command_writes_a_module_that_stands_alone(run, tmp_path):
     model = crc.CRCClassifier('# """\nmeasured x').fit(pd.DataFrame(X, columns=names), THREE)
     model.save(tmp_path / "saved")
     run(f"emit {tmp_path}/saved --out {tmp_path}/model.py")
+    assert "is a saved model" in run(f"explain {tmp_path}/saved", 1).err
     tree = ast.parse((tmp_path / "model.py").read_text(encoding="utf-8"))
     assert "SystemExit" not in {getattr(node, "id", "") for node in ast.walk(tree)}
     script = (

@@ -46,6 +46,14 @@ def test_a_file_of_format_2_predicts_as_when_it_was_saved(name, flags, capsys):
     pd.testing.assert_frame_equal(found, pd.read_csv(MODELS / f"{name}.csv"), rtol=1e-10)
 
 
+def test_a_file_that_would_unpack_to_far_more_than_its_size_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model", "w", zipfile.ZIP_DEFLATED) as archive:
+        for part in range(40):
+            archive.writestr(f"{part}.npy", bytes(1_000_000))
+    with pytest.raises(crc.DataError, match="unpack to 40 MB, past the limit of 16 MB"):
+        crc.load_model(tmp_path / "model")
+
+
 def test_the_package_can_go_to_a_worker_process():
     assert pickle.loads(pickle.dumps(crc)) is crc
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import unicodedata
+import zipfile
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,13 @@ if TYPE_CHECKING:
     from crc_compiler.frontend.model import Model
 
 
+def is_model_file(path: str) -> bool:
+    return path.endswith(".crcmodel") or (os.path.isfile(path) and zipfile.is_zipfile(path))
+
+
 def load_spec(path: str) -> Spec:
+    if is_model_file(path):
+        raise DataError(f"{path} is a saved model, and this command takes a spec; give the .crc file")
     spec = crc.load(path)
     if not spec.compiled.declarations.statements:
         console.say("warning", f"{path} states no model, so it is the plain SVM; see 'crc init' for a start")

@@ -1,7 +1,6 @@
 """The commands that need no data."""
 
 import json
-import zipfile
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -171,7 +170,7 @@ def emit(
     Example: crc emit model.crc --out robust_svm.py
     """
     settings.check_output(out, path)
-    if path.endswith(".crcmodel") or (Path(path).is_file() and zipfile.is_zipfile(path)):
+    if settings.is_model_file(path):
         console.write(crc.emit_predictor(crc.load_model(path)), out)
     else:
         console.write(settings.load_spec(path).emit(), out)

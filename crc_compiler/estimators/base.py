@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from crc_compiler.errors import CRCNote, CRCWarning, DataError
 from crc_compiler.estimators.binding import prepare
-from crc_compiler.estimators.columns import without_parameters
+from crc_compiler.estimators.columns import mention_other_order, without_parameters
 from crc_compiler.estimators.data import Data, read_data
 from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.expansion import expand, train_in_span
@@ -77,6 +77,7 @@ def _hedges_by_row(plan: Plan) -> bool:
 class CRCEstimator(SpecParameters):
     _given_by_row: Sequence[str] = ()  # the parameters that the last fit was given for each row
     _measurement: Measurement | None = None
+    _drawn_seed = 0  # from a RandomState, so that an analysis can find the fit's Nyström rows again
     _bars: Mapping[str, Any] = {}  # the keywords of calls that can pass none, such as a scorer's
 
     # Fitting
@@ -92,14 +93,21 @@ class CRCEstimator(SpecParameters):
                 f"this spec is for {'CRCRegressor' if model.regression else 'CRCClassifier'}; "
                 "spec.estimator() picks the right one"
             )
+        mention_other_order(X, {"y": y, "sample_weight": sample_weight})
         X, per_row = without_parameters(self, X, per_row, refit)
         if refit:
             self._given_by_row = list(per_row)
+            if isinstance(self.random_state, np.random.RandomState):
+                self._drawn_seed = int(self.random_state.randint(2**31))
         data = read_data(self, X, y, sample_weight, per_row, refit, effort)
         return replace(data, per_row=without_void_bars(model, per_row))
 
     def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in (self._values | per_row).items() if value is not None}
+
+    @property
+    def _seed(self) -> int | None:
+        return self._drawn_seed if isinstance(self.random_state, np.random.RandomState) else self.random_state
 
     def _deadline(self, started: float) -> float:
         return started + (self.max_time or np.inf)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from crc_compiler.arrays import dense
-from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.codegen.helpers.reading import in_order
+from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Parameter
@@ -24,6 +26,10 @@ def without_parameters(
     model = estimator._model
     _require_by_row(model, keywords)
     found = {name: inputs.as_numbers(value) for name, value in keywords.items() if value is not None}
+    names = [name for name in getattr(X, "columns", ()) if isinstance(name, str)]
+    for name in (name for name in found if model.parameters[name].type == "vector"):
+        found[name] = in_order(found[name], names)
+    mention_other_order(X, found)
     declared = [parameter for parameter in model.parameters.values() if parameter.columns]
     if not declared or not hasattr(X, "columns"):
         for parameter in (p for p in declared if fitting and p.default is None):
@@ -48,6 +54,22 @@ def without_parameters(
             continue
         found[parameter.name] = _values(X[[labels[name] for name in wanted]], parameter)
     return X[[labels[name] for name in features]] if claimed & labels.keys() else X, found
+
+
+def mention_other_order(X: Any, beside: dict[str, Any]) -> None:
+    """Rows go together by position, as in scikit-learn, though a pandas user may count on the index."""
+    if not hasattr(X, "iloc") or inputs.is_dask(X):
+        return
+    for name, values in beside.items():
+        if not hasattr(values, "iloc") or inputs.is_dask(values) or len(values) != len(X):
+            continue
+        if not values.index.equals(X.index) and values.index.isin(X.index).all():
+            warnings.warn(
+                f"{name} has the index of X in another order, but rows are matched by position; to match "
+                f"them by index, pass {name}.loc[X.index], and otherwise {name}.to_numpy()",
+                CRCWarning,
+                stacklevel=2,
+            )
 
 
 def columns_for(parameter: Parameter, features: Sequence[str]) -> list[str]:

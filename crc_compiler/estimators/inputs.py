@@ -24,7 +24,7 @@ def as_dask_array(data: Any) -> Any:
     import dask.array as da
 
     if not hasattr(data, "to_dask_array"):
-        array = da.asarray(data)
+        array = da.asarray(data if is_dask(data) else np.asarray(unmasked(data)))
         return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
     parts, head = data.to_delayed(), np.asarray(data._meta)
     lengths = dask.compute(*map(dask.delayed(len), parts))

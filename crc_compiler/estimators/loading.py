@@ -20,6 +20,7 @@ from crc_compiler.files import StrPath
 from crc_compiler.measurement.conditioning import Population
 from crc_compiler.measurement.scatter import Forecast, Scatter, Weighting
 
+_FREE_BYTES, _MOST_GROWTH = 16_000_000, 10  # a file may unpack to the first, plus so many times its size
 _KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}
 
 
@@ -43,11 +44,13 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     return {"float": float, "mapping": dict}[tag](content)
 
 
-def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    info = archive.getinfo(name)
-    if info.file_size > 2**20 + 1000 * info.compress_size:
-        raise ValueError("a part is larger than it can be")
-    return archive.read(name)
+def _require_modest(archive: zipfile.ZipFile, size: int) -> None:
+    """`save` does not compress, so its own files pass at any size."""
+    unpacked, limit = sum(info.file_size for info in archive.infolist()), _FREE_BYTES + _MOST_GROWTH * size
+    if unpacked > limit:
+        raise ValueError(
+            f"it would unpack to {unpacked / 1e6:,.0f} MB, past the limit of {limit / 1e6:,.0f} MB"
+        )
 
 
 def _read_array(raw: bytes) -> np.ndarray:
@@ -76,10 +79,11 @@ def load_model(path: StrPath) -> Any:
 def _load(stream: Any, path: StrPath) -> CRCEstimator:
     try:
         with zipfile.ZipFile(stream) as archive:
-            document = json.loads(_read(archive, "model.json"))
+            _require_modest(archive, stream.seek(0, io.SEEK_END))
+            document = json.loads(archive.read("model.json"))
             if (version := document["format"]) in range(1, FORMAT + 1):
                 names = (name for name in archive.namelist() if name.endswith(".npy"))
-                return _restored(document, {name: _read_array(_read(archive, name)) for name in names})
+                return _restored(document, {name: _read_array(archive.read(name)) for name in names})
         if not version > FORMAT:
             raise ValueError("its format is unknown")
         problem = f"has format {version}, and this version reads up to {FORMAT}; upgrade crc-compiler"

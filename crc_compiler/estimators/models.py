@@ -43,7 +43,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         Whether to show progress. None shows it for long fits on a terminal.
     warm_start : bool, default=False
         Start from the previous fit.
-    random_state : int, default=0
+    random_state : int, RandomState or None, default=0
         The seed that picks the Nyström rows.
     **values
         `C` and the spec's own parameters. None stands for the default in the spec.
@@ -79,7 +79,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
     def __init__(
         self, spec: Any = None, *, tol: float = 1e-6, method: str = "auto", solver: str = "CLARABEL",
         standardize: bool = False, n_components: int | None = None, max_time: float | None = None,
-        verbose: bool | None = None, warm_start: bool = False, random_state: int | None = 0, **values: Any,
+        verbose: bool | None = None, warm_start: bool = False, random_state: Any = 0, **values: Any,
     ):  # fmt: skip
         self.spec, self.tol, self.method, self.solver, self.standardize = (
             spec,
@@ -192,7 +192,7 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         self, spec: Any = None, *, tol: float = 1e-6, method: str = "auto", solver: str = "CLARABEL",
         standardize: bool = False, class_weight: Any = None, n_components: int | None = None,
         max_time: float | None = None, verbose: bool | None = None, warm_start: bool = False,
-        random_state: int | None = 0, **values: Any,
+        random_state: Any = 0, **values: Any,
     ):  # fmt: skip
         self.spec, self.tol, self.method, self.solver, self.standardize = (
             spec,

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from inspect import signature
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+from numpy.random import RandomState
+from sklearn import get_config
 from sklearn.base import BaseEstimator
-from sklearn.utils.metadata_routing import MetadataRequest
+from sklearn.utils.metadata_routing import UNCHANGED, MetadataRequest
 
 from crc_compiler.errors import CRCError, DataError, did_you_mean
 from crc_compiler.frontend.model import Model, compile_model
@@ -29,8 +32,8 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "n_components": (lambda v: v is None or _positive(v, Integral), "None or a positive whole number"),
     "max_time": (lambda v: v is None or _positive(v), "None or a positive number of seconds"),
     "random_state": (
-        lambda v: v is None or (isinstance(v, Integral) and int(v) >= 0),
-        "None or a whole number from 0",
+        lambda v: v is None or isinstance(v, RandomState) or (isinstance(v, Integral) and int(v) >= 0),
+        "None, a whole number from 0, or a numpy RandomState",
     ),
 }
 _PREDICTING = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score")
@@ -51,7 +54,7 @@ class SpecParameters(BaseEstimator):
     max_time: float | None
     verbose: bool | None
     warm_start: bool
-    random_state: int | None
+    random_state: int | RandomState | None
     _values: dict[str, Any]
 
     @property
@@ -115,7 +118,7 @@ class SpecParameters(BaseEstimator):
             self._values = self._values | {name: value}
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        defaults = type(self)().get_params()
+        defaults = {name: own.default for name, own in signature(type(self).__init__).parameters.items()}
         changed = {
             k: v for k, v in self.get_params().items() if v is not None and repr(v) != repr(defaults.get(k))
         }
@@ -140,11 +143,17 @@ class SpecParameters(BaseEstimator):
 
         Per-row parameters are requested under their own names by default.
         """
+        if not get_config()["enable_metadata_routing"]:
+            raise RuntimeError(
+                "set_fit_request is only available when metadata routing is enabled; call "
+                "sklearn.set_config(enable_metadata_routing=True)"
+            )
         request: MetadataRequest = self._get_metadata_request()
         for name, alias in requests.items():
             if name not in request.fit.requests:
                 raise TypeError(f"fit takes {', '.join(request.fit.requests)}, not {name!r}")
-            request.fit.add_request(param=name, alias=alias)
+            if alias is not UNCHANGED:
+                request.fit.add_request(param=name, alias=alias)
         self._metadata_request = request
         return self
 
@@ -152,6 +161,9 @@ class SpecParameters(BaseEstimator):
         super().__init_subclass__(**options)
         # scikit-learn has just put its own here, which knows only the names in the signature.
         cls.set_fit_request = vars(SpecParameters)["set_fit_request"]  # type: ignore[method-assign]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "objective_" in vars(self)  # a fit that failed may have left n_features_in_
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

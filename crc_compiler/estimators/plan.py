@@ -78,7 +78,7 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared, earlier: Plan | 
     block, components = rows.whole, estimator.n_components
     space = earlier.space if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
     X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
-    space = space or features.Space(gram, X, components, estimator.random_state)
+    space = space or features.Space(gram, X, components, estimator._seed)
     by_cones = estimator.method == "direct" or estimator.solver.upper() != "CLARABEL"
     if by_cones or (components or np.inf) < rows.count:
         return _factored(task, prepared, space)

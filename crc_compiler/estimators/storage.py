@@ -28,7 +28,9 @@ def save_model(model: Any, path: StrPath) -> None:
     document = {
         "format": FORMAT,
         "kind": "regressor" if model._regression else "classifier",
-        "parameters": _encode(model.get_params() | {"spec": model._model.text}, arrays),
+        "parameters": _encode(
+            model.get_params() | {"spec": model._model.text, "random_state": model._seed}, arrays
+        ),
         "fitted": _encode({name: vars(model)[name] for name in FITTED if name in vars(model)}, arrays),
         "kernel": _encode(gram and [gram.name, gram.arguments, gram.scaling], arrays),
         "measurement": _encode(model._measurement and asdict(model._measurement), arrays),

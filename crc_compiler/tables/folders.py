@@ -82,10 +82,10 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
 def _parts(whole: Table) -> list[Part]:
     is_directory = os.path.isdir(whole.source)
     pattern = os.path.join(glob.escape(whole.source), "**") if is_directory else whole.source
-    # Names that begin with _ are the bookkeeping of Spark and Dask.
-    files = sorted(
-        p for p in glob.glob(pattern, recursive=True) if os.path.isfile(p) and Path(p).name[0] != "_"
-    )
+    # Names that begin with _ are the bookkeeping of Spark and Dask, unless the user wrote them out.
+    written = Path(whole.source).parts
+    paths = (path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path))
+    files = sorted(p for p in paths if not any(n[0] == "_" and n not in written for n in Path(p).parts))
     if others := {path for path in files if is_directory and not (PARQUET.search(path) or TEXT.search(path))}:
         whole.note(f"left out {listed(sorted(others))}: only Parquet, CSV and TSV files are read")
     parts: list[Part] = []

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.codegen.helpers.reading import Values, check
+from crc_compiler.codegen.helpers.reading import Values, check, in_order
 
 
 def rbf(A: Any, B: Any, gamma: float) -> Any:
@@ -33,7 +33,7 @@ def readings(table: Any, given: Any, X: Any, names: Any, features: int) -> Value
     gaps, given = np.isnan(of_width(X, features)), dict(given)
     voids = {1: gaps.all(axis=1), 2: gaps}
     for name, bars in given.items():
-        bars = bars[names] if names and set(names) == set(getattr(bars, "columns", ())) else bars
+        bars = in_order(bars, names)
         if np.shape(bars) == gaps.shape + gaps.shape[1:]:
             given[name] = np.where(gaps[:, :, None] | gaps[:, None, :], 0, bars)
         elif np.shape(bars) in (gaps.shape, gaps.shape[:1]) and len(X) != features:

@@ -68,11 +68,23 @@ def covariance(value: Any, name: str, values: Any, size: int = 0) -> Any:
     return value + np.zeros(n)
 
 
+def in_order(bars: Any, names: Any) -> Any:
+    """A frame in the features' order, if its columns are their names within the same other text."""
+    columns = [column for column in getattr(bars, "columns", ()) if isinstance(column, str)]
+    for column in columns if len(columns) == len(names) else ():
+        for start in (k for k in range(len(column)) if column.startswith(names[0], k)):
+            wanted = [column[:start] + name + column[start + len(names[0]) :] for name in names]
+            if set(wanted) == set(columns):
+                return bars[wanted]
+    return bars
+
+
 def by_row(read: Any, rank: int, default_by_row: bool = False) -> Any:
     """A reader of one value for each row, or of one for all. A value has `rank` axes or fewer."""
 
     def reader(value: Any, name: str, values: Any) -> Any:
         count, is_given = np.count_nonzero(values.kept), values.given.get(name[1:-1]) is not None
+        value = in_order(value, values.names) if rank == 1 else value
         is_list, value = isinstance(value, list | tuple), floats(value, name, values.names if rank else ())
         if is_given and value.ndim > 2 * (read is matrix) and len(value) == len(values.kept):
             flat = is_list and rank and value.shape == (values.features,) != (1,)
