@@ -192,6 +192,14 @@ def test_the_paper_s_module_is_short_and_says_what_an_expert_would():
     assert "covariance" not in crc.compile(BALL).emit()
 
 
+@pytest.mark.parametrize("count", [2, 9, 14])
+def test_a_root_keeps_all_its_squares(count):
+    squares = " + ".join(f"(w - {k}/10)^2" for k in range(count))
+    text = f"regress squared\npenalty r(w) = sum(sqrt({squares}))"
+    fit, model = emitted(text).fit(X, TARGET), crc.CRCRegressor(text).fit(X, TARGET)
+    assert fit.objective == pytest.approx(model.objective_, rel=1e-6)
+
+
 def test_exponents_stay_exact():
     module = emitted("param p = 3.14159\ndiscount f(d) = sum(abs(d)^p) / p")
     q = 3.14159 / 2.14159

@@ -145,11 +145,10 @@ class _Translation:
                 low = replace(low, code=cp.Constant(0) + low.code)
             return by_entry(relation, low, high).code
         alpha = [] if cone.alpha is None else [cone.alpha]
-        dims = (
-            cone.shapes() if cone.kind is Kind.NORM else [max(map(shape, (*cone.parts, *alpha)), key=len)] * 9
-        )
+        widest = max(map(shape, (*cone.parts, *alpha)), key=len)
+        dims = cone.shapes() if cone.kind is Kind.NORM else [widest] * len(cone.parts)
         parts = [
-            self._filled(self._affine(x), own, self.by_row) for x, own in zip(cone.parts, dims, strict=False)
+            self._filled(self._affine(x), own, self.by_row) for x, own in zip(cone.parts, dims, strict=True)
         ]
         first, *others = (part.code for part in parts)
         if cone.kind is Kind.NORM:
