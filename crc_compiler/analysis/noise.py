@@ -12,7 +12,17 @@ import sympy as sp
 from crc_compiler import arrays, atoms
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.theory import ellipsoidal_profile
-from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, split_factor, symbols, variable
+from crc_compiler.atoms.symbols import (
+    FEATURES,
+    Literal,
+    Term,
+    Var,
+    is_length,
+    shape,
+    split_factor,
+    symbols,
+    variable,
+)
 from crc_compiler.errors import CRCError, CRCWarning, DataError
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.model import Model, compile_model
@@ -77,7 +87,7 @@ class Noise:
 
 def _evaluator(values: Values, *terms: Term) -> Evaluator:
     named = {s for term in terms for s in symbols(term) if not s.serial and not isinstance(s, Literal)}
-    lengths = {Var(name, positive=True) for name in values if name.startswith(("len(", FEATURES.name))}
+    lengths = {Var(name, positive=True) for name in values if is_length(name)}
     return Evaluator({s: values[s.name] for s in named | lengths})
 
 

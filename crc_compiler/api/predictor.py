@@ -11,7 +11,7 @@ from crc_compiler.analysis.sample import require_fitted
 from crc_compiler.arrays import filled
 from crc_compiler.codegen import helpers
 from crc_compiler.codegen.constants import Unprintable
-from crc_compiler.codegen.source import comment, source
+from crc_compiler.codegen.source import source
 from crc_compiler.codegen.table import Table
 from crc_compiler.errors import DataError, SolveError
 from crc_compiler.estimators.fitted import Fitted
@@ -98,9 +98,8 @@ class _Predictor:
                 "with fewer features or n_components, or use crc predict"
             )
         numbers = "\n".join(f"{name} = {_literal(filled(value))}" for name, value in self.numbers.items())
-        stated = "\n".join(line for line in self.spec.text.splitlines() if line.strip()[:1] not in ("", "#"))
-        head = "\n".join([_DOCSTRING, *[""] * bool(stated), *comment(stated)])
-        return helpers.assembled(head, "\n\n\n".join(functions), "\n\n".join([*self.tables, numbers]))
+        tables = "\n\n".join([*self.tables, numbers])
+        return helpers.assembled(_DOCSTRING, self.spec.text, "\n\n\n".join(functions), tables)
 
     def _public(self) -> list[str]:
         arguments, model = self.arguments, self.model
@@ -196,7 +195,7 @@ class _Predictor:
             return _function("rows_of(X)", summary, *body)
         self.numbers |= {"TRUE_MEAN": population.mean, "TRUE_COVARIANCE": population.covariance}
         statistics = {
-            name: f"{'covariance' if value.size > 1 or name != 'data.rows' else 'number'}, {source(value[0])}"
+            name: f"{'covariance' if name != 'data.rows' else 'number'}, {source(value[0])}"
             for name, value in self.measurement.statistics.items()
         }
         statistics["row.x"] = "lambda value, name, values: np.nan_to_num(value), lambda values: values.X"

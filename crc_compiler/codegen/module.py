@@ -81,9 +81,7 @@ class _Module:
             self._regularizer(is_constrained),
             self._fit(),
         ]
-        stated = [line for line in self.model.text.splitlines() if line.strip() and line.strip()[0] != "#"]
-        head = "\n".join([_DOCSTRING, *[""] * bool(stated), *comment("\n".join(stated))])
-        return helpers.assembled(head, "\n\n\n".join(functions), self.table.source())
+        return helpers.assembled(_DOCSTRING, self.model.text, "\n\n\n".join(functions), self.table.source())
 
     def _script(self, rows: Source, width: Source) -> Script:
         def length_of(symbol: Var) -> Source | None:

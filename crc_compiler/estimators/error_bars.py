@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
-from crc_compiler.atoms.symbols import Term, Var
+from crc_compiler.atoms.symbols import Term, Var, is_length
 from crc_compiler.errors import DataError
 from crc_compiler.estimators.inputs import column_name, is_dask
 from crc_compiler.frontend.demands import range_fault
@@ -147,7 +147,7 @@ class Variance:
         for symbol in by_chunk:
             if symbol != _ROW and symbol.name not in given.in_chunks:
                 raise needs_array(symbol.name)
-        lengths = [Var(name, positive=True) for name in bound if name.startswith(("len(", "data.features"))]
+        lengths = [Var(name, positive=True) for name in bound if is_length(name)]
         arrays = {name for name in binder.per if not isinstance(given.values.get(name, ""), str)}
         used = (given.by_call | arrays) & bound.keys() & model.error_names[subject]
         point = {symbol: bound[symbol.name] for symbol in (*inputs, *lengths)}

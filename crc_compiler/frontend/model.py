@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -190,7 +190,7 @@ class Model(Statements):
         """The names whose values may differ by row or by class."""
         return {name for name, parameter in self.parameters.items() if parameter.per} | set(ROW_FIELDS)
 
-    @property
+    @cached_property
     def of_errors_alone(self) -> set[str]:
         """The names that only the `measured` statements use."""
         statements = self.declarations.statements.items()

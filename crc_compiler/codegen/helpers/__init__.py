@@ -9,6 +9,8 @@ import ast
 from functools import cache
 from importlib import resources
 
+from crc_compiler.codegen.source import comment
+
 _FILES = ("reading.py", "fitting.py", "formulas.py", "predicting.py")
 _IMPORTS = (
     {"SimpleNamespace": "from types import SimpleNamespace", "Any": "from typing import Any"},
@@ -37,8 +39,10 @@ def _names(code: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
-def assembled(head: str, model: str, tables: str) -> str:
-    """A whole module: the model first, then its helpers, and last the tables that are made of helpers."""
+def assembled(docstring: str, spec: str, model: str, tables: str) -> str:
+    """A whole module: the spec as a comment, the model, its helpers, and the tables made of helpers."""
+    stated = "\n".join(line for line in spec.splitlines() if line.strip()[:1] not in ("", "#"))
+    head = "\n".join([docstring, *[""] * bool(stated), *comment(stated)])
     known, used = definitions(), _names(model) | _names(tables)
     while more := set().union(*(_names(known[name]) for name in used & known.keys())) - used:
         used |= more
