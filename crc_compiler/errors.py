@@ -7,11 +7,47 @@ from collections.abc import Iterable
 
 
 class CRCError(Exception):
-    """The base of all errors that come from bad input or a failed solve."""
+    """The base of all errors that come from bad input or a failed solve.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> try:
+    ...     crc.compile("discount f(d) = indicator(norm(d) <= 0.5)").risk([1, 2])
+    ... except crc.CRCError as error:
+    ...     print(str(error).split(";")[0])
+    this spec states no risk or divergence
+    """
 
 
 class SpecError(CRCError):
-    """A fault in a spec. `line` and `column` count from 1."""
+    """A fault in a spec. It prints with its place, and a mark under the faulty line.
+
+    Parameters
+    ----------
+    message : str
+        What is wrong.
+    line, column : int, default=1
+        Where it is. Both count from 1.
+    text : str, default=""
+        The whole spec.
+    file : str, default="<spec>"
+        The spec's name in the message.
+
+    Attributes
+    ----------
+    message, line, column, text, file
+        As they were given.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> try:
+    ...     crc.compile("discount f(d) = nrom(d)")
+    ... except crc.SpecError as error:
+    ...     print(error.line, error.column, error.message)
+    1 17 unknown function 'nrom'; did you mean 'norm'?
+    """
 
     def __init__(self, message: str, line: int = 1, column: int = 1, text: str = "", file: str = "<spec>"):
         super().__init__(message, line, column, text, file)
@@ -28,15 +64,50 @@ class SpecError(CRCError):
 
 
 class DataError(CRCError, ValueError):
-    """A fault in a table, an array, a parameter's value or a model file."""
+    """A fault in a table, an array, a parameter's value or a model file. It is also a `ValueError`.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> try:
+    ...     crc.conjugate("a * d^2")(3, a=-1)
+    ... except crc.DataError as error:
+    ...     print(str(error).split(";")[0])
+    'a' must be positive, but is -1
+    """
 
 
 class SolveError(CRCError):
-    """The program has no optimum, or the solver found none."""
+    r"""The program has no optimum, or the solver found none.
+
+    It is also raised for a model that cannot be written as a cone program or as a module.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> try:
+    ...     crc.compile("measured y\nregress squared\npenalty r(w) = 0").emit()
+    ... except crc.SolveError as error:
+    ...     print(str(error).split(",")[0])
+    'measured' estimates the true rows before any program is posed
+    """
 
 
 class CRCWarning(UserWarning):
-    """A result is valid, but probably not what the user hoped for."""
+    """A result is valid, but probably not what the user hoped for.
+
+    Examples
+    --------
+    This turns such warnings into errors. The discount's radius covers both rows.
+
+    >>> import warnings
+    >>> import crc_compiler as crc
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)")
+    >>> with warnings.catch_warnings(action="error", category=crc.CRCWarning):
+    ...     model.fit([[-0.1], [0.1]], [0, 1])  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    crc_compiler.errors.CRCWarning: the best model is a constant: ...
+    """
 
 
 class CRCNote(CRCWarning):

@@ -21,7 +21,7 @@ def plot_fit(
     model: Any, X: Any, y: Any, ax: Any = None, *, level: float = 0.95, feature_names: Any = None,
     target_name: str = "target", **per_row: Any,
 ) -> Any:  # fmt: skip
-    """Draw a regression on one feature among its data, and any other model as predicted against observed.
+    r"""Draw a regression on one feature among its data, and any other model as predicted against observed.
 
     Parameters
     ----------
@@ -38,6 +38,21 @@ def plot_fit(
     Returns
     -------
     matplotlib.axes.Axes
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, or the rows or an option are faulty.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import plot_fit
+    >>> X, y = [[0], [1], [2], [3]], [1, 3, 5, 7]
+    >>> model = crc.CRCRegressor("regress squared\npenalty r(w) = 0").fit(X, y)
+    >>> plot_fit(model, X, y, Figure().subplots(), target_name="mass").get_ylabel()
+    'mass'
     """
     if y is None:
         raise DataError("a picture of the fit needs the rows' targets; pass y")

@@ -26,9 +26,40 @@ from crc_compiler.terms.evaluate import Array
 
 @dataclass(frozen=True)
 class Guarantee:
-    """Names that end in `_any` hold for any noise with this covariance, the others for Gaussian noise.
+    """What noise can do to a linear model's scores. `guarantee` gives one, and it prints as a table.
 
     A violation is how far noise pushes a row's score past an end of the interval that the fit allowed for.
+    Names that end in `_any` hold for any noise with this covariance, the others for Gaussian noise.
+
+    Attributes
+    ----------
+    sizes : ndarray of shape (n_sizes,)
+        The sizes of violation, in units of the score.
+    bound, bound_any : ndarray of shape (n_sizes,) or None
+        The least chance that a violation is at most each size, known before training. If they are None,
+        `notes` says why.
+    fitted_bound, fitted_bound_any : ndarray of shape (n_sizes,)
+        The same, sharpened by the fitted ‖w‖_Σ.
+    tight_at : float or None
+        The size at which the two meet, if all rows share it.
+    deviation : ndarray of shape (n_samples,) or (n_samples, n_classes)
+        Each row's ‖w‖_Σ, with a column a class if there are more than two.
+    confidence, confidence_any : ndarray of shape (n_samples,) or None
+        Each row's chance of keeping its predicted label; with more than two classes, a lower bound on it.
+        None in a regression.
+    interval, interval_any : ndarray of shape (n_samples, 2) or None
+        In a regression, where the prediction at each true row lies, with the chance `level`.
+    notes : tuple of str
+        Which noise was assumed, and what the numbers do not say.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import guarantee
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> bounds = guarantee(model, [[1], [0.5]], noise=0.25)  # 2 and 1 deviations from the boundary
+    >>> bounds.confidence.round(2).tolist(), bounds.confidence_any.round(2).tolist()
+    ([0.98, 0.84], [0.8, 0.5])
     """
 
     sizes: Array  # of violation, in units of the score
@@ -47,7 +78,34 @@ class Guarantee:
     _noise: Noise = field(repr=False)
 
     def margin(self, disturbance: Any = 0.0) -> Array:
-        """(1 − f(δ))/‖w‖: how far from the boundary a row with no hinge loss stays under this disturbance."""
+        """(1 − f(δ))/‖w‖: how far from the boundary a row with no hinge loss stays under this disturbance.
+
+        Parameters
+        ----------
+        disturbance : float or array of shape (n_features,), default=0.0
+            δ. One number stands for every entry.
+
+        Returns
+        -------
+        float or ndarray
+            It has an axis by row if the discount differs by row, and one by class for more than two classes.
+
+        Raises
+        ------
+        CRCError
+            If the model is a regression.
+        DataError
+            If the disturbance is not finite, or has the wrong size.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> from crc_compiler.analysis import guarantee
+        >>> spec = "discount f(d) = indicator(norm(d) <= 0.5)"
+        >>> model = crc.CRCClassifier(spec, C=10).fit([[-1], [1]], [0, 1])
+        >>> round(float(guarantee(model, [[1]], noise=0.25).margin()), 2)  # w is 2
+        0.5
+        """
         model = self._sample.model
         if Fitted(model).regression:
             raise CRCError("a regression has no margin; use interval")
@@ -61,7 +119,33 @@ class Guarantee:
             return ((1 - cost) / np.linalg.norm(model.coef_, axis=1)).squeeze()[()]
 
     def simulate(self, draws: int = 100, seed: int | None = 0) -> Array:
-        """The share of draws from the noise's law, over all rows, with a violation of at most each size."""
+        """The share of draws from the noise's law, over all rows, with a violation of at most each size.
+
+        Parameters
+        ----------
+        draws : int, default=100
+            The number of disturbances for each row.
+        seed : int or None, default=0
+
+        Returns
+        -------
+        ndarray of shape (n_sizes,)
+
+        Raises
+        ------
+        DataError
+            If `draws` is not a positive whole number, or `seed` is neither None nor a whole number from 0.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> from crc_compiler.analysis import guarantee
+        >>> spec = "discount f(d) = indicator(norm(d) <= 0.5)"
+        >>> model = crc.CRCClassifier(spec, C=10).fit([[-1], [1]], [0, 1])
+        >>> bounds = guarantee(model, [[1]] * 100, sizes=[0, 1], noise=0.25)
+        >>> bounds.simulate().round(1).tolist()  # Φ(1) and Φ(2)
+        [0.8, 1.0]
+        """
         sample, random = self._sample, generator(draws, seed)
         ends, held = [(w, sign, sample.hedge(w, sign)[0]) for w, sign in _ends(sample)], 0 * self.sizes
         for _ in range(draws):
@@ -85,8 +169,38 @@ def guarantee(
 ) -> Guarantee:  # fmt: skip
     """What noise in these rows can do to a linear model's scores. It is no bound on test error.
 
-    `sizes` are the sizes of violation, `level` is the chance that a regression's interval holds, and
-    `noise` replaces the spec's law, as in `stress`. Without y, each row has its predicted label.
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    X, y, sample_weight, **per_row
+        The rows, as for `fit`, and in memory. Without y, each row has its predicted label.
+    sizes : array of shape (n_sizes,), default=None
+        The sizes of violation. By default, 41 from 0 to four times the largest ‖w‖_Σ.
+    level : float, default=0.95
+        The chance that a regression's interval holds.
+    noise : str, float or array, default=None
+        It replaces the spec's law, as in `stress`.
+
+    Returns
+    -------
+    Guarantee
+
+    Raises
+    ------
+    CRCError
+        If the model has a nonlinear kernel, no noise is stated or implied, or the noise has no covariance.
+    DataError
+        If the model is not fitted, or the rows or an option are faulty.
+    SpecError
+        If `noise` is malformed text.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import guarantee
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> guarantee(model, [[-1], [1]], sizes=[0, 1], noise=0.25).fitted_bound.round(2).tolist()  # Φ(1), Φ(2)
+    [0.84, 0.98]
     """
     sample = Sample.read(model, X, y, sample_weight, per_row)
     if not hasattr(model, "coef_"):

@@ -47,7 +47,7 @@ def coefficients(
     model: Any, X: Any, y: Any, level: float = 0.95, sample_weight: Any = None, *, groups: Any = None,
     draws: int = DRAWS, seed: int | None = 0, **per_row: Any,
 ) -> pd.DataFrame:  # fmt: skip
-    """Each coefficient of a linear model with its standard error and interval, in the data's own units.
+    r"""Each coefficient of a linear model with its standard error and interval, in the data's own units.
 
     Parameters
     ----------
@@ -59,7 +59,7 @@ def coefficients(
     groups : array of shape (n_samples,), default=None
         Rows of one group are not independent, and are resampled together.
     draws : int, default=200
-        The number of resamples, each of which costs about one fit.
+        The number of resamples, 20 or more, each of which costs about one fit.
     seed : int, default=0
 
     Returns
@@ -77,17 +77,21 @@ def coefficients(
     Raises
     ------
     CRCError
-        If the model has a kernel, the rows are not the fit's or are too few, or resamples cannot be fitted.
+        If the model has a nonlinear kernel.
+    DataError
+        If the model is not fitted, the rows are not the fit's or are too few, or an option is faulty.
+    SolveError
+        If over 5% of the resamples cannot be fitted.
 
     Examples
     --------
     >>> import crc_compiler as crc
-    >>> X = np.random.default_rng(0).normal(size=(100, 1))
-    >>> y = 2 * X[:, 0] + np.resize([-1, 1], 100)
-    >>> model = crc.CRCRegressor("regress squared\\npenalty r(w) = 0").fit(X, y)
-    >>> slope = coefficients(model, X, y, draws=50).loc["x0"]
-    >>> bool(slope.lower < 2 < slope.upper)
-    True
+    >>> from crc_compiler.analysis import coefficients
+    >>> X, y = [[0], [0], [1], [1]] * 10, [-1, 1, 1, 3] * 10
+    >>> model = crc.CRCRegressor("regress squared\npenalty r(w) = 0").fit(X, y)
+    >>> slope = coefficients(model, X, y, draws=20).loc["x0"]
+    >>> print(round(slope.coef, 2), 1 < slope.lower < slope.upper < 3)
+    2.0 True
     """
     require_fitted(model)
     require_level(level)

@@ -76,7 +76,35 @@ def _ray(ax: Any, function: Any, evaluator: Any, direction: Array) -> Any:
 
 
 def plot_regularizer(model: Any, X: Any, y: Any = None, ax: Any = None, **per_row: Any) -> Any:
-    """g along the fitted w (with a kernel, along the first feature), with the first row's values."""
+    """Draw g along the fitted w (with a nonlinear kernel, the first feature), with the first row's values.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+        With more than two classes, w is that of the first.
+    X, y, **per_row
+        The rows, as for `fit`. Without y, each row has its predicted label.
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, or the rows or their values are faulty.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import plot_regularizer
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> plot_regularizer(model, [[1]], ax=Figure().subplots()).get_xlabel()
+    'length of s, along w'
+    """
     chain, evaluator, w = _along_weights(model, X, y, per_row)
     direction = "w" if np.any(getattr(model, "coef_", 0)) else "the first feature"
     ax = _ray(
@@ -88,7 +116,33 @@ def plot_regularizer(model: Any, X: Any, y: Any = None, ax: Any = None, **per_ro
 
 
 def plot_discount(model: Any, X: Any, y: Any = None, ax: Any = None, **per_row: Any) -> Any:
-    """f along the disturbance that is worst for the fitted w, with the first row's values."""
+    """Draw f along the disturbance that is worst for the fitted w, with the first row's values.
+
+    Parameters
+    ----------
+    model, X, y, **per_row
+        As for `plot_regularizer`.
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, or the rows or their values are faulty.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import plot_discount
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> plot_discount(model, [[1]], ax=Figure().subplots()).get_ylabel()
+    'discount f(δ)'
+    """
     chain, evaluator, w = _along_weights(model, X, y, per_row)
     g = chain.regularizer
     # Where g is flat the worst disturbance is 0, so look further out for a direction.
@@ -104,7 +158,39 @@ def plot_discount(model: Any, X: Any, y: Any = None, ax: Any = None, **per_row: 
 
 
 def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spread: Any = None) -> Any:
-    """The largest coefficients, each times its feature's `spread` if that is given."""
+    """Draw the largest coefficients as bars, for at most 15 features.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+    feature_names : list of str, default=None
+        By default the names that the fit saw, or else x0, x1 and so on.
+    spread : array of shape (n_features,), default=None
+        Each feature's standard deviation, by which its coefficient is multiplied.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Raises
+    ------
+    CRCError
+        If the model has a nonlinear kernel.
+    DataError
+        If the model is not fitted, or `feature_names` has the wrong length.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import plot_coefficients
+    >>> model = crc.CRCClassifier().fit([[-1, -2], [1, 2]], [0, 1])
+    >>> ax = plot_coefficients(model, Figure().subplots(), feature_names=["age", "mass"])
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['mass', 'age']
+    """
     require_fitted(model)
     if not hasattr(model, "coef_"):
         raise CRCError("a kernel model has no coefficients by feature")
@@ -125,7 +211,34 @@ def names_of(model: Any, given: Any) -> list[str]:
 
 
 def plot_guarantee(result: Guarantee, ax: Any = None, draws: int = 100) -> Any:
-    """The bounds on each size of violation, and its frequency among `draws` disturbances a row."""
+    """Draw the bounds on each size of violation, and its simulated frequency.
+
+    Parameters
+    ----------
+    result : Guarantee
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+    draws : int, default=100
+        The number of disturbances for each row.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Raises
+    ------
+    DataError
+        If `draws` is not a positive whole number.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import guarantee, plot_guarantee
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> plot_guarantee(guarantee(model, [[1]], noise=0.25), Figure().subplots()).get_xlabel()
+    'size of violation s'
+    """
     ax = axes(ax, "size of violation s", "chance of a violation ≤ s")
     ax.plot(
         result.sizes, result.simulate(draws), ".", color="black", markersize=4, label="simulated", zorder=3
@@ -147,7 +260,28 @@ def _named(results: Stress | Mapping[str, Stress]) -> Mapping[str, Stress]:
 
 
 def plot_stress(results: Stress | Mapping[str, Stress], ax: Any = None) -> Any:
-    """Error against the scale of the noise, ± two standard errors, for one result or several by name."""
+    """Draw the error against the scale of the noise, ± two standard errors.
+
+    Parameters
+    ----------
+    results : Stress or mapping of str to Stress
+        One result, or several by name.
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import plot_stress, stress
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> plot_stress(stress(model, [[1]], [1], noise=0.25), Figure().subplots()).get_ylabel()
+    'error rate'
+    """
     ax = axes(ax, "scale of the noise", "")
     for name, result in _named(results).items():
         (line,) = ax.plot(result.scales, result.error, "o-", markersize=4, label=f" {name}")
@@ -158,7 +292,28 @@ def plot_stress(results: Stress | Mapping[str, Stress], ax: Any = None) -> Any:
 
 
 def plot_percentiles(results: Stress | Mapping[str, Stress], ax: Any = None) -> Any:
-    """The paper's percentile performance, for one result or several by name."""
+    """Draw the paper's percentile performance: the share of rows whose `correct` reaches each threshold.
+
+    Parameters
+    ----------
+    results : Stress or mapping of str to Stress
+        One result, or several by name.
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import plot_percentiles, stress
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> plot_percentiles(stress(model, [[1]], [1], noise=0.25), Figure().subplots()).get_xlabel()
+    'confidence threshold'
+    """
     ax = axes(ax, "confidence threshold", "share of rows that reach it")
     for name, result in _named(results).items():
         ax.plot(result.thresholds, result.percentile, "o-", markersize=4, label=f" {name}")
@@ -166,7 +321,28 @@ def plot_percentiles(results: Stress | Mapping[str, Stress], ax: Any = None) -> 
 
 
 def plot_influence(table: Any, ax: Any = None) -> Any:
-    """The head of the table that `influential_rows` returns."""
+    """Draw the most influential rows as bars.
+
+    Parameters
+    ----------
+    table : pandas.DataFrame
+        What `influential_rows` returns. Its first 15 rows are drawn.
+    ax : matplotlib.axes.Axes, default=None
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from matplotlib.figure import Figure
+    >>> from crc_compiler.analysis import plot_influence
+    >>> table = pd.DataFrame({"row": [3, 2], "influence": [0.5, 0.44]})
+    >>> [label.get_text() for label in plot_influence(table, Figure().subplots()).get_yticklabels()]
+    ['row 3', 'row 2']
+    """
     head = table.head(_MOST_BARS)
     labels = head["id"] if "id" in head else [f"row {row}" for row in head["row"]]
     return _bars(

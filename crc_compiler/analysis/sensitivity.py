@@ -93,11 +93,43 @@ def _other_rows() -> DataError:
 def influence(
     model: Any, X: Any, y: Any, toward: Any, at: Any = None, sample_weight: Any = None, **per_row: Any
 ) -> Array:
-    """d score / d ε at the rows `at`, as the training rows P become (1 − ε)P + εQ; C and `data.*` stay.
+    r"""d score / d ε at the rows `at`, as the training rows P become (1 − ε)P + εQ.
 
-    `toward` is Q: (Xq, yq) for a point or a sample, or (Xq, yq, {…}) with its own `sample_weight` and
-    per-row values. `at` defaults to X. The result is shaped like `decision_function`, or a regression's y.
-    Under `measured`, the population and the residuals' weighting stay too.
+    C and `data.*` stay. Under `measured`, the population and the residuals' weighting stay too.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    X, y, sample_weight, **per_row
+        As they were given to `fit`.
+    toward : tuple
+        Q: (Xq, yq) for a point or a sample, or (Xq, yq, {…}) with its own `sample_weight` and per-row values.
+    at : array or data frame of shape (n_rows, n_features), default=None
+        The rows whose scores are followed. By default, X.
+
+    Returns
+    -------
+    ndarray of shape (n_rows,) or (n_rows, n_classes)
+        Shaped like `decision_function`, or a regression's y.
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, the rows are not the fit's, or `toward` or `at` is faulty.
+    SolveError
+        If there is no derivative, as when the model is not unique or Q has an infinite loss; also at a
+        degenerate optimum, and for a g of a whole vector that has no cone form.
+    CRCError
+        If the kernel is precomputed.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import influence
+    >>> X, y = [[0], [1], [2], [3]], [1, 3, 5, 7]
+    >>> model = crc.CRCRegressor("regress squared\npenalty r(w) = 0").fit(X, y)
+    >>> influence(model, X, y, toward=([[1.5]], [6])).round(2).tolist()  # a point 2 above the line's middle
+    [2.0, 2.0, 2.0, 2.0]
     """
     target = _read_toward(model, toward, per_row)
     training = Training.of(model, X, y, sample_weight, per_row, target.X)
@@ -165,10 +197,48 @@ def read_ids(ids: Any, rows: int) -> Array | None:
 def influential_rows(
     model: Any, X: Any, y: Any, ids: Any = None, sample_weight: Any = None, *, at: Any = None, **per_row: Any
 ) -> pd.DataFrame:
-    """The training rows, most influential first: `row` (from 0), `id` if `ids` is given, and `influence`.
+    r"""The training rows, most influential first.
 
-    That is the root mean square change in the scores, per share of the row's weight that is taken away: a
-    first-order estimate of deleting it. The mean is over the rows `at`, or else the weighted training rows.
+    A row's influence is the root mean square change in the scores, per share of its weight that is taken
+    away: a first-order estimate of deleting it.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    X, y, sample_weight, **per_row
+        As they were given to `fit`.
+    ids : array of shape (n_samples,), default=None
+        An identifier for each row.
+    at : array or data frame of shape (n_rows, n_features), default=None
+        The rows over which the mean is taken. By default, the weighted training rows.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns `row` (from 0), `id` if `ids` is given, and `influence`.
+
+    Warns
+    -----
+    CRCWarning
+        If every influence is 0.
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, the rows are not the fit's, or `ids` or `at` is faulty.
+    SolveError
+        As for `influence`.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import influential_rows
+    >>> X, y = [[0], [1], [2], [3]], [0, 1, 2, 7]
+    >>> model = crc.CRCRegressor("regress squared\npenalty r(w) = 0").fit(X, y)
+    >>> influential_rows(model, X, y).head(2).round(2)
+       row  influence
+    0    3       0.50
+    1    2       0.44
     """
     training = Training.of(model, X, y, sample_weight, per_row)
     sample, block = training.sample, training.plan.rows.whole

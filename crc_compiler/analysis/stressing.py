@@ -17,6 +17,38 @@ from crc_compiler.terms.evaluate import Array
 
 @dataclass(frozen=True)
 class Stress:
+    """What noise did to a model. `stress` gives one.
+
+    Attributes
+    ----------
+    noise : str
+        The noise that was drawn.
+    measure : str
+        What `error` is: "error rate", or in a regression "mean loss".
+    scales : ndarray of shape (n_scales,)
+        The factors on the noise.
+    error, standard_error : ndarray of shape (n_scales,)
+        The error at each scale, and its standard error over the draws, which is NaN for one draw.
+    correct : ndarray of shape (n_samples,)
+        Each row's share of draws in which it was predicted correctly, at scale 1.
+    thresholds, percentile : ndarray of shape (11,)
+        The levels 0.5, 0.55, …, 1, and the share of rows whose `correct` reaches each.
+    tolerance : float or None
+        In a regression, the largest residual that counts as correct.
+    worst : ndarray of shape (n_samples, n_features) or None
+        Each row's worst disturbance δ, net of its discount, so that `X - worst` is the worst case. It is NaN
+        where the worst loss is infinite, and None with a nonlinear kernel.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import stress
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> result = stress(model, [[-1], [1]], [0, 1], noise=0.25)
+    >>> result.measure, result.worst.round(2).tolist()
+    ('error rate', [[-0.5], [0.5]])
+    """
+
     noise: str
     measure: str  # what `error` is
     scales: Array  # factors on the noise
@@ -36,9 +68,44 @@ def stress(
 ) -> Stress:  # fmt: skip
     """Score the model on `draws` noisy copies x − scale·δ of each row.
 
-    `noise` replaces the spec's law: it is one in the spec's language, such as "laplace(0.1)", or the
-    covariance of a Gaussian. Equal seeds give equal draws, so two models can be compared pair by pair.
-    `tolerance` is half the target's standard deviation, unless given.
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+    X, y, sample_weight, **per_row
+        The rows, as for `fit`, and in memory.
+    noise : str, float or array, default=None
+        It replaces the law that the spec states or implies. It is one in the spec's language, such as
+        "laplace(0.1)", or the covariance of a Gaussian.
+    scales : array of shape (n_scales,), default=(0, 0.5, 1, 1.5, 2)
+        The factors on the noise.
+    draws : int, default=100
+    seed : int or None, default=0
+        Equal seeds give equal draws, so two models can be compared pair by pair.
+    tolerance : float, default=None
+        In a regression, the largest residual that counts as correct. By default it is half the target's
+        standard deviation.
+
+    Returns
+    -------
+    Stress
+
+    Raises
+    ------
+    CRCError
+        If no noise is stated or implied, or the kernel is precomputed.
+    DataError
+        If the model is not fitted, the rows or an option are faulty, or the noise is infinite.
+    SpecError
+        If `noise` is malformed text.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import stress
+    >>> model = crc.CRCClassifier("discount f(d) = indicator(norm(d) <= 0.5)", C=10).fit([[-1], [1]], [0, 1])
+    >>> result = stress(model, [[1]] * 100, [1] * 100, noise=0.25, scales=[0, 4])
+    >>> result.error.round(1).tolist()  # 0, and Φ(−1/2)
+    [0.0, 0.3]
     """
     if y is None:
         raise DataError("a stress test needs the rows' targets; pass y")

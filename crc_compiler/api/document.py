@@ -61,7 +61,25 @@ def _escaped(prose: str) -> str:
 
 
 class Explanation(str):
-    """The derivation as text. It also typesets itself in a notebook, and gives LaTeX and JSON."""
+    """The derivation as text. It also typesets itself in a notebook, and gives LaTeX and JSON.
+
+    `Spec.explain` and `RiskMeasure.explain` give one. It is a `str`.
+
+    Attributes
+    ----------
+    sections : list
+        Its parts in order, each with a `key` and a `title`.
+    facts : dict
+        "convexity" is "proved" or "sampled". A spec's also has "route", the way to the program, and
+        "exact", which is false if the noise law was sampled.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> explanation = crc.compile("discount f(d) = indicator(norm(d) <= 0.5)").explain()
+    >>> "g(s) = norm(s)/2" in explanation, explanation.facts["convexity"]
+    (True, 'proved')
+    """
 
     sections: list[Section]
     facts: dict[str, Any]
@@ -111,7 +129,20 @@ class Explanation(str):
         return "\n\n".join(blocks)
 
     def latex(self) -> str:
-        """A fragment for a document that loads amsmath and amssymb."""
+        r"""The derivation in LaTeX.
+
+        Returns
+        -------
+        str
+            A fragment for a document that loads amsmath and amssymb.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> explanation = crc.compile("discount f(d) = indicator(norm(d) <= 0.5)").explain()
+        >>> print(explanation.latex().splitlines()[2])
+        \[ f(d) = \iota\{\|d\|_{2} \leq 0.5\} \]
+        """
         return self._typeset(r"\subsection*{%s}", r"\[ %s \]", _escaped)
 
     def _repr_markdown_(self) -> str:
@@ -122,6 +153,23 @@ class Explanation(str):
         )
 
     def json(self) -> str:
+        """The derivation in JSON.
+
+        Returns
+        -------
+        str
+            An object with the `facts`, and each section under its key. A section has "steps", and its
+            formula, if it has one, as "text" and "latex".
+
+        Examples
+        --------
+        >>> import json
+        >>> import crc_compiler as crc
+        >>> explanation = crc.compile("discount f(d) = indicator(norm(d) <= 0.5)").explain()
+        >>> json.loads(explanation.json())["regularizer"]["text"]
+        'norm(s)/2'
+        """
+
         def both(term: Term) -> dict[str, str]:
             return {"text": as_text(term), "latex": as_latex(term)}
 

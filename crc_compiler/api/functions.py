@@ -41,6 +41,8 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
 class ConvexFunction:
     """A convex function with symbolic parameters. Give their values as keywords.
 
+    `crc.conjugate`, `Spec.regularizer` and `Spec.discount` give one; do not call the constructor.
+
     It prints in the language. A formula that holds for only part of the parameters' range ends in
     `for CONDITION`; calling the function with other values derives their own formula.
 
@@ -93,11 +95,62 @@ class ConvexFunction:
         return float(value[0, 0]) + 0.0, slope[0] + 0.0 if np.ndim(point) or names else float(slope[0, 0])
 
     def __call__(self, point: Any, /, **values: Any) -> float:
-        """The value; `inf` outside the domain."""
+        """The value at a point.
+
+        Parameters
+        ----------
+        point : number, array of shape (n,) or mapping
+            A mapping gives the entries by name.
+        **values
+            The parameters' values.
+
+        Returns
+        -------
+        float
+            `inf` outside the domain.
+
+        Raises
+        ------
+        DataError
+            If the point is not finite or has the wrong size, or a value is unknown, missing or out of range.
+        SolveError
+            If the function's value could not be bracketed.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.conjugate("a * d^2")(4, a=2)  # s²/(4a)
+        2.0
+        """
         return self._probe(point, values)[0]
 
     def subgradient(self, point: Any, /, **values: Any) -> Any:
-        """A subgradient. For a regularizer at w, it is the worst disturbance."""
+        """A subgradient. For a regularizer at w, it is the worst disturbance.
+
+        Parameters
+        ----------
+        point, **values
+            As for calling the function.
+
+        Returns
+        -------
+        float or ndarray of shape (n,)
+            A float if the point is a number.
+
+        Raises
+        ------
+        DataError
+            If the point lies outside the domain or on a vertical edge, or it or a value is faulty.
+        SolveError
+            If the function's value could not be bracketed.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> g = crc.compile("discount f(d) = indicator(norm(d) <= 0.5)").regularizer
+        >>> g.subgradient([3, 4]).round(2).tolist()
+        [0.3, 0.4]
+        """
         value, slope = self._probe(point, values)
         if value == np.inf or not np.isfinite(slope).all():
             raise DataError(
@@ -106,12 +159,32 @@ class ConvexFunction:
         return slope
 
     def conjugate(self) -> ConvexFunction:
-        """The Legendre–Fenchel conjugate. That of a derived function is the stated one."""
+        """The Legendre–Fenchel conjugate.
+
+        Returns
+        -------
+        ConvexFunction
+            That of a derived function is the stated one.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> g = crc.conjugate("a * d^2")
+        >>> print(g, g.conjugate())
+        s^2/(4*a) a*d^2
+        """
         return type(self)(self._model, self._cases, self._pick_conjugate, self._pick)
 
     @property
     def has_formula(self) -> bool:
-        """False when the function is shown as the optimisation that defines it."""
+        """False when the function is shown as the optimisation that defines it. It still evaluates.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.conjugate("a * d^2").has_formula
+        True
+        """
         return self._shown.function.has_formula
 
     @property
@@ -119,6 +192,12 @@ class ConvexFunction:
         """What the printed formula needs of the parameters, beyond their types and what was assumed.
 
         That is its `for` clause, and what the stated function needs in order to be convex.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.conjugate("max(a * d, b * d)").conditions
+        ['a < b']
         """
         return [printing.text(term) for term in (*self._shown.restrictions, *self._shown.requirements)]
 
@@ -258,14 +337,38 @@ class ConvexFunction:
         return Instance(function, evaluator, bound, by_row)
 
     def sympy(self) -> Any:
-        """A sympy expression, in which operations on vectors, such as `norm`, are undefined functions."""
+        """The formula in sympy.
+
+        Returns
+        -------
+        sympy expression
+            Operations on vectors, such as `norm`, are undefined functions in it.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> print(crc.conjugate("a * d^2").sympy())
+        s**2/(4*a)
+        """
         return printing.plain_sympy(self._shown.function.term)
 
     def _formula(self) -> Term:
         return self._shown.formula
 
     def latex(self) -> str:
-        """The formula, for a document that loads amsmath and amssymb."""
+        r"""The formula in LaTeX.
+
+        Returns
+        -------
+        str
+            For math mode, in a document that loads amsmath and amssymb.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> print(crc.conjugate("a * d^2").latex())
+        \frac{s^{2}}{4\, a}
+        """
         return printing.latex(self._formula())
 
     def __str__(self) -> str:

@@ -168,10 +168,32 @@ class RiskMeasure:
 
     @cached_property
     def primal(self) -> RandomFunction:
+        """The risk ρ, as a `ConvexFunction` of the outcomes that takes `probabilities=`.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> rho = crc.risk("cvar(X, p)")
+        >>> rho.primal.subgradient([1, 2, 3, 5], p=0.5).round(2).tolist()  # the worst probabilities
+        [0.0, 0.0, 0.5, 0.5]
+        """
         return RandomFunction(self._model, self._model.measures, lambda measure: measure.primal)
 
     @cached_property
     def dual(self) -> ConvexFunction:
+        """The divergence α, as a `ConvexFunction` of a density that takes `probabilities=`.
+
+        Raises
+        ------
+        CRCError
+            If the risk is a quantile, which is not convex.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> print(crc.risk("cvar(X, p)").dual)
+        indicator(Q <= 1/(1 - p))
+        """
         if self._model.fear.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
         return RandomFunction(self._model, self._model.measures, lambda measure: measure.dual)
@@ -194,9 +216,16 @@ class RiskMeasure:
         Raises
         ------
         DataError
-            If a value is missing or out of range.
+            If the outcomes or their probabilities are faulty, or a value is unknown, missing or out of range.
         SolveError
             If the risk could not be bracketed.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> rho = crc.risk("cvar(X, p)")
+        >>> round(rho([0, 10], probabilities=[0.9, 0.1], p=0.5), 2)  # the mean of the worse half
+        2.0
         """
         return self.primal(outcomes, probabilities=probabilities, **values)
 
@@ -222,9 +251,12 @@ class RiskMeasure:
         Raises
         ------
         DataError
-            If the losses are not convex, or are not affine while the risk is not monotone.
+            If the losses are not convex, or are not affine while the risk is not monotone. Also if the
+            probabilities are faulty, or a value is missing or out of range.
         SolveError
             If the risk has no cone form.
+        CRCError
+            If the risk is a quantile, which is not convex.
 
         Examples
         --------
@@ -238,7 +270,7 @@ class RiskMeasure:
         return self.primal._of_losses(losses, probabilities, values)
 
     def explain(self, **values: Any) -> Explanation:
-        """The derivation of one side from the other.
+        r"""The derivation of one side from the other.
 
         Parameters
         ----------
@@ -249,6 +281,19 @@ class RiskMeasure:
         -------
         Explanation
             Text, with `.latex()` and `.json()`.
+
+        Raises
+        ------
+        DataError
+            If a name is unknown, or a value is out of range.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> print(*crc.risk("cvar(X, p)").explain().splitlines()[:3], sep="\n")
+        Risk
+        ----
+            ρ(X) = cvar(X, p)
         """
         with blaming_values():
             return explain_measure(self._model, values)

@@ -38,14 +38,19 @@ def emit_predictor(model: Any) -> str:
     Raises
     ------
     DataError
-        If the model is not fitted, or holds more than 2,000,000 numbers.
+        If the model is not fitted, holds more than 2,000,000 numbers, or has labels that are neither text nor
+        numbers.
+    SolveError
+        If the errors of `measured x` have no formula in numpy.
 
     Examples
     --------
     >>> import crc_compiler as crc
     >>> model = crc.CRCClassifier().fit([[0], [1], [3], [4]], ["low", "low", "high", "high"])
-    >>> "def predict(X):" in emit_predictor(model)
-    True
+    >>> module = {}
+    >>> exec(crc.emit_predictor(model), module)
+    >>> module["predict"]([[3.5]]).tolist()
+    ['high']
     """
     require_fitted(model)
     try:

@@ -68,7 +68,28 @@ def _read_array(raw: bytes) -> np.ndarray:
 
 
 def load_model(path: StrPath) -> Any:
-    """The fitted `CRCClassifier` or `CRCRegressor` that `save` wrote."""
+    """Read the fitted model that `save` wrote. Nothing in the file is run.
+
+    Parameters
+    ----------
+    path : str or path-like
+
+    Returns
+    -------
+    CRCClassifier or CRCRegressor
+
+    Raises
+    ------
+    DataError
+        If the file cannot be read, is damaged, has a newer format, or holds a spec that is refused.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> crc.CRCClassifier().fit([[-1], [1]], ["low", "high"]).save("model.crcmodel")
+    >>> crc.load_model("model.crcmodel").predict([[3]]).tolist()
+    ['high']
+    """
     try:
         with open(path, "rb") as stream:
             return _load(stream, path)

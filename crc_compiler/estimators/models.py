@@ -21,7 +21,7 @@ from crc_compiler.terms.evaluate import Array, Evaluator
 
 
 class CRCRegressor(RegressorMixin, CRCEstimator):
-    """A regressor that holds up under the noise that its spec describes.
+    r"""A regressor that holds up under the noise that its spec describes.
 
     Parameters
     ----------
@@ -68,8 +68,9 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
 
     Examples
     --------
-    >>> spec = "discount f(d) = indicator(norm(d) <= 0.1)\\nregress absolute"
-    >>> model = CRCRegressor(spec, C=10).fit([[0], [1], [2], [3]], [1, 3, 5, 7])
+    >>> import crc_compiler as crc
+    >>> spec = "discount f(d) = indicator(norm(d) <= 0.1)\nregress absolute"
+    >>> model = crc.CRCRegressor(spec, C=10).fit([[0], [1], [2], [3]], [1, 3, 5, 7])
     >>> model.predict([[4]]).round(3)
     array([9.])
     """
@@ -92,15 +93,69 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         self.warm_start, self.random_state, self._values = warm_start, random_state, values
 
     def predict(self, X: Any, **per_row: Any) -> Array:
-        """Predict each row's target. Under `measured x`, keywords give the rows' error bars."""
+        r"""Predict each row's target.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+        **per_row
+            Under `measured x`, the rows' error bars, unless they are columns of X.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            A Dask array if X is in Dask.
+
+        Raises
+        ------
+        NotFittedError
+            If the model is not fitted.
+        DataError
+            If X is faulty or has other features than at the fit, or error bars that `measured x` needs are
+            lacking.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCRegressor("regress squared\npenalty r(w) = 0").fit([[0], [1], [2]], [1, 3, 5])
+        >>> model.predict([[4]]).round(2).tolist()
+        [9.0]
+        """
         return self._scores(X, per_row)[:, 0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> float:
-        """R² of the predictions. Under `measured x`, keywords give the rows' error bars."""
+        r"""R² of the predictions.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+        sample_weight : array of shape (n_samples,), default=None
+        **per_row
+            Under `measured x`, the rows' error bars, unless they are columns of X.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        NotFittedError, DataError
+            As for `predict`.
+        ValueError
+            If y or the weights do not match the rows.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCRegressor("regress squared\npenalty r(w) = 0").fit([[0], [1], [2]], [1, 3, 5])
+        >>> round(float(model.score([[0], [1]], [0, 4])), 2)  # it predicts 1 and 3
+        0.75
+        """
         return r2_score(y, self.predict(X, **per_row), sample_weight=sample_weight)
 
     def predict_interval(self, X: Any, level: float = 0.95, **per_row: Any) -> tuple[Array, Array]:
-        """An interval for each row's true target, for a linear model with `measured`.
+        r"""An interval for each row's true target, for a linear model with `measured`.
 
         It allows for the scatter, the row's own errors and gaps, and the error of the fit. It leaves out the
         error with which that target would be measured.
@@ -119,12 +174,16 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
 
         Raises
         ------
+        NotFittedError
+            If the model is not fitted.
         DataError
-            If the fit gave no estimate of the scatter, or error bars that it had are lacking.
+            If the fit gave no estimate of the scatter, error bars that it had are lacking, or X or `level` is
+            faulty.
 
         Examples
         --------
-        >>> model = CRCRegressor("measured y\\nregress squared\\npenalty r(w) = 0")
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCRegressor("measured y\nregress squared\npenalty r(w) = 0")
         >>> low, high = model.fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).predict_interval([[1.5]])
         >>> print(low.round(2), high.round(2))
         [3.32] [4.68]
@@ -162,26 +221,36 @@ def _has_logistic_loss(classifier: CRCClassifier) -> bool:
 
 
 class CRCClassifier(ClassifierMixin, CRCEstimator):
-    """A classifier that holds up under the noise that its spec describes.
+    r"""A classifier that holds up under the noise that its spec describes.
 
     More than two classes are fitted one against the rest; `objective_` is then their sum and `gap_`
-    their largest. The other parameters and attributes are those of `CRCRegressor`.
+    their largest.
 
     Parameters
     ----------
+    spec : str or Spec, default=None
+        The text of a `.crc` file, or the result of `crc.load`. None is the plain model.
+    tol, method, solver, standardize, n_components, max_time, verbose, warm_start, random_state
+        As for `CRCRegressor`.
     class_weight : dict or "balanced", default=None
         A factor on the weights of each class's rows.
+    **values
+        `C` and the spec's own parameters. None stands for the default in the spec.
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
     coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        Only for a linear model.
     intercept_ : ndarray of shape (1,) or (n_classes,)
+    objective_, gap_, support_, support_vectors_, dual_coef_, route_, n_passes_
+        As for `CRCRegressor`.
 
     Examples
     --------
-    >>> spec = "param c: positive = 1\\ndiscount f(d) = indicator(norm(d) <= c)"
-    >>> model = CRCClassifier(spec, c=0.2).fit([[0], [1], [3], [4]], ["low", "low", "high", "high"])
+    >>> import crc_compiler as crc
+    >>> spec = "param c: positive = 1\ndiscount f(d) = indicator(norm(d) <= c)"
+    >>> model = crc.CRCClassifier(spec, c=0.2).fit([[0], [1], [3], [4]], ["low", "low", "high", "high"])
     >>> model.predict([[3.5]]).tolist()
     ['high']
     """
@@ -210,12 +279,62 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         self.warm_start, self.random_state, self._values = warm_start, random_state, values
 
     def decision_function(self, X: Any, **per_row: Any) -> Array:
-        """Scores: positive for `classes_[1]`, or one column a class. Keywords are as for `predict`."""
+        """Each row's scores.
+
+        Parameters
+        ----------
+        X, **per_row
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            Positive for `classes_[1]`; with more than two classes, one column a class.
+
+        Raises
+        ------
+        NotFittedError, DataError
+            As for `predict`.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCClassifier(C=10).fit([[-1], [1]], [0, 1])
+        >>> model.decision_function([[-2], [0.5]]).round(2).tolist()
+        [-2.0, 0.5]
+        """
         scores = self._scores(X, per_row)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any, **per_row: Any) -> Array:
-        """Predict each row's label. Under `measured x`, keywords give the rows' error bars."""
+        """Predict each row's label.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+        **per_row
+            Under `measured x`, the rows' error bars, unless they are columns of X.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            A Dask array if X is in Dask.
+
+        Raises
+        ------
+        NotFittedError
+            If the model is not fitted.
+        DataError
+            If X is faulty or has other features than at the fit, or error bars that `measured x` needs are
+            lacking.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCClassifier().fit([[-1], [1]], ["low", "high"])
+        >>> model.predict([[-2], [0.5]]).tolist()
+        ['low', 'high']
+        """
         scores = self._scores(X, per_row)
         picks = (scores[:, 0] > 0).astype(int) if scores.shape[1] == 1 else scores.argmax(axis=1)
         return (
@@ -225,14 +344,66 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         )
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> float:
-        """The accuracy of the predictions. Keywords are as for `predict`."""
+        """The accuracy of the predictions.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+        sample_weight : array of shape (n_samples,), default=None
+        **per_row
+            Under `measured x`, the rows' error bars, unless they are columns of X.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        NotFittedError, DataError
+            As for `predict`.
+        ValueError
+            If y or the weights do not match the rows.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCClassifier().fit([[-1], [1]], [0, 1])
+        >>> float(model.score([[-2], [-1], [1], [2]], [0, 1, 1, 1]))
+        0.75
+        """
         return accuracy_score(y, self.predict(X, **per_row), sample_weight=sample_weight)
 
     @available_if(_has_logistic_loss)
     def predict_proba(self, X: Any, **per_row: Any) -> Array:
-        """For the logistic loss: each class's probability. Keywords are as for `predict`.
+        r"""For the logistic loss: each class's probability.
 
         A linear model with `measured x` averages it over what the row's true values may be.
+
+        Parameters
+        ----------
+        X, **per_row
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+
+        Raises
+        ------
+        AttributeError
+            If the loss is not logistic.
+        NotFittedError, DataError
+            As for `predict`.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCClassifier("classify logistic\npenalty r(w) = 0")
+        >>> model = model.fit([[0], [0], [1], [1], [1]], [0, 1, 0, 1, 1])
+        >>> model.predict_proba([[1]]).round(2).tolist()
+        [[0.33, 0.67]]
         """
 
         def chances(scores: Array, rows: TrueRows) -> Array:
@@ -246,5 +417,28 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
 
     @available_if(_has_logistic_loss)
     def predict_log_proba(self, X: Any, **per_row: Any) -> Array:
-        """The logarithm of `predict_proba`."""
+        r"""The logarithm of `predict_proba`.
+
+        Parameters
+        ----------
+        X, **per_row
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+
+        Raises
+        ------
+        AttributeError, NotFittedError, DataError
+            As for `predict_proba`.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCClassifier("classify logistic\npenalty r(w) = 0")
+        >>> model = model.fit([[0], [0], [1], [1], [1]], [0, 1, 0, 1, 1])
+        >>> model.predict_log_proba([[1]]).round(1).tolist()  # of 1/3 and 2/3
+        [[-1.1, -0.4]]
+        """
         return np.log(self.predict_proba(X, **per_row))

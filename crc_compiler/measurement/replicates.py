@@ -71,15 +71,23 @@ def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
         "NAME error": the deviation within groups, pooled over all of them, over the root of the group's
         number of readings. The other columns, `by` among them, keep their group's one value.
 
+    Warns
+    -----
+    CRCWarning
+        If no group has two readings of a column, whose error bars are then empty.
+
     Raises
     ------
     DataError
         If a row has no group, a column that holds no numbers varies within a group, or no group has two rows.
+        Also if a column of `by` is lacking, a reading is infinite, or two columns would share a name.
 
     Examples
     --------
+    >>> import pandas as pd
+    >>> import crc_compiler as crc
     >>> readings = pd.DataFrame({"person": ["a", "a", "b"], "mass": [69.0, 71.0, 80.0]})
-    >>> pool_replicates(readings, by="person").round(2)
+    >>> crc.pool_replicates(readings, by="person").round(2)
       person  mass  mass error
     0      a  70.0        1.00
     1      b  80.0        1.41
