@@ -77,6 +77,22 @@ class DataError(CRCError, ValueError):
     """
 
 
+class BadValue(DataError):
+    """A fault in one row's value. Its place is data, so that a file's reader can give it by line."""
+
+    def __init__(self, message: str, problem: str, name: str | None, row: int, entry: int | None):
+        super().__init__(message, problem, name, row, entry)
+        self.message, self.problem, self.name, self.row, self.entry = self.args
+
+    def __str__(self) -> str:
+        return self.message
+
+    def in_row(self, row: int) -> BadValue:
+        """The same fault, for rows that are numbered otherwise."""
+        message = self.message.replace(f"row {self.row}", f"row {row}", 1)
+        return BadValue(message, self.problem, self.name, int(row), self.entry)
+
+
 class SolveError(CRCError):
     r"""The program has no optimum, or the solver found none.
 

@@ -1,4 +1,4 @@
-"""Files that the package ships, and writing without leaving half a file."""
+"""Files that the package ships, decoding text, and writing without leaving half a file."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from charset_normalizer import from_bytes
+
 from crc_compiler.errors import DataError
 
 StrPath = str | os.PathLike[str]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def bundled(relative: str) -> Path:
@@ -20,6 +23,21 @@ def bundled(relative: str) -> Path:
     package = Path(__file__).parent
     installed = package / "bundled" / relative
     return installed if installed.exists() else package.parent / relative
+
+
+def decoded(data: bytes) -> tuple[str, str | None]:
+    """The text, and a remark if its encoding is a guess. Raises UnicodeError for bytes that are no text."""
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
+    if not readings:
+        raise UnicodeError("neither Unicode nor Windows-1252")
+    # The library's own ranking expects prose, and takes a UTF-8 δ among formulas for two other letters.
+    best = max(readings, key=lambda reading: _ascii_share(str(reading)))
+    is_guess = best.encoding == "cp1252" and not str(best).isascii()
+    return str(best), "it is not UTF-8, so it was read as Windows-1252 (cp1252)" if is_guess else None
+
+
+def _ascii_share(text: str) -> float:
+    return (len(text.encode("ascii", "ignore")) - text.count("\0")) / (len(text) or 1)
 
 
 def check_writable(path: StrPath) -> None:

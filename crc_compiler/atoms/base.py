@@ -194,10 +194,6 @@ class Atom(sp.Function):
 
     # What sympy asks of a function
 
-    @classmethod
-    def _should_evalf(cls, arg: Term) -> int:
-        return -1
-
     def _eval_evalf(self, prec: int) -> None:
         return None
 

@@ -17,7 +17,7 @@ import sympy as sp
 Term = Any  # a sympy expression
 Shape = tuple[Term, ...]
 
-_serial = itertools.count(1)
+_serial, _objects = itertools.count(1), itertools.count()
 
 
 class Var(sp.Symbol):
@@ -31,8 +31,9 @@ class Var(sp.Symbol):
         cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False, negative: bool = False
     ) -> Any:
         sign = "positive" if positive else "negative" if negative else "real"
-        symbol = sp.Symbol.__xnew__(cls, name, **{sign: True})
-        symbol.dims, symbol.serial = tuple(dims), serial
+        # sympy hands out one object for each name, and these differ by more than their names.
+        symbol = super().__new__(cls, str(next(_objects)), **{sign: True})
+        symbol.name, symbol.dims, symbol.serial = name, tuple(dims), serial
         symbol._identity = (name, sign, sp.Tuple(*dims), serial)
         return symbol
 

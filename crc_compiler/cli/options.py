@@ -72,6 +72,7 @@ class Reading:
     decimal: Annotated[str | None, _reading("MARK", "The decimal mark: . or ,")] = None
     encoding: Annotated[str | None, _reading("NAME", "The text's encoding, such as cp1251.")] = None
     skip: Annotated[int, _reading("N", "Lines to pass over at the top.", min=0)] = 0
+    first_index: Annotated[int | None, _reading("0|1", "Where LIBSVM indices start.", min=0, max=1)] = None
 
 
 @dataclass

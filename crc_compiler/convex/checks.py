@@ -24,9 +24,25 @@ from crc_compiler.convex.probing import (
 from crc_compiler.terms.algebra import is_affine
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
 
+_MOST_ENTRIES_TO_TRY = 1000
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Where a per-row value is at fault. `phrase` is how a message says so."""
+
+    phrase: str
+    row: int
+    entry: int | None = None
+    name: str | None = None
+
 
 class Refusal(Exception):
     """A function is not what its statement requires. The message shows where."""
+
+    def __init__(self, message: str, cell: Cell | None = None):
+        super().__init__(message)
+        self.cell = cell
 
 
 def show(point: np.ndarray) -> str:
@@ -206,8 +222,12 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     noise = 1e-12 if explicit and not term.has(atoms.Binder) else 1e-7
     if not (np.abs(at_zero) <= noise).all():
         row = int(np.argmax(~(np.abs(at_zero) <= noise)))
-        where = f" for row {row}" if len(at_zero) > 1 else ""
-        raise Refusal(f"must be 0 at {x.name} = 0, but is {at_zero[row, 0]:.9g} there{where}")
+        problem = f"must be 0 at {x.name} = 0, but is {at_zero[row, 0]:.9g} there"
+        if len(at_zero) == 1:
+            raise Refusal(problem)
+        cell = _cell_to_blame(term, x, evaluator, row)
+        advice = f"; check the sign and size of '{cell.name}'" if cell.name else ""
+        raise Refusal(problem + cell.phrase + advice, cell)
     if term.is_extended_nonnegative or len(at_zero) > 1:
         return
     # A convex function that dips anywhere dips near 0, most steeply against a subgradient.
@@ -222,6 +242,18 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     if (negative := np.flatnonzero(values < -noise * (1 + np.abs(points).max(axis=1)))).size:
         i = negative[0]
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {x.name} = {show(points[i])}")
+
+
+def _cell_to_blame(term: Term, x: Var, evaluator: Evaluator, row: int) -> Cell:
+    """The row, and the first of its values that would mend the term at 0 by being 0 itself."""
+    own = {s: v[[row]] if v.shape[0] > 1 else v for s, v in evaluator.parameters.items()}
+    origin = {x: np.zeros((1, width_of(x, evaluator)))}
+    for symbol, value in evaluator.parameters.items():
+        if value.shape[0] > 1 and value.ndim == 2 and value.shape[1] <= _MOST_ENTRIES_TO_TRY:
+            trials = np.where(np.eye(value.shape[1]), 0.0, own[symbol])
+            for entry in np.flatnonzero(type(evaluator)(own | {symbol: trials}).value(term, origin) == 0)[:1]:
+                return Cell(f" for row {row}", row, int(entry), symbol.name)
+    return Cell(f" for row {row}", row)
 
 
 def seems_improper(term: Term, x: Var, evaluator: Evaluator) -> bool:

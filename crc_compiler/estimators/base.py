@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Real
@@ -18,7 +16,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from crc_compiler.errors import CRCNote, CRCWarning, DataError
-from crc_compiler.estimators.binding import prepare
+from crc_compiler.estimators import inputs
+from crc_compiler.estimators.binding import numbering_rows, prepare
 from crc_compiler.estimators.columns import mention_other_order, without_parameters
 from crc_compiler.estimators.data import Data, read_data
 from crc_compiler.estimators.error_bars import without_void_bars
@@ -28,6 +27,7 @@ from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.parameters import SpecParameters
 from crc_compiler.estimators.plan import Plan, make_plan
 from crc_compiler.estimators.predicting import TrueRows, by_rows
+from crc_compiler.estimators.progress import progress
 from crc_compiler.estimators.reweighting import worst_case_weights
 from crc_compiler.estimators.storage import save_model
 from crc_compiler.estimators.training import Fit, train
@@ -35,11 +35,9 @@ from crc_compiler.estimators.weighting import scatter_of, weighted
 from crc_compiler.files import StrPath
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.resources import until
-from crc_compiler.solvers.certificate import Progress
 from crc_compiler.solvers.choice import Options
 from crc_compiler.terms.evaluate import Array
 
-_QUIET_SECONDS = 2.0
 _FAIR_SHARES = 4  # of the time that is left, which one class may take
 _MOST_DENSE_CELLS = 20_000_000  # of sparse support vectors that are stored as an array
 _SHRINKS = (
@@ -129,11 +127,38 @@ class CRCEstimator(SpecParameters):
             return weighted(plan, options)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> Self:
-        """Train on X (rows × features: array, sparse matrix, data frame or Dask collection) and y.
+        """Train the model.
 
-        `sample_weight` has one number a row; a weight equals that many repeats of the row. Each
-        `per row` parameter of the spec is a keyword, with one value a row, unless its `from` finds it
-        among the columns of X.
+        Parameters
+        ----------
+        X : array, sparse matrix, data frame or Dask collection of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+            Labels, or a regression's targets.
+        sample_weight : array of shape (n_samples,), optional
+            A weight equals that many repeats of the row.
+        **per_row
+            Each `per row` parameter of the spec, with one value a row, unless its `from` finds it among
+            the columns of X.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        SpecError
+            For a fault in the spec.
+        DataError
+            For a fault in the data, an option or a parameter's value.
+        SolveError
+            If the program has no optimum, or none was found.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> model = crc.CRCClassifier(C=10).fit([[0], [1], [3], [4]], ["low", "low", "high", "high"])
+        >>> model.coef_.round(2).tolist()
+        [[-1.0]]
         """
         started = time.monotonic()
         starts = self._starts if self.warm_start and hasattr(self, "_starts") else None
@@ -147,7 +172,7 @@ class CRCEstimator(SpecParameters):
             starts = [(plan.weighting.w, plan.weighting.b)]
         if starts and (len(starts) != len(plan.positives) or len(starts[0][0]) != plan.rows.features):
             starts = None
-        with blaming_values(), self._progress(started) as report:
+        with numbering_rows(plan.rows, plan.task.values), blaming_values(), progress(self.verbose) as report:
             fits = []
             for i, positive in enumerate(plan.positives):
                 deadline = _share_of_time(self._deadline(started), len(plan.positives) - i)
@@ -164,7 +189,34 @@ class CRCEstimator(SpecParameters):
     def path(
         self, X: Any, y: Any, name: str, values: Sequence[Any], sample_weight: Any = None, **per_row: Any
     ) -> list[Self]:
-        """One fitted model for each value of the parameter `name`, each started from those before."""
+        """Fit a model for each value of one parameter, each started from those before.
+
+        Parameters
+        ----------
+        X, y, sample_weight, **per_row
+            As for `fit`.
+        name : str
+            The parameter.
+        values : sequence
+            Its values, best in rising or falling order.
+
+        Returns
+        -------
+        list of estimators
+            This one is left as it is.
+
+        Raises
+        ------
+        DataError, SolveError
+            As `fit` does, or for an unknown `name`.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> models = crc.CRCRegressor().path([[-1], [1]], [-1, 1], "C", [0.25, 1])
+        >>> [round(float(model.coef_[0]), 2) for model in models]
+        [0.5, 0.8]
+        """
         fitted: list[Self] = []
         values, plan, declared = list(values), None, self._model.parameters.get(name)
         keeps_data = declared and declared.per != "row" and not self._model.measured
@@ -179,27 +231,6 @@ class CRCEstimator(SpecParameters):
             starts = _extrapolated([earlier._starts for earlier in fitted[-2:]], values[: len(fitted) + 1])
             fitted.append(model._fit(plan, started, starts))
         return fitted
-
-    @contextmanager
-    def _progress(self, started: float) -> Iterator[Callable[[Progress], None] | None]:
-        terminal, shown = bool(sys.stderr and sys.stderr.isatty()), [""]
-
-        def report(now: Progress) -> None:
-            line = f"pass {now.passes}, {now.rows_kept:,} rows kept, gap {now.gap:.1e}"
-            if line != shown[0] and (self.verbose or time.monotonic() - started > _QUIET_SECONDS):
-                print(
-                    f"\r{line}\x1b[K" if terminal else line,
-                    end="" if terminal else "\n",
-                    file=sys.stderr,
-                    flush=True,
-                )
-                shown[0] = line
-
-        try:
-            yield report if self.verbose or (terminal and self.verbose is None) else None
-        finally:
-            if terminal and shown[0]:
-                print("\n" if self.verbose else "\r\x1b[K", end="", file=sys.stderr, flush=True)
 
     def _store(self, plan: Plan, fits: list[Fit]) -> None:
         if plan.prepared.classes is not None:
@@ -291,6 +322,14 @@ class CRCEstimator(SpecParameters):
         ------
         DataError
             If the spec has no `measured x`, or error bars that the fit had are lacking.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> X = [[0, 0], [1, 1], [3, 3], [4, 4]]
+        >>> model = crc.CRCClassifier("measured x").fit(X, ["low", "low", "high", "high"])
+        >>> model.true_values([[2, float("nan")]]).round(2).tolist()
+        [[2.0, 2.0]]
         """
         if "x" not in self._model.measured:
             raise DataError("this spec takes the features as they are; add a line 'measured x ~ …', and fit")
@@ -308,6 +347,12 @@ class CRCEstimator(SpecParameters):
         columns = len(np.atleast_1d(self.intercept_))
         return by_rows(self, X, per_row, work, max(columns, 2) if then else columns)
 
+    def _scored(self, metric: Callable[..., float], X: Any, y: Any, weights: Any, per_row: Any) -> float:
+        mention_other_order(X, {"y": y, "sample_weight": weights})
+        predicted, y = self.predict(X, **per_row), inputs.in_memory(y)
+        y = inputs.read_target(y, self._regression) if np.ma.is_masked(y) else y
+        return metric(y, predicted, sample_weight=inputs.unmasked(inputs.in_memory(weights)))
+
     def _score_block(self, X: Any) -> Array:
         gram: Gram | None = self._gram
         if gram is None:
@@ -324,13 +369,50 @@ class CRCEstimator(SpecParameters):
     def worst_case_weights(self, **values: Any) -> Array:
         """The probabilities on the noise samples that the model guards against.
 
-        Row 0 is for scores pushed down, by g(w), and row 1 for scores pushed up, by g(−w). With more
-        than two classes there is a leading axis by class. Give one row's value for a per-row parameter.
+        Parameters
+        ----------
+        **values
+            One row's value of each per-row parameter.
+
+        Returns
+        -------
+        ndarray of shape (2, n_draws)
+            Row 0 is for scores pushed down, by g(w), and row 1 for scores pushed up, by g(−w). With more
+            than two classes there is a leading axis by class.
+
+        Raises
+        ------
+        DataError
+            If the spec has no risk or divergence over noise samples.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> spec = "noise ~ samples([[-0.5], [0.5]])\\nrisk rho(X) = cvar(X, 0.2)\\nregress squared"
+        >>> crc.CRCRegressor(spec).fit([[0], [2], [4]], [0, 2, 4]).worst_case_weights().round(3).tolist()
+        [[0.375, 0.625], [0.625, 0.375]]
         """
         check_is_fitted(self, "coef_")
         return worst_case_weights(self, values)
 
     def save(self, path: StrPath) -> None:
-        """Write the fitted model to one file, atomically; `load_model` reads it."""
+        """Write the fitted model to one file, atomically; `load_model` reads it.
+
+        Parameters
+        ----------
+        path : str or path
+
+        Raises
+        ------
+        DataError
+            If the file cannot be written.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.CRCClassifier().fit([[0], [1], [3], [4]], ["low", "low", "high", "high"]).save("m.crcmodel")
+        >>> crc.load_model("m.crcmodel").predict([[5]]).tolist()
+        ['high']
+        """
         check_is_fitted(self, "objective_")
         save_model(self, path)

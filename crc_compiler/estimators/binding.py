@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,10 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import filled
-from crc_compiler.errors import CRCWarning
+from crc_compiler.errors import BadValue, CRCWarning, DataError
 from crc_compiler.estimators.data import STAND_INS, Data
 from crc_compiler.estimators.error_bars import needs_array
-from crc_compiler.estimators.inputs import is_dask
+from crc_compiler.estimators.inputs import in_memory
 from crc_compiler.estimators.measuring import Measured
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
@@ -37,9 +39,9 @@ class Prepared:
 
 def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
     rows, labels = data.rows, None if data.classes is None else data.classes.tolist()
-    given = {name: np.asarray(v) if is_dask(v) else v for name, v in (given | data.stand_ins).items()}
+    given = {name: in_memory(v) for name, v in (given | data.stand_ins).items()}
     kinds = np.arange(STAND_INS) % len(labels or [0]) if rows.distributed else rows.whole.kind
-    with blaming_values():
+    with numbering_rows(rows, data.stand_ins), blaming_values():
         binder = model.binder(
             given, Setting(rows.features, data.names, len(kinds), labels, data.statistic, kinds)
         )
@@ -61,6 +63,30 @@ def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) 
         values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
     values = {name: value for name, value in values.items() if not sparse.issparse(value)}
     return Prepared(rows, data.classes, values, per, dict(data.statistics), data.measured)
+
+
+@contextmanager
+def numbering_rows(rows: Rows, values: Values) -> Iterator[None]:
+    """A bad value is found among some of the rows, or their stand-ins. This gives it its row in the data."""
+    try:
+        yield
+    except BadValue as bad:
+        own = values.get(bad.name or "")
+        if rows.distributed:
+            is_known = isinstance(own, np.ndarray) and own.ndim == 2 and bad.entry is not None
+            found = rows.total(partial(_rows_like, bad, own)) if is_known else []
+        else:
+            is_one_a_row = np.shape(own)[:1] in ((), (rows.count,))
+            found = rows.whole.index[bad.row : bad.row + 1].tolist() if is_one_a_row else []
+        raise bad.in_row(min(found)) if found else DataError(bad.problem) from None
+
+
+def _rows_like(bad: BadValue, stand_ins: Array, block: Block) -> list[int]:
+    """The block's first row that holds the bad value."""
+    if bad.name not in block.values:
+        return []
+    same = np.isclose(block.values[bad.name][:, bad.entry], stand_ins[bad.row, bad.entry], 0, 0, True)
+    return block.index[same][:1].tolist()
 
 
 def _examples(by_row: dict[str, Any]) -> Values:

@@ -14,6 +14,7 @@ from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Parameter
+from crc_compiler.measurement.names import lone_bar
 
 
 def without_parameters(
@@ -94,13 +95,9 @@ def _values(frame: Any, parameter: Parameter) -> Any:
 
 def _lacking(parameter: Parameter, column: str, features: Sequence[str]) -> DataError:
     start, _, end = (parameter.columns or "").partition("{}")
-    if "{}" in (parameter.columns or ""):
-        for name in (name for name in features if name.startswith(start) and name.endswith(end)):
-            value = name[len(start) : len(name) - len(end)]
-            return DataError(
-                f"the column '{name}' is an error bar with no value, since X has no column '{value}'; drop "
-                "it, or, if it is the target's, take it with another 'param … per row from'"
-            )
+    if lone := lone_bar(parameter.columns or "", features):
+        fix = "drop it, or, if it is the target's, take it with another 'param … per row from'"
+        return DataError(f"{lone}; {fix}")
     hint = did_you_mean(column, set(features) - {column[len(start) : len(column) - len(end)]})
     return DataError(
         f"X has no column '{column}' for the parameter '{parameter.name}'"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.utils.class_weight import compute_class_weight
 
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
@@ -189,7 +190,12 @@ def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
     if class_weight is None:
         return np.ones(len(classes))
     if isinstance(class_weight, str) and class_weight == "balanced":
-        return totals.sum() / (np.count_nonzero(totals) * np.where(totals > 0, totals, np.inf))
+        present, factors = np.flatnonzero(totals), np.zeros(len(classes))
+        if len(present):  # each class stands in as one row, with the weight of all its rows
+            factors[present] = compute_class_weight(
+                "balanced", classes=present, y=present, sample_weight=totals[present]
+            )
+        return factors
     if not isinstance(class_weight, Mapping):
         raise DataError(
             f"class_weight must be None, 'balanced' or a mapping by label, but is {class_weight!r}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.atoms.symbols import Term, Var, is_length
-from crc_compiler.errors import DataError
+from crc_compiler.errors import BadValue, DataError
 from crc_compiler.estimators.inputs import column_name, is_dask
 from crc_compiler.frontend.demands import range_fault
 from crc_compiler.frontend.elaborate import DATA
@@ -19,20 +19,7 @@ from crc_compiler.frontend.parameters import Parameter, Setting, Values
 from crc_compiler.terms.evaluate import Evaluator
 
 _ROW = DATA["row.x"]
-
-
-class BadBar(DataError):
-    """An error bar that cannot be used. Its place is data, so that a file's reader can give it by line."""
-
-    def __init__(self, what: str, fault: str, fix: str, row: int | None, column: int | None, names: Any):
-        super().__init__(what, fault, fix, row, column, names)
-        self.what, self.fault, self.fix, self.row, self.column, self.names = self.args
-
-    def __str__(self) -> str:
-        places = [] if self.row is None else [f"row {self.row}"]
-        places += [] if self.column is None else [column_name(self.names, self.column)]
-        where = f" in {', '.join(places)} (counting from 0)" if places else ""
-        return f"{self.what} is {self.fault}{where}; {self.fix}"
+_VARIANCE = "the errors' variance"
 
 
 def needs_array(name: str) -> DataError:
@@ -83,7 +70,15 @@ class _Screen:
             return bars
         cell = tuple(np.argwhere(~np.isfinite(bars) | ((bars < 0) & (not signed)))[0])
         row = int(index[cell[0]]) if len(bars) == len(missing) else None
-        raise BadBar(f"'{name}'", *self._fault(bars[cell]), row, cell[1] if by_feature else None, self.names)
+        raise self._error(name, bars[cell], row, int(cell[1]) if by_feature else None)
+
+    def _error(self, name: str, bar: float, row: int | None, column: int | None) -> DataError:
+        what, (fault, fix) = name if name == _VARIANCE else f"'{name}'", self._fault(bar)
+        places = [] if row is None else [f"row {row}"]
+        places += [] if column is None else [column_name(self.names, column)]
+        where = f" in {', '.join(places)} (counting from 0)" if places else ""
+        message, problem = f"{what} is {fault}{where}; {fix}", f"{what} is {fault.rstrip(',')}; {fix}"
+        return DataError(message) if row is None else BadValue(message, problem, name, row, column)
 
     def _fault(self, bar: float) -> tuple[str, str]:
         if np.isnan(bar):
@@ -172,11 +167,8 @@ class Variance:
             variance = np.broadcast_to(variance, (len(variance), missing.shape[1]))
         elif own and (fault := range_fault("covariance", variance)):
             raise DataError(f"the errors' covariance must {fault}, counting from row {index[0]}")
-        screen = replace(self.screen, signless=frozenset(["variance"]))
-        try:
-            return screen.bars("variance", variance, missing if self.by_row else missing[:0], index)
-        except BadBar as bad:
-            raise BadBar("the errors' variance", *bad.args[1:]) from None
+        screen = replace(self.screen, signless=frozenset([_VARIANCE]))
+        return screen.bars(_VARIANCE, variance, missing if self.by_row else missing[:0], index)
 
 
 def _require_unambiguous(parameter: Parameter, value: Any, rows: int, width: int) -> None:

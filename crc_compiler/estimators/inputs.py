@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,7 @@ from scipy import sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from crc_compiler.errors import DataError
+from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.terms.evaluate import Array
 
 
@@ -25,13 +26,44 @@ def as_dask_array(data: Any) -> Any:
 
     if not hasattr(data, "to_dask_array"):
         array = da.asarray(data if is_dask(data) else np.asarray(unmasked(data)))
+        _require_fixed_order(array)
         return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
-    parts, head = data.to_delayed(), np.asarray(data._meta)
+    # The default shuffle gives a partition's rows in a new order at each compute.
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+        parts, head = data.to_delayed(), np.asarray(_without_rows(data))
+    _require_fixed_order(parts[0])
     lengths = dask.compute(*map(dask.delayed(len), parts))
     arrays = zip(map(dask.delayed(np.asarray), parts), lengths, strict=True)
     return da.concatenate(
         [da.from_delayed(part, (rows, *head.shape[1:]), head.dtype) for part, rows in arrays]
     )
+
+
+def _without_rows(frame: Any) -> Any:
+    from dask.dataframe.utils import make_meta
+
+    return make_meta(frame)
+
+
+def _require_fixed_order(collection: Any) -> None:
+    """A shuffle on disk shows in the graph as a barrier. A sort after it fixes the order, but for ties."""
+    from dask.utils import key_split
+
+    steps = set(map(key_split, collection.__dask_graph__()))
+    if "barrier" not in steps:
+        return
+    message = (
+        "these Dask data come from a shuffle on disk, whose rows{} change their order at each compute, so X "
+        "could meet other rows' y; call .persist() on the frame first, or write it to Parquet"
+    )
+    if not any("sortindex" in step or "sortvalues" in step for step in steps):
+        raise DataError(message.format(""))
+    warnings.warn(message.format(" of equal keys"), CRCWarning, stacklevel=2)
+
+
+def in_memory(values: Any) -> Any:
+    """Dask data in the order in which a fit reads them. Anything else is left as it is."""
+    return np.asarray(as_dask_array(values)) if is_dask(values) else values
 
 
 def unmasked(values: Any) -> Any:
@@ -66,7 +98,7 @@ def aligned(column: Any, X: Any, name: str) -> Any:
 def read_features(estimator: Any, X: Any, reset: bool) -> Any:
     """X as float64, dense or CSR, or as a Dask array of whole rows."""
     if is_dask(X):
-        head = X._meta if hasattr(X, "columns") else np.zeros((0, X.shape[-1]))
+        head = _without_rows(X) if hasattr(X, "columns") else np.zeros((0, X.shape[-1]))
         _checked(validate_data, estimator, head, reset=reset, skip_check_array=True)
         X = as_dask_array(X)
         if X.ndim != 2:
@@ -121,7 +153,8 @@ def require_finite(X: Any, names: Any, first_row: int = 0, gaps: bool = False) -
 def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
     if y is None:
         raise DataError("fit requires y to be passed, but the target y is None")
-    y = unmasked(y)
+    if np.ma.is_masked(y):
+        y = np.where(np.ma.getmaskarray(y), np.nan, np.ma.getdata(y).astype(object))
     y = _checked(
         column_or_1d, y if hasattr(y, "__array__") or sparse.issparse(y) else np.asarray(y), warn=True
     )
@@ -144,7 +177,7 @@ def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
 
 
 def read_weights(weights: Any, rows: int, first_row: int = 0) -> Array:
-    weights = np.ones(rows) if weights is None else _checked(np.asarray, weights, dtype=float)
+    weights = np.ones(rows) if weights is None else _checked(np.asarray, unmasked(weights), dtype=float)
     weights = np.full(rows, weights) if weights.ndim == 0 else weights
     if weights.shape != (rows,):
         raise DataError(

@@ -152,7 +152,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         >>> round(float(model.score([[0], [1]], [0, 4])), 2)  # it predicts 1 and 3
         0.75
         """
-        return r2_score(y, self.predict(X, **per_row), sample_weight=sample_weight)
+        return self._scored(r2_score, X, y, sample_weight, per_row)
 
     def predict_interval(self, X: Any, level: float = 0.95, **per_row: Any) -> tuple[Array, Array]:
         r"""An interval for each row's true target, for a linear model with `measured`.
@@ -372,7 +372,7 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         >>> float(model.score([[-2], [-1], [1], [2]], [0, 1, 1, 1]))
         0.75
         """
-        return accuracy_score(y, self.predict(X, **per_row), sample_weight=sample_weight)
+        return self._scored(accuracy_score, X, y, sample_weight, per_row)
 
     @available_if(_has_logistic_loss)
     def predict_proba(self, X: Any, **per_row: Any) -> Array:

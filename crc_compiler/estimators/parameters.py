@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from inspect import signature
@@ -56,6 +56,7 @@ class SpecParameters(BaseEstimator):
     warm_start: bool
     random_state: int | RandomState | None
     _values: dict[str, Any]
+    _fit_requests: Mapping[str, Any] = {}
 
     @property
     def _model(self) -> Model:
@@ -78,9 +79,49 @@ class SpecParameters(BaseEstimator):
             return ["C"]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The estimator's options and the spec's parameters.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Has no effect, since no parameter is an estimator.
+
+        Returns
+        -------
+        dict
+            None stands for the default in the spec.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.CRCClassifier(C=10).get_params()["C"]
+        10
+        """
         return super().get_params(deep=False) | dict.fromkeys(self._declared()) | self._values
 
     def set_params(self, **params: Any) -> Self:
+        """Change options, or the spec's parameters. Values are checked by `fit`.
+
+        Parameters
+        ----------
+        **params
+            By name, as `get_params` lists them.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        DataError
+            For an unknown name.
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.CRCClassifier().set_params(C=10, standardize=True)
+        CRCClassifier(standardize=True, C=10)
+        """
         options = super().get_params(deep=False)
         for name in sorted(params, key=lambda name: name != "spec"):
             if name in options:
@@ -128,34 +169,75 @@ class SpecParameters(BaseEstimator):
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _get_metadata_request(self) -> Any:
-        request = deepcopy(super()._get_metadata_request())
+    def get_metadata_routing(self) -> MetadataRequest:
+        """What this estimator asks of a meta-estimator: its per-row parameters too.
+
+        Returns
+        -------
+        MetadataRequest
+
+        Examples
+        --------
+        >>> import crc_compiler as crc
+        >>> crc.CRCClassifier("param sd: vector per row").get_metadata_routing().fit.requests
+        {'sample_weight': None, 'sd': True}
+        """
+        request = deepcopy(super().get_metadata_routing())
         for name in self._declared():
             if name == "C" or self._model.parameters[name].per != "row":
                 continue
             for method in ("fit", *_PREDICTING) if name in self._model.error_names.get("x", ()) else ("fit",):
-                if name not in getattr(request, method).requests:
-                    getattr(request, method).add_request(param=name, alias=True)
+                getattr(request, method).add_request(param=name, alias=True)
+        for name, alias in self._fit_requests.items():
+            request.fit.add_request(param=name, alias=alias)
         return request
 
     def set_fit_request(self, **requests: Any) -> Self:
         """Say under which names a meta-estimator passes `sample_weight` and per-row parameters.
 
-        Per-row parameters are requested under their own names by default.
+        Parameters
+        ----------
+        **requests : bool, str, None or UNCHANGED
+            As in scikit-learn. Per-row parameters are requested under their own names by default.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        RuntimeError
+            If metadata routing is off.
+        TypeError
+            For a name that `fit` does not take.
+
+        Examples
+        --------
+        >>> import sklearn, crc_compiler as crc
+        >>> with sklearn.config_context(enable_metadata_routing=True):
+        ...     model = crc.CRCClassifier("param sd: vector per row").set_fit_request(sd="bars")
+        >>> model.get_metadata_routing().fit.requests["sd"]
+        'bars'
         """
         if not get_config()["enable_metadata_routing"]:
             raise RuntimeError(
                 "set_fit_request is only available when metadata routing is enabled; call "
                 "sklearn.set_config(enable_metadata_routing=True)"
             )
-        request: MetadataRequest = self._get_metadata_request()
-        for name, alias in requests.items():
-            if name not in request.fit.requests:
-                raise TypeError(f"fit takes {', '.join(request.fit.requests)}, not {name!r}")
-            if alias is not UNCHANGED:
-                request.fit.add_request(param=name, alias=alias)
-        self._metadata_request = request
+        changed = {name: alias for name, alias in requests.items() if alias is not UNCHANGED}
+        trial = self.get_metadata_routing().fit
+        for name in requests.keys() - trial.requests.keys():
+            raise TypeError(f"fit takes {', '.join(trial.requests)}, not {name!r}")
+        for name, alias in changed.items():
+            trial.add_request(param=name, alias=alias)  # refuses what is no alias
+        self._fit_requests = {**self._fit_requests, **changed}
         return self
+
+    def __sklearn_clone__(self) -> Self:
+        other = super().__sklearn_clone__()
+        if self._fit_requests:
+            other._fit_requests = self._fit_requests
+        return other
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

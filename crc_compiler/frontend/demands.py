@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy import sparse
 
 from crc_compiler import arrays, atoms
 from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols
-from crc_compiler.convex.checks import show
+from crc_compiler.convex.checks import Cell, show
 from crc_compiler.syntax import limits
 from crc_compiler.syntax.tree import Place
 from crc_compiler.terms.evaluate import Array, Evaluator
@@ -21,50 +21,62 @@ from crc_compiler.terms.printing import text
 class Unmet(Exception):
     """Values that a spec cannot take. It is the spec's fault if they are its own, else the caller's."""
 
-    def __init__(self, message: str, place: Place | None):
+    def __init__(self, message: str, place: Place | None, cell: Cell | None = None):
         super().__init__(message)
-        self.place = place
+        self.place, self.cell = place, cell
 
 
-def _covariance_fault(value: Array) -> str | None:
+@dataclass(frozen=True)
+class Fault:
+    """What a value must do and does not."""
+
+    rule: str
+    cell: Cell | None = None
+
+    def __str__(self) -> str:
+        return self.rule
+
+
+def _covariance_fault(value: Array) -> Fault | None:
     diagonal = value if value.ndim == 2 else np.einsum("rii->ri", value)
     if fault := _outside(diagonal, diagonal >= 0, "have no negative variance"):
         return fault
     if value.ndim == 2:
         return None
     if not np.isfinite(value).all():
-        return "be finite, or diagonal"
+        return Fault("be finite, or diagonal")
     scale = np.sqrt(diagonal[:, :, None] * diagonal[:, None, :])
     if (skewed := np.argwhere(np.abs(value - value.swapaxes(1, 2)) > 1e-8 * scale)).size:
         first, i, j = skewed[0]
-        return f"be symmetric, but its entries [{i}, {j}] and [{j}, {i}] differ" + f" for row {first}" * (
-            len(value) > 1
-        )
+        row = f" for row {first}" if len(value) > 1 else ""
+        return Fault(f"be symmetric, but its entries [{i}, {j}] and [{j}, {i}] differ{row}")
     # Rounding, as in a saved file, may push an eigenvalue just below 0.
     if (least := arrays.spectrum(value)[1].min(axis=1)).min() < -1e-7:
         row = f" for row {least.argmin()}" if len(value) > 1 else ""
-        return (
+        return Fault(
             f"be positive semidefinite, but its correlation matrix has the eigenvalue {least.min():.3g}{row}"
         )
     return None
 
 
-def _outside(value: Array, allowed: Array, rule: str) -> str | None:
+def _outside(value: Array, allowed: Array, rule: str) -> Fault | None:
     if allowed.all():
         return None
     row, *entry = (int(i) for i in np.argwhere(~allowed)[0])
     where = [f"row {row}"] * (len(value) > 1) + [f"entry {entry[-1]}"] * (value[0].size > 1)
-    return f"{rule}, but is {value[(row, *entry)]:g}" + (f" at {', '.join(where)} (from 0)" if where else "")
+    phrase = f" at {', '.join(where)} (from 0)" if where else ""
+    cell = Cell(phrase, row, entry[-1]) if len(value) > 1 else None
+    return Fault(f"{rule}, but is {value[(row, *entry)]:g}{phrase}", cell)
 
 
-def _probabilities_fault(value: Array) -> str | None:
+def _probabilities_fault(value: Array) -> Fault | None:
     sums = value.sum(axis=1, keepdims=True)
     return _outside(value, value >= 0, "hold no negative probability") or _outside(
         sums, np.abs(sums - 1) <= 1e-8, "have a sum of 1 (divide it by its sum), and that sum"
     )
 
 
-RANGES: dict[str, Callable[[Array], str | None]] = {
+RANGES: dict[str, Callable[[Array], Fault | None]] = {
     "real": lambda x: _outside(x, ~np.isnan(x), "be a number"),
     "positive": lambda x: _outside(x, x > 0, "be positive"),
     "nonnegative": lambda x: _outside(x, x >= 0, "be 0 or more"),
@@ -75,20 +87,25 @@ RANGES: dict[str, Callable[[Array], str | None]] = {
     "probabilities": _probabilities_fault,
     "draws": lambda x: (
         _outside(x, np.isfinite(x), "be finite")
-        or (f"hold {limits.SAMPLES:,} samples at most" if x.shape[1] > limits.SAMPLES else None)
+        or (Fault(f"hold {limits.SAMPLES:,} samples at most") if x.shape[1] > limits.SAMPLES else None)
     ),
 }
 
 
-def range_fault(kind: str, value: Any) -> str | None:
-    """What the value must do and does not, to be of this kind."""
+def range_fault(kind: str, value: Any) -> Fault | None:
+    """None if the value is of this kind."""
     check = RANGES.get(kind, RANGES["real"])
     if not sparse.issparse(value):
         return check(value)
     if not check(np.append(value.data, 0)[None]):
         return None
     faults = ((row, check(value[[row]].toarray())) for row in range(value.shape[0]))
-    return next((f"{fault} in row {row}" for row, fault in faults if fault), None)
+    return next((Fault(f"{fault} in row {row}") for row, fault in faults if fault), None)
+
+
+def _sole_row_value(term: Term, evaluator: Evaluator) -> str | None:
+    names = [s.name for s, value in evaluator.parameters.items() if s in symbols(term) and value.shape[0] > 1]
+    return names[0] if len(names) == 1 else None
 
 
 @dataclass
@@ -151,10 +168,9 @@ class Demands:
                 if fault := range_fault(
                     kind, evaluator.matrix(term) if is_matrix else evaluator.thin(entries)
                 ):
-                    name = text(term)
-                    raise Unmet(
-                        f"{name if len(name) < 40 and symbols(term) else 'this value'} must {fault}", place
-                    )
+                    what = text(term) if len(text(term)) < 40 and symbols(term) else "this value"
+                    cell = fault.cell and replace(fault.cell, name=_sole_row_value(term, evaluator))
+                    raise Unmet(f"{what} must {fault}", place, cell)
         for condition, place in self.assumed.items() if assumptions else ():
             if is_settled(condition) and not evaluator.value(condition).all():
                 named = sorted((s for s in symbols(condition) if s in evaluator.parameters), key=str)

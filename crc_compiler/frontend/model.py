@@ -21,7 +21,7 @@ from crc_compiler.convex.budget import within_time
 from crc_compiler.convex.checks import Refusal
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
-from crc_compiler.errors import DataError, SpecError
+from crc_compiler.errors import BadValue, DataError, SpecError
 from crc_compiler.frontend import kernels, trials
 from crc_compiler.frontend.cases import Bound, Case, Cases
 from crc_compiler.frontend.chain import Chain, recheck_function
@@ -156,7 +156,7 @@ class Model(Statements):
         try:
             bound = within_time(lambda: cases.at(values, need), limits.SECONDS_FOR_A_STATEMENT)
         except Refusal as refusal:
-            raise Unmet(f"the {formula.keyword.split()[-1]} {refusal}", formula.place) from None
+            raise Unmet(f"the {formula.keyword.split()[-1]} {refusal}", formula.place, refusal.cell) from None
         if bound is None:
             raise formula.place.error(
                 f"this took more than {limits.SECONDS_FOR_A_STATEMENT} s to check and derive; simplify it, "
@@ -320,4 +320,7 @@ def blaming_values() -> Iterator[None]:
         yield
     except Unmet as fault:
         where = fault.place and f" ({fault.place.source.file}, line {fault.place.line})"
-        raise DataError(f"{fault}{where or ''}") from None
+        message, cell = f"{fault}{where or ''}", fault.cell
+        if cell is None:
+            raise DataError(message) from None
+        raise BadValue(message, message.replace(cell.phrase, ""), cell.name, cell.row, cell.entry) from None

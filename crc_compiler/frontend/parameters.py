@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -95,7 +95,11 @@ class Binder:
             self.values |= {name: table[self.setting.kinds] for name, table in self.by_class.items()}
             self.per = dict.fromkeys(self.per, "row")
         point = {symbol: self.values[symbol.name] for symbol in (*needed, *self._lengths)}
-        demands.check(Evaluator(point), assumptions)
+        try:
+            demands.check(Evaluator(point), assumptions)
+        except Unmet as fault:
+            fault.cell = fault.cell if "row" in self.per.values() else None  # else its rows are classes
+            raise
         return self.values
 
     def _filled(self, symbol: Var) -> Array:
@@ -165,14 +169,17 @@ class Binder:
                 value = self.setting.screen(parameter, value)
             for kind in ("real", "positive" if name == "C" else parameter.type):
                 if fault := range_fault(kind, value):
-                    raise Unmet(f"must {fault}", None)
+                    is_by_row = self.per.get(name) != "class"
+                    cell = replace(fault.cell, name=name) if fault.cell and is_by_row else None
+                    raise Unmet(f"must {fault}", None, cell)
             if name == "C" and np.isinf(value).any():
                 raise Unmet("must be finite; for a hard margin, define a loss with indicator(m >= 1)", None)
         except Unmet as fault:
             if not str(fault).startswith("must"):
                 raise
             hint = f"; to allow more, give '{name}' a type, with types= or --type" * parameter.inferred
-            raise Unmet(f"{'the default of ' * bool(place)}'{name}' {fault}{hint}", place) from None
+            what = f"the default of '{name}'" if place else f"'{name}'"
+            raise Unmet(f"{what} {fault}{hint}", place, fault.cell) from None
         if value.shape[0] > 1:
             self.per.setdefault(name, "row")
         if (parameter.symbol.dims and value.shape[1] > 1) or value.ndim > 2:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
-from crc_compiler.errors import SpecError
-from crc_compiler.files import StrPath, bundled
+from crc_compiler.errors import CRCWarning, SpecError
+from crc_compiler.files import StrPath, bundled, decoded
 from crc_compiler.syntax import limits, tree
 from crc_compiler.syntax.diagnostics import describe
 from crc_compiler.syntax.tree import Place, Source
@@ -62,6 +62,8 @@ class _Brackets(PostLex):
 
 
 _TOO_DEEP = f"expressions may nest {limits.NESTING} deep at most; simplify this one"
+_MOST_BYTES = 4 * (limits.CHARACTERS + 1)  # in UTF-32, with its mark
+_TOO_LONG = f"a spec may hold {limits.CHARACTERS:,} characters at most; pass large arrays as parameters"
 _LARK = Lark(
     bundled("grammar/crc.lark").read_text(encoding="utf-8"),
     parser="lalr",
@@ -75,14 +77,18 @@ def read_text(path: StrPath) -> str:
     """A spec file's text, in whichever encoding an editor saved it."""
     try:
         with Path(path).open("rb") as stream:
-            raw = stream.read(4 * limits.CHARACTERS + 8)
+            raw = stream.read(_MOST_BYTES + 1)
     except OSError as error:
         raise SpecError(f"cannot read the spec: {error.strerror}; check the path", file=str(path)) from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if len(raw) > _MOST_BYTES:
+        raise SpecError(_TOO_LONG, file=str(path))
     try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        text, remark = decoded(raw)
+    except UnicodeError as error:
+        raise SpecError(f"the spec is {error} text; save it as UTF-8", file=str(path)) from None
+    if remark:
+        warnings.warn(f"{path}: {remark}; if its letters look wrong, save it as UTF-8", CRCWarning, 3)
+    return text
 
 
 def parse_spec(text: str, file: str = "<spec>") -> tuple[tree.Statement, ...]:
@@ -96,9 +102,7 @@ def parse_expression(text: str, file: str = "<expression>") -> tree.Node:
 def _parse(text: str, file: str, start: str) -> Any:
     source = Source(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), file)
     if len(text) > limits.CHARACTERS:
-        raise Place(source, 1, 1).error(
-            f"a spec may hold {limits.CHARACTERS:,} characters at most; pass large arrays as parameters"
-        )
+        raise Place(source, 1, 1).error(_TOO_LONG)
     try:
         parsed = _LARK.parse(source.text + "\n", start=start)
     except (UnexpectedCharacters, UnexpectedToken) as error:

@@ -30,10 +30,7 @@ class Columns:
         if layout.missing not in _WAYS_WITH_GAPS:
             raise DataError(f"--missing cannot be {shown(layout.missing)}; choose refuse, drop, mean or keep")
         if table.stays_sparse and (layout.categories or layout.na or layout.per_row or layout.pooled):
-            raise DataError(
-                f"{table.source} is large and sparse; leave out --categorical, --columns, --na and "
-                "--replicates"
-            )
+            raise table.error("it is large and sparse; omit --categorical, --columns, --na, --replicates")
         numeric = [] if table.stays_sparse else [n for n in layout.features if n not in layout.categories]
         others = [*layout.per_row_columns, layout.weight, layout.target if layout.labels is None else None]
         hints = dict.fromkeys(filter(None, others), "this column must hold numbers")
@@ -81,12 +78,9 @@ class Columns:
         return kept
 
     def _refuse_gaps(self, gaps: Mapping[str, np.ndarray]) -> None:
-        table = self.table
         if empty := [self.where[name] for name, rows in gaps.items() if rows.all()]:
-            raise DataError(
-                f"{table.source}: column {listed(empty)} is missing in every row, from {table.unit} "
-                f"{table.lines[0]} on; fill it in, or use --ignore or --missing"
-            )
+            problem = f"column {listed(empty)} is missing in every row from here on"
+            raise self.table.error(f"{problem}; fill it in, or use --ignore or --missing", self.lines[0])
         self.refuse(gaps, "is a missing value; correct it, or use --missing drop or --missing mean")
 
     def _without(self, gaps: Mapping[str, np.ndarray]) -> "Columns":
@@ -105,9 +99,8 @@ class Columns:
         if layout.target and (empty := [self.where[name] for name, rows in gaps.items() if rows.all()]):
             self.table.note(f"column {listed(empty)} is missing in every row; --ignore leaves a column out")
         if counts := {self.where[name]: rows.sum() for name, rows in gaps.items() if rows.any()}:
-            self.table.note(
-                f"estimating the missing values in column {listed(counts)}: {sum(counts.values()):,}"
-            )
+            total = sum(counts.values())
+            self.table.note(f"estimating the missing values in column {listed(counts)}: {total:,}")
         empty_rows = np.all(list(gaps.values()), axis=0) & bool(gaps)
         for used in layout.per_row.values():
             voids = {used: empty_rows} if isinstance(used, str) else {c: gaps[f] for f, c in used.items()}

@@ -1,5 +1,6 @@
 """The arrays that a model is trained on, or applied to."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +13,13 @@ from crc_compiler.errors import DataError
 from crc_compiler.tables.columns import Columns
 from crc_compiler.tables.layout import Layout, Roles, plan
 from crc_compiler.tables.matching import locate
-from crc_compiler.tables.replicates import Replicates
+from crc_compiler.tables.replicates import pool
 from crc_compiler.tables.spelling import folded, listed, plain_number, shown
 from crc_compiler.tables.table import Table
 
 Need = Literal["required", "optional", "ignored"]
 MOST_LEVELS = 1000
+_NONE_LEFT = "every row has a missing value; leave out the emptiest columns with --ignore"
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Dataset:
     lines: Any
     notes: list[str]
     layout: dict[str, Any]
-    origin: str | None = None  # what precedes a line's number in a message; None for a folder
+    origins: dict[int, str]  # from each file's first row on, what precedes a line's number in a message
 
 
 def training_data(table: Table, roles: Roles) -> Dataset:
@@ -70,7 +72,9 @@ def matching_data(
     if table.blank_lines and wanted.missing == "keep" and not (wanted.target or wanted.replicates):
         table.note(f"{table.unit} {listed(table.blank_lines)} has only empty cells, and counts as a row")
         table = table.with_blank_rows()
-    return Rows(table, wanted, where).some().encode(wanted)
+    if not len((rows := Rows(table, wanted, where)).lines):
+        raise table.error(_NONE_LEFT)
+    return rows.encode(wanted)
 
 
 class Summary(NamedTuple):
@@ -87,20 +91,11 @@ class Rows:
     def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):
         columns = Columns.read(table, layout, where)
         if layout.pooled:
-            replicates = Replicates.of(columns, layout)
-            columns, layout = (
-                replicates.columns,
-                replace(layout, pooled=layout.pooled | replicates.deviations),
-            )
+            columns, layout = pool(columns, layout)
         columns = columns.complete(layout)
         self.table, self.layout, self.where = table, layout, where
         self.numbers, self.texts = columns.numbers, columns.texts
         self.kept, self.lines = columns.rows, columns.lines
-
-    def some(self) -> "Rows":
-        if not len(self.lines):
-            raise _none_left(self.table)
-        return self
 
     def summary(self) -> Summary:
         weights = self.numbers[self.layout.weight] if self.layout.weight else np.ones(len(self.lines))
@@ -121,9 +116,8 @@ class Rows:
         """`layout` is this object's own, with levels, labels and means filled in."""
         table = self.table
         if table.stays_sparse:
-            X = table.sparse[:, [table.columns[self.where[name]] for name in layout.features]].tocsr()[
-                self.kept
-            ]
+            indices = [table.columns[self.where[name]] for name in layout.features]
+            X = table.sparse[:, indices].tocsr()[self.kept]
         else:
             X = _side_by_side([column for name in layout.features for column in self._feature(name, layout)])
         per_row = {
@@ -141,15 +135,14 @@ class Rows:
             lines=self.lines,
             notes=table.notes,
             layout=dict(vars(layout)),
-            origin=f"{table.source}, {table.unit}",
+            origins={0: f"{table.source}, {table.unit}"},
         )
 
     def _feature(self, name: str, layout: Layout) -> list[np.ndarray]:
         if name not in layout.categories:
             values = self.numbers[name]
-            return [
-                np.where(np.isnan(values), layout.means[name], values) if name in layout.means else values
-            ]
+            mean = layout.means.get(name)
+            return [values if mean is None else np.where(np.isnan(values), mean, values)]
         levels, text = layout.categories[name], self.texts[name]
         codes = np.append(self._positions(name, levels, "so all of its levels are 0 there"), -1)[text.codes]
         shares = layout.means.get(name, [np.nan] * len(levels))
@@ -165,12 +158,9 @@ class Rows:
             if name in layout.categories:
                 bars += [np.zeros(len(self.lines))] * len(layout.categories[name])
             else:
-                bar = self.numbers[columns[name]]
-                bars.append(
-                    np.where(
-                        np.isnan(bar) | np.isnan(self.numbers[name]), layout.deviations.get(name, 0), bar
-                    )
-                )
+                bar = self.numbers[columns[name]] if name in columns else 0.0
+                is_gap = np.isnan(bar) | np.isnan(self.numbers[name])
+                bars.append(np.where(is_gap, layout.deviations.get(name, 0), bar))
         return _side_by_side(bars)
 
     def _target(self, name: str, labels: Mapping[str, Any] | None) -> np.ndarray:
@@ -182,9 +172,8 @@ class Rows:
     def _positions(self, name: str, known: Sequence[str], if_new: str | None) -> np.ndarray:
         """Where each spelling of a column stands in `known`. A new one is -1, or refused without `if_new`."""
         text = self.texts[name]
-        position = {_identity(level): j for j, level in enumerate(known)} | {
-            level: j for j, level in enumerate(known)
-        }
+        position = {_identity(level): j for j, level in enumerate(known)}
+        position |= {level: j for j, level in enumerate(known)}
         found = np.array([position.get(s, position.get(_identity(s), -1)) for s in text.categories], int)
         if (new := np.append(found < 0, False)[text.codes]).any():
             place = self.table.place(np.searchsorted(self.table.lines, self.lines[new][0]), self.where[name])
@@ -207,16 +196,10 @@ def _identity(spelling: str) -> int | float | str:
     return folded(spelling).rstrip(".") if number is None else number
 
 
-def _none_left(table: Table) -> DataError:
-    return DataError(
-        f"{table.source}: every row has a missing value; leave out the emptiest columns with --ignore"
-    )
-
-
 def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
     """The layout with the levels, labels and means of all parts. Notes go to `table`."""
     if not sum(part.rows for part in parts):
-        raise _none_left(table)
+        raise table.error(_NONE_LEFT)
     layout = replace(layout, categories={}, means={}, deviations={})
     for name in parts[0].levels:
         weights = _merged_levels(name, (part.levels[name] for part in parts), table)
@@ -228,9 +211,7 @@ def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
                 table.note(f"the label {listed(lone)} is in one row only; if it is mistyped, correct it")
             continue
         if not 0 < len(weights) <= MOST_LEVELS:
-            raise DataError(
-                f"{table.source}: column {shown(name)} has {len(weights)} categories; use --ignore"
-            )
+            raise table.error(f"column {shown(name)} has {len(weights)} categories; use --ignore")
         layout.categories[name] = list(weights)
         if layout.missing == "mean":
             layout.means[name] = [weight / (sum(weights.values()) or 1) for weight in weights.values()]
@@ -238,9 +219,8 @@ def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
         if moments := [part.moments[name] for part in parts if name in part.moments]:
             shares, means, variances = np.array(moments).T
             layout.means[name] = mean = float(np.average(means, weights=shares))
-            layout.deviations[name] = float(
-                np.sqrt(np.average(variances + (means - mean) ** 2, weights=shares))
-            )
+            variance = np.average(variances + (means - mean) ** 2, weights=shares)
+            layout.deviations[name] = math.sqrt(variance)
         elif name not in layout.categories:
             raise DataError(f"{table.source}: column {shown(name)} has no values, so no mean; use --ignore")
     return layout
@@ -255,12 +235,11 @@ def _merged_levels(name: str, parts: Iterable[Mapping[str, float]], table: Table
     for spelling, _ in weights.most_common():
         alike.setdefault(_identity(spelling), []).append(spelling)
     for identity, spellings in alike.items():
+        these = f"in column {shown(name)}, {listed(spellings)}"
         if len(spellings) > 1 and isinstance(identity, str):
-            table.note(
-                f"in column {shown(name)}, {listed(spellings)} count as different; if not, spell them alike"
-            )
+            table.note(f"{these} count as different; if not, spell them alike")
         elif len(spellings) > 1:
-            table.note(f"in column {shown(name)}, {listed(spellings)} are one number, and count as the same")
+            table.note(f"{these} are one number, and count as the same")
             weights[spellings[0]] += sum(weights.pop(other) for other in spellings[1:])
     numeric = not any(isinstance(identity, str) for identity in alike)
     return {level: float(weights[level]) for level in sorted(weights, key=_identity if numeric else str)}

@@ -3,6 +3,8 @@
 import glob
 import os
 import re
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,7 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         raise DataError(
             f"reading {source} needs Dask; install the extra crc-compiler[dask] (pip install '.[dask]')"
         ) from None
-    options, whole = options or ReadOptions(), Table(str(source), {}, np.empty(0))
+    options, whole = options or ReadOptions(), Table(str(source))
     parts = _parts(whole)
     first = load_table(parts[0][0], options, parts[0][1])
     if first.sparse is not None:
@@ -45,24 +47,20 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
     if roles.replicates:
         raise DataError(f"a group's readings may lie in several parts of {source}; pool them in one file")
     layout = plan(first, roles)
-    surveys = dask.compute(*(dask.delayed(_Reader(part, options, layout).survey)() for part in parts))
+    surveys = dask.compute(*(dask.delayed(partial(_survey, part, options, layout))() for part in parts))
     layout = learn(layout, [summary for summary, _ in surveys], whole)
-    blocks = [
-        (dask.delayed(_Reader(part, options, layout).arrays)(), summary.rows)
-        for part, (summary, _) in zip(parts, surveys, strict=True)
-        if summary.rows
-    ]
+    counts = {part: summary.rows for part, (summary, _) in zip(parts, surveys, strict=True) if summary.rows}
+    blocks = [(dask.delayed(partial(_arrays, p, options, layout))(), rows) for p, rows in counts.items()]
 
     def lazy(key: str, dtype: Any, *columns: int) -> Any:
-        return da.concatenate(
-            [da.from_delayed(block[key], (rows, *columns), dtype) for block, rows in blocks]
-        )
+        return da.concatenate([da.from_delayed(b[key], (rows, *columns), dtype) for b, rows in blocks])
 
     width = len(layout.feature_names)
     notes = list(dict.fromkeys([*first.notes, *(note for _, found in surveys for note in found)]))
     if len(notes) > 10:
         notes[10:] = [f"{source}: {len(notes) - 10} more notes like these"]
-    rows, read = sum(rows for _, rows in blocks), len({path for path, _ in parts})
+    rows, read = sum(counts.values()), len({path for path, _ in parts})
+    origins = (f"{path}, {'line' if group is None else 'row'}" for path, group in counts)
     return Dataset(
         X=lazy("X", float, width),
         feature_names=layout.feature_names,
@@ -76,6 +74,7 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         lines=lazy("lines", int),
         notes=[*notes, *whole.notes, f"{source}: {rows} rows are used, from {read} file(s)"],
         layout=dict(vars(layout)),
+        origins=dict(zip(accumulate(counts.values(), initial=0), origins, strict=False)),
     )
 
 
@@ -89,9 +88,7 @@ def _parts(whole: Table) -> list[Part]:
     if others := {path for path in files if is_directory and not (PARQUET.search(path) or TEXT.search(path))}:
         whole.note(f"left out {listed(sorted(others))}: only Parquet, CSV and TSV files are read")
     parts: list[Part] = []
-    for path in (
-        os.path.abspath(path) for path in files if path not in others
-    ):  # workers may start elsewhere
+    for path in (os.path.abspath(p) for p in files if p not in others):  # workers may start elsewhere
         if not PARQUET.search(path):
             parts.append((path, None))
             continue
@@ -103,25 +100,19 @@ def _parts(whole: Table) -> list[Part]:
     return parts
 
 
-class _Reader:
-    """The two tasks for one part."""
+def _rows(part: Part, options: ReadOptions, layout: Layout) -> Rows:
+    table = load_table(part[0], options, part[1])
+    where = match_columns(table, layout, set())
+    if absent := [name for name in layout.used if name not in where]:
+        raise DataError(f"{table.source} has no column {listed(absent)}; give every file the same columns")
+    return Rows(table, layout, where)
 
-    def __init__(self, part: Part, options: ReadOptions, layout: Layout):
-        self.part, self.options, self.layout = part, options, layout
 
-    def _rows(self) -> Rows:
-        table = load_table(self.part[0], self.options, self.part[1])
-        where = match_columns(table, self.layout, set())
-        if absent := [name for name in self.layout.used if name not in where]:
-            raise DataError(
-                f"{table.source} has no column {listed(absent)}; give every file the same columns"
-            )
-        return Rows(table, self.layout, where)
+def _survey(part: Part, options: ReadOptions, layout: Layout) -> tuple[Summary, list[str]]:
+    rows = _rows(part, options, layout)
+    return rows.summary(), rows.table.notes
 
-    def survey(self) -> tuple[Summary, list[str]]:
-        rows = self._rows()
-        return rows.summary(), rows.table.notes
 
-    def arrays(self) -> dict[str, Any]:
-        data = self._rows().encode(self.layout)
-        return vars(data) | {f"={name}": values for name, values in data.per_row.items()}
+def _arrays(part: Part, options: ReadOptions, layout: Layout) -> dict[str, Any]:
+    data = _rows(part, options, layout).encode(layout)
+    return vars(data) | {f"={name}": values for name, values in data.per_row.items()}

@@ -6,6 +6,7 @@ import io
 import lzma
 import re
 import sys
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from crc_compiler.errors import DataError, did_you_mean
-from crc_compiler.files import StrPath
-from crc_compiler.tables.delimited import as_utf8, read_delimited
+from crc_compiler.files import StrPath, decoded
+from crc_compiler.tables.delimited import read_delimited
 from crc_compiler.tables.grid import fill_table, name_columns
 from crc_compiler.tables.header import Row
 from crc_compiler.tables.spelling import folded, listed, shown
@@ -27,13 +28,23 @@ from crc_compiler.tables.table import LIBSVM_TARGET, ReadOptions, Table
 UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
 LIBSVM_LINE = re.compile(rb"(?m)^[ \t]*[-+.\deE]+([ \t]+qid:\d+)?([ \t]+\d+:[-+.\deE]+)+[ \t]*(#.*)?$")
 MOST_LIBSVM_FEATURES = 5_000_000
+SAVE = "save it as CSV, .xlsx or Parquet"
+# How other formats begin. Taken for text, their headers would give wrong names or rows.
+UNREAD = {
+    "an ARFF file": rb"(?i)(?:\s*%.*\n)*+\s*@relation\b",
+    "an IPAC table": rb"(?:\\.*\n|\s)*+(?:\|.*\|\s*\n){1,4} [^|\n]*\d[^|\n]*(?:\n|\Z)",
+    "a CDS table": rb"(?s:.*\n)?Byte-by-byte Description",
+    "a FITS file": rb"SIMPLE  =",
+    "XML or HTML": rb"(?i)\s*<(?:\?xml|!doctype|html|table|votable)",
+    "JSON": rb'[\s\[]*\{\s*"',
+}
 
 
 def load_table(source: StrPath, options: ReadOptions | None = None, row_group: int | None = None) -> Table:
     """Read a file, or standard input for `-`, or one row group of a Parquet file."""
     options = options or ReadOptions()
     name = "standard input" if source == "-" else str(source)
-    table = Table(name, {}, np.empty(0, int), unit="row", decimal=options.decimal, na=options.na)
+    table = Table(name, unit="row", decimal=options.decimal, na=options.na)
     if row_group is not None:
         _read_parquet(source, table, row_group)
         return table
@@ -47,11 +58,15 @@ def load_table(source: StrPath, options: ReadOptions | None = None, row_group: i
     elif data.startswith(b"\x93NUMPY"):
         _read_npy(data, table)
     else:
-        table.unit, data = "line", as_utf8(data, table, options.encoding)
+        for kind, start in () if options.skip else UNREAD.items():
+            if re.match(start, data[:20_000]):
+                raise DataError(f"{name} is {kind}, which is not read; {SAVE}")
+        table.unit = "line"
+        data = _as_utf8(data, table, options.encoding)
         first = re.search(rb"(?m)^[ \t]*[^#\s].*\s\d+:.*", data[:1_000_000])
         is_headless = first and not re.search(rb"(?m)^[ \t]*[^-+#.\d\s]", data[: first.start()])
         if first and is_headless and not options.sep and LIBSVM_LINE.match(data, first.start()):
-            _read_libsvm(data, table)
+            _read_libsvm(data, table, options.first_index)
         else:
             read_delimited(data, table, options)
     if not len(table.lines) or not table.columns:
@@ -69,6 +84,22 @@ def _content(source: StrPath, name: str) -> bytes:
             with readable_as("a compressed file", name):
                 return module.decompress(data)
     return data
+
+
+def _as_utf8(data: bytes, table: Table, encoding: str | None) -> bytes:
+    """With composed accents and one kind of line end."""
+    try:
+        text, remark = (data.decode(encoding), None) if encoding else decoded(data)
+    except (UnicodeError, LookupError):
+        tried = shown(encoding) if encoding else "Unicode or Windows-1252"
+        raise table.error(f"this is not a table in {tried}; give its --encoding, or {SAVE}") from None
+    if remark:
+        table.note(f"{remark}; --encoding chooses another")
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "")).replace("\r\n", "\n").replace("\r", "\n")
+    if (control := re.search(r"[\x01-\x08\x0e-\x19]", text[:4096])) or "\0" in text:
+        line = text.count("\n", 0, control.start() if control else text.index("\0")) + 1
+        raise table.error(f"with a NUL or control character, this is not a table; remove it, or {SAVE}", line)
+    return text.encode()
 
 
 @contextmanager
@@ -120,8 +151,13 @@ def _read_parquet(source: Any, table: Table, row_group: int | None = None) -> No
         content = file.read() if row_group is None else file.read_row_group(row_group)
         before = sum(file.metadata.row_group(i).num_rows for i in range(row_group or 0))
         saved = (content.schema.pandas_metadata or {}).get("index_columns", [])
-    table.lines, table.decimal = before + 1 + np.arange(content.num_rows), None
-    table.index = [name for name in saved if isinstance(name, str)]
+        table.lines, table.decimal = before + 1 + np.arange(content.num_rows), None
+        table.index = [name for name in saved if isinstance(name, str)]
+        for index in (entry for entry in saved if isinstance(entry, dict)):  # a range, which has no column
+            is_whole = len(range(index["start"], index["stop"], index["step"])) == file.metadata.num_rows
+            if is_whole and isinstance(index["name"], str) and index["name"] not in content.column_names:
+                numbers = pa.array(index["start"] + index["step"] * (table.lines - 1))
+                content, table.index = content.append_column(index["name"], numbers), [index["name"]]
     if content.num_rows and content.num_columns:
         names = [name.strip() or f"Unnamed: {j}" for j, name in enumerate(content.column_names)]
         name_columns(table, names, content.columns)
@@ -131,9 +167,7 @@ def _read_npy(data: bytes, table: Table) -> None:
     with readable_as("a .npy array of numbers", table.source):
         array = np.load(io.BytesIO(data), allow_pickle=False)
         if array.ndim > 2 or array.dtype.kind == "c":
-            raise DataError(
-                f"{table.source} holds a {array.dtype} array of shape {array.shape}; save a real table"
-            )
+            raise table.error(f"it holds a {array.dtype} array of shape {array.shape}; save a real table")
         array = np.atleast_1d(array).astype(array.dtype.newbyteorder("="), copy=False)
         names = array.dtype.names
         columns = [pa.array(c) for c in ([array[n] for n in names] if names else np.atleast_2d(array.T))]
@@ -142,7 +176,7 @@ def _read_npy(data: bytes, table: Table) -> None:
         name_columns(table, names, columns)
 
 
-def _read_libsvm(data: bytes, table: Table) -> None:
+def _read_libsvm(data: bytes, table: Table, first_index: int | None) -> None:
     from sklearn.datasets import load_svmlight_file
 
     def parsed(lines: list[bytes]) -> Any:
@@ -155,11 +189,12 @@ def _read_libsvm(data: bytes, table: Table) -> None:
     rows = {i: line for i, line in enumerate(data.split(b"\n"), 1) if line.split(b"#", 1)[0].strip()}
     if (matrix := parsed(list(rows.values()))) is None:
         number = next(i for i, line in rows.items() if parsed([line]) is None)
-        raise DataError(
-            f"{table.source}, line {number}: {shown(rows[number].decode())} is not LIBSVM; write a "
-            f"label, then INDEX:NUMBER pairs with rising indices below {MOST_LIBSVM_FEATURES:,}"
-        )
+        fix = f"write a label, then INDEX:NUMBER pairs with rising indices below {MOST_LIBSVM_FEATURES:,}"
+        raise table.error(f"{shown(rows[number].decode())} is not LIBSVM; {fix}", number)
     table.sparse, table.lines, table.named, table.decimal = matrix.tocsc(), np.array(list(rows)), False, None
-    table.columns = {str(j): j for j in range(0 if 0 in matrix.indices else 1, matrix.shape[1])}
+    if first_index and 0 in matrix.indices:
+        raise DataError(f"{table.source} holds the index 0; leave out --first-index")
+    table.first_index = 0 if 0 in matrix.indices else first_index
+    table.columns = {str(j): j for j in range(table.first_index != 0, matrix.shape[1])}
     labels = [line.split(b"#", 1)[0].split(None, 1)[0].decode() for line in rows.values()]
     table.columns[LIBSVM_TARGET] = pa.array(labels)

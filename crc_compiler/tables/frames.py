@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.files import StrPath
 from crc_compiler.tables.formats import load_table
-from crc_compiler.tables.grid import counts_rows
+from crc_compiler.tables.grid import counts_rows, is_index
 from crc_compiler.tables.spelling import is_number
-from crc_compiler.tables.table import ReadOptions, Table, for_each_column
+from crc_compiler.tables.table import ReadOptions, Table, for_each_column, matches
 
 
 def read_table(
@@ -28,11 +28,29 @@ def read_table(
     encoding: str | None = None,
     skip: int = 0,
 ) -> pd.DataFrame:
-    """Read CSV, TSV, Excel, Parquet, LIBSVM or .npy from a file, or from standard input for `-`.
+    """Read CSV, TSV, Excel, Parquet, LIBSVM or .npy, with a `CRCWarning` for what is skipped or guessed.
 
-    Each keyword is the command line's flag of the same name, and is worked out when left out.
-    Missing values become NaN, identifiers such as 007 stay text, and saved row names become the index.
-    Whatever is skipped or guessed is told in a `CRCWarning`; what cannot be read raises `DataError`.
+    Parameters
+    ----------
+    source : str or path
+        A file, or `-` for standard input.
+    sheet, na, header, sep, decimal, encoding, skip : optional
+        As the command line's flags of these names. What is left out is worked out.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Missing values are NaN, identifiers such as 007 stay text, and saved row names are the index.
+
+    Raises
+    ------
+    DataError
+        If the file cannot be read as a table.
+
+    Examples
+    --------
+    >>> read_table("examples/data/galaxies.csv").shape
+    (120, 4)
     """
     if header is not None and not isinstance(header, bool):  # pandas' header=0 means the opposite of False
         raise DataError(f"header must be True, False or None, not {header!r}; to pass over lines, use skip")
@@ -40,7 +58,7 @@ def read_table(
     table = load_table(source, ReadOptions(sheet, codes, header, sep, decimal, encoding, skip))
     frame = pd.DataFrame(for_each_column(lambda name: _typed(table, name), table.columns), copy=False)
     if table.index:
-        only_counts = all(counts_rows(table.try_numbers(name)[0]) for name in table.index)
+        only_counts = all(is_index(table, n) and counts_rows(table.try_numbers(n)[0]) for n in table.index)
         frame = frame.drop(columns=table.index) if only_counts else frame.set_index(table.index)
     for note in table.notes:
         warnings.warn(note, CRCWarning, stacklevel=2)
@@ -50,14 +68,14 @@ def read_table(
 def _typed(table: Table, name: str) -> Any:
     cells = table.cells(name)
     if pa.types.is_floating(cells.type) or (pa.types.is_integer(cells.type) and table.na):
-        return (
-            pd.arrays.SparseArray(table.numbers(name), fill_value=0)
-            if table.stays_sparse
-            else table.numbers(name)
-        )
-    if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
+        values = table.numbers(name)
+        return pd.arrays.SparseArray(values, fill_value=0) if table.stays_sparse else values
+    if pa.types.is_integer(cells.type):
+        table.mention_fill_values(name, table.try_numbers(name)[0])
+    if cells.type not in (pa.string(), pa.large_string()):
         return cells.to_pandas()
     values, others = table.try_numbers(name)
+    table.mention_fill_values(name, values)
     if len(others):
         if len(others) <= np.isfinite(values).sum() or is_number(table.spelled(name)[others[0]].as_py()):
             try:
@@ -68,9 +86,7 @@ def _typed(table: Table, name: str) -> Any:
     if not np.array_equal(values, np.round(values), equal_nan=True):
         return values
     text = table.text(name)
-    if pc.any(
-        pc.match_substring_regex(text, r"^(0\d+|\d{16,})$")
-    ).as_py():  # as numbers they would lose digits
+    if matches(text, r"^(0\d+|\d{16,})$", pc.any):  # as numbers they would lose digits
         return text.to_pandas()
-    is_whole = pc.all(pc.match_substring_regex(text, r"^[-+]?\d{1,15}$"), skip_nulls=False).as_py()
+    is_whole = not text.null_count and matches(text, r"^[-+]?\d{1,15}$", pc.all)
     return values.astype(np.int64) if is_whole else values

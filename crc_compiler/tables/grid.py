@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError
-from crc_compiler.tables.header import Head, Row, find_head, first_rows
-from crc_compiler.tables.spelling import listed, shown
-from crc_compiler.tables.table import ReadOptions, Table
+from crc_compiler.measurement.replicates import ERROR
+from crc_compiler.tables.header import HEAD_ROWS, Head, Row, find_head, first_rows
+from crc_compiler.tables.spelling import PLUS_MINUS, listed, shown
+from crc_compiler.tables.table import ReadOptions, Table, matches
 
 Body = tuple[list[Any], np.ndarray]  # the columns, and the line of each row
 INDEX = "row name"
@@ -28,11 +29,9 @@ def fill_table(
     """Give `table` its columns. `shortcut` may read the data faster, once it is known where they begin."""
     rows = (row for row in rows if any(row.cells) and row.line > options.skip)
     first = first_rows(rows)
-    head = find_head(first, table.source, options.header)
+    head = find_head(first, table, options.header)
     if head.skipped:
-        texts = (
-            f"{table.unit} {row.line} ({shown(' '.join(row.cells).strip())})" for row in head.skipped[:4]
-        )
+        texts = [f"{table.unit} {r.line} ({shown(' '.join(r.cells).strip())})" for r in head.skipped[:4]]
         more = f" and {len(head.skipped) - 4} more" if len(head.skipped) > 4 else ""
         table.note(f"skipped as titles, comments or units: {', '.join(texts)}{more}")
     data = (row for row in chain(first, rows) if row.line >= head.data[0].line)
@@ -71,33 +70,49 @@ def name_columns(table: Table, names: Sequence[str] | None, columns: Sequence[An
     """Name the columns, leave out blank ones that have no name, and mark a saved index."""
     table.named = names is not None
     given = [name.strip() for name in names or [""] * len(columns)]
-    used = [
-        bool(name) or not _all_match(column, r"^\s*$") for name, column in zip(given, columns, strict=True)
-    ]
+    used = [bool(name) or not matches(c, r"^\s*$", pc.all) for name, c in zip(given, columns, strict=True)]
     if table.named and True in used and not given[first := used.index(True)]:
         # Fractions are measurements, even when their name is lost.
-        is_measured = pc.any(pc.match_substring_regex(columns[first], r"^\s*-?\d*[.,]\d+\s*$")).as_py()
-        given[first] = "" if is_measured else INDEX
+        given[first] = "" if matches(columns[first], r"^\s*-?\d*[.,]\d+\s*$", pc.any) else INDEX
     if not table.named:  # positions must stay those that the user counts
-        used = [any(used[j:]) for j in range(len(used))] if not used[-1] else [True] * len(used)
-    kept = [(name or str(j + 1), columns[j]) for j, name in enumerate(given) if used[j]]
-    if repeated := [name for name, count in Counter(name for name, _ in kept).items() if count > 1]:
-        raise DataError(
-            f"{table.source}: more than one column is called {listed(repeated)}; rename them, "
-            "or use --no-header if the first row is data"
-        )
-    table.columns = dict(kept)
-    table.index = [name for name in table.columns if name in table.index or _is_index(table, name)]
+        used = np.logical_or.accumulate(used[::-1])[::-1].tolist()
+    kept = _told_apart(table, [name or str(j + 1) for j, name in enumerate(given) if used[j]])
+    table.columns = dict(zip(kept, compress(columns, used), strict=True))
+    for name in kept:
+        _split_off_bars(table, name)
+    table.index = [name for name in table.columns if name in table.index or is_index(table, name)]
     if table.index:
         table.note(f"column {listed(table.index)} is a saved index, so it is no feature")
 
 
-def _all_match(column: Any, pattern: str) -> bool:
-    is_text = pa.types.is_string(column.type)
-    return is_text and all(pc.all(pc.match_substring_regex(c, pattern)).as_py() for c in (column[:1], column))
+def _told_apart(table: Table, names: list[str]) -> list[str]:
+    """A name such as err that follows several columns belongs to each of them."""
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    longer, owner = [], ""
+    for name in names:
+        longer.append(f"{owner} {name}" if name in repeated else name)
+        owner = owner if name in repeated else name
+    if repeated:
+        problem = f"more than one column is called {listed(repeated)}"
+        if names[0] in repeated or len(set(longer)) < len(longer):
+            raise table.error(f"{problem}; rename them, or use --no-header if the first row is data")
+        table.note(f"{problem}, so they are now {listed(name for name in longer if name not in names)}")
+    return longer
 
 
-def _is_index(table: Table, name: str) -> bool:
+def _split_off_bars(table: Table, name: str) -> None:
+    """A column of cells such as 5.09 ± 0.29 becomes two."""
+    column, bars = table.columns[name], ERROR.format(name)
+    pair = rf"^\s*(?P<value>[-+−]?[\d.,]+(?:[eE][-+]?\d+)?){PLUS_MINUS}(?P<bar>[\d.,]+(?:[eE][-+]?\d+)?)\s*$"
+    if matches(column[:HEAD_ROWS], pair, pc.any) and bars not in table.columns:
+        parts = pc.extract_regex(column, pair)
+        table.columns[name] = pc.coalesce(pc.struct_field(parts, "value"), column.cast(pa.string()))
+        table.columns[bars] = pc.struct_field(parts, "bar")
+        table.bars.append(bars)
+        table.note(f"column {shown(name)} holds each value ± its error bar, which is now {shown(bars)}")
+
+
+def is_index(table: Table, name: str) -> bool:
     if re.fullmatch(rf"{INDEX}|Unnamed: 0(\.\d+)?|__index_level_\d+__|rownames|\.\.\.1", name):
         return True
     return name.lower() in ("index", "level_0") and counts_rows(table.try_numbers(name)[0])

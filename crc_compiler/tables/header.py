@@ -7,11 +7,15 @@ from itertools import islice
 from typing import NamedTuple
 
 from crc_compiler.errors import DataError
-from crc_compiler.tables.spelling import is_missing, is_number, shown
+from crc_compiler.tables.spelling import is_missing, is_number, listed, shown
+from crc_compiler.tables.table import Table
 
 HEAD_ROWS = 200
 # A cell such as #N/A or #DIV/0! is a spreadsheet's error, and its row is data.
 COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?])")
+RULE = re.compile(r"[+:|]*[-=_]{2}[-=_+:|]*|[+:|]")
+_BASE_UNITS = "[msgKVAWJNhdlL]|Hz|Pa|eV|Jy|pc|mol|yr|as|sec|deg|rad|mag|dex|ppm"
+UNIT = re.compile(rf"[(\[].*[)\]]|.*[/^%°].*|-+|[kcmunµμMG]?(?:{_BASE_UNITS})")
 
 
 class Row(NamedTuple):
@@ -20,11 +24,13 @@ class Row(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        return bool(COMMENT.match(self.cells[0]))
+        """A rule of dashes counts as one."""
+        return bool(COMMENT.match(self.cells[0]) or all(RULE.fullmatch(cell) for cell in self.cells if cell))
 
 
 class Head(NamedTuple):
     names: list[str] | None
+    line: int  # of the names, or else of the first data
     width: int
     data: list[Row]
     skipped: list[Row]
@@ -47,34 +53,46 @@ def usual_width(rows: list[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def find_head(rows: list[Row], source: str, header: bool | None) -> Head:
+def is_title(cells: list[str]) -> bool:
+    return bool(re.fullmatch(r"[A-Z][a-z]+( [a-z]{2,}){2,}\.?", " ".join(cells)))
+
+
+def find_head(rows: list[Row], table: Table, header: bool | None) -> Head:
     """`rows` are the first rows that are not blank."""
     hash_is_data = not any(is_number(c) for row in rows if not row.is_comment for c in row.cells) and any(
         re.match(r"#\w", row.cells[0]) and any(map(is_number, row.cells)) for row in rows[-1:]
     )
     plain = [row for row in rows if hash_is_data or not row.is_comment]
     if not plain:
-        raise DataError(f"{source} has no rows of data; check how it was saved")
+        raise DataError(f"{table.source} has no rows of data; check how it was saved")
     shape = _Shape(plain)
     start = next((i for i, row in enumerate(plain) if shape.is_typical(row)), len(plain))
-    top = None if header is False else _best_names(plain[:start], shape)
-    if top is None and header is not False and start < len(plain):
-        top = _commented_names(rows, plain[start], shape)
-        if top is None and (header or _numbers_the_columns(plain[start:], source)):
-            top = plain[start]
+    comments = _uncommented(rows, plain[start], shape) if start < len(plain) else []
+    top = None if header is False else _best_names(plain[:start], comments, shape)
     if top is None:
-        data = _from_first_value(plain, start, shape, source, header)
+        may_be_names = header is not False and start < len(plain)
+        top = (
+            plain[start] if may_be_names and (header or _numbers_the_columns(plain[start:], table)) else None
+        )
+    elif header is None and (top in comments or all(map(UNIT.fullmatch, top.cells))):
+        table.note(
+            f"took {listed(top.cells)} on line {top.line} as the header; if it is none, use --no-header"
+        )
+    if top is None:
+        data = _from_first_value(plain, start, shape, table, header)
     else:
         if not header and top in plain[:start] and shape.numbers_in(top) and top.cells[:2] != ["", "0"]:
-            raise _ambiguous(top, source)
+            raise _ambiguous(top, table)
         data = [row for row in plain if row.line > top.line]
         while data and data[0] in plain[:start] and shape.is_units(data[0]):
             data.pop(0)
     if not data:
-        raise DataError(f"{source} has no rows of data below its header; if it has none, use --no-header")
+        raise DataError(
+            f"{table.source} has no rows of data below its header; if it has none, use --no-header"
+        )
     skipped = [row for row in rows if row.line < data[0].line and (top is None or row.line != top.line)]
-    names = None if top is None else _aligned(top, data, shape.width, source)
-    return Head(names, shape.width, data, skipped, hash_is_data)
+    names = None if top is None else _aligned(top, data, shape.width, table)
+    return Head(names, (top or data[0]).line, shape.width, data, skipped, hash_is_data)
 
 
 class _Shape:
@@ -115,36 +133,38 @@ class _Shape:
         return bool(self.numeric and cells) and not is_value and not self._repeats_a_label(row)
 
 
-def _best_names(rows: list[Row], shape: _Shape) -> Row | None:
+def _best_names(plain: list[Row], comments: list[Row], shape: _Shape) -> Row | None:
     """Names differ from each other more than the cells of a title, of group names or of units do."""
-    fitting = [
-        (i, row)
-        for i, row in enumerate(rows)
-        if len(row.cells) >= shape.width - 1
-        and not any(row.cells[shape.width :])
-        and 2 * sum(map(bool, row.cells)) > shape.used - (row.cells[0] == "")
-    ]
 
-    def merit(candidate: tuple[int, Row]) -> tuple[int, int]:
-        position, row = candidate
-        # Of equals, the first that no blank line parts from the data.
-        return len({cell for cell in row.cells if cell and not is_number(cell)}), row.line - position
+    def fits(row: Row) -> bool:
+        is_filled = 2 * sum(map(bool, row.cells)) > shape.used - (row.cells[0] == "")
+        return is_filled and len(row.cells) >= shape.width - 1 and not any(row.cells[shape.width :])
 
-    return max(fitting, key=merit)[1] if fitting else None
+    def merit(row: Row) -> tuple[int, ...]:
+        units = sum(bool(UNIT.fullmatch(cell)) for cell in row.cells if cell) / sum(map(bool, row.cells))
+        distinct = len({cell for cell in row.cells if cell and not is_number(cell)})
+        # Of equals, the first that no blank line parts from the data, or the last comment.
+        nearness = row.line - (plain.index(row) if row in plain else 0)
+        return units < 1, row in plain, units <= 0.5, distinct, not is_title(row.cells), nearness
 
-
-def _commented_names(rows: list[Row], first: Row, shape: _Shape) -> Row | None:
-    """numpy.savetxt writes the header as a comment."""
-    above = [row for row in rows if row.line == first.line - 1 and row.cells[0].startswith("#")]
-    if not above:
-        return None
-    cells = [above[0].cells[0].lstrip("# "), *above[0].cells[1:]]
-    cells = cells[1:] if len(cells) > shape.width and not cells[0] else cells
-    fits = len(cells) == shape.width > 1 and all(cells[1:]) and not any(map(is_number, cells))
-    return Row(above[0].line, cells) if fits else None
+    return max(filter(fits, [*plain, *comments]), key=merit, default=None)
 
 
-def _numbers_the_columns(rows: list[Row], source: str) -> bool:
+def _uncommented(rows: list[Row], first: Row, shape: _Shape) -> list[Row]:
+    """numpy.savetxt writes the header as a comment, and units or a rule may follow it."""
+    found, line, by_line = list[Row](), first.line, {row.line: row for row in rows}
+    while row := by_line.get(line := line - 1):
+        cells = [row.cells[0].lstrip("# "), *row.cells[1:]]
+        cells = cells[1:] if len(cells) > shape.width and not cells[0] else cells
+        if not re.search(r"[^\W_]", "".join(cells)):
+            continue
+        if not (len(cells) == shape.width > 1 and all(cells[1:]) and not any(map(is_number, cells))):
+            break
+        found += [Row(row.line, cells)] * row.cells[0].startswith("#")
+    return found
+
+
+def _numbers_the_columns(rows: list[Row], table: Table) -> bool:
     """pandas calls unnamed columns 0, 1, 2, ..., which could also be a row of data."""
     cells = rows[0].cells
     numbers = [cell for cell in cells if is_number(cell)]
@@ -153,12 +173,12 @@ def _numbers_the_columns(rows: list[Row], source: str) -> bool:
     if cells[:2] == ["", "0"] and all(row.cells[0] for row in rows[1:]):
         return True
     if len(numbers) > 2 or (len(numbers) == 2 and all("." in cell for cell in rows[1].cells[:2])):
-        raise _ambiguous(rows[0], source)
+        raise _ambiguous(rows[0], table)
     return False
 
 
 def _from_first_value(
-    rows: list[Row], start: int, shape: _Shape, source: str, header: bool | None
+    rows: list[Row], start: int, shape: _Shape, table: Table, header: bool | None
 ) -> list[Row]:
     """The data of a file without a header. A broken first row is kept, to be refused by its line."""
     for i, row in enumerate(rows[:start]):
@@ -167,29 +187,27 @@ def _from_first_value(
     if 0 < start < len(rows) and sum(map(bool, rows[start - 1].cells)) > 1:
         above = rows[start - 1]
         if above.line + 1 == rows[start].line:
-            raise _misfit(above, shape.width, source)
+            raise _misfit(above, shape.width, table)
     return rows[start:]
 
 
-def _aligned(top: Row, data: list[Row], width: int, source: str) -> list[str]:
+def _aligned(top: Row, data: list[Row], width: int, table: Table) -> list[str]:
     if len(top.cells) >= width or not any(any(row.cells[width - 1 :]) for row in data):
         return [*top.cells, ""][:width]
     # R's write.table gives the column of row names no cell in the header.
     first = [row.cells[0] for row in data]
     if len(set(first)) < len(first) or any(is_number(c) and not c.isdigit() for c in first) or width < 3:
-        raise _misfit(top, width, source)
+        raise _misfit(top, width, table)
     return ["", *top.cells]
 
 
-def _misfit(row: Row, width: int, source: str) -> DataError:
-    return DataError(
-        f"{source}, line {row.line}: {sum(map(bool, row.cells))} names stand above rows of {width} cells; "
-        f"name every column, give the separator with --sep, or pass over a title with --skip {row.line}"
+def _misfit(row: Row, width: int, table: Table) -> DataError:
+    fix = f"name every column, give the separator with --sep, or pass over a title with --skip {row.line}"
+    return table.error(
+        f"{sum(map(bool, row.cells))} names stand above rows of {width} cells; {fix}", row.line
     )
 
 
-def _ambiguous(row: Row, source: str) -> DataError:
-    return DataError(
-        f"{source}, line {row.line}: cannot tell whether {shown(', '.join(row.cells))} is names or data; "
-        "say which with --header or --no-header"
-    )
+def _ambiguous(row: Row, table: Table) -> DataError:
+    problem = f"cannot tell whether {shown(', '.join(row.cells))} is names or data"
+    return table.error(f"{problem}; say which with --header or --no-header", row.line)

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError
+from crc_compiler.measurement.names import lone_bar
 from crc_compiler.measurement.replicates import ERROR
 from crc_compiler.tables.grid import counts_rows
 from crc_compiler.tables.spelling import listed, shown
-from crc_compiler.tables.table import LIBSVM_TARGET, Table
+from crc_compiler.tables.table import LIBSVM_TARGET, Table, matches
 
 WAYS_OUT = (
     "leave it out with --ignore, choose columns with --features, or one-hot encode it with --categorical"
@@ -47,7 +48,7 @@ class Layout:
     target: str | None = None
     labels: dict[str, Any] | None = None  # spelling -> class; None for a regression
     categories: dict[str, list[str]] = field(default_factory=dict)
-    per_row: dict[str, Any] = field(default_factory=dict)  # a column, or {feature: column}
+    per_row: dict[str, Any] = field(default_factory=dict)  # a column, or {feature: column} of the inexact
     weight: str | None = None
     group: str | None = None
     id: str | None = None
@@ -124,7 +125,7 @@ def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
             and (not layout.pooled or layout.pooled.keys() - {layout.target} == measured)
             and len(layout.feature_names) == features
             and layout.categories.keys() <= set(layout.features)
-            and all(isinstance(used, str) or used.keys() == measured for used in layout.per_row.values())
+            and all(isinstance(used, str) or used.keys() <= measured for used in layout.per_row.values())
             and (not layout.libsvm or all(map(str.isdecimal, layout.features)))
         ):
             return vars(layout)
@@ -137,9 +138,7 @@ def plan(table: Table, roles: Roles) -> Layout:
     """The parts that the columns of a training table play."""
     libsvm = table.sparse is not None
     if roles.target is None and not libsvm:
-        raise DataError(
-            f"name the column to predict with --target; {table.source} has {listed(table.columns, 20)}"
-        )
+        raise table.error(f"name the column to predict with --target; it has {listed(table.columns, 20)}")
     target = LIBSVM_TARGET if libsvm else table.find(roles.target or "")
     parts = (roles.weight, roles.group, roles.id, roles.replicates)
     weight, group, row_id, replicates = (name and table.find(name) for name in parts)
@@ -148,19 +147,14 @@ def plan(table: Table, roles: Roles) -> Layout:
     claimed = (c for pattern in (*patterns.values(), *roles.reserved) for c in claimed_by(table, pattern))
     taken = {target, weight, *ignored, *claimed}
     if clash := [name for name in [*chosen, *categorical] if name in taken]:
-        raise DataError(
-            f"{table.source}: {listed(clash)} cannot be a feature and have another part too; choose one"
-        )
-    taken.update([*table.index, group, row_id, replicates])
+        raise table.error(f"{listed(clash)} cannot be a feature and have another part too; choose one")
+    taken.update([*table.index, *table.bars, group, row_id, replicates])
     features = list(dict.fromkeys([*(chosen or [n for n in table.columns if n not in taken]), *categorical]))
     if not features:
-        raise DataError(
-            f"{table.source}: no column is left as a feature; check --ignore, and the separator (--sep)"
-        )
+        raise table.error("no column is left as a feature; check --ignore, and the separator (--sep)")
     measured = [name for name in features if name not in categorical]
-    if not chosen and not libsvm:
-        for name in measured:
-            _check_not_identifier(table, name)
+    for name in () if chosen or libsvm else measured:
+        _check_not_identifier(table, name)
     pooled = [*measured, *[target] * (not roles.labels)] if replicates else []
     offered = _with_pooled_bars(table, pooled)
     return Layout(
@@ -188,10 +182,7 @@ def _with_pooled_bars(table: Table, pooled: Iterable[str]) -> Table:
     """The table with the names of the columns that pooling will add, for patterns to find."""
     bars = [ERROR.format(name) for name in pooled]
     if clash := [found for name in bars if (found := table.lookup(name))]:
-        raise DataError(
-            f"{table.source} has a column {listed(clash)}, and --replicates would add one of that name; "
-            "rename it, or leave out --replicates"
-        )
+        raise table.error(f"--replicates would add a column {listed(clash)}, which it has; rename that one")
     return replace(table, columns=table.columns | dict.fromkeys(bars))
 
 
@@ -200,9 +191,7 @@ def parse_patterns(roles: Roles) -> dict[str, str]:
     for entry in roles.columns:
         name, _, pattern = (part.strip() for part in entry.partition("="))
         if not name or pattern in ("", "{}") or name in patterns:
-            raise DataError(
-                f"cannot use --columns {shown(entry)}; give each name once, as in 'sd={{}} error'"
-            )
+            raise DataError(f"cannot use --columns {shown(entry)}; give each name once, as in 'sd={{}}_err'")
         patterns[name] = pattern
     return patterns
 
@@ -211,7 +200,7 @@ def claimed_by(table: Table, pattern: str) -> list[str]:
     """The columns that a pattern takes, those of the target and of ignored columns too."""
     if "{}" not in pattern:
         with suppress(DataError):  # `resolve_pattern` says so, if the columns are needed
-            return table.find_all([pattern])
+            return [column for column in _listed_columns(table, pattern) if column]
         return []
     return [found for name in table.columns if (found := table.lookup(pattern.replace("{}", name)))]
 
@@ -223,39 +212,41 @@ def resolve_pattern(
     if "{}" in pattern:
         wanted = {feature: pattern.replace("{}", column) for feature, column in features.items()}
         if absent := [column for column in wanted.values() if not table.lookup(column)]:
-            _refuse_lone_bars(table, pattern, [f for f, column in wanted.items() if column in absent])
+            if lone := lone_bar(pattern, [f for f, column in wanted.items() if column in absent]):
+                raise DataError(f"{table.source}: {lone}; correct its name, or use --ignore")
             raise DataError(
-                f"{table.source} has no column {listed(absent)} for the parameter {shown(name)}; add it "
-                "(0 means exact), or leave its feature out with --ignore"
+                f"{table.source} has no column {listed(absent)} for the parameter {shown(name)}; add it, use "
+                f"--ignore, or name the columns, with 0 for an exact feature: --columns {name}=COLUMN,0,…"
             )
         return {feature: table.find(column) for feature, column in wanted.items()}
-    columns = table.find_all([pattern])
+    columns = _listed_columns(table, pattern)
     if len(columns) not in (1, len(features)):
         raise DataError(
             f"--columns gives {len(columns)} columns for {shown(name)}; give one, or one for each of the "
             f"{len(features)} features {listed(features)}"
         )
-    return columns[0] if len(columns) == 1 else dict(zip(features, columns, strict=True))
+    if len(columns) == 1 and columns[0]:
+        return columns[0]
+    return {feature: column for feature, column in zip(features, columns, strict=False) if column}
 
 
-def _refuse_lone_bars(table: Table, pattern: str, features: Iterable[str]) -> None:
-    start, _, end = pattern.partition("{}")
-    for name in (name for name in features if name.startswith(start) and name.endswith(end)):
-        raise DataError(
-            f"{table.source}: column {shown(name)} is an error bar with no value, since there is no column "
-            f"{shown(name[len(start) : len(name) - len(end)])}; correct its name, or use --ignore"
-        )
+def _listed_columns(table: Table, pattern: str) -> list[str | None]:
+    """A 0 that names no column stands for an exact feature."""
+    found: list[str | None] = []
+    for part in [pattern] if table.lookup(pattern) else map(str.strip, pattern.split(",")):
+        found += [None] if part == "0" and part not in table.columns else table.find_all([part])
+    return found
 
 
 def _check_not_identifier(table: Table, name: str) -> None:
     sample = replace(table, columns={name: table.cells(name)[:2000]})
     text = sample.spelled(name)
-    if not pc.all(pc.match_substring_regex(text, r"^\d+$")).as_py():
+    if not matches(text, r"^\d+$", pc.all):
         return
     values = sample.try_numbers(name)[0]
     distinct = len(values) >= 10 and len(np.unique(values)) >= 0.9 * len(values)
     message = f"column {shown(name)} looks like an identifier"
-    if distinct and pc.any(pc.match_substring_regex(text, r"^0\d")).as_py():
+    if distinct and matches(text, r"^0\d", pc.any):
         raise DataError(f"{table.source}: {message}; {WAYS_OUT}")
     is_called_so = re.search(r"(?i:(^|[\W_])(id|index|no|nr)\.?$)|[a-z]I[dD]$", name)
     is_first = name == next(iter(table.columns))

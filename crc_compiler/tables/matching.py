@@ -29,10 +29,8 @@ def locate(
         absent = [name for name in columns if name not in where]
         if absent and need == "required":
             hint = did_you_mean(absent[0] or "", {*table.columns} - {*where.values()}) or "; add or rename it"
-            problem = f"has no column {listed(absent)} for {what}{hint}"
-            raise DataError(
-                f"{table.source} {problem}" if absent[0] else "name the target's column with --target"
-            )
+            problem = f"{table.source} has no column {listed(absent)} for {what}{hint}"
+            raise DataError(problem if absent[0] else "name the target's column with --target")
         return not absent and need != "ignored"
 
     def mine(column: str) -> str:
@@ -70,9 +68,7 @@ def locate(
     # Dropping rows would put predictions beside the wrong ones, so it must be asked for each time.
     missing = roles.missing or (layout.missing if layout.missing in ("mean", "keep") else "refuse")
     if missing == "mean" and layout.missing != "mean":
-        raise DataError(
-            "the model holds no means to fill in; fit it with --missing mean, or use --missing drop"
-        )
+        raise DataError("the model holds no means to fill in; fit with --missing mean, or use --missing drop")
     return replace(layout, per_row=per_row, missing=missing, **parts), where
 
 
@@ -106,13 +102,15 @@ def match_columns(table: Table, layout: Layout, taken: set[str]) -> dict[str, st
 
 def _libsvm_columns(table: Table, layout: Layout) -> dict[str, str]:
     """LIBSVM leaves zeros out, so a feature that never appears is zero."""
-    first = 0 if "0" in table.columns else 1
+    if table.first_index is None and not layout.libsvm and table.sparse.shape[1] <= len(layout.features):
+        problem = f"with neither the index 0 nor {len(layout.features)}, it may be zero-based or one-based"
+        raise table.error(f"{problem}; give its base: --first-index 0, as scikit-learn writes, or 1")
+    first = int(table.first_index != 0)
     where = {name: name if layout.libsvm else str(j) for j, name in enumerate(layout.features, first)}
     indices = [int(column) for column in where.values()]
-    if extra := [
-        name for name in table.columns if name.isdigit() and not min(indices) <= int(name) <= max(indices)
-    ]:
-        table.note(f"the model does not use the indices {listed(map(int, extra))}")
+    known = range(min(indices), max(indices) + 1)
+    if extra := [int(name) for name in table.columns if name.isdigit() and int(name) not in known]:
+        table.note(f"the model does not use the indices {listed(extra)}")
     table.sparse.resize(len(table.lines), max(table.sparse.shape[1], max(indices) + 1))
     table.columns |= {str(j): j for j in indices}
     return where

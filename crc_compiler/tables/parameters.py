@@ -84,9 +84,7 @@ def _order(
     if _are_positions(names) and not (found and all(found)):
         return slice(None)
     if not features or (not any(found) and (not required or all(map(str.isdigit, features)))):
-        table.note(
-            f"the names {listed(names)} are not the features', so the values are taken in the file's order"
-        )
+        table.note(f"the names {listed(names)} are not the features', so the values go by the file's order")
         return slice(None)
     if len(named.columns) < len(names):
         raise DataError(f"{table.source} names a feature twice; give each feature one row")

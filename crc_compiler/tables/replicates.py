@@ -1,6 +1,6 @@
 """A table's repeated readings, as one row a group."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,36 +12,28 @@ from crc_compiler.tables.layout import Layout
 from crc_compiler.tables.spelling import shown
 
 
-@dataclass(frozen=True)
-class Replicates:
-    """The groups' columns with the means' error bars, and each pooled column's deviation within a group."""
+def pool(readings: Columns, layout: Layout) -> tuple[Columns, Layout]:
+    """The groups' columns with the means' error bars, and the layout with each deviation within a group.
 
-    columns: Columns
-    deviations: dict[str, float]
-
-    @classmethod
-    def of(cls, readings: Columns, layout: Layout) -> "Replicates":
-        """A deviation that the layout has from training is kept, since new rows may be too few to show it."""
-        group = _groups(readings, layout)
-        numbers: dict[str, np.ndarray] = {}
-        deviations = {}
-        for name, known in layout.pooled.items():
-            if (column := name if name in layout.features else layout.target) is None:
-                continue
-            pooled = Pooled.of(readings.numbers[column], group)
-            deviations[name] = deviation = pooled.deviation if np.isnan(known) else known
-            if np.isnan(deviation) and ERROR.format(name) in layout.parameter_columns:
-                raise DataError(
-                    f"{readings.table.source}: no group has two readings of {shown(name)}, so it has no "
-                    "error bar; if it is exact, repeat it in each of its group's rows"
-                )
-            numbers |= {column: pooled.means, ERROR.format(name): pooled.bars(deviation)}
-        numbers |= {
-            n: v[_firsts(readings, n, group)] for n, v in readings.numbers.items() if n not in numbers
-        }
-        texts = {name: values[_firsts(readings, name, group)] for name, values in readings.texts.items()}
-        rows = np.unique(group, return_index=True)[1]
-        return cls(Columns(readings.table, readings.where, numbers, texts, rows), deviations)
+    A deviation that the layout has from training is kept, since new rows may be too few to show it.
+    """
+    group, deviations = _groups(readings, layout), dict(layout.pooled)
+    numbers: dict[str, np.ndarray] = {}
+    for name, known in layout.pooled.items():
+        if (column := name if name in layout.features else layout.target) is None:
+            continue
+        pooled = Pooled.of(readings.numbers[column], group)
+        deviations[name] = deviation = pooled.deviation if np.isnan(known) else known
+        if np.isnan(deviation) and ERROR.format(name) in layout.parameter_columns:
+            raise DataError(
+                f"{readings.table.source}: no group has two readings of {shown(name)}, so it has no "
+                "error bar; if it is exact, repeat it in each of its group's rows"
+            )
+        numbers |= {column: pooled.means, ERROR.format(name): pooled.bars(deviation)}
+    numbers |= {n: v[_firsts(readings, n, group)] for n, v in readings.numbers.items() if n not in numbers}
+    texts = {name: values[_firsts(readings, name, group)] for name, values in readings.texts.items()}
+    rows = np.unique(group, return_index=True)[1]
+    return replace(readings, numbers=numbers, texts=texts, rows=rows), replace(layout, pooled=deviations)
 
 
 def _groups(readings: Columns, layout: Layout) -> np.ndarray:
@@ -53,10 +45,8 @@ def _groups(readings: Columns, layout: Layout) -> np.ndarray:
     readings.refuse({layout.replicates: pd.isna(keys)}, "names no group; say whose reading this is")
     group = pd.factorize(keys)[0]
     if group.max() + 1 == len(group) and np.isnan(list(layout.pooled.values())).all():
-        raise DataError(
-            f"{table.source}: no two rows agree in column {shown(readings.where[layout.replicates])}, so "
-            "nothing shows how readings vary; check --replicates"
-        )
+        problem = f"no two rows agree in column {shown(readings.where[layout.replicates])}"
+        raise table.error(f"{problem}, so nothing shows how readings vary; check --replicates")
     table.note(f"pooled {len(group):,} readings into {group.max() + 1:,} rows")
     return group
 

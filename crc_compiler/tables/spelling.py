@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 GROUPING = " '’\u00a0\u202f\u2009"
+PLUS_MINUS = r"\s*(?:±|\+/?-|\\pm)\s*"
+# A number with anything that could be its error bar: ± 5%, (29), [0.3] or +0.3 -0.2.
+WITH_BAR = re.compile(rf"(?i)[($]?[-+−]?[\d.,]+(e[-+]?\d+)?({PLUS_MINUS}|\s*[(\[][±+-]?|\s*[{{^]*\+)[\d.]")
 
 
 def number_pattern(decimal: str | None) -> str:
@@ -13,14 +16,16 @@ def number_pattern(decimal: str | None) -> str:
     mark = re.escape(decimal or ".")
     grouping = GROUPING + {".": ",", ",": ".", None: ""}[decimal]
     whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})+)"
-    return f"(?i)^[-+−]?(?:(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:e[-+−]?[0-9]+)?|inf|infinity)$"
+    fraction = f"(?:{whole}{mark}[0-9]*|{mark}[0-9]+)"
+    return f"(?i)^[-+−]?(?:{whole}(?:e[-+−]?[0-9]+)?|{fraction}(?:[ed][-+−]?[0-9]+)?|inf|infinity)$"
 
 
 _WITH_POINT, _WITH_COMMA = re.compile(number_pattern(".")), re.compile(number_pattern(","))
 
 
 def is_number(cell: str) -> bool:
-    return bool(_WITH_POINT.match(cell) or _WITH_COMMA.match(cell))
+    """With or without an error bar."""
+    return bool(_WITH_POINT.match(cell) or _WITH_COMMA.match(cell) or WITH_BAR.match(cell))
 
 
 def is_missing(cell: str) -> bool:
@@ -29,7 +34,8 @@ def is_missing(cell: str) -> bool:
 
 def guess_decimal(cells: Iterable[str]) -> str | None:
     """The mark that most of the unambiguous cells use."""
-    votes = sum(bool(_WITH_POINT.match(cell)) - bool(_WITH_COMMA.match(cell)) for cell in cells)
+    parts = (part for cell in cells for part in re.split(PLUS_MINUS, cell))
+    votes = sum(bool(_WITH_POINT.match(part)) - bool(_WITH_COMMA.match(part)) for part in parts)
     return None if votes == 0 else "." if votes > 0 else ","
 
 

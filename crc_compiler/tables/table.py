@@ -12,15 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.measurement.fill_values import fill_values
 from crc_compiler.tables.spelling import (
     MISSING,
+    WITH_BAR,
     folded,
     is_number,
     listed,
     number_pattern,
     plain_number,
     shown,
-)
+)  # fmt: skip
 
 LIBSVM_TARGET = "label"
 MOST_DENSE_CELLS = 5_000_000
@@ -30,6 +32,12 @@ def for_each_column(convert: Callable[[str], Any], names: Collection[str]) -> di
     """Arrow converts one column on one core, but lets other threads run meanwhile."""
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         return dict(zip(names, pool.map(convert, names), strict=True))
+
+
+def matches(cells: Any, pattern: str, how_many: Callable[[Any], Any]) -> bool:
+    """Whether these are text, and `pc.any` or `pc.all` of them match."""
+    is_text = cells.type in (pa.string(), pa.large_string())
+    return is_text and bool(how_many(pc.match_substring_regex(cells, pattern)).as_py())
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     skip: int = 0
+    first_index: int | None = None  # of a LIBSVM file
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -54,16 +63,18 @@ class ReadOptions:
 @dataclass
 class Table:
     source: str
-    columns: dict[str, Any]  # Arrow arrays; for a column of `sparse`, its index there
-    lines: np.ndarray
+    columns: dict[str, Any] = field(default_factory=dict)  # Arrow arrays; for `sparse`, indices there
+    lines: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     named: bool = True  # without a header, the names are the positions "1", "2", ...
     unit: str = "line"
     decimal: str | None = None
     na: Sequence[str] = ()
     index: Sequence[str] = ()  # columns that only number or name the rows
+    bars: list[str] = field(default_factory=list)  # columns that were split off from cells with ±
     sparse: Any = None  # the features of a LIBSVM file, as a CSC matrix
+    first_index: int | None = None  # its first feature's, if that is known
     notes: list[str] = field(default_factory=list)
-    blank_lines: Sequence[int] = ()  # that were skipped, though they are written as rows of empty cells
+    blank_lines: list[int] = field(default_factory=list)  # skipped, though written as rows of empty cells
 
     def with_blank_rows(self) -> "Table":
         """The table with those rows too."""
@@ -71,7 +82,7 @@ class Table:
         order = np.argsort(lines)
         rows = pa.array(order, mask=order >= len(self.lines))
         columns = {name: column.take(rows) for name, column in self.columns.items()}
-        return replace(self, columns=columns, lines=lines[order], blank_lines=())
+        return replace(self, columns=columns, lines=lines[order], blank_lines=[])
 
     @property
     def stays_sparse(self) -> bool:
@@ -81,8 +92,12 @@ class Table:
     def place(self, row: int, name: str) -> str:
         return f"{self.source}, {self.unit} {self.lines[row]}, column {shown(name)}"
 
+    def error(self, message: str, line: int | None = None) -> DataError:
+        return DataError(f"{self.source}{f', {self.unit} {line}' if line else ''}: {message}")
+
     def note(self, message: str) -> None:
-        self.notes.append(f"{self.source}: {message}")
+        if (note := f"{self.source}: {message}") not in self.notes[-1:]:
+            self.notes.append(note)
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -130,9 +145,7 @@ class Table:
         try:
             text = pc.cast(self.cells(name), pa.string()).fill_null("")
         except pa.ArrowException:
-            raise DataError(
-                f"{self.source}: column {shown(name)} holds neither numbers nor text; use --ignore"
-            ) from None
+            raise self.error(f"column {shown(name)} holds neither numbers nor text; use --ignore") from None
         return pc.utf8_trim_whitespace(text)
 
     def text(self, name: str) -> Any:
@@ -164,10 +177,13 @@ class Table:
         """The values, with NaN for a missing one. `text_hint` is the way out for a column of text."""
         values, others = self.try_numbers(name)
         if not len(others):
+            self.mention_fill_values(name, values)
             return values
         cell = self.spelled(name)[others[0]].as_py()
         fix = "write a plain number, or count it as missing with --na"
-        if is_number(cell):
+        if WITH_BAR.match(cell):
+            fix = "it seems to be a value and its error bar: write all as 5.09 ± 0.29, or use two columns"
+        elif is_number(cell):
             fix = "it depends on the decimal mark: use one mark throughout, and give --decimal . or ,"
         elif folded(cell) == folded(name):
             fix = "the header is repeated here; remove this row"
@@ -175,13 +191,21 @@ class Table:
             fix = text_hint
         raise DataError(f"{self.place(others[0], name)}: {shown(cell)} is not a number; {fix}")
 
+    def mention_fill_values(self, name: str, values: np.ndarray) -> None:
+        for code in fill_values(values):
+            rows, spelled = np.flatnonzero(values == code), repr(code).removesuffix(".0")
+            self.notes.append(
+                f"{self.place(rows[0], name)}: {spelled} looks like a code for a missing value, but counts "
+                f"as a number, in {len(rows):,} of {len(values):,} rows; if it is a code, add --na {spelled}"
+            )
+
     @property
     def _numeric_codes(self) -> list[float]:
         codes = (plain_number(code.strip().replace(self.decimal or ".", ".")) for code in self.na)
-        return [code for code in codes if code is not None]
+        return [float(code) for code in codes if code is not None]
 
     def _parsed(self, text: Any) -> np.ndarray:
         text = pc.if_else(pc.match_substring_regex(text, number_pattern(self.decimal)), text, None)
-        text = pc.replace_substring(text, "−", "-")
+        text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), "[dD]", "e")
         text = pc.replace_substring_regex(text, f"[^-+0-9a-zA-Z{self.decimal or '.'}]", "")
         return np.asarray(pc.cast(pc.replace_substring(text, ",", "."), pa.float64()))
