@@ -60,7 +60,7 @@ def plot_fit(
     sample = Sample.read(model, X, y, None, per_row)
     if not sample.fitted.regression:
         return _classes(sample, axes(ax, "observed", "predicted"))
-    shown = np.unique(np.linspace(0, len(sample) - 1, MOST_POINTS).round().astype(int))
+    shown = _evenly_spread(len(sample))
     target_bars, target_name = None, label_text(target_name)
     if "y" in sample.spec.measured:
         data = sample.fitted.data(X, y, None, per_row)
@@ -75,6 +75,18 @@ def plot_fit(
     _points(ax, sample.y[shown], sample.scores[shown, 0], target_bars, spread)
     ax.axline((sample.y[0],) * 2, slope=1, color=ORANGE, linestyle="--", label="equal", zorder=3)
     return legend(ax)
+
+
+def plot_residuals(observed: Array, predicted: Array, target_name: str, ax: Any = None) -> Any:
+    shown = _evenly_spread(len(observed))
+    ax = axes(ax, f"predicted {label_text(target_name)}", "residual: observed − predicted")
+    ax.axhline(0, color=ORANGE, linestyle="--")
+    _points(ax, predicted[shown], (observed - predicted)[shown], None, None)
+    return ax
+
+
+def _evenly_spread(rows: int) -> Array:
+    return np.unique(np.linspace(0, rows - 1, MOST_POINTS).round().astype(int))
 
 
 def _points(ax: Any, x: Array, y: Array, x_bars: Any, y_bars: Any) -> None:
@@ -109,7 +121,7 @@ def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float,
 
 def _classes(sample: Sample, ax: Any) -> Any:
     """The number of rows for each observed and predicted class."""
-    labels = [label_text(label) for label in sample.model.classes_]
+    labels = [label_text(label) for label in sample.fitted.class_names]
     counts = np.zeros((len(labels), len(labels)), dtype=int)
     np.add.at(counts, (decided(sample.model, sample.scores), sample.y), 1)
     edges = np.arange(len(labels) + 1) - 0.5

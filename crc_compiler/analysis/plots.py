@@ -11,6 +11,7 @@ from crc_compiler.analysis.guarantees import Guarantee, derived_chain
 from crc_compiler.analysis.sample import Sample, require_fitted
 from crc_compiler.analysis.stressing import Stress
 from crc_compiler.errors import CRCError, DataError
+from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.terms.evaluate import Array
 
@@ -179,7 +180,7 @@ def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spr
     CRCError
         If the model has a nonlinear kernel.
     DataError
-        If the model is not fitted, or `feature_names` has the wrong length.
+        If the model is not fitted, or `feature_names` or `spread` has the wrong length.
 
     Examples
     --------
@@ -194,12 +195,16 @@ def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spr
     require_fitted(model)
     if not hasattr(model, "coef_"):
         raise CRCError("a kernel model has no coefficients by feature")
+    if spread is not None and np.shape(spread) not in ((), (model.n_features_in_,)):
+        raise DataError(f"spread must hold one number for each of the {model.n_features_in_} features")
     coef = np.atleast_2d(model.coef_) * (1 if spread is None else spread)
     names = names_of(model, feature_names)
     largest = np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:_MOST_BARS]
     ax = axes(ax, "coefficient" + " × standard deviation" * (spread is not None), "")
     ax.axvline(0, color=GREY, linewidth=0.8)
-    return _bars(ax, [names[j] for j in largest], coef[:, largest], getattr(model, "classes_", ()))
+    return _bars(
+        ax, [names[j] for j in largest], coef[:, largest], Fitted(model).class_names if len(coef) > 1 else ()
+    )
 
 
 def names_of(model: Any, given: Any) -> list[str]:

@@ -52,7 +52,7 @@ class Training:
                 block = replace(block, X=factor.L[: len(block)])
                 plan = replace(plan, rows=Rows(block), factor=factor)
             if not np.isin(model.support_, block.index).all():
-                raise _other_rows()
+                raise OtherRows
             coef = model.dual_coef_ @ block.X[np.searchsorted(block.index, model.support_)]
         solved, total = [], 0.0
         for k, w, b in zip(plan.positives, np.atleast_2d(coef), np.atleast_1d(model.intercept_), strict=True):
@@ -62,11 +62,11 @@ class Training:
             scored = ((point, problem.value(point)) for point in points)
             point, objective = next((pair for pair in scored if pair[1] < np.inf), (None, np.inf))
             if point is None:
-                raise _other_rows()
+                raise OtherRows
             solved.append((problem, point))
             total += objective
         if not abs(total - model.objective_) <= 1e-6 * abs(model.objective_) + 1e-9 * problem.total_weight:
-            raise _other_rows()
+            raise OtherRows
         return cls(sample, plan, anchors, solved)
 
     def linearised(self) -> Iterator[Linearised]:
@@ -83,11 +83,12 @@ class Training:
         return linalg.solve_triangular(factor.L[factor.pivots], columns.T, lower=True).T
 
 
-def _other_rows() -> DataError:
-    return DataError(
-        "these are not the rows that the model was fitted on: they give another objective; "
-        "pass the same X, y, sample_weight and per-row values as to fit"
-    )
+class OtherRows(DataError):
+    def __str__(self) -> str:
+        return (
+            "these are not the rows that the model was fitted on: they give another objective; "
+            "pass the same X, y, sample_weight and per-row values as to fit"
+        )
 
 
 def influence(

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import crc_compiler as crc
@@ -16,6 +16,7 @@ from crc_compiler.cli.options import (
     NoiseLaw,
     OutFile,
     Reading,
+    TestSheet,
     WrongCall,
     option,
 )
@@ -166,17 +167,31 @@ def report(
     columns: Columns,
     reading: Reading,
     out: Annotated[str, option("FILE", "The page to write.")] = "report.html",
+    test: Annotated[str | None, option("FILE", "Score on this table, in place of cross-validating.")] = None,
+    test_sheet: TestSheet = None,
+    noise: NoiseLaw = None,
 ) -> None:
-    """Write one HTML page with the derivation, guarantees, stress test and influential rows.
+    """Write one HTML page with the held-out score, the formula, a stress test and the derivation.
 
     Example: crc report cells.crcmodel cells.csv --out report.html
     """
-    from crc_compiler.api.evidence import write_report
+    from crc_compiler.analysis.page import Choices, write_page
+    from crc_compiler.analysis.scoring import default_scoring, score
+    from crc_compiler.api.evidence import explanation_of
+    from crc_compiler.cli import data
+    from crc_compiler.estimators.fitted import Fitted
 
-    with sources.open(columns, reading, out, target="required", again=True) as (model, rows, X):
+    settings.check_output(out, test)
+    with sources.open(columns, reading, out, target="required", again=True) as (model, rows, _):
         ids = [f"line {line}" for line in rows.lines] if rows.ids is None else rows.ids
-        write_report(
-            model, X, rows.y, out, ids=ids, sample_weight=rows.weights, feature_names=rows.feature_names,
-            **rows.per_row,
-        )  # fmt: skip
+        choices = Choices(ids, rows.feature_names, columns.target, noise, wording=console.in_flags)
+        if test:
+            spec, layout = Fitted(model).spec, data.layout_of(model)
+            testing = replace(reading, sheet=test_sheet)
+            held_out = data.held_out(spec, layout, test, replace(columns, id=None), testing)
+            test_rows = data.examples(held_out, model)
+            choices = replace(choices, test=test_rows)
+            with data.by_line(held_out):  # a bad value shows now, by its own file
+                score(model, test_rows, default_scoring(spec.regression))
+        write_page(model, data.examples(rows, model), out, explanation_of(model), choices)
     console.say("note", f"wrote {out}")

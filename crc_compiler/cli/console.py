@@ -26,6 +26,7 @@ _AS_FLAGS = {
     "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
     "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
     "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
+    "(<spec>, line": "(the spec, line", "or stress()": "or the report's stress test", "set n_components": "set --n-components",
     "must bring their own; pass ": "must bring their own; --set ",
     "the same X, y, sample_weight and per-row values as to fit": "the table that it was trained on",
 }  # fmt: skip
@@ -78,9 +79,14 @@ def show(text: str = "", style: str = "") -> None:
 
 def say(kind: str, message: str) -> None:
     """An error, a warning or a note."""
+    _print(Text.assemble((f"{kind}: ", _COLOURS[kind]), _harmless(in_flags(message))), sys.stderr)
+
+
+def in_flags(message: str) -> str:
+    """Advice for Python, as advice for the command line."""
     for keyword, flag in _AS_FLAGS.items():
         message = message.replace(keyword, flag)
-    _print(Text.assemble((f"{kind}: ", _COLOURS[kind]), _harmless(message)), sys.stderr)
+    return message
 
 
 def notes(messages: Iterable[str]) -> None:

@@ -11,15 +11,16 @@ import numpy as np
 import pandas as pd
 
 from crc_compiler import tables
+from crc_compiler.analysis.examples import Examples
 from crc_compiler.api.spec import Spec
-from crc_compiler.cli import console, roles, settings
+from crc_compiler.cli import console, error_bars, roles, settings
 from crc_compiler.cli.options import Columns, Missing, Reading, Training, WrongCall, given
-from crc_compiler.errors import DataError
-from crc_compiler.estimators.error_bars import BadBar
+from crc_compiler.errors import BadValue, CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import Model
 from crc_compiler.tables import Dataset
 from crc_compiler.tables.dataset import Need
+from crc_compiler.tables.layout import MissingBars
 from crc_compiler.tables.spelling import listed, shown
 
 
@@ -31,16 +32,12 @@ def for_training(
     if tables.is_folder(source):
         data = tables.folder_data(source, roles.for_training(spec.compiled, columns, valued), options)
     else:
-        table = tables.load_table(source, options)
-        if columns.target is None and table.sparse is None:
-            raise WrongCall(
-                f"name the column to predict with --target; {source} has {listed(table.columns, 20)}"
-            )
-        if columns.replicates and columns.target:  # whose error bar goes by its name
-            columns = replace(columns, target=table.find(columns.target))
-        data = tables.training_data(table, roles.for_training(spec.compiled, columns, valued))
+        data = _from_file(spec.compiled, tables.load_table(source, options), columns, valued)
+    layout = tables.Layout(**data.layout)
     if columns.replicates:
-        data.notes.append(roles.use_of_pooled_bars(tables.Layout(**data.layout)))
+        data.notes.append(roles.use_of_pooled_bars(layout))
+    if not getattr(columns, "features", None):
+        data.notes += error_bars.among_features(spec.compiled, layout)
     console.notes(data.notes)
     labels, rows = data.layout["labels"] or {}, data.X.shape[0]
     if len(labels) > max(20, rows / 2) or (
@@ -50,6 +47,26 @@ def for_training(
             f"{source}: the target '{data.layout['target']}' has {len(labels)} different values, which are "
             "hardly classes; for a regression, add a line such as 'regress absolute' to the spec"
         )
+    return data
+
+
+def _from_file(model: Model, table: tables.Table, columns: Columns, valued: Collection[str]) -> Dataset:
+    try:
+        if columns.target is None and table.sparse is None:
+            raise WrongCall(
+                f"name the column to predict with --target; {table.source} has {listed(table.columns, 20)}"
+            )
+        if columns.target and table.sparse is None:
+            columns = replace(columns, target=table.find(columns.target))
+        data = tables.training_data(table, roles.for_training(model, columns, valued))
+    except CRCError as error:
+        console.notes(table.notes)  # a guess about the file may be the cause
+        if isinstance(error, MissingBars):
+            aside = {*table.index, *roles.set_aside(table, columns)}
+            free = [name for name in table.columns if name not in aside]
+            console.notes(error_bars.by_other_names(model, table, free, columns.target))
+        raise
+    data.notes += error_bars.split_off(model, table, tables.Layout(**data.layout))
     return data
 
 
@@ -65,7 +82,8 @@ def as_in_training(
         columns = replace(columns, id=row_id, missing=columns.missing or layout["missing"])
     elif "x" in model.measured and layout["missing"] != "mean":
         columns = replace(columns, missing=columns.missing or Missing.keep)
-    data = tables.matching_data(table, layout, roles.as_given(model, columns), **needs)
+    group = table.lookup(layout["group"]) if again and layout["group"] else None
+    data = tables.matching_data(table, layout, replace(roles.as_given(model, columns), group=group), **needs)
     console.notes(data.notes)
     return data
 
@@ -94,6 +112,17 @@ def features(data: Dataset, model: Any = None) -> Any:
         warnings.filterwarnings("ignore", "X does not have valid feature names")
         return data.X
     return pd.DataFrame(data.X, columns=data.feature_names, copy=False)
+
+
+def examples(data: Dataset, model: Any = None) -> Examples:
+    return Examples(features(data, model), data.y, data.weights, data.per_row, data.groups)
+
+
+def held_out(
+    model: Model, layout: Mapping[str, Any], source: str, columns: Columns, reading: Reading
+) -> Dataset:
+    """The table of --test."""
+    return as_in_training(model, layout, source, columns, reading, target="required", per_row="optional")
 
 
 def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:
@@ -152,19 +181,18 @@ def for_rows(model: Any, data: Dataset) -> Any:
 
 @contextmanager
 def by_line(data: Dataset) -> Iterator[None]:
-    """While this lasts, a bad error bar is placed by its line and column in the file."""
+    """While this lasts, a bad per-row value is placed by its line and column in the file."""
     try:
         yield
-    except BadBar as bad:
-        if bad.row is None or data.origin is None:
-            raise
-        place, feature = f"{data.origin} {data.lines[bad.row]}", ""
-        if bad.column is not None:
-            feature = data.feature_names[bad.column]
-        used = data.layout["per_row"].get(bad.what.strip("'"), {})
-        if column := (used if isinstance(used, str) else used.get(feature, "")).lstrip("\0") or feature:
-            place += f", column {shown(column)}"
-        raise DataError(f"{place}: {bad.what} is {bad.fault.rstrip(',')}; {bad.fix}") from None
+    except BadValue as bad:
+        origin = data.origins[max(first for first in data.origins if first <= bad.row)]
+        column = data.layout["per_row"].get(bad.name, {})
+        if not isinstance(column, str):
+            is_by_feature = bad.entry is not None and bad.entry < len(data.feature_names)
+            feature = data.feature_names[bad.entry] if is_by_feature else ""
+            column = column.get(feature, feature)
+        where = f", column {shown(column.lstrip(chr(0)))}" if column else ""
+        raise DataError(f"{origin} {int(data.lines[bad.row])}{where}: {bad.problem}") from None
 
 
 @contextmanager

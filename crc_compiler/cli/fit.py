@@ -17,15 +17,14 @@ from crc_compiler.cli.options import (
     Seed,
     Settings,
     SpecPath,
+    TestFile,
+    TestSheet,
     Training,
     TrainingColumns,
     WrongCall,
     option,
 )
 
-FOLDS = 5
-# Beyond these sizes, cross-validation must be asked for.
-MOST_CELLS, MOST_KERNEL_ROWS = 1_000_000, 2_000
 _SLOW_SECONDS = 0.3  # of one fit
 
 
@@ -41,8 +40,8 @@ def fit(
     cv: Annotated[
         int | None, option("N", "Folds to cross-validate; 0 for none. 5 on small data.", min=0)
     ] = None,
-    test: Annotated[str | None, option("FILE", "Also score the model on this table.")] = None,
-    test_sheet: Annotated[str | None, option("NAME", "The Excel sheet of the --test table.")] = None,
+    test: TestFile = None,
+    test_sheet: TestSheet = None,
     scheduler: Annotated[str | None, option("ADDRESS", "A Dask scheduler, for a folder or glob.")] = None,
     intervals: Annotated[
         bool, option("", "Add each coefficient's standard error and interval.", "--intervals")
@@ -57,7 +56,8 @@ def fit(
     spec = settings.load_spec(spec_path)
     texts = settings.assignments(set, "--set", spec.parameters)
     settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
-    from crc_compiler.cli import data, scoring, summary, validation
+    from crc_compiler.cli import data, scores, summary
+    from crc_compiler.cli.scoring import Scoring
     from crc_compiler.estimators.inputs import require_level
     from crc_compiler.tables import is_folder
 
@@ -73,11 +73,13 @@ def fit(
         rows, values = data.with_values(
             spec.compiled, data.for_training(spec, source, columns, reading, texts), texts
         )
-        held_out = test and data.as_in_training(
-            spec.compiled, rows.layout, test, Columns(missing=columns.missing),
-            replace(reading, sheet=test_sheet), target="required", per_row="optional",
-        )  # fmt: skip
-        folds = validation.folds(rows, cv, seed) if cv else []
+        testing = replace(reading, sheet=test_sheet)
+        held_out = (
+            data.held_out(spec.compiled, rows.layout, test, Columns(missing=columns.missing), testing)
+            if test
+            else None
+        )
+        folds = data.examples(rows).folds(cv, seed, not spec.compiled.regression) if cv else []
         started = time.monotonic()
         model = data.train(data.estimator(spec, rows, training, seed).set_params(**values), rows)
         if out:
@@ -85,26 +87,20 @@ def fit(
         table = _intervals(model, rows, level, seed, time.monotonic() - started) if intervals else None
         if not as_json:
             summary.show_model(model, rows, texts, table, level)
-        quantile = scoring.quantile_level(model, rows)
-        names = [scoring.scoring_name(None, spec.compiled.regression), *["coverage"] * bool(quantile)]
-        # A pass over a folder is costly, and only the coverage is worth one.
-        scores = {"training": {name: scoring.score(model, rows, name) for name in names[in_parts:]}}
-    if held_out:
-        scores["test"] = {name: scoring.score(model, held_out, name) for name in names}
+        scoring = Scoring(model, rows)
+        lines = scoring.on_training() + (scoring.on_test(held_out) if held_out else [])
     try:
-        if cv is None and not as_json and _is_small(model, rows):
-            folds = validation.folds(rows, FOLDS, seed)
-        if folds:
-            outcomes = validation.run([validation.Trial(model, rows, fold, names) for fold in folds])
-            validation.pass_on_remarks(outcomes, "in cross-validation")
-            for i, key in enumerate(["cross_validated", "standard_error"]):
-                scores[key] = {name: validation.mean_and_error(outcomes, name)[i] for name in names}
+        lines += scoring.by_folds(scoring.default_folds(seed) if cv is None and not as_json else folds)
     except crc.DataError as error:  # the fit itself stands
         console.say("warning", f"no cross-validation: {error}")
     if as_json:
-        summary.show_json(summary.facts(model, rows) | summary.interval_facts(table, level) | scores)
+        summary.show_json(
+            summary.facts(model, rows) | summary.interval_facts(table, level) | scores.fit_facts(lines)
+        )
     else:
-        summary.show_scores(scores, len(folds), quantile)
+        scores.show_fit(
+            lines, scoring.described if any(line.baseline for line in lines) else "", scoring.quantile
+        )
     if out:
         console.say("note", f"saved the model to {out}")
 
@@ -117,20 +113,3 @@ def _intervals(model: Any, rows: Any, level: float, seed: int, seconds_a_fit: fl
         console.say("note", f"the intervals take {DRAWS} more fits")
     X = features(rows, model)
     return coefficients(model, X, rows.y, level, rows.weights, groups=rows.groups, seed=seed, **rows.per_row)
-
-
-def _is_small(model: Any, rows: Any) -> bool:
-    from crc_compiler.estimators.fitted import Fitted
-
-    count, in_parts = rows.X.shape[0], hasattr(rows.X, "dask")
-    small = (
-        not in_parts and rows.X.size <= MOST_CELLS and (not Fitted(model).kernel or count <= MOST_KERNEL_ROWS)
-    )
-    if not small:
-        why = (
-            "a folder is scored by --test FILE"
-            if in_parts
-            else f"the table is large; --cv {FOLDS} asks for it"
-        )
-        console.say("note", f"no cross-validation: {why}")
-    return small

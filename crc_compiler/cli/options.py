@@ -42,6 +42,8 @@ Settings = Annotated[
 OutFile = Annotated[str | None, option("FILE", "Write to this file, not to standard output.")]
 OutModel = Annotated[str | None, option("MODEL", "Save the model to this file.")]
 AsJson = Annotated[bool, option("", "Print one JSON object.", "--json")]
+TestFile = Annotated[str | None, option("FILE", "Also score the model on this table.")]
+TestSheet = Annotated[str | None, option("NAME", "The Excel sheet of the --test table.")]
 NoiseLaw = Annotated[str | None, option("LAW", "In place of the spec's noise, as in 'gaussian(0.1^2)'.")]
 Seed = Annotated[int, option("N", "Seeds folds, noise, resamples and Nyström rows.", min=0)]
 

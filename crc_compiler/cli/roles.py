@@ -11,7 +11,7 @@ from crc_compiler.estimators.columns import columns_for
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import Model
 from crc_compiler.measurement.replicates import ERROR
-from crc_compiler.tables import Layout, Roles
+from crc_compiler.tables import Layout, Roles, Table
 from crc_compiler.tables.spelling import listed
 
 
@@ -31,6 +31,13 @@ def for_training(model: Model, columns: Columns, valued: Collection[str]) -> Rol
     patterns = {name: pattern for name, pattern in declared.items() if name not in valued} | pooled | flagged
     roles = replace(as_given(model, columns), columns=_entries(patterns), reserved=list(declared.values()))
     return replace(roles, missing=roles.missing or "keep") if "x" in model.measured else roles
+
+
+def set_aside(table: Table, columns: Columns) -> list[str]:
+    """The columns to which the flags give a part that takes no error bar."""
+    flags = given(columns)
+    singles = (flags[part] for part in ("weight", "group", "id", "replicates") if part in flags)
+    return table.find_all([*singles, *flags.get("ignore", ()), *flags.get("categorical", ())])
 
 
 def _entries(patterns: dict[str, str]) -> list[str]:

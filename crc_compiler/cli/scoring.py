@@ -1,82 +1,77 @@
-"""How good a fitted model is on some rows."""
+"""The scores of `crc fit`."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn import metrics
 
-from crc_compiler.cli.data import by_line, features, for_rows
-from crc_compiler.cli.options import WrongCall
-from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.analysis import validation
+from crc_compiler.analysis.comparison import Score, constant_described
+from crc_compiler.analysis.examples import Fold
+from crc_compiler.analysis.scoring import COVERAGE, baseline, default_scoring, quantile_level, score
+from crc_compiler.cli import console
+from crc_compiler.cli.data import by_line, examples
+from crc_compiler.cli.scores import Line
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.frontend.elaborate import ROW_FIELDS
-from crc_compiler.frontend.model import blaming_values
-from crc_compiler.frontend.parameters import Setting
+from crc_compiler.estimators.inputs import is_dask
 from crc_compiler.tables import Dataset
 
-_OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")
 
+class Scoring:
+    def __init__(self, model: Any, training: Dataset):
+        self.model, self.training, self.rows = model, training, examples(training, model)
+        self.name = default_scoring(Fitted(model).regression)
+        self.quantile = quantile_level(model, self.rows)
+        self.extras = [COVERAGE] if self.quantile else []
 
-def scoring_name(chosen: str | None, regression: bool) -> str:
-    default = "loss" if regression else "accuracy"
-    known = [default, *metrics.get_scorer_names()]
-    if chosen and chosen not in known:
-        hint = did_you_mean(chosen, known) or f"; use {default}, or a scikit-learn scorer"
-        raise WrongCall(f"--scoring: unknown name '{chosen}'{hint}")
-    return chosen or default
+    @cached_property
+    def constant(self) -> Any:
+        return baseline(self.model, self.rows, self.name)
 
+    @property
+    def described(self) -> str:
+        return constant_described(self.model, self.constant)
 
-def losses(model: Any, data: Dataset, residuals: np.ndarray) -> np.ndarray:
-    """The spec's own loss at each row's residual, with no disturbance."""
-    fitted = Fitted(model)
-    spec, values = fitted.spec, fitted.values(**data.per_row)
+    def on_training(self) -> list[Line]:
+        # A pass over a folder is costly, and only the coverage is worth one.
+        return self._lines("training", self.training, [self.name] * (not is_dask(self.rows.X)) + self.extras)
 
-    def statistic(name: str) -> Any:
-        if name not in ROW_FIELDS:
-            return fitted.statistics[name]
-        if "x" not in spec.measured:
-            return data.X
-        rows = fitted.rows(features(data, model), data.per_row)[0]
-        return rows.X if name == "row.x" else rows.covariances()
+    def on_test(self, test: Dataset) -> list[Line]:
+        return self._lines("test", test, [self.name, *self.extras])
 
-    setting = Setting(data.X.shape[1], data.feature_names, len(residuals), None, statistic)
-    with blaming_values():
-        bound = spec.derive(spec.losses, spec.binder(values, setting).bind(spec.losses.inputs))
-    return bound.evaluator().value(bound.derived.term, {bound.derived.x: residuals[:, None]})[:, 0]
+    def _lines(self, where: str, data: Dataset, names: Sequence[str]) -> list[Line]:
+        def whole(name: str, constant: Any = None) -> Score:
+            rows = examples(data, self.model)
+            return Score(name, score(self.model, rows, name, constant), np.empty(0), len(rows))
 
+        with by_line(data):
+            return [Line(where, whole(n), whole(n, self.constant) if n == self.name else None) for n in names]
 
-def quantile_level(model: Any, data: Dataset) -> float | None:
-    """τ, if the loss is a pinball loss with one τ for all rows, however the spec spells it."""
-    spec = Fitted(model).spec
-    if not spec.regression or any(s.name in (*data.per_row, *ROW_FIELDS) for s in spec.losses.inputs):
-        return None
-    far_below, below, zero, above, far_above = losses(model, data, np.array([-1e6, -1e-6, 0, 1e-6, 1e6]))
-    is_pinball = zero == 0 < min(below, above) and np.allclose([far_below / below, far_above / above], 1e12)
-    return float(above / (above + below)) if is_pinball else None
+    def default_folds(self, seed: int) -> list[Fold]:
+        """None where they would take long."""
+        if is_dask(self.rows.X):
+            console.say("note", "no cross-validation: a folder is scored by --test FILE")
+        elif not validation.is_small(self.model, self.rows):
+            console.say(
+                "note", f"no cross-validation: the table is large; --cv {validation.FOLDS} asks for it"
+            )
+        else:
+            return self.rows.folds(validation.FOLDS, seed, not Fitted(self.model).regression)
+        return []
 
-
-def score(model: Any, data: Dataset, name: str) -> float:
-    with by_line(data):
-        return _score(for_rows(model, data), data, name)
-
-
-def _score(model: Any, data: Dataset, name: str) -> float:
-    X, weights = features(data, model), data.weights
-    if name in ("loss", "coverage"):
-        residuals = np.asarray(data.y - model.predict(X))
-        # The fit passes through some rows, and rounding must not decide their side.
-        by_row = losses(model, data, residuals) if name == "loss" else residuals <= 1e-7 * residuals.std()
-        return float(np.average(by_row, weights=weights))
-    scorer = metrics.get_scorer(name)
-    if name in _OF_ONE_CLASS and hasattr(model, "classes_"):  # scikit-learn would look for the label 1
-        method = "decision_function" if name == "average_precision" else "predict"
-        function = getattr(metrics, f"{name}_score")
-        scorer = metrics.make_scorer(function, response_method=method, pos_label=model.classes_[-1])
-    try:
-        return float(scorer(model, X, data.y, **{} if weights is None else {"sample_weight": weights}))
-    except DataError:
-        raise
-    except (AttributeError, TypeError, ValueError) as error:
-        raise DataError(
-            f"cannot score this model by {name}: {str(error).rstrip('.')}; choose another --scoring"
-        ) from None
+    def by_folds(self, folds: Sequence[Fold]) -> list[Line]:
+        if not folds:
+            return []
+        names = [self.name, *self.extras]
+        with by_line(self.training):
+            outcomes = validation.run(
+                [validation.Trial(self.model, self.rows, f, names, True) for f in folds]
+            )
+        validation.pass_on_remarks(outcomes, "in cross-validation")
+        trivial = Score.mean_of(self.name, [outcome.baseline for outcome in outcomes], len(self.rows))
+        means = (
+            Score.mean_of(name, [outcome.scores[name] for outcome in outcomes], len(self.rows))
+            for name in names
+        )
+        return [Line("cross_validated", mean, trivial if mean.name == self.name else None) for mean in means]

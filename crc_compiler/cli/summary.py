@@ -1,7 +1,6 @@
 """A fitted model and its scores, for people and as JSON."""
 
 import json
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -24,6 +23,7 @@ def facts(model: Any, data: Dataset) -> dict[str, Any]:
     found = {
         "objective": model.objective_, "gap": model.gap_, "rows": int(data.X.shape[0]),
         "features": data.feature_names, "coef": coef, "intercept": intercept.tolist(), "route": model.route_,
+        "penalty": _penalty(model), "C": Fitted(model).numbers()["C"],
     }  # fmt: skip
     if hasattr(model, "classes_"):
         found["classes"] = spell_labels(model.classes_, data.layout)
@@ -57,9 +57,14 @@ def show_model(
     if spec.fear.term != 0 or not spec.measured:
         console.section("Regularizer", [[_regularizer(model)]])
         console.show()
+    default = "" if "penalty" in spec.declarations.statements else " (default)"
     lines = [
         ["data", f"{data.X.shape[0]:,} × {len(data.feature_names):,} (rows × features)"],
-        *[["values", spelled(texts)]] * bool(texts),
+        [
+            "penalty",
+            f"r(w) = {_penalty(model)}{default}{', on standardised features' * bool(model.standardize)}",
+        ],
+        *_values(model, texts),
         ["objective", f"{model.objective_:.8g}"],
         ["gap", f"{model.gap_:.1e} ({model.route_} route)"],
     ]
@@ -70,6 +75,20 @@ def show_model(
     if is_linear:
         console.show()
         _show_coefficients(model, data, intervals, level)
+
+
+def _penalty(model: Any) -> str:
+    return as_text(Fitted(model).spec.penalty.term)
+
+
+def _values(model: Any, texts: Mapping[str, str]) -> list[list[str]]:
+    """C, and the other values: as they were given, or else the numbers that their defaults came to."""
+    numbers = Fitted(model).numbers()
+    C = f"{numbers.pop('C'):g}"
+    origin = "" if texts.get("C") == C else f" ({texts.get('C', 'default')})"
+    others = {name: f"{value:g} (default)" for name, value in numbers.items()}
+    others |= {name: text for name, text in texts.items() if name != "C"}
+    return [["loss weight", f"C = {C}{origin}"], *[["values", spelled(others)]] * bool(others)]
 
 
 def _show_coefficients(model: Any, data: Dataset, intervals: Any, level: float) -> None:
@@ -103,43 +122,3 @@ def _regularizer(model: Any) -> str:
         values = spec.derivable(scalars)
     g = spec.derive(spec.chains, values).derived.regularizer
     return f"g({g.x.name}) = {as_text(g.term)}"
-
-
-def _score(name: str, value: float, error: float | None = None) -> str:
-    if math.isnan(value):
-        return "failed"
-    digits, error_digits = (".2%", ".2%") if name in ("accuracy", "coverage") else ("#.5g", ".3g")
-    return f"{value:{digits}}" + ("" if error is None else f" ± {error:{error_digits}}")
-
-
-def show_scores(scores: Mapping[str, Mapping[str, float]], folds: int, level: float | None) -> None:
-    """`scores` has the keys that --json gives them."""
-    lines = []
-    for where in ("training", "test", "cross_validated"):
-        for name, value in scores.get(where, {}).items():
-            text = _score(name, value)
-            if where == "cross_validated":
-                text = (
-                    f"{_score(name, value, scores['standard_error'][name])} ({folds} folds, standard error)"
-                )
-            if name == "coverage" and where == "training":
-                text += f" of targets are at or below their prediction; the loss alone aims at {level:.2%}"
-            lines.append([f"{where.replace('_', '-')} {name}", text])
-    if lines:
-        console.show()
-        console.section("Score", lines)
-
-
-def show_grid(results: list[dict[str, Any]], best: int, name: str, how: str) -> None:
-    rows = [
-        [
-            *result["values"].values(),
-            _score(name, result["score"], result["standard_error"]),
-            "best" * (i == best),
-        ]
-        for i, result in enumerate(results)
-    ]
-    console.section(
-        f"Cross-validation ({how})", [[*results[0]["values"], f"{name} ± standard error", ""], *rows]
-    )
-    console.show()

@@ -1,14 +1,15 @@
 """`crc tune`."""
 
 import itertools
-import math
 import re
+import warnings
+from dataclasses import replace
 from typing import Annotated, Any
 
-import crc_compiler as crc
 from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     AsJson,
+    Columns,
     DataPath,
     NoiseLaw,
     OutModel,
@@ -16,6 +17,8 @@ from crc_compiler.cli.options import (
     Seed,
     Settings,
     SpecPath,
+    TestFile,
+    TestSheet,
     Training,
     TrainingColumns,
     WrongCall,
@@ -36,6 +39,9 @@ def tune(
         str | None, option("NAME", "A scikit-learn scorer; by default accuracy, or a regression's own loss.")
     ] = None,
     cv: Annotated[int, option("N", "The number of folds.", min=2)] = 5,
+    test: TestFile = None,
+    test_sheet: TestSheet = None,
+    nested: Annotated[bool, option("", "Also score the search itself, by nested folds.", "--nested")] = False,
     noise: NoiseLaw = None,
     noise_scale: Annotated[
         float | None, option("FACTOR", "Disturb the held-out rows by this much noise.", callback=positive)
@@ -45,7 +51,7 @@ def tune(
     as_json: AsJson = False,
     seed: Seed = 0,
 ) -> None:
-    """Cross-validate a grid of parameter values, and refit the best.
+    """Cross-validate a grid of parameter values beside the plain model, and refit the best.
 
     Example: crc tune model.crc cells.csv --target diagnosis --grid alpha=0,0.2,1 --out best.crcmodel
     """
@@ -57,62 +63,87 @@ def tune(
     for name in axes.keys() & fixed.keys():
         raise WrongCall(f"'{name}' is in both --set and --grid; give it in one")
     files = settings.files_in(itertools.chain(fixed.values(), *axes.values()))
-    settings.check_output(out, spec_path, source, *files)
+    settings.check_output(out, spec_path, source, test, *files)
     from sklearn.base import clone
 
-    from crc_compiler.cli import data, summary, validation
-    from crc_compiler.cli.scoring import scoring_name
+    from crc_compiler.analysis.comparison import Comparison, on_test
+    from crc_compiler.cli import data, scores, summary
+    from crc_compiler.cli.search import Candidate, Search, with_plain
 
-    name = scoring_name(scoring, spec.compiled.regression)
+    name, by_class = scores.scoring_name(scoring, spec.compiled.regression), not spec.compiled.regression
     data.require_one_file(source)
     table = data.for_training(spec, source, columns, reading, [*fixed, *axes])
-    base, folds = data.estimator(spec, table, training, seed), validation.folds(table, cv, seed)
-    points = [dict(zip(axes, texts, strict=True)) for texts in itertools.product(*axes.values())]
-    candidates = []
-    for point in points:
+    testing = replace(reading, sheet=test_sheet)
+    held_out = (
+        data.held_out(spec.compiled, table.layout, test, Columns(missing=columns.missing), testing)
+        if test
+        else None
+    )
+    base, everything = data.estimator(spec, table, training, seed), data.examples(table)
+    folds = everything.folds(cv, seed, by_class)
+    inner = [everything.folds(cv, seed, by_class, kept) for kept, _ in folds if nested]
+    points, datasets = [], []
+    for texts in itertools.product(*axes.values()):
+        point = dict(zip(axes, texts, strict=True))
         rows, values = data.with_values(spec.compiled, table, fixed | point)
-        candidates.append((clone(base).set_params(**values), rows))
+        points.append(Candidate(point, clone(base).set_params(**values), data.examples(rows)))
+        datasets.append(rows)
 
     # All candidates must meet the same loss and the same noise: those of the spec's defaults.
-    defaults = {axis: None for axis in axes if spec.compiled.parameters[axis].default is not None}
-    for axis in (s.name for s in spec.compiled.losses.inputs if s.name in axes and name == "loss"):
+    defaults = _defaults(spec.compiled, list(axes), name)
+    with data.by_line(table):
+        disturbance = None
+        if noise or noise_scale:
+            reference = clone(points[0].estimator).set_params(**defaults)
+            disturbance = (noise_scale or 1) * _draw_noise(reference, points[0].rows, noise, seed)
+        search = Search(with_plain(points), name, jobs, disturbance, defaults)
+        results, baseline = search.run(folds)
+        best, plain = search.best(results), search.best_plain(results)
+        found = Comparison(results[best], baseline, None if plain is None else results[plain])
+        unseen = {"nested": search.nested(inner, results, baseline)} if nested else {}
+    model = data.train(points[best].estimator, datasets[best])
+    if out:
+        model.save(out)
+    if held_out:
+        rival = None if plain is None else search.candidates[plain].estimator
+        with data.by_line(held_out):
+            test_rows = data.examples(held_out, model)
+            unseen["test"] = on_test(model, rival, points[best].rows, test_rows, name, defaults)
+
+    if as_json:
+        facts = scores.search_facts(search.candidates, results, best, plain, found)
+        facts |= {key: scores.comparison_facts(each) for key, each in unseen.items()}
+        summary.show_json(summary.facts(model, table) | facts)
+    else:
+        how = f"{cv} folds" + ", under noise" * (disturbance is not None)
+        scores.show_search(search.candidates, results, best, found, how, unseen)
+        summary.show_model(model, table, fixed | points[best].values)
+    if out:
+        console.say("note", f"saved the model to {out}")
+
+
+def _defaults(model: Any, axes: list[str], scoring: str) -> dict[str, None]:
+    """The axes that have a default, each set to it."""
+    defaults = {axis: None for axis in axes if model.parameters[axis].default is not None}
+    for axis in (s.name for s in model.losses.inputs if s.name in axes and scoring == "loss"):
         if axis not in defaults:
             raise WrongCall(f"the loss changes with '{axis}'; give it a default to score by, or a --scoring")
         console.say("note", f"the loss changes with '{axis}', so all are scored at its default")
-    disturbance = None
-    if noise or noise_scale:
-        reference, rows = clone(candidates[0][0]).set_params(**defaults), candidates[0][1]
-        disturbance = (noise_scale or 1) * validation.draw_noise(reference, rows, noise, seed)
+    return defaults
 
-    trials = [
-        validation.Trial(estimator, rows, fold, [name], disturbance, defaults)
-        for estimator, rows in candidates
-        for fold in folds
-    ]
-    outcomes = validation.run(trials, jobs)
-    results: list[dict[str, Any]] = []
-    for i, point in enumerate(points):
-        own = outcomes[i * cv : (i + 1) * cv]
-        validation.pass_on_remarks(own, f"at {summary.spelled(point)}")
-        mean, error = validation.mean_and_error(own, name)
-        results.append({"values": point, "score": mean, "standard_error": error})
-    scored = [i for i, result in enumerate(results) if not math.isnan(result["score"])]
-    if not scored:
-        raise crc.SolveError("no point of the grid got a score in every fold; see the warnings above")
-    best = (min if name == "loss" else max)(scored, key=lambda i: round(results[i]["score"], 14))
 
-    model, rows = data.train(*candidates[best]), candidates[best][1]
-    if out:
-        model.save(out)
-    if as_json:
-        summary.show_json(
-            summary.facts(model, rows) | {"scoring": name, "grid": results, "best": points[best]}
-        )
-    else:
-        summary.show_grid(results, best, name, f"{cv} folds" + ", under noise" * (disturbance is not None))
-        summary.show_model(model, rows, fixed | points[best])
-    if out:
-        console.say("note", f"saved the model to {out}")
+def _draw_noise(estimator: Any, rows: Any, law: str | None, seed: int) -> Any:
+    """One disturbance for each row. The fit is only there to evaluate `data.std` and the like."""
+    import numpy as np
+
+    from crc_compiler.analysis.noise import Noise
+    from crc_compiler.analysis.sample import Sample
+
+    with warnings.catch_warnings(action="ignore"):
+        model = rows.train(estimator)
+    noise = Noise.of(Sample.read(model, rows.X, rows.y, rows.weights, rows.per_row), law)
+    console.say("note", f"the noise is {noise.description}")
+    return noise.draw(np.random.default_rng(seed), len(rows))
 
 
 def _split(text: str) -> list[str]:

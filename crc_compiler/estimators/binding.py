@@ -71,7 +71,7 @@ def numbering_rows(rows: Rows, values: Values) -> Iterator[None]:
     try:
         yield
     except BadValue as bad:
-        own = values.get(bad.name or "")
+        own: Any = values.get(bad.name or "")
         if rows.distributed:
             is_known = isinstance(own, np.ndarray) and own.ndim == 2 and bad.entry is not None
             found = rows.total(partial(_rows_like, bad, own)) if is_known else []

@@ -22,7 +22,7 @@ from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.predicting import TrueRows, read_new, true_rows
 from crc_compiler.estimators.training import Fit, train
 from crc_compiler.frontend.model import Model, blaming_values
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.solvers.choice import Options
 
 
@@ -65,6 +65,22 @@ class Fitted:
     def needs(self) -> Sequence[str]:
         """The error bars that new rows must bring."""
         return self.measurement.needs if self.measurement else ()
+
+    @property
+    def class_names(self) -> list[str]:
+        """The classes as their table spelled them."""
+        labels = getattr(self.estimator, "layout_", {}).get("labels") or {}
+        spellings = {label: spelling for spelling, label in labels.items()}
+        return [str(spellings.get(label, label)) for label in self.estimator.classes_.tolist()]
+
+    def numbers(self) -> dict[str, float]:
+        """The fit's value of C, and of each other parameter that is one number for all rows."""
+        spec, names = self.spec, getattr(self.estimator, "feature_names_in_", None)
+        shared = [s for s in spec.inputs if s.name in spec.parameters.keys() - spec.varying and not s.dims]
+        setting = Setting(self.estimator.n_features_in_, names, statistic=self.statistics.__getitem__)
+        with blaming_values():
+            values = spec.binder(self.values(), setting).bind(shared, assumptions=False)
+        return {symbol.name: float(values[symbol.name].item()) for symbol in shared}
 
     def with_bars(self, per_row: dict[str, Any]) -> Any:
         """A copy of the estimator that predicts with these values, for callers that can pass no keywords."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -26,12 +27,12 @@ def as_dask_array(data: Any) -> Any:
 
     if not hasattr(data, "to_dask_array"):
         array = da.asarray(data if is_dask(data) else np.asarray(unmasked(data)))
-        _require_fixed_order(array)
+        _require_fixed_order(array, lambda: array.to_delayed().ravel())
         return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
     # The default shuffle gives a partition's rows in a new order at each compute.
     with dask.config.set({"dataframe.shuffle.method": "tasks"}):
         parts, head = data.to_delayed(), np.asarray(_without_rows(data))
-    _require_fixed_order(parts[0])
+    _require_fixed_order(parts[0], lambda: parts)
     lengths = dask.compute(*map(dask.delayed(len), parts))
     arrays = zip(map(dask.delayed(np.asarray), parts), lengths, strict=True)
     return da.concatenate(
@@ -45,20 +46,22 @@ def _without_rows(frame: Any) -> Any:
     return make_meta(frame)
 
 
-def _require_fixed_order(collection: Any) -> None:
-    """A shuffle on disk shows in the graph as a barrier. A sort after it fixes the order, but for ties."""
+def _require_fixed_order(collection: Any, parts: Callable[[], Iterable[Any]]) -> None:
+    """A shuffle on disk shows in the graph as a barrier. A sort after it may have fixed the order again."""
+    import dask
+    from dask.base import tokenize
     from dask.utils import key_split
 
-    steps = set(map(key_split, collection.__dask_graph__()))
-    if "barrier" not in steps:
+    if "barrier" not in map(key_split, collection.__dask_graph__()):
         return
     message = (
-        "these Dask data come from a shuffle on disk, whose rows{} change their order at each compute, so X "
-        "could meet other rows' y; call .persist() on the frame first, or write it to Parquet"
+        "these Dask data come from a shuffle on disk, whose rows {} at each compute, so X could meet other "
+        "rows' y; call .persist() on the frame first, or write it to Parquet"
     )
-    if not any("sortindex" in step or "sortvalues" in step for step in steps):
-        raise DataError(message.format(""))
-    warnings.warn(message.format(" of equal keys"), CRCWarning, stacklevel=2)
+    first, second = (dask.compute(*map(dask.delayed(tokenize), parts())) for _ in range(2))
+    if first != second:
+        raise DataError(message.format("change their order"))
+    warnings.warn(message.format("may change their order"), CRCWarning, stacklevel=2)
 
 
 def in_memory(values: Any) -> Any:

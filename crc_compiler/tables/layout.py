@@ -22,6 +22,10 @@ WAYS_OUT = (
 )
 
 
+class MissingBars(DataError):
+    """A pattern names columns that the table lacks."""
+
+
 @dataclass(frozen=True)
 class Roles:
     """What the user says about the columns; a field is the flag of that name, where there is one."""
@@ -214,7 +218,7 @@ def resolve_pattern(
         if absent := [column for column in wanted.values() if not table.lookup(column)]:
             if lone := lone_bar(pattern, [f for f, column in wanted.items() if column in absent]):
                 raise DataError(f"{table.source}: {lone}; correct its name, or use --ignore")
-            raise DataError(
+            raise MissingBars(
                 f"{table.source} has no column {listed(absent)} for the parameter {shown(name)}; add it, use "
                 f"--ignore, or name the columns, with 0 for an exact feature: --columns {name}=COLUMN,0,…"
             )

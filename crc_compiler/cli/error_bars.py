@@ -1,0 +1,81 @@
+"""Advice on columns that look like error bars, and that nothing uses as such."""
+
+import shlex
+from collections.abc import Sequence
+
+from crc_compiler.frontend.model import Model
+from crc_compiler.measurement.names import Bar, bars_among
+from crc_compiler.tables import Layout, Table
+from crc_compiler.tables.spelling import listed
+
+_EXACT = "0"
+_MOST_NAMES = 50
+
+
+def among_features(model: Model, layout: Layout) -> list[str]:
+    """A note on the features that are named like error bars."""
+    numeric = [name for name in layout.features if name not in layout.categories]
+    if not (bars := bars_among(numeric, layout.order)):
+        return []
+    names = [bar.name for bar in bars]
+    features = [name for name in numeric if name not in names]
+    ways = [
+        *_ways(model, bars, features, layout.target),
+        f"to leave it out, --ignore {shlex.quote(','.join(names[:_MOST_NAMES]))}",
+    ]
+    return [f"column {listed(names)} looks like an error bar, but is used as a feature; {'; '.join(ways)}"]
+
+
+def split_off(model: Model, table: Table, layout: Layout) -> list[str]:
+    """A note on the bars from cells with ± that no parameter takes."""
+    idle = [name for name in table.bars if name not in layout.parameter_columns]
+    bars = [bar for bar in bars_among(idle, layout.order) if bar.value in (*layout.features, layout.target)]
+    ways = _ways(
+        model, bars, [name for name in layout.features if name not in layout.categories], layout.target
+    )
+    return [f"the error bars {listed(bar.name for bar in bars)} are not used; {'; '.join(ways)}"] * bool(ways)
+
+
+def by_other_names(model: Model, table: Table, free: Sequence[str], target: str | None) -> list[str]:
+    """A note for a spec that looks for its bars in vain. The `free` columns have no other part."""
+    bars = bars_among(free, list(table.columns))
+    features = [name for name in free if name != target and all(name != bar.name for bar in bars)]
+    ways = _ways(model, bars, features, target)
+    return [f"column {listed(bar.name for bar in bars)} looks like an error bar; {'; '.join(ways)}"] * bool(
+        ways
+    )
+
+
+def _ways(model: Model, bars: Sequence[Bar], features: Sequence[str], target: str | None) -> list[str]:
+    of_target = [bar for bar in bars if bar.value and bar.value == target]
+    of_features = [bar for bar in bars if bar not in of_target]
+    ways = [_for_features(model, of_features, features)] if of_features else []
+    return ways + [_for_target(model, bar) for bar in of_target[:1] if model.regression]
+
+
+def _for_features(model: Model, bars: Sequence[Bar], features: Sequence[str]) -> str:
+    owners = {bar.value: bar.name for bar in reversed(bars) if bar.value}
+    patterns = {name.replace(value, "{}", 1) for value, name in owners.items()}
+    if not owners:
+        pattern = "COLUMN,…"
+    elif len(patterns) == 1 and "{}" in min(patterns) and owners.keys() >= set(features):
+        pattern = min(patterns)
+    else:
+        pattern = ",".join(owners.get(name, _EXACT) for name in features)
+    for name, parameter in model.parameters.items():
+        if parameter.per == "row" and parameter.type == "vector":
+            return f"to use a feature's error bar, give --columns {shlex.quote(f'{name}={pattern}')}"
+    return (
+        f"to use a feature's error bar, add the lines 'param sd: vector per row from \"{pattern}\"' and "
+        "'measured x ~ gaussian(sd^2)' to the spec"
+    )
+
+
+def _for_target(model: Model, bar: Bar) -> str:
+    for name in sorted(model.error_names.get("y", ())):
+        if name in model.parameters and model.parameters[name].per == "row":
+            return f"to use the target's, give --columns {shlex.quote(f'{name}={bar.name}')}"
+    return (
+        f"to use the target's, add the lines 'param sy: nonnegative per row from \"{bar.name}\"' and "
+        "'measured y ~ gaussian(sy^2)' to the spec"
+    )
