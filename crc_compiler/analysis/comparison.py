@@ -4,8 +4,8 @@ A score comes with its value on each of k parts of the rows: the folds, or batch
 on the same parts have the paired difference d, with the standard error sd(d)/√k. A difference is clear when
 it exceeds that by the factor of Student's law with k − 1 degrees of freedom, at 95%.
 
-A few folds can agree by chance on a small count of rows. So where a score counts labels, the error is at least
-McNemar's for n rows that all disagree one way, √(|d|/n).
+A few folds can agree by chance on a small count of rows. So where a score counts labels, the error is at
+least McNemar's for n rows that all disagree one way, √(|d|/n).
 """
 
 from __future__ import annotations
@@ -73,7 +73,9 @@ class Score:
     def spelled(self, sign: str = "") -> str:
         if math.isnan(self.value):
             return "failed"
-        digits, error_digits = (".2%", ".2%") if self.name in ("accuracy", COVERAGE) else ("#.5g", ".3g")
+        digits, error_digits = (
+            (".2%", ".2%") if self.name in ("accuracy", COVERAGE) else (".3g" if sign else "#.5g", ".2g")
+        )
         error = "" if math.isnan(self.error) else f" ± {self.error:{error_digits}}"
         return f"{self.value + 0.0:{sign}{digits}}{error}"
 

@@ -71,13 +71,17 @@ class Examples:
         """Of a precomputed kernel, only the columns of these rows."""
         return replace(self, X=self.X.iloc[:, training] if hasattr(self.X, "iloc") else self.X[:, training])
 
+    @property
+    def has_gaps(self) -> bool:
+        return not sparse.issparse(self.X) and bool(np.isnan(np.asarray(self.X)).any())
+
     def without_gaps(self, training: Examples) -> Examples:
         """Each missing feature filled in with its mean in training, or with 0 if it has none."""
-        if sparse.issparse(self.X) or not (gaps := np.isnan(np.asarray(self.X))).any():
+        if not self.has_gaps:
             return self
         known = np.ma.masked_invalid(np.asarray(training.X))
         means = np.ma.filled(np.ma.average(known, axis=0, weights=training.weights), 0)
-        X = np.where(gaps, means, self.X)
+        X = np.where(np.isnan(self.X), means, self.X)
         return replace(self, X=pd.DataFrame(X, columns=self.X.columns) if hasattr(self.X, "iloc") else X)
 
     def most_folds(self, by_class: bool, among: Array | None = None) -> tuple[int, str]:

@@ -49,10 +49,10 @@ def held_out(
     constant = comparison.constant_described(model, baseline(model, rows, name))
     measure = "mean loss (lower is better)" if name == LOSS else name
     table = [["", measure, "this model's difference"], ["this model", found.model.spelled(), ""]]
-    for who, other in (("plain model", found.plain), (f"baseline: {constant}", found.baseline)):
+    for who, other in (("plain model", found.plain), ("baseline", found.baseline)):
         table += [[who, other.spelled(), (found.model - other).spelled("+")]] if other else []
     part.tables.append(table)
-    part.finding = found.verdict
+    part.finding = f"The model's {'mean ' * (name == LOSS)}{name} is {found.model.spelled()}. {found.verdict}"
     assert found.rows is not None and found.predictions is not None
     observed = scored.y[found.rows]
     if fitted.regression:
@@ -63,8 +63,9 @@ def held_out(
     else:
         part.tables.append(_confusion(model, observed, found.predictions))
     part.notes.append("After ± stands the standard error; that of a difference is paired.")
+    part.notes.append(f"The baseline ignores the features: {constant}.")
     if found.plain:
-        gaps = ", with each gap filled by its column's mean" * ("x" in fitted.spec.measured)
+        gaps = ", with each gap filled by its column's mean" * rows.has_gaps
         part.notes.append(
             f"The plain model has the same loss and penalty, but takes the data as they are{gaps}."
         )

@@ -26,7 +26,8 @@ _AS_FLAGS = {
     "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
     "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
     "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
-    "(<spec>, line": "(the spec, line", "or stress()": "or the report's stress test", "set n_components": "set --n-components",
+    "(<spec>, line": "(the spec, line",
+    "or stress()": "or the report's stress test", "set n_components": "set --n-components",
     "must bring their own; pass ": "must bring their own; --set ",
     "the same X, y, sample_weight and per-row values as to fit": "the table that it was trained on",
 }  # fmt: skip

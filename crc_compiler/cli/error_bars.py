@@ -4,11 +4,10 @@ import shlex
 from collections.abc import Sequence
 
 from crc_compiler.frontend.model import Model
-from crc_compiler.measurement.names import Bar, bars_among
+from crc_compiler.measurement.names import EXACT, Bar, bars_among
 from crc_compiler.tables import Layout, Table
 from crc_compiler.tables.spelling import listed
 
-_EXACT = "0"
 _MOST_NAMES = 50
 
 
@@ -61,7 +60,7 @@ def _for_features(model: Model, bars: Sequence[Bar], features: Sequence[str]) ->
     elif len(patterns) == 1 and "{}" in min(patterns) and owners.keys() >= set(features):
         pattern = min(patterns)
     else:
-        pattern = ",".join(owners.get(name, _EXACT) for name in features)
+        pattern = ",".join(owners.get(name, EXACT) for name in features)
     for name, parameter in model.parameters.items():
         if parameter.per == "row" and parameter.type == "vector":
             return f"to use a feature's error bar, give --columns {shlex.quote(f'{name}={pattern}')}"

@@ -10,6 +10,7 @@ from crc_compiler.errors import DataError
 from crc_compiler.estimators.columns import columns_for
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import Model
+from crc_compiler.measurement.names import EXACT
 from crc_compiler.measurement.replicates import ERROR
 from crc_compiler.tables import Layout, Roles, Table
 from crc_compiler.tables.spelling import listed
@@ -85,5 +86,8 @@ def declared_columns(fitted: Fitted, features: Sequence[str]) -> dict[str, Any]:
         parameter = fitted.spec.parameters[name]
         columns = columns_for(parameter, features)
         by_feature = parameter.symbol.dims and len(columns) == len(features)
-        found[name] = dict(zip(features, columns, strict=True)) if by_feature else columns[0]
+        inexact = {
+            feature: column for feature, column in zip(features, columns, strict=False) if column != EXACT
+        }
+        found[name] = inexact if by_feature else columns[0]
     return found

@@ -69,10 +69,9 @@ def show_fit(lines: Sequence[Line], constant: str, quantile: float | None) -> No
     console.section("Score", rows)
     if constant:
         console.show(f"  The baseline ignores the features: {constant}.{_direction(lines[-1].score.name)}")
-    if any(line.score.name == COVERAGE for line in lines):
-        console.show(
-            "  Coverage is the share of targets at or below their prediction; the loss alone has that aim."
-        )
+    if quantile:
+        meaning = "the share of targets at or below their prediction"
+        console.show(f"  Coverage is {meaning}; the loss alone aims at {quantile:.2%}.")
 
 
 def _direction(name: str) -> str:

@@ -14,7 +14,7 @@ from crc_compiler.errors import CRCWarning, DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Parameter
-from crc_compiler.measurement.names import lone_bar
+from crc_compiler.measurement.names import EXACT, lone_bar
 
 
 def without_parameters(
@@ -49,11 +49,12 @@ def without_parameters(
             found[parameter.name] = _values(own[wanted], parameter)  # type: ignore[index]
         if parameter.name in given:
             continue
-        if absent := [name for name in wanted if name not in labels]:
+        if absent := [name for name in wanted if name not in (*labels, EXACT)]:
             if fitting:
                 raise _lacking(parameter, absent[0], features)
             continue
-        found[parameter.name] = _values(X[[labels[name] for name in wanted]], parameter)
+        bars = _values(X[[labels[name] for name in wanted if name in labels]], parameter)
+        found[parameter.name] = _with_exact(bars, [name in labels for name in wanted])
     return X[[labels[name] for name in features]] if claimed & labels.keys() else X, found
 
 
@@ -91,6 +92,14 @@ def _values(frame: Any, parameter: Parameter) -> Any:
     if parameter.type == "covariance" and len(values) == values.shape[1]:  # lest they be taken for one matrix
         return dense(values)
     return values if parameter.symbol.dims else values[:, 0]
+
+
+def _with_exact(bars: Any, is_given: Sequence[bool]) -> Any:
+    """The bars, with a column of zeros for each feature that has none."""
+    if all(is_given):
+        return bars
+    bars = inputs.as_dask_array(bars) if inputs.is_dask(bars) else bars
+    return np.insert(bars, np.cumsum(is_given)[~np.array(is_given)], 0, axis=1)
 
 
 def _lacking(parameter: Parameter, column: str, features: Sequence[str]) -> DataError:

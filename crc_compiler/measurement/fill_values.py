@@ -12,7 +12,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 
-_RUNS = r"9\.?9[9.]*[789]?|7{3,}|8{3,}"
+_RUNS = r"9\.?9[9.]*[789]?|9[78]|7{3,}|8{3,}"
 _LIMITS = r"3276[78]|65535|214748364[78]|[\d.]+e\+([2-9]\d|\d{3})"  # of integer types, and the likes of 1e+30
 _CODE = re.compile(rf"-?({_RUNS}|{_LIMITS})|-(1|9|10{{3,}}|999\.25)")
 _EVIDENT = 999  # a code of this size needs no spread of other values to stand out from

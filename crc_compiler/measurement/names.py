@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+EXACT = "0"  # in a list of columns, for a feature with no error bar
 _WORD = (
     r"err(?:ors?)?|unc(?:ert(?:aint(?:y|ies))?)?|sig(?:ma)?|σ|s\.?[de]\.?|sem"
     r"|std(?:[ ._]?(?:dev|err(?:or)?))?|stdev|standard[ _](?:error|deviation)|±|\+/-"
@@ -42,13 +43,10 @@ def _stems(name: str) -> list[str]:
     """What is left of the name without an error bar's prefix or suffix."""
     cuts = range(1, min(len(name), 100))
     stems = [name[:j] for j in cuts if _SUFFIX.fullmatch(name, j)]
-    # A lone letter in front of a word, as in 'sage' or 'dose', is chance.
-    stems += [
-        name[j:].removesuffix(")")
-        for j in cuts
-        if _PREFIX.fullmatch(name, 0, j) and not (j == 1 and re.fullmatch("[a-z]{3,}", name))
-    ]
-    return stems
+    stems += [name[j:].removesuffix(")") for j in cuts if _PREFIX.fullmatch(name, 0, j)]
+    # A letter or two within one word, as in 'sage' or 'dose', are chance.
+    is_one_word = re.fullmatch("[A-Z]?[a-z]{2,}", name) and len(name) > 2
+    return [stem for stem in stems if not (is_one_word and len(name) - len(stem) <= 2)]
 
 
 def lone_bar(pattern: str, features: Iterable[str]) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError
-from crc_compiler.measurement.names import lone_bar
+from crc_compiler.measurement.names import EXACT, lone_bar
 from crc_compiler.measurement.replicates import ERROR
 from crc_compiler.tables.grid import counts_rows
 from crc_compiler.tables.spelling import listed, shown
@@ -186,7 +186,7 @@ def _with_pooled_bars(table: Table, pooled: Iterable[str]) -> Table:
     """The table with the names of the columns that pooling will add, for patterns to find."""
     bars = [ERROR.format(name) for name in pooled]
     if clash := [found for name in bars if (found := table.lookup(name))]:
-        raise table.error(f"--replicates would add a column {listed(clash)}, which it has; rename that one")
+        raise table.error(f"rename the column {listed(clash)}: --replicates would add one of that name")
     return replace(table, columns=table.columns | dict.fromkeys(bars))
 
 
@@ -238,7 +238,7 @@ def _listed_columns(table: Table, pattern: str) -> list[str | None]:
     """A 0 that names no column stands for an exact feature."""
     found: list[str | None] = []
     for part in [pattern] if table.lookup(pattern) else map(str.strip, pattern.split(",")):
-        found += [None] if part == "0" and part not in table.columns else table.find_all([part])
+        found += [None] if part == EXACT and part not in table.columns else table.find_all([part])
     return found
 
 

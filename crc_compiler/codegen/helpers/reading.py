@@ -131,8 +131,9 @@ def bars_in(X: Any, params: Any, patterns: Any, features: Any) -> Any:
     params = dict(params)
     for name, pattern in patterns.items() if features and hasattr(X, "columns") else ():
         wanted, table = columns_for(pattern, features), X if params.get(name) is None else params[name]
-        if set(wanted) <= set(getattr(table, "columns", ())):
-            bars = np.column_stack([np.asarray(table[column], float) for column in wanted])
+        if hasattr(table, "columns") and set(wanted) <= {*table.columns, "0"}:  # "0" is an exact feature
+            bars = np.column_stack([table[c] if c in table.columns else np.zeros(len(X)) for c in wanted])
+            bars = bars.astype(float)
             params[name] = bars[:, 0] if wanted == [pattern] else bars
         check(params.get(name) is not None, f"X must have the columns {wanted}, or {name!r} be given")
     return params
