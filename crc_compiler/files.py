@@ -31,7 +31,7 @@ def decoded(data: bytes) -> tuple[str, str | None]:
     if not readings:
         raise UnicodeError("neither Unicode nor Windows-1252")
     # The library's own ranking expects prose, and takes a UTF-8 δ among formulas for two other letters.
-    best = max(readings, key=lambda reading: _ascii_share(str(reading)))
+    best = max(readings, key=lambda reading: _ascii_share(str(reading))) if len(readings) > 1 else readings[0]
     is_guess = best.encoding == "cp1252" and not str(best).isascii()
     return str(best), "it is not UTF-8, so it was read as Windows-1252 (cp1252)" if is_guess else None
 

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import json
 import re
 import runpy
@@ -9,11 +10,16 @@ import shlex
 import shutil
 import sys
 from contextlib import nullcontext, redirect_stdout
+from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 import crc_compiler as crc
+from crc_compiler import analysis
+from crc_compiler.api.document import Explanation
+from crc_compiler.api.evidence import write_report
+from crc_compiler.api.spec import Program
 from crc_compiler.atoms import BY_KEYWORD
 from crc_compiler.cli import main
 from crc_compiler.frontend.builtins import BUILTINS
@@ -23,6 +29,7 @@ from crc_compiler.syntax import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROPERTIES = (property, cached_property)
 WITH_PICTURE = ("kernel_classifier.py", "measured_line.py", "quantile_regression.py")
 OWN_TABLES = {"measured": ("sources.csv", "kind"), "measured_line": ("galaxies.csv", "mass")}
 
@@ -111,6 +118,36 @@ def test_docstring_examples(path, scratch):
     result = doctest.testmod(importlib.import_module(name))
     assert result.attempted
     assert not result.failed
+
+
+def public_members():
+    """Each public name with its object, and the members that this package gives to the classes."""
+    found = {name: getattr(module, name) for module in (crc, analysis) for name in module.__all__}
+    found |= {each.__name__: each for each in (write_report, Explanation, Program)}
+    for name, owner in [(name, owner) for name, owner in found.items() if inspect.isclass(owner)]:
+        for base in (base for base in reversed(owner.__mro__) if base.__module__.startswith("crc_compiler")):
+            for member, value in vars(base).items():
+                is_ours = getattr(value, "__module__", "").startswith("crc_compiler") or hasattr(value, "fn")
+                if (member[0] != "_" or member == "__call__") and (is_ours or isinstance(value, PROPERTIES)):
+                    found[f"{base.__name__ if base is not owner else name}.{member}"] = getattr(
+                        value, "fn", value
+                    )
+    return found
+
+
+@pytest.mark.parametrize(("name", "member"), public_members().items(), ids=public_members())
+def test_a_public_name_has_a_whole_docstring(name, member, scratch):
+    text = inspect.getdoc(member) or ""
+    sections = set(re.findall(r"^(\w+)\n---", text, re.M))
+    assert "Examples" in sections
+    if inspect.isfunction(member):
+        signature = inspect.signature(member)
+        listed = text.partition("Parameters\n")[2].split("\n\n")[0]
+        assert set(signature.parameters) - {"self"} <= set(re.findall(r"\w+", listed))
+        assert ("Returns" in sections) == (signature.return_annotation not in (None, "None"))
+    if isinstance(member, cached_property):  # doctest does not find these by itself
+        example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+        assert not doctest.DocTestRunner().run(example).failed
 
 
 def test_the_table_of_discounts_is_current():

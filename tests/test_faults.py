@@ -259,7 +259,10 @@ def test_text_with_a_hash_or_a_d_stays_text():
 
 def test_a_contested_separator_is_right_or_said_aloud():
     assert list(read("a,b,kind\n" + rows("{} mm,{} mm,x"))[0].columns) == ["a", "b", "kind"]
-    assert "not at ','" in read(rows("{} {} Lee,Ann"))[1]
+    assert list(read("My great title\na, b, y\n" + rows("{}, {}, {}"))[0].columns) == ["a", "b", "y"]
+    assert list(read("My title\nday hour,a\n" + rows("Mon 9h,{}"))[0].columns) == ["day hour", "a"]
+    assert read("a b\n" + rows("{} {}").replace(".", ","))[0].numbers("b").tolist() == X["b"].tolist()
+    assert "--sep chooses another" in read(rows("{} {} Lee,Ann"))[1]
 
 
 @pytest.mark.parametrize(

@@ -59,29 +59,23 @@ class Columns:
 
     def complete(self, layout: Layout) -> "Columns":
         """The rows whose gaps `layout.missing` lets pass."""
-        table = self.table
         present = {n: v for n, v in (self.numbers | self.texts).items() if n not in layout.pooled_bars}
         gaps = {name: rows for name, values in present.items() if (rows := pd.isna(values)).any()}
         if layout.missing == "refuse":
-            self._refuse_gaps(gaps)
+            if empty := [self.where[name] for name, rows in gaps.items() if rows.all()]:
+                problem = f"column {listed(empty)} is missing in every row from here on"
+                raise self.table.error(f"{problem}; fill it in, or use --ignore or --missing", self.lines[0])
+            self.refuse(gaps, "is a missing value; correct it, or use --missing drop or --missing mean")
         if layout.missing == "mean":
             bars = [c for used in layout.per_row.values() if isinstance(used, dict) for c in used.values()]
-            if filled := {self.where[n]: gaps.pop(n).sum() for n in [*layout.features, *bars] if n in gaps}:
-                table.note(f"filled in {sum(filled.values())} missing values in column {listed(filled)}")
-        if layout.missing == "keep":
-            gaps = {
-                n: rows for n, rows in gaps.items() if n not in (*layout.features, *layout.per_row_columns)
-            }
+            if means := {self.where[n]: gaps.pop(n).sum() for n in [*layout.features, *bars] if n in gaps}:
+                self.table.note(f"filled in {sum(means.values())} missing values in column {listed(means)}")
+        estimated = {*layout.features, *layout.per_row_columns} if layout.missing == "keep" else set()
+        gaps = {name: rows for name, rows in gaps.items() if name not in estimated}
         kept = self._without(gaps) if gaps else self
-        if layout.missing == "keep":
+        if estimated:
             kept._check_bars(layout)
         return kept
-
-    def _refuse_gaps(self, gaps: Mapping[str, np.ndarray]) -> None:
-        if empty := [self.where[name] for name, rows in gaps.items() if rows.all()]:
-            problem = f"column {listed(empty)} is missing in every row from here on"
-            raise self.table.error(f"{problem}; fill it in, or use --ignore or --missing", self.lines[0])
-        self.refuse(gaps, "is a missing value; correct it, or use --missing drop or --missing mean")
 
     def _without(self, gaps: Mapping[str, np.ndarray]) -> "Columns":
         names, dropped = listed(self.where[name] for name in gaps), np.any(list(gaps.values()), axis=0)

@@ -36,9 +36,7 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         import dask
         import dask.array as da
     except ImportError:
-        raise DataError(
-            f"reading {source} needs Dask; install the extra crc-compiler[dask] (pip install '.[dask]')"
-        ) from None
+        raise DataError(f"reading {source} needs Dask; install the extra crc-compiler[dask]") from None
     options, whole = options or ReadOptions(), Table(str(source))
     parts = _parts(whole)
     first = load_table(parts[0][0], options, parts[0][1])
@@ -68,9 +66,7 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         weights=lazy("weights", float) if layout.weight else None,
         groups=lazy("groups", object) if layout.group else None,
         ids=lazy("ids", object) if layout.id else None,
-        per_row={
-            n: lazy(f"={n}", float, *[width] * isinstance(used, dict)) for n, used in layout.per_row.items()
-        },
+        per_row={n: lazy(f"={n}", float, *[width] * isinstance(c, dict)) for n, c in layout.per_row.items()},
         lines=lazy("lines", int),
         notes=[*notes, *whole.notes, f"{source}: {rows} rows are used, from {read} file(s)"],
         layout=dict(vars(layout)),

@@ -59,8 +59,8 @@ def load_table(source: StrPath, options: ReadOptions | None = None, row_group: i
         _read_npy(data, table)
     else:
         for kind, start in () if options.skip else UNREAD.items():
-            if re.match(start, data[:20_000]):
-                raise DataError(f"{name} is {kind}, which is not read; {SAVE}")
+            if re.match(start, data[:20_000].removeprefix(b"\xef\xbb\xbf")):
+                raise DataError(f"{name} is {kind}, which is not read; {SAVE}, or --skip its header")
         table.unit = "line"
         data = _as_utf8(data, table, options.encoding)
         first = re.search(rb"(?m)^[ \t]*[^#\s].*\s\d+:.*", data[:1_000_000])
@@ -95,7 +95,8 @@ def _as_utf8(data: bytes, table: Table, encoding: str | None) -> bytes:
         raise table.error(f"this is not a table in {tried}; give its --encoding, or {SAVE}") from None
     if remark:
         table.note(f"{remark}; --encoding chooses another")
-    text = unicodedata.normalize("NFC", text.replace("\ufeff", "")).replace("\r\n", "\n").replace("\r", "\n")
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     if (control := re.search(r"[\x01-\x08\x0e-\x19]", text[:4096])) or "\0" in text:
         line = text.count("\n", 0, control.start() if control else text.index("\0")) + 1
         raise table.error(f"with a NUL or control character, this is not a table; remove it, or {SAVE}", line)
@@ -193,7 +194,7 @@ def _read_libsvm(data: bytes, table: Table, first_index: int | None) -> None:
         raise table.error(f"{shown(rows[number].decode())} is not LIBSVM; {fix}", number)
     table.sparse, table.lines, table.named, table.decimal = matrix.tocsc(), np.array(list(rows)), False, None
     if first_index and 0 in matrix.indices:
-        raise DataError(f"{table.source} holds the index 0; leave out --first-index")
+        raise table.error("it holds the index 0; leave out --first-index")
     table.first_index = 0 if 0 in matrix.indices else first_index
     table.columns = {str(j): j for j in range(table.first_index != 0, matrix.shape[1])}
     labels = [line.split(b"#", 1)[0].split(None, 1)[0].decode() for line in rows.values()]

@@ -17,18 +17,14 @@ from crc_compiler.tables.spelling import PLUS_MINUS, listed, shown
 from crc_compiler.tables.table import ReadOptions, Table, matches
 
 Body = tuple[list[Any], np.ndarray]  # the columns, and the line of each row
+Shortcut = Callable[[Head], Body | None] | None
 INDEX = "row name"
 
 
-def fill_table(
-    table: Table,
-    rows: Iterator[Row],
-    options: ReadOptions,
-    shortcut: Callable[[Head], Body | None] | None = None,
-) -> Head:
+def fill_table(table: Table, rows: Iterator[Row], options: ReadOptions, shortcut: Shortcut = None) -> Head:
     """Give `table` its columns. `shortcut` may read the data faster, once it is known where they begin."""
     rows = (row for row in rows if any(row.cells) and row.line > options.skip)
-    first = first_rows(rows)
+    first = list(first_rows(rows))
     head = find_head(first, table, options.header)
     if head.skipped:
         texts = [f"{table.unit} {r.line} ({shown(' '.join(r.cells).strip())})" for r in head.skipped[:4]]

@@ -37,14 +37,13 @@ class Head(NamedTuple):
     hash_is_data: bool  # the rows begin with identifiers such as #12
 
 
-def first_rows(rows: Iterator[Row]) -> list[Row]:
+def first_rows(rows: Iterator[Row]) -> Iterator[Row]:
     """Enough rows to judge by, even below a long block of comments."""
-    first = list(islice(rows, HEAD_ROWS))
-    while 0 < len(first) < 25 * HEAD_ROWS and 2 * sum(not row.is_comment for row in first) < HEAD_ROWS:
-        if not (more := list(islice(rows, HEAD_ROWS))):
-            break
-        first += more
-    return first
+    plain = 0
+    for row in islice(rows, 25 * HEAD_ROWS):
+        yield row
+        if (plain := plain + (not row.is_comment)) == HEAD_ROWS:
+            return
 
 
 def usual_width(rows: list[Row]) -> int:

@@ -68,9 +68,8 @@ class Layout:
 
     @property
     def parameter_columns(self) -> list[str]:
-        return [
-            c for used in self.per_row.values() for c in ([used] if isinstance(used, str) else used.values())
-        ]
+        groups = ([used] if isinstance(used, str) else used.values() for used in self.per_row.values())
+        return [column for group in groups for column in group]
 
     @property
     def pooled_bars(self) -> list[str]:
@@ -111,14 +110,10 @@ def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
     try:
         layout = Layout(**stored)
         texts = [*layout.used, *layout.order, *layout.na, *(layout.labels or {}), layout.missing]
-        texts += [
-            part for part in (layout.target, layout.weight, layout.group, layout.id) if part is not None
-        ]
+        texts += [p for p in (layout.target, layout.weight, layout.group, layout.id) if p is not None]
         texts += [level for levels in layout.categories.values() for level in levels]
         measured = {name for name in layout.features if name not in layout.categories}
-        shares = {
-            name: layout.means.get(name, [0] * len(levels)) for name, levels in layout.categories.items()
-        }
+        shares = {n: layout.means.get(n, [0] * len(levels)) for n, levels in layout.categories.items()}
         numbers = [*layout.deviations.values(), *(layout.means.get(name, 0.0) for name in measured)]
         if (
             all(isinstance(text, str) for text in texts)
@@ -160,15 +155,13 @@ def plan(table: Table, roles: Roles) -> Layout:
     for name in () if chosen or libsvm else measured:
         _check_not_identifier(table, name)
     pooled = [*measured, *[target] * (not roles.labels)] if replicates else []
-    offered = _with_pooled_bars(table, pooled)
+    offered, own = _with_pooled_bars(table, pooled), {name: name for name in measured}
     return Layout(
         features,
         target,
         labels={} if roles.labels else None,
         categories={name: [] for name in categorical},
-        per_row={
-            name: resolve_pattern(offered, name, p, {f: f for f in measured}) for name, p in patterns.items()
-        },
+        per_row={name: resolve_pattern(offered, name, pattern, own) for name, pattern in patterns.items()},
         weight=weight,
         group=group,
         id=row_id,

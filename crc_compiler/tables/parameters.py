@@ -25,10 +25,7 @@ def read_parameter(
     One row or one column gives a 1-D array, unless `kind` is "matrix" (which samples are too).
     """
     table = load_table(source, options)
-    texts = [
-        *table.index,
-        *(name for name in table.columns if name not in table.index and _is_text(table, name)),
-    ]
+    texts = list(dict.fromkeys([*table.index, *(name for name in table.columns if _is_text(table, name))]))
     names = [name for name in table.columns if name not in texts]
     known = set(map(folded, features or ()))
     row_column = max(
@@ -49,16 +46,13 @@ def read_parameter(
     if kind == "vector" or (kind == "covariance" and not is_square):
         shape = "one row or one column" if kind == "vector" else "a square table, one row or one column"
         raise DataError(f"{table.source} has {len(values)} rows of {len(names)} numbers; a {kind} is {shape}")
-    columns = _order(
-        table, across, features, required=kind == "covariance" or not down or _are_positions(down)
-    )
+    is_named_across = kind == "covariance" or not down or _are_positions(down)
+    columns = _order(table, across, features, required=is_named_across)
     rows = _order(table, down, features, required=kind == "covariance")
     if kind == "covariance" or (is_square and np.allclose(values, values.T, atol=0)):
         # Names along one side of a symmetric matrix hold for the other side too.
-        rows, columns = (
-            (columns if isinstance(rows, slice) else rows),
-            (rows if isinstance(columns, slice) else columns),
-        )
+        rows = columns if isinstance(rows, slice) else rows
+        columns = rows if isinstance(columns, slice) else columns
     return values[rows][:, columns], table.notes
 
 
