@@ -1,6 +1,7 @@
 """The commands that need no data."""
 
 import json
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,7 @@ import crc_compiler as crc
 from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import OutFile, Settings, SpecPath, WrongCall, option
 from crc_compiler.errors import did_you_mean
-from crc_compiler.files import bundled, replacing
+from crc_compiler.files import bundled, check_writable, replacing
 
 
 class Format(StrEnum):
@@ -25,6 +26,7 @@ TypesOption = Annotated[
     list[str] | None, option("NAME=TYPE", "A name's type, such as b=vector or c=real.", "--type")
 ]
 AssumeOption = Annotated[list[str] | None, option("COND", "A condition on the parameters, such as 'p < 1'.")]
+_TABLES = {"measured": ("sources.csv", "kind"), "measured_line": ("galaxies.csv", "mass")}
 
 
 def _examples() -> dict[str, Path]:
@@ -34,6 +36,7 @@ def _examples() -> dict[str, Path]:
 def init(
     path: Annotated[str, typer.Argument(metavar="[SPEC]", help="The file to write.")] = "model.crc",
     example: Annotated[str, option("NAME", "The example to start from.", autocompletion=_examples)] = "paper",
+    table: Annotated[str | None, option("FILE", "Also write a CSV table to try the example on.")] = None,
     list_them: Annotated[bool, option("", "List the examples instead.", "--list")] = False,
 ) -> None:
     """Write a commented starter spec. It never replaces a file.
@@ -50,11 +53,23 @@ def init(
     if example not in examples:
         hint = did_you_mean(example, examples) or f"; choose from {', '.join(examples)}"
         raise WrongCall(f"there is no example '{example}'{hint}")
-    if Path(path).is_symlink() or Path(path).exists():
-        raise crc.DataError(f"{path} exists already; give another name, as in 'crc init other.crc'")
-    with replacing(path) as stream:
-        stream.write(examples[example].read_bytes())
-    console.say("note", f"wrote {path}; next, 'crc explain {path}' or 'crc fit {path} DATA --target COLUMN'")
+    name, target = _TABLES.get(example, ("breast_cancer.csv", "diagnosis"))
+    copies = {path: examples[example]}
+    if table is not None:
+        if os.path.realpath(table) == os.path.realpath(path):
+            raise WrongCall("the spec and --table need different names")
+        copies[table] = bundled(f"examples/data/{name}")
+    for copy in copies:
+        if Path(copy).is_symlink() or Path(copy).exists():
+            raise crc.DataError(f"{copy} exists already; give another name, as in 'crc init other.crc'")
+        check_writable(copy)
+    for copy, original in copies.items():
+        with replacing(copy) as stream:
+            stream.write(original.read_bytes())
+    rest = f"{table} --target {target}" if table else "DATA --target COLUMN"
+    console.say(
+        "note", f"wrote {' and '.join(copies)}; next, 'crc explain {path}' or 'crc fit {path} {rest}'"
+    )
 
 
 def check(paths: Annotated[list[str], typer.Argument(metavar="SPEC...", help=".crc files.")]) -> None:
