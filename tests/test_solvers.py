@@ -6,6 +6,7 @@ from fractions import Fraction
 import cvxpy as cp
 import numpy as np
 import pytest
+import sklearn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize
@@ -125,7 +126,8 @@ def test_a_lasso_has_the_exact_zeros_of_scikit_learn(ridge, method, rows, featur
 def test_a_working_set_of_columns_misses_none():
     X, y = blobs(150, 600, apart=3)
     model = fit("classify logistic\npenalty r(w) = norm(w, 1)\nintercept false", X, y)
-    peer = LogisticRegression(l1_ratio=1, solver="liblinear", fit_intercept=False, tol=1e-9, max_iter=10**4)
+    lasso = {"penalty": "l1"} if sklearn.__version__.startswith("1.7.") else {"l1_ratio": 1}
+    peer = LogisticRegression(**lasso, solver="liblinear", fit_intercept=False, tol=1e-9, max_iter=10**4)
     assert model.coef_ == pytest.approx(peer.fit(X, y).coef_, abs=2e-3)
 
 

@@ -108,12 +108,11 @@ def run(trials: Sequence[Trial], jobs: int | None = None) -> list[Outcome]:
         if rest := list(pending):
             yield from Parallel(jobs or -1, return_as="generator")(delayed(t.run)() for t in rest)
 
+    if not (sys.stderr and sys.stderr.isatty()):
+        return list(outcomes())
     return list(
-        track(
-            outcomes(), "Cross-validating", total=len(trials), console=Console(stderr=True), transient=True,
-            disable=not (sys.stderr and sys.stderr.isatty()),
-        )
-    )  # fmt: skip
+        track(outcomes(), "Cross-validating", len(trials), console=Console(stderr=True), transient=True)
+    )
 
 
 def pass_on_remarks(outcomes: Iterable[Outcome], where: str) -> None:
