@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
 
 import crc_compiler as crc
-from crc_compiler.measurement.fill_values import fill_values
 from crc_compiler.measurement.names import bars_among
+from crc_compiler.measurement.suspects import fill_values
 from crc_compiler.tables import ReadOptions, load_table
 
 FAULTS = Path(__file__).parent / "data" / "faults"
@@ -107,7 +107,8 @@ def test_the_advice_on_forgotten_bars_works(run):
     [
         ("y", "dy"), ("Vmag", "e_Vmag"), ("flux", "FLUX_ERR"), ("mass (kg)", "mass error (kg)"),
         ("T", "sigma_T"),
-        ("pl_rade", "pl_radeerr2"), ("dose", "dose SD"), ("z", "zErr"), ("g", "u(g) error"), ("v", "se(v)"),
+        ("pl_rade", "pl_radeerr2"), ("dose", "dose SD"), ("z", "zErr"),
+        ("g", "u(g)"), ("a", "a 2σ"), ("a", "Std. Dev."), ("v", "se(v)"),
     ],
 )  # fmt: skip
 def test_names_of_error_bars(value, bar):
@@ -115,7 +116,21 @@ def test_names_of_error_bars(value, bar):
 
 
 def test_ordinary_names_are_no_error_bars():
-    names = ["age", "sage", "terror", "berry", "do", "dose", "x", "sex", "sd", "ferry_time", "mean", "user"]
+    names = [
+        "age",
+        "sage",
+        "terror",
+        "berry",
+        "do",
+        "dose",
+        "x",
+        "sex",
+        "sd",
+        "ferry_time",
+        "error rate",
+        "mean",
+        "user",
+    ]
     assert not bars_among(names, names)
 
 
@@ -144,7 +159,16 @@ def test_other_spellings_of_plus_or_minus(content):
 
 
 @pytest.mark.parametrize(
-    "cell", ["5.09(29)", "5.09 (0.29)", "5.09 [0.29]", "5.09 ± 6%", "5.09 +0.3 -0.2", "(5.09 ± 0.29)e3"]
+    "cell",
+    [
+        "5.09(29)",
+        "5.09 (0.29)",
+        "5.09 [0.29]",
+        "5.09 ± 6%",
+        "5.09 +0.3 -0.2",
+        "(5.09 ± 0.29)e3",
+        "5.09±0.29e3",
+    ],
 )
 def test_an_ambiguous_bar_in_a_cell_is_refused_as_one(run, cell):
     Path("t.csv").write_text("a,y\n" + f"{cell},1\n" * 4)
@@ -388,3 +412,32 @@ def test_a_lazy_merge_keeps_rows_and_targets_together():
         pytest.raises((crc.DataError, crc.CRCWarning), match="persist"),
     ):
         crc.CRCRegressor().fit(on_disk[["a", "b"]], on_disk.y)
+
+
+def test_a_code_matches_at_the_column_s_precision(run):
+    FORGOT[["a", "b", "y"]].replace({3.49: -999.9}).astype("float32").to_parquet("t.parquet")
+    assert "--na -999.9" in run("fit plain.crc t.parquet --target y --cv 0").err
+    assert run("fit plain.crc t.parquet --target y --na -999.9 --missing drop --json").json["rows"] == 11
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (
+            "a,b,y\n" + rows("{},{},{}") + "{:.2f},{:.2f},{:.2f}\n1,2,3\n".format(*VALUES.mean(axis=0)),
+            "line 14 is the mean",
+        ),
+        ("a,,y\nmean,sd,\n" + rows("{},{},{}"), "column '2' has no name"),
+        ("a,b,y\n" + rows("{},{},{}").replace("3.49", "-1"), "--na -1"),
+    ],
+    ids=["mean", "merged header", "minus one"],
+)
+def test_what_may_be_no_data_is_pointed_out(run, content, words):
+    Path("t.csv").write_text(content)
+    assert words in run("fit plain.crc t.csv --target y --cv 0").err
+
+
+def test_a_skipped_row_of_a_new_table_is_mentioned(run):
+    crc.CRCRegressor().fit(X, Y).save("m")
+    Path("t.csv").write_text("a,b\n1,2\n,\n3,4\n")
+    assert "skipped line 3" in run("predict m t.csv").err

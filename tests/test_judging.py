@@ -184,3 +184,19 @@ def test_the_report_on_a_test_table_and_on_a_large_one(run, monkeypatch):
     monkeypatch.setattr(validation, "_MOST_CELLS", 10)
     write_report(crc.CRCRegressor().fit(X, Y), X, Y, "large.html")
     assert "18 rows that were held out" in opening("large.html")
+
+
+def test_the_error_of_r2_on_a_test_table_is_the_bootstrap_s(run):
+    line = "tune line.crc numbers-train.csv --target y --grid r=0 --cv 2 --scoring r2 --json --test"
+    predicted, y = Ridge(0.5).fit(X[:60], Y[:60]).predict(X[60:]), Y[60:].to_numpy()
+    resamples = np.random.default_rng(0).integers(30, size=(300, 30))
+    spread = np.std([1 - np.mean((y - predicted)[i] ** 2) / y[i].var() for i in resamples])
+    assert run(f"{line} numbers-test.csv").json["test"]["standard_error"] == pytest.approx(spread, rel=0.35)
+    assert "not held out" in run(f"{line} numbers-train.csv".replace("r2", "neg_max_error")).err
+
+
+def test_a_radius_of_0_under_a_kernel_is_the_plain_model():
+    hedged, plain = (crc.CRCClassifier(text + "kernel rbf(0.5)") for text in (BALL, ""))
+    assert hedged.set_params(r=0).fit(X, KIND).objective_ == pytest.approx(
+        plain.fit(X, KIND).objective_, rel=1e-5
+    )

@@ -23,7 +23,7 @@ from sklearn.base import clone
 
 from crc_compiler.analysis import validation
 from crc_compiler.analysis.examples import Examples, Fold
-from crc_compiler.analysis.scoring import COVERAGE, baseline, merit, score
+from crc_compiler.analysis.scoring import COVERAGE, LOSS, baseline, merit, score
 from crc_compiler.arrays import Array
 from crc_compiler.errors import CRCWarning, SolveError, SpecError
 from crc_compiler.estimators.fitted import Fitted
@@ -31,6 +31,7 @@ from crc_compiler.frontend.model import compile_model
 
 _ON_NOISE = ("fear", "noise", "measured x", "measured y")
 _OF_LABELS = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "jaccard", "matthews")
+_MEANS = ("accuracy", LOSS)
 _BATCHES = 20
 _SOLVER_ERROR = 1e-4  # the relative difference in a score that two solves of one problem may show
 
@@ -163,12 +164,16 @@ def on_test(
     model = copy(model).set_params(**scored_at or {})
     by_class = not Fitted(model).regression
     count = min(_BATCHES, test.most_folds(by_class)[0])
-    batches = [held for _, held in test.folds(count, 0, by_class)] if count > 1 else []
+    batches = test.folds(count, 0, by_class) if count > 1 else []
 
     def scored(fitted: Any, rows: Examples, constant: Any = None) -> Score:
         whole = score(fitted, rows, name, constant)
-        with warnings.catch_warnings(action="ignore"):  # a small batch may leave a score undefined
-            parts = [score(fitted, rows[part], name, constant) for part in batches]
+        if name in _MEANS:
+            parts = [score(fitted, rows[held], name, constant) for _, held in batches]
+        else:  # R² and the like go wild on a few rows, so these are the jackknife's pseudo-values
+            with warnings.catch_warnings(action="ignore"):  # they were given for the whole
+                others = [score(fitted, rows[kept], name, constant) for kept, _ in batches]
+            parts = [count * whole - (count - 1) * other for other in others]
         return Score(name, whole, np.array(parts), len(rows))
 
     own, of_plain = scored(model, test), None

@@ -99,8 +99,9 @@ class Examples:
         """Shuffled folds that keep groups whole and classes in proportion, without the rows of weight 0."""
         most, what = self.most_folds(by_class, among)
         if most < count:
+            fix = "lower --cv" if most > 1 else "that is too few to hold any out"
             where = "the table" if among is None else "a training fold"
-            raise DataError(f"{count} folds need {count} {what}, and {where} has {most}; lower --cv")
+            raise DataError(f"{count} folds need {count} {what}, and {where} has {most}; {fix}")
         rows = self._counted(among)
         groups = None if self.groups is None else self.groups[rows]
         kind = "Stratified" * by_class + "Group" * (groups is not None) + "KFold"

@@ -13,7 +13,7 @@ from crc_compiler.analysis.comparison import Comparison
 from crc_compiler.analysis.examples import Examples
 from crc_compiler.analysis.fit_plot import plot_residuals
 from crc_compiler.analysis.parts import Part, number
-from crc_compiler.analysis.scoring import LOSS, baseline, default_scoring
+from crc_compiler.analysis.scoring import LOSS, baseline, default_scoring, quantile_level
 from crc_compiler.arrays import Array
 from crc_compiler.errors import DataError
 from crc_compiler.estimators.fitted import Fitted
@@ -58,8 +58,14 @@ def held_out(
     if fitted.regression:
         part.draw("The residuals", plot_residuals, observed, found.predictions, target)
         weights = None if scored.weights is None else scored.weights[found.rows]
-        typical = np.sqrt(np.average((observed - found.predictions) ** 2, weights=weights))
-        part.finding += f" Its root mean square error is {number(typical)}, in the units of {target}."
+        if level := quantile_level(model, rows):
+            below = np.average(observed <= found.predictions, weights=weights)
+            part.finding += (
+                f" {below:.1%} of targets are at or below their prediction; the loss aims at {level:.1%}."
+            )
+        else:
+            typical = np.sqrt(np.average((observed - found.predictions) ** 2, weights=weights))
+            part.finding += f" Its root mean square error is {number(typical)}, in the units of {target}."
     else:
         part.tables.append(_confusion(model, observed, found.predictions))
     part.notes.append("After ± stands the standard error; that of a difference is paired.")
@@ -120,7 +126,7 @@ def formulas(model: Any, target: str, features: list[str], order: Array | None) 
         )
     if "x" in fitted.spec.measured:
         reading += " Each feature stands for its true value, as estimated from the row and its error bars."
-    lines = []
+    lines, features = [], [f"(column {name})" if name.isdigit() else name for name in features]
     for k, (head, b) in enumerate(zip(heads[:_MOST_FORMULAS], np.atleast_1d(model.intercept_), strict=False)):
         if order is None:
             terms = f" + Σ αᵢ·K(x, xᵢ), over {len(model.support_):,} training rows"

@@ -98,7 +98,7 @@ def baseline(model: Any, training: Examples, name: str) -> Any:
         np.asarray(training.y),
         np.asarray(np.ones(len(training)) if training.weights is None else training.weights),
     )
-    training = Examples(training.X, y, weights, training.per_row)
+    training = Examples(training.X, y, None if training.weights is None else weights, training.per_row)
     if not Fitted(model).regression:
         classes = model.classes_
         shares = np.bincount(np.searchsorted(classes, y), weights, len(classes))

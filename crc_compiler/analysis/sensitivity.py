@@ -21,10 +21,13 @@ from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.frontend.model import SCALE, blaming_values
 from crc_compiler.problem.build import build
+from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate import nearby
 from crc_compiler.solvers.problem import Point, Problem
 from crc_compiler.solvers.rows import Rows
 from crc_compiler.terms.evaluate import Array
+
+_HESSIAN_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Training:
         return cls(sample, plan, anchors, solved)
 
     def linearised(self) -> Iterator[Linearised]:
+        size = self.plan.rows.features
+        require_memory(_HESSIAN_COPIES * 8 * size**2, f"the influence for {size:,} features", "use fewer")
         return (Linearised(problem, point) for problem, point in self.solved)
 
     def features(self, X: Any) -> Array:

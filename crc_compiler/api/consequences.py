@@ -53,7 +53,9 @@ def _guarantee(model: Model, chain: Chain, values: Values) -> Section:
     t = ellipsoidal_profile(f.term, f.x)
     if model.kernel and model.kernel.name != "linear":
         reason = "Theorems 2 and 3 do not apply, because with a kernel the score is not linear in the noise."
-        return Section("guarantee", "Guarantee", [Step(f"{reason} stress() measures the noise's effect.")])
+        return Section(
+            "guarantee", "Guarantee", [Step(f"{reason} A stress test measures the noise's effect.")]
+        )
     if t is None:
         reason = (
             "Theorems 2 and 3 do not apply: they need a discount that is a function of one ellipsoidal norm."

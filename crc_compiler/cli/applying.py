@@ -188,7 +188,9 @@ def report(
         if test:
             spec, layout = Fitted(model).spec, data.layout_of(model)
             testing = replace(reading, sheet=test_sheet)
-            held_out = data.held_out(spec, layout, test, replace(columns, id=None), testing)
+            held_out = data.held_out(
+                spec, replace(rows, layout=layout), test, replace(columns, id=None), testing
+            )
             test_rows = data.examples(held_out, model)
             choices = replace(choices, test=test_rows)
             with data.by_line(held_out):  # a bad value shows now, by its own file

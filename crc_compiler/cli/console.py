@@ -21,15 +21,14 @@ _PLAIN_SIGNS = {
     "−": "-", "·": "*", "×": "x", "≤": "<=", "≥": ">=", "‖": "||", "±": "+-", "…": "...", "∞": "inf",
     "²": "^2", "³": "^3", "ᵢ": "_i", "₂": "_2", "₊": "_+", "₋": "_-", "½": "1/2", "√": "sqrt", "⁻": "^-",
 }  # fmt: skip
-# The estimators' advice names their keywords.
+# Patterns of the estimators' advice, which names their keywords.
 _AS_FLAGS = {
     "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
     "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
-    "pass noise=": "pass --noise ", "use stress()": "use 'crc report'",
-    "(<spec>, line": "(the spec, line",
-    "or stress()": "or the report's stress test", "set n_components": "set --n-components",
-    "must bring their own; pass ": "must bring their own; --set ",
-    "the same X, y, sample_weight and per-row values as to fit": "the table that it was trained on",
+    "pass noise=": "pass --noise ", r"stress\(\)": "the stress test of 'crc report'",
+    "set n_components": "set --n-components", r"\(<spec>, line": "(the spec, line",
+    "must bring their own; pass ": "must bring their own; --set ", r"fit\(…, \w+=…\) or ": "--set or ",
+    "the same X, y, sample_weight and per-row values as to fit": "its training table, with any --weight",
 }  # fmt: skip
 
 
@@ -86,7 +85,7 @@ def say(kind: str, message: str) -> None:
 def in_flags(message: str) -> str:
     """Advice for Python, as advice for the command line."""
     for keyword, flag in _AS_FLAGS.items():
-        message = message.replace(keyword, flag)
+        message = re.sub(keyword, flag, message)
     return message
 
 

@@ -118,11 +118,14 @@ def examples(data: Dataset, model: Any = None) -> Examples:
     return Examples(features(data, model), data.y, data.weights, data.per_row, data.groups)
 
 
-def held_out(
-    model: Model, layout: Mapping[str, Any], source: str, columns: Columns, reading: Reading
-) -> Dataset:
+def held_out(model: Model, training: Dataset, source: str, columns: Columns, reading: Reading) -> Dataset:
     """The table of --test."""
-    return as_in_training(model, layout, source, columns, reading, target="required", per_row="optional")
+    layout = training.layout
+    test = as_in_training(model, layout, source, columns, reading, target="required", per_row="optional")
+    is_dense = isinstance(training.X, np.ndarray) and isinstance(test.X, np.ndarray)
+    if is_dense and np.array_equal(test.X, training.X, equal_nan=True):
+        console.say("warning", f"{source} holds the training rows, so its score is not held out")
+    return test
 
 
 def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:

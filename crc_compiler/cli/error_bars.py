@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
+import numpy as np
+
 from crc_compiler.frontend.model import Model
 from crc_compiler.measurement.names import EXACT, Bar, bars_among
 from crc_compiler.tables import Layout, Table
@@ -37,12 +39,19 @@ def split_off(model: Model, table: Table, layout: Layout) -> list[str]:
 
 def by_other_names(model: Model, table: Table, free: Sequence[str], target: str | None) -> list[str]:
     """A note for a spec that looks for its bars in vain. The `free` columns have no other part."""
-    bars = bars_among(free, list(table.columns))
-    features = [name for name in free if name != target and all(name != bar.name for bar in bars)]
+    texts = [name for name in free if name != target and _is_text(table, name)]
+    bars = bars_among([name for name in free if name not in texts], list(table.columns))
+    features = [name for name in free if name not in (target, *texts, *(bar.name for bar in bars))]
     ways = _ways(model, bars, features, target)
-    return [f"column {listed(bar.name for bar in bars)} looks like an error bar; {'; '.join(ways)}"] * bool(
-        ways
-    )
+    notes = [f"column {listed(texts)} holds text; give it with --id, --ignore or --categorical"] * bool(texts)
+    if ways:
+        notes.append(f"column {listed(bar.name for bar in bars)} looks like an error bar; {'; '.join(ways)}")
+    return notes
+
+
+def _is_text(table: Table, name: str) -> bool:
+    values, others = table.try_numbers(name)
+    return len(others) > np.isfinite(values).sum()
 
 
 def _ways(model: Model, bars: Sequence[Bar], features: Sequence[str], target: str | None) -> list[str]:

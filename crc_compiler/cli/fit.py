@@ -75,7 +75,7 @@ def fit(
         )
         testing = replace(reading, sheet=test_sheet)
         held_out = (
-            data.held_out(spec.compiled, rows.layout, test, Columns(missing=columns.missing), testing)
+            data.held_out(spec.compiled, rows, test, Columns(missing=columns.missing), testing)
             if test
             else None
         )

@@ -75,9 +75,7 @@ def tune(
     table = data.for_training(spec, source, columns, reading, [*fixed, *axes])
     testing = replace(reading, sheet=test_sheet)
     held_out = (
-        data.held_out(spec.compiled, table.layout, test, Columns(missing=columns.missing), testing)
-        if test
-        else None
+        data.held_out(spec.compiled, table, test, Columns(missing=columns.missing), testing) if test else None
     )
     base, everything = data.estimator(spec, table, training, seed), data.examples(table)
     folds = everything.folds(cv, seed, by_class)

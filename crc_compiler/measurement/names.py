@@ -13,9 +13,12 @@ _WORD = (
 )
 _SIDE = r"[12]|[-+]|lo(?:w(?:er)?)?|hi(?:gh)?|up(?:per)?|min(?:us)?|max|plus"
 _GAP = r"[\W_]*"
-_SUFFIX = re.compile(rf"{_GAP}(?:{_WORD})(?:{_GAP}(?:{_SIDE}))?{_GAP}|[_.][eu]", re.I)
-_PREFIX = re.compile(rf"(?:{_WORD})(?:{_GAP}(?:of|in|on))?{_GAP}|[esu]_|[dδΔ]_?|delta{_GAP}|[es]", re.I)
-_ALONE = re.compile(r"(?:^|[\W_])(?:err|errors?|uncertainty|stderr|±|\+/-)(?:[\W_\d]|$)|^sigma$", re.I)
+_SUFFIX = re.compile(rf"{_GAP}[123r]?(?:{_WORD})(?:{_GAP}(?:{_SIDE}))?{_GAP}|[_.][eu]", re.I)
+_PREFIX = re.compile(rf"(?:{_WORD})(?:{_GAP}(?:of|in|on))?{_GAP}|[esu][_(]|[dδΔ]_?|delta{_GAP}|[es]", re.I)
+_ALONE = re.compile(
+    rf"(?i:(?:^|[\W_])(?:err|errors?|uncertainty|stderr|±|\+/-)(?:[\W_]*(?:{_SIDE}|\d+))?\W*$|^(?:±|err_))"
+    r"|^(?:S[DE]M?|σ|(?i:sigma|std\W*(?:dev|err(?:or)?)\.?|standard[ _]deviation))$"
+)
 _UNIT = re.compile(r"\s*(?:\([^()]*\)|\[[^][]*\])$")
 
 

@@ -31,7 +31,8 @@ class Task:
     def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
         """g and its values. `need` derives what the caller will use, so that its conditions are checked."""
         model = self.model
-        if self.lifted is None:
+        # Values such as a radius of 0 leave no discount to carry over.
+        if self.lifted is None or model.derive(model.chains, self.values).derived.regularizer.term == 0:
             bound = model.derive(model.chains, self.values, lambda chain: need(chain.regularizer))
             return bound.derived.regularizer, bound
         bound = model.derive(

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from crc_compiler.errors import DataError
+from crc_compiler.measurement.suspects import summary_row
 from crc_compiler.tables.columns import Columns
 from crc_compiler.tables.layout import Layout, Roles, plan
 from crc_compiler.tables.matching import locate
@@ -47,14 +48,10 @@ def training_data(table: Table, roles: Roles) -> Dataset:
 
 
 def _mention_totals(rows: "Rows") -> None:
-    """A spreadsheet's last row often sums the others, and would be a wild outlier."""
-    columns = [rows.numbers[name] for name in rows.layout.features if name in rows.numbers]
-    if len(rows.lines) > 5 and any(column[-1] for column in columns):
-        with np.errstate(over="ignore", invalid="ignore"):  # a sum that overflows is no total
-            last, sums = [column[-1] for column in columns], [np.nansum(column[:-1]) for column in columns]
-        if np.allclose(last, sums, rtol=1e-3, atol=0):
-            where = f"{rows.table.unit} {rows.lines[-1]}"
-            rows.table.note(f"{where} is the sum of the rows above it; if it is a row of totals, remove it")
+    """A spreadsheet's last rows often sum up the others, and would count as data."""
+    if found := summary_row([rows.numbers[name] for name in rows.layout.features if name in rows.numbers]):
+        where = f"{rows.table.unit} {rows.lines[found[0]]}"
+        rows.table.note(f"{where} is the {found[1]} of the rows above it; if it is no data, remove it")
 
 
 def matching_data(
@@ -72,6 +69,8 @@ def matching_data(
     if table.blank_lines and wanted.missing == "keep" and not (wanted.target or wanted.replicates):
         table.note(f"{table.unit} {listed(table.blank_lines)} has only empty cells, and counts as a row")
         table = table.with_blank_rows()
+    elif skipped := [line for line in table.blank_lines if line < table.lines[-1]]:
+        table.note(f"skipped {table.unit} {listed(skipped)}, which has only empty cells")
     if not len((rows := Rows(table, wanted, where)).lines):
         raise table.error(_NONE_LEFT)
     return rows.encode(wanted)

@@ -19,6 +19,8 @@ from crc_compiler.tables.table import ReadOptions, Table, matches
 Body = tuple[list[Any], np.ndarray]  # the columns, and the line of each row
 Shortcut = Callable[[Head], Body | None] | None
 INDEX = "row name"
+_NUMBER = r"[-+−]?[\d.,]+(?:[eE][-+]?\d+)?"
+_PAIR = rf"^\s*(?P<value>{_NUMBER}){PLUS_MINUS}(?P<bar>{_NUMBER})\s*$"
 
 
 def fill_table(table: Table, rows: Iterator[Row], options: ReadOptions, shortcut: Shortcut = None) -> Head:
@@ -73,6 +75,8 @@ def name_columns(table: Table, names: Sequence[str] | None, columns: Sequence[An
     if not table.named:  # positions must stay those that the user counts
         used = np.logical_or.accumulate(used[::-1])[::-1].tolist()
     kept = _told_apart(table, [name or str(j + 1) for j, name in enumerate(given) if used[j]])
+    if table.named and (nameless := [name for name in kept if name.isdigit() and name not in given]):
+        table.note(f"column {listed(nameless)} has no name in the header, so it goes by its position")
     table.columns = dict(zip(kept, compress(columns, used), strict=True))
     for name in kept:
         _split_off_bars(table, name)
@@ -99,9 +103,9 @@ def _told_apart(table: Table, names: list[str]) -> list[str]:
 def _split_off_bars(table: Table, name: str) -> None:
     """A column of cells such as 5.09 ± 0.29 becomes two."""
     column, bars = table.columns[name], ERROR.format(name)
-    pair = rf"^\s*(?P<value>[-+−]?[\d.,]+(?:[eE][-+]?\d+)?){PLUS_MINUS}(?P<bar>[\d.,]+(?:[eE][-+]?\d+)?)\s*$"
-    if matches(column[:HEAD_ROWS], pair, pc.any) and bars not in table.columns:
-        parts = pc.extract_regex(column, pair)
+    if matches(column[:HEAD_ROWS], _PAIR, pc.any) and bars not in table.columns:
+        is_unclear = pc.match_substring_regex(column, r"^[^eE]*\d[eE][-+]?\d+\s*$")  # is the e for both?
+        parts = pc.extract_regex(pc.if_else(is_unclear, None, column), _PAIR)
         table.columns[name] = pc.coalesce(pc.struct_field(parts, "value"), column.cast(pa.string()))
         table.columns[bars] = pc.struct_field(parts, "bar")
         table.bars.append(bars)

@@ -128,7 +128,7 @@ class _Shape:
 
     def is_units(self, row: Row) -> bool:
         cells = [cell for cell in self._numeric_cells(row) or row.cells if not is_missing(cell)]
-        is_value = any(is_number(cell.lstrip("<>=≤≥~≈ ")) or cell.startswith("#") for cell in cells)
+        is_value = any(is_number(cell.lstrip("<>=≤≥~≈ ")) or cell[0] in "#<>" for cell in cells)
         return bool(self.numeric and cells) and not is_value and not self._repeats_a_label(row)
 
 

@@ -210,7 +210,7 @@ def resolve_pattern(
         wanted = {feature: pattern.replace("{}", column) for feature, column in features.items()}
         if absent := [column for column in wanted.values() if not table.lookup(column)]:
             if lone := lone_bar(pattern, [f for f, column in wanted.items() if column in absent]):
-                raise DataError(f"{table.source}: {lone}; correct its name, or use --ignore")
+                raise MissingBars(f"{table.source}: {lone}; correct its name, or use --columns or --ignore")
             raise MissingBars(
                 f"{table.source} has no column {listed(absent)} for the parameter {shown(name)}; add it, use "
                 f"--ignore, or name the columns, with 0 for an exact feature: --columns {name}=COLUMN,0,…"

@@ -8,7 +8,7 @@ MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 GROUPING = " '’\u00a0\u202f\u2009"
 PLUS_MINUS = r"\s*(?:±|\+/?-|\\pm)\s*"
 # A number with anything that could be its error bar: ± 5%, (29), [0.3] or +0.3 -0.2.
-WITH_BAR = re.compile(rf"(?i)[($]?[-+−]?[\d.,]+(e[-+]?\d+)?({PLUS_MINUS}|\s*[(\[][±+-]?|\s*[{{^]*\+)[\d.]")
+WITH_BAR = re.compile(rf"(?i)[($]?[-+−]?[\d.,]+(e[-+]?\d+)?({PLUS_MINUS}|\s*[(\[][±+-]?|\s*[{{^]*\+)[-\d.]")
 
 
 def number_pattern(decimal: str | None) -> str:

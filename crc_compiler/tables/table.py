@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crc_compiler.errors import DataError, did_you_mean
-from crc_compiler.measurement.fill_values import fill_values
+from crc_compiler.measurement.suspects import fill_values
 from crc_compiler.tables.spelling import (
     MISSING,
     WITH_BAR,
@@ -164,8 +164,9 @@ class Table:
             # With a decimal comma, the plain cast would read 1.234 a thousand times too small.
             if self.decimal != ",":
                 values = np.asarray(pc.cast(cells, pa.float64(), safe=False))
-                if self._numeric_codes:
-                    values = np.where(np.isin(values, self._numeric_codes), np.nan, values)
+                if self._numeric_codes:  # as precise as the column is
+                    codes = np.array(self._numeric_codes, "f4" if cells.type == pa.float32() else "f8")
+                    values = np.where(np.isin(values, codes), np.nan, values)
                 return values, np.empty(0, int)
         except pa.ArrowException:
             pass
@@ -193,7 +194,8 @@ class Table:
 
     def mention_fill_values(self, name: str, values: np.ndarray) -> None:
         for code in fill_values(values):
-            rows, spelled = np.flatnonzero(values == code), repr(code).removesuffix(".0")
+            rows = np.flatnonzero(values == code)
+            spelled = self.spelled(name)[rows[0]].as_py()
             self.notes.append(
                 f"{self.place(rows[0], name)}: {spelled} looks like a code for a missing value, but counts "
                 f"as a number, in {len(rows):,} of {len(values):,} rows; if it is a code, add --na {spelled}"
