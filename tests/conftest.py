@@ -1,5 +1,6 @@
-"""Running the command line."""
+"""Running the command line, and the collector's settings."""
 
+import gc
 import io
 import json
 import shlex
@@ -9,6 +10,12 @@ import pandas as pd
 import pytest
 
 from crc_compiler.cli import main
+
+
+def pytest_collection_finish():
+    """sympy makes many small objects, and each collection would walk through all that is imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 class Run(NamedTuple):
