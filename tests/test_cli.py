@@ -174,6 +174,13 @@ def test_init_writes_a_sound_spec_and_replaces_nothing(run):
     assert Path("broken.crc").read_text() == SPECS["broken"]
 
 
+@pytest.mark.parametrize(("table", "status"), [("clean.csv", 1), ("absent/t.csv", 1), ("./new.crc", 2)])
+def test_init_writes_neither_file_if_it_cannot_write_both(run, table, status):
+    before = {file: file.read_bytes() for file in Path().iterdir() if file.is_file()}
+    run(f"init new.crc --table {table}", status)
+    assert {file: file.read_bytes() for file in Path().iterdir() if file.is_file()} == before
+
+
 def test_check_goes_on_after_a_fault(run):
     result = run("check broken.crc absent.crc paper.crc", 1)
     assert result.out == "paper.crc: ok\n"

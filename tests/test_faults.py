@@ -62,6 +62,11 @@ def test_a_fill_value_is_pointed_out_and_kept(run):
         crc.read_table("sentinel.csv")
 
 
+def test_a_list_of_codes_in_one_flag_is_pointed_out(run):
+    assert "give --na once for each" in run("fit plain.crc exact.csv --target y --na 98,99").err
+    assert "--na" not in run("fit plain.crc exact.csv --target y --na 98 --na 99").err
+
+
 @pytest.mark.parametrize(
     ("values", "codes"),
     [

@@ -156,7 +156,7 @@ def test_other_pictures_are_predicted_against_observed():
     assert points == pytest.approx(np.column_stack([Y, model.predict(FRAME)]))
     model = crc.CRCClassifier(BARS).fit(FRAME, LABELS)
     counts = analysis.plot_fit(model, FRAME, LABELS, Figure().subplots()).collections[0].get_array()
-    assert counts.tolist() == pd.crosstab(model.predict(FRAME), LABELS).to_numpy().tolist()
+    assert counts.tolist() == pd.crosstab(LABELS, model.predict(FRAME)).to_numpy().tolist()
 
 
 # Replicates

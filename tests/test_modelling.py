@@ -313,6 +313,7 @@ def test_the_newsvendor_has_the_least_worst_mean_loss():
         assert found == pytest.approx(at, rel=1e-5) and at < min(below, above)
 
 
+@pytest.mark.filterwarnings("ignore:Values in x were outside bounds")  # SLSQP rounds so in scipy 1.15
 def test_the_tail_risks_are_least_by_their_definitions():
     own = example("tail_risk_portfolios")
     returns, x = own["returns"], cp.Variable(5, nonneg=True)

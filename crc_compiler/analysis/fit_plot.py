@@ -59,7 +59,7 @@ def plot_fit(
     require_level(level)
     sample = Sample.read(model, X, y, None, per_row)
     if not sample.fitted.regression:
-        return _classes(sample, axes(ax, "observed", "predicted"))
+        return _classes(sample, axes(ax, "predicted", "observed"))
     shown = _evenly_spread(len(sample))
     target_bars, target_name = None, label_text(target_name)
     if "y" in sample.spec.measured:
@@ -120,15 +120,16 @@ def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float,
 
 
 def _classes(sample: Sample, ax: Any) -> Any:
-    """The number of rows for each observed and predicted class."""
+    """The confusion matrix, laid out as scikit-learn's: a row for each observed class, from the top."""
     labels = [label_text(label) for label in sample.fitted.class_names]
     counts = np.zeros((len(labels), len(labels)), dtype=int)
-    np.add.at(counts, (decided(sample.model, sample.scores), sample.y), 1)
+    np.add.at(counts, (sample.y, decided(sample.model, sample.scores)), 1)
     edges = np.arange(len(labels) + 1) - 0.5
     ax.pcolormesh(edges, edges, counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
+    ax.set_ylim(edges[-1], edges[0])
     slanted = {"rotation": 30, "ha": "right"} if max(map(len, labels)) * len(labels) > _MOST_LETTERS else {}
     ax.set_xticks(range(len(labels)), labels, parse_math=False, **slanted)
     ax.set_yticks(range(len(labels)), labels, parse_math=False)
-    for (predicted, observed), count in np.ndenumerate(counts) if len(labels) <= _MOST_WRITTEN else ():
-        ax.text(observed, predicted, f"{count:,}", ha="center", va="center")
+    for (observed, predicted), count in np.ndenumerate(counts) if len(labels) <= _MOST_WRITTEN else ():
+        ax.text(predicted, observed, f"{count:,}", ha="center", va="center")
     return ax

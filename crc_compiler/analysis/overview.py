@@ -118,7 +118,7 @@ def formulas(model: Any, target: str, features: list[str], order: Array | None) 
     fitted = Fitted(model)
     heads, reading = [target], ""
     if not fitted.regression and len(classes := fitted.class_names) == 2:
-        heads, reading = ["score"], f"A positive score means {classes[1]}, and any other {classes[0]}."
+        heads, reading = ["score"], f"A positive score means {classes[1]}; otherwise it is {classes[0]}."
     elif not fitted.regression:
         heads, reading = (
             [f"score of {name}" for name in classes],

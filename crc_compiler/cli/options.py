@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from crc_compiler.cli import console
 from crc_compiler.errors import CRCError
 
 
@@ -25,6 +26,14 @@ def positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < float("inf"):
         raise typer.BadParameter("give a positive number")
     return value
+
+
+def _one_code_each(codes: list[str] | None) -> list[str] | None:
+    """Other flags take lists, but a comma here may be a decimal mark."""
+    for code in codes or ():
+        if "," in code:
+            console.say("note", f"--na {code} is one code; for several, give --na once for each")
+    return codes
 
 
 _reading = functools.partial(option, panel="Reading the table")
@@ -68,7 +77,10 @@ class Method(StrEnum):
 @dataclass
 class Reading:
     sheet: Annotated[str | None, _reading("NAME", "The Excel sheet, by name or position.")] = None
-    na: Annotated[list[str] | None, _reading("CODE", "A code that means missing, such as -999.")] = None
+    na: Annotated[
+        list[str] | None,
+        _reading("CODE", "A code that means missing, such as -999.", callback=_one_code_each),
+    ] = None
     header: Annotated[bool | None, _reading("", "Whether the first row holds names.")] = None
     sep: Annotated[str | None, _reading("CHAR", "The separator; also tab or space.")] = None
     decimal: Annotated[str | None, _reading("MARK", "The decimal mark: . or ,")] = None
