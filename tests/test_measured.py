@@ -45,7 +45,8 @@ def line():
 
 @pytest.fixture(scope="module")
 def classifier():
-    return crc.CRCClassifier(BARS + LOGISTIC).fit(FRAME, LABELS)
+    # At the default gap, rounding moves a probability in its sixth digit.
+    return crc.CRCClassifier(BARS + LOGISTIC, tol=1e-10).fit(FRAME, LABELS)
 
 
 # The stage
@@ -262,7 +263,7 @@ def test_dask_gives_the_same_model(line):
 
 
 def test_bars_in_the_frame_need_no_routing(classifier):
-    by_keyword = crc.CRCClassifier(classifier.spec).fit(X, LABELS, sd=SD)
+    by_keyword = crc.CRCClassifier(classifier.spec, tol=classifier.tol).fit(X, LABELS, sd=SD)
     assert classifier.predict_proba(FRAME) == pytest.approx(by_keyword.predict_proba(X, sd=SD))
     assert classifier.feature_names_in_.tolist() == ["a", "b", "c"]
     pipeline = make_pipeline(FunctionTransformer(), crc.CRCClassifier(classifier.spec))

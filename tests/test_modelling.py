@@ -57,7 +57,7 @@ def test_published_conjugates_by_row_and_in_perspective(case):
     ("f", "atoms"),
     [
         ("2 * norm(d) + indicator(norm(d) <= 1)", {"maximum", "PnormApprox"}),
-        ("norm(d)^2 + indicator(norm(d) <= 1)", {"huber", "PnormApprox"}),
+        ("norm(d)^2 + indicator(norm(d) <= 1)", {type(cp.huber(1)).__name__, "PnormApprox"}),
         ("sum(xlogx(d)) + indicator(sum(d) == 1)", {"log_sum_exp"}),
         ("indicator(abs(d) <= 1 and norm(d, 1) <= 2)", {"sum_largest", "abs"}),
         ("mahalanobis(d, [[2, 1, 0], [1, 2, 0], [0, 0, 1]])^2", {"quad_over_lin"}),
