@@ -28,14 +28,6 @@ def positive(value: float | None) -> float | None:
     return value
 
 
-def _one_code_each(codes: list[str] | None) -> list[str] | None:
-    """Other flags take lists, but a comma here may be a decimal mark."""
-    for code in codes or ():
-        if "," in code:
-            console.say("note", f"--na {code} is one code; for several, give --na once for each")
-    return codes
-
-
 _reading = functools.partial(option, panel="Reading the table")
 _column = functools.partial(option, panel="Columns")
 _training = functools.partial(option, panel="Training")
@@ -77,16 +69,18 @@ class Method(StrEnum):
 @dataclass
 class Reading:
     sheet: Annotated[str | None, _reading("NAME", "The Excel sheet, by name or position.")] = None
-    na: Annotated[
-        list[str] | None,
-        _reading("CODE", "A code that means missing, such as -999.", callback=_one_code_each),
-    ] = None
+    na: Annotated[list[str] | None, _reading("CODE", "A code that means missing, such as -999.")] = None
     header: Annotated[bool | None, _reading("", "Whether the first row holds names.")] = None
     sep: Annotated[str | None, _reading("CHAR", "The separator; also tab or space.")] = None
     decimal: Annotated[str | None, _reading("MARK", "The decimal mark: . or ,")] = None
     encoding: Annotated[str | None, _reading("NAME", "The text's encoding, such as cp1251.")] = None
     skip: Annotated[int, _reading("N", "Lines to pass over at the top.", min=0)] = 0
     first_index: Annotated[int | None, _reading("0|1", "Where LIBSVM indices start.", min=0, max=1)] = None
+
+    def __post_init__(self) -> None:
+        for code in self.na or ():
+            if "," in code:  # other flags take lists, but here it may be a decimal mark
+                console.say("note", f"--na {code} is one code; for several, give --na once for each")
 
 
 @dataclass
