@@ -65,6 +65,7 @@ def test_a_fill_value_is_pointed_out_and_kept(run):
 def test_a_list_of_codes_in_one_flag_is_pointed_out(run):
     assert "give --na once for each" in run("fit plain.crc exact.csv --target y --na 98,99").err
     assert "--na" not in run("fit plain.crc exact.csv --target y --na 98 --na 99").err
+    assert run("fit plain.crc exact.csv --target y --na 98,99 --test exact.csv").err.count("one code") == 1
 
 
 @pytest.mark.parametrize(

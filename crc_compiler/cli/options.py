@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,8 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from crc_compiler.cli import console
-from crc_compiler.errors import CRCError
+from crc_compiler.errors import CRCError, CRCNote
 
 
 class WrongCall(CRCError):
@@ -80,7 +80,8 @@ class Reading:
     def __post_init__(self) -> None:
         for code in self.na or ():
             if "," in code:  # other flags take lists, but here it may be a decimal mark
-                console.say("note", f"--na {code} is one code; for several, give --na once for each")
+                message = f"--na {code} is one code; for several, give --na once for each"
+                warnings.warn(message, CRCNote, stacklevel=2)
 
 
 @dataclass
