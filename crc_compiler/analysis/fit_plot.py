@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import confusion_matrix
 
 from crc_compiler.analysis.plots import BLUE, GREY, ORANGE, axes, label_text, legend, names_of
 from crc_compiler.analysis.sample import Sample, decided
@@ -122,8 +123,7 @@ def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float,
 def _classes(sample: Sample, ax: Any) -> Any:
     """The confusion matrix, laid out as scikit-learn's: a row for each observed class, from the top."""
     labels = [label_text(label) for label in sample.fitted.class_names]
-    counts = np.zeros((len(labels), len(labels)), dtype=int)
-    np.add.at(counts, (sample.y, decided(sample.model, sample.scores)), 1)
+    counts = confusion_matrix(sample.y, decided(sample.model, sample.scores), labels=range(len(labels)))
     edges = np.arange(len(labels) + 1) - 0.5
     ax.pcolormesh(edges, edges, counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
     ax.set_ylim(edges[-1], edges[0])
