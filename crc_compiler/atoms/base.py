@@ -8,12 +8,13 @@ and hold no table of functions. A member that an atom leaves out means that it h
 from __future__ import annotations
 
 from enum import Enum, auto
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, ClassVar, Protocol
 
 import sympy as sp
 
 from crc_compiler.arrays import Array, chain
+from crc_compiler.atoms.intervals import Interval
 from crc_compiler.atoms.symbols import Shape, Term, Var, symbols
 from crc_compiler.programs.program import Kind
 
@@ -127,7 +128,26 @@ class Atom(sp.Function):
         """The weight on operand i that a weight on the value gives."""
         return chain(weight, cls.derivative(i, y, *x))
 
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        """Its value in interval arithmetic, for one entry. A reduction's first argument is a list."""
+        raise NotNumeric(cls.__name__)
+
+    @classmethod
+    def has_enclosure(cls) -> bool:
+        return cls._defines("enclosure")
+
     # Convex analysis
+
+    @classmethod
+    def curvature(cls) -> int:
+        """1 if it is convex, −1 if it is concave, and 0 if it has no cone form to show either."""
+        return cls._defines("epigraph") - cls._defines("hypograph")
+
+    @classmethod
+    @cache
+    def _defines(cls, member: str) -> bool:
+        return any(member in vars(owner) for owner in cls.__mro__[: cls.__mro__.index(Atom)])
 
     @classmethod
     def domain(cls, *args: Term) -> tuple[Term, ...]:

@@ -8,6 +8,7 @@ import sympy as sp
 
 from crc_compiler.arrays import Array
 from crc_compiler.atoms.base import Atom, Writer
+from crc_compiler.atoms.intervals import Interval
 from crc_compiler.atoms.symbols import Shape, Term, Var, shape, symbols, variable
 
 
@@ -78,6 +79,10 @@ class Group(Atom):
         return args[0]
 
     sympy = expanded
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return x[0]
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:

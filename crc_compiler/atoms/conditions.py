@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -9,7 +10,9 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.arrays import Array
+from crc_compiler.atoms import intervals
 from crc_compiler.atoms.base import Atom, Cones, Kind, Reduction, Writer, bracketed
+from crc_compiler.atoms.intervals import Interval
 from crc_compiler.atoms.symbols import Term, shape, symbols, variables
 
 TRUE, FALSE = sp.S.One, sp.S.Zero
@@ -46,6 +49,14 @@ class Comparison(Atom):
         sides = (right, left) if swap else (left, right)
         first, second = (write.wrap(side) if isinstance(side, If) else write(side) for side in sides)
         return f"{first} {signs[bool(swap)]} {second}"
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        """1 if it holds, 0 if it does not, and both if the intervals leave that open."""
+        gap = x[0] - x[1]
+        possible = {-1: gap.a < 0, 0: 0 in gap, 1: gap.b > 0}
+        outcomes = [int(sign in cls.holds) for sign in possible if possible[sign]]
+        return gap.ctx.mpf([min(outcomes), max(outcomes)])
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
@@ -106,6 +117,10 @@ class Both(Atom):
         return reduce(np.logical_and, x)
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return math.prod(x)
+
+    @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
         return " and ".join(map(write, args))
 
@@ -134,6 +149,10 @@ class Every(Reduction):
     @classmethod
     def value(cls, *x: Any) -> Array:
         return x[0].all(axis=1, keepdims=True)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return math.prod(x[0])
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
@@ -175,6 +194,12 @@ class Indicator(Atom):
     @classmethod
     def value(cls, *x: Any) -> Array:
         return np.where(x[0], 0.0, np.inf)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        if x[0] == 0:
+            raise intervals.Undefined
+        return 0 * x[0]
 
     @classmethod
     def epigraph(cls, cones: Cones, *args: Term) -> Term:

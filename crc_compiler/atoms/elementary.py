@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -10,7 +11,9 @@ import sympy as sp
 from scipy import special
 
 from crc_compiler.arrays import Array, chain, multiply
+from crc_compiler.atoms import intervals
 from crc_compiler.atoms.base import Atom, Cones, Kind, Slope, Writer, bracketed
+from crc_compiler.atoms.intervals import Interval
 from crc_compiler.atoms.special import Log1p, Rationalised, WrightOmega
 from crc_compiler.atoms.symbols import Term, split_factor, variables
 
@@ -48,6 +51,10 @@ class Plus(Atom):
         return reduce(np.add, x)
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return sum(x[1:], x[0])
+
+    @classmethod
     def adjoint(cls, weight: Array, i: int, y: Array, *x: Any) -> Array:
         return weight
 
@@ -60,6 +67,10 @@ class Times(Atom):
         return reduce(multiply, x)
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return math.prod(x[1:], start=x[0])
+
+    @classmethod
     def adjoint(cls, weight: Array, i: int, y: Array, *x: Any) -> Array:
         return reduce(chain, x[:i] + x[i + 1 :], weight)
 
@@ -70,6 +81,10 @@ class Power(Atom):
     @classmethod
     def value(cls, *x: Any) -> Array:
         return (x[0] + 0.0) ** (x[1].item() if x[1].size == 1 else x[1])
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return intervals.power(*x)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -98,6 +113,10 @@ class Exp(Elementary):
     keyword, stands_for, numpy = "exp", sp.exp, "np.exp({})"
     slopes = (Slope.RISING,)
     value: ClassVar[Any] = staticmethod(np.exp)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return intervals.exp(*x)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -136,6 +155,10 @@ class Log(Elementary):
         return Log1p(x - 1) if x.is_Add and sp.S.One in x.args else term
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return intervals.log(*x)
+
+    @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
         return 1 / x[0]
 
@@ -163,6 +186,10 @@ class Cosh(Elementary):
     value: ClassVar[Any] = staticmethod(np.cosh)
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return intervals.increasing(lambda t: (intervals.exp(t) + intervals.exp(-t)) / 2, abs(x[0]))
+
+    @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
         return np.sinh(x[0])
 
@@ -185,6 +212,10 @@ class Sinh(Elementary):
     value: ClassVar[Any] = staticmethod(np.sinh)
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return (intervals.exp(x[0]) - intervals.exp(-x[0])) / 2
+
+    @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
         return np.cosh(x[0])
 
@@ -196,6 +227,10 @@ class Sinh(Elementary):
 class Tanh(Elementary):
     keyword, stands_for, numpy = "tanh", sp.tanh, "np.tanh({})"
     value: ClassVar[Any] = staticmethod(np.tanh)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return 1 - 2 / (1 + intervals.exp(2 * x[0]))
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -211,6 +246,14 @@ class Asinh(Atom):
     value: ClassVar[Any] = staticmethod(np.arcsinh)
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        def at(t: Interval) -> Interval:
+            size = intervals.log(abs(t) + (t**2 + 1) ** 0.5)
+            return size if t >= 0 else -size
+
+        return intervals.increasing(at, x[0])
+
+    @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
         return 1 / np.hypot(1, x[0])
 
@@ -222,6 +265,11 @@ class Asinh(Atom):
 class Acosh(Atom):
     keyword, stands_for, numpy = "acosh", sp.acosh, "np.arccosh({})"
     value: ClassVar[Any] = staticmethod(np.arccosh)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        excess = intervals.nonnegative(x[0] - 1)
+        return intervals.log(1 + excess + (excess * (excess + 2)) ** 0.5)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -239,6 +287,10 @@ class Acosh(Atom):
 class Atanh(Atom):
     keyword, stands_for, numpy = "atanh", sp.atanh, "np.arctanh({})"
     value: ClassVar[Any] = staticmethod(np.arctanh)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return (intervals.log(1 + x[0]) - intervals.log(1 - x[0])) / 2
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:

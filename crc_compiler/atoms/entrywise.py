@@ -10,8 +10,10 @@ import sympy as sp
 from scipy import special
 
 from crc_compiler.arrays import Array
+from crc_compiler.atoms import intervals
 from crc_compiler.atoms.base import Atom, Cones, Kind, Slope, Writer, bracketed
 from crc_compiler.atoms.elementary import Exp
+from crc_compiler.atoms.intervals import Interval
 from crc_compiler.atoms.symbols import Term, variables
 
 _FEW_PARTS = 8  # of a maximum, up to which every pair is compared
@@ -40,6 +42,10 @@ class Abs(Atom):
 
     def _eval_power(self, exponent: Term) -> Term:
         return self.args[0] ** exponent if exponent.is_even else None
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return abs(x[0])
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -88,6 +94,11 @@ class Extreme(Atom):
     @classmethod
     def value(cls, *x: Any) -> Array:
         return reduce(np.maximum if cls.direction > 0 else np.minimum, x)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        pick = max if cls.direction > 0 else min
+        return intervals.between(pick(part.a for part in x), pick(part.b for part in x))
 
     @classmethod
     def adjoint(cls, weight: Array, i: int, y: Array, *x: Any) -> Array:
@@ -166,6 +177,10 @@ class XLogX(Atom):
         return special.xlogy(x[0], x[0])
 
     @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return RelEntr.enclosure(x[0], x[0].ctx.one)
+
+    @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
         return np.log(x[0]) + 1
 
@@ -206,6 +221,13 @@ class RelEntr(Atom):
     def fdiff(self, argindex: int = 1) -> Term:
         x, y = self.args
         return sp.log(x / y) + 1 if argindex == 1 else -x / y
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        mass = intervals.nonnegative(x[0])
+        if mass == 0:
+            return 0 * intervals.nonnegative(x[1])
+        return mass * (intervals.log(mass) - intervals.log(x[1]))
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:
@@ -255,6 +277,10 @@ class LogAddExp(Atom):
     @classmethod
     def value(cls, *x: Any) -> Array:
         return reduce(np.logaddexp, x)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        return intervals.log(sum(map(intervals.exp, x)))
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:

@@ -9,10 +9,12 @@ import sympy as sp
 
 from crc_compiler import arrays
 from crc_compiler.arrays import Array, multiply
+from crc_compiler.atoms import intervals
 from crc_compiler.atoms.base import Compact, Cones, Kind, Reduction, Slope, Writer, bracketed
 from crc_compiler.atoms.conditions import AtMost, Equal, Every, Indicator
 from crc_compiler.atoms.elementary import Exp
 from crc_compiler.atoms.entrywise import Abs, Max, Min, RelEntr, XLogX
+from crc_compiler.atoms.intervals import Interval
 from crc_compiler.atoms.linear import Diag, Product, Root, Transpose, indexed, total
 from crc_compiler.atoms.masks import Nonzero, Support
 from crc_compiler.atoms.symbols import Term, is_random, shape, variables
@@ -56,6 +58,11 @@ class Norm(Gauge):
         factors = sp.Mul.make_args(x)
         scale = sp.Mul(*(f for f in factors if not shape(f) and (f.is_positive or not variables(f))))
         return None if scale == 1 else Abs(scale) * cls(x / scale, p)
+
+    @classmethod
+    def enclosure(cls, *x: Any) -> Interval:
+        entries, p = x
+        return intervals.power(sum(intervals.power(abs(entry), p) for entry in entries), 1 / p)
 
     @classmethod
     def derivative(cls, i: int, y: Array, *x: Any) -> Any:

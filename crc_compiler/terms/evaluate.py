@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -16,15 +15,13 @@ from crc_compiler.arrays import Array, multiply
 from crc_compiler.atoms import NotNumeric
 from crc_compiler.atoms.symbols import Literal, Term, Var, shape, subterms, symbols, variables
 from crc_compiler.errors import SolveError
-from crc_compiler.terms import search
-from crc_compiler.terms.domains import violation
+from crc_compiler.terms.curvature import rival_switches
+from crc_compiler.terms.frame import Frame, Gradients, Point, Pull, Traced, stabler
+from crc_compiler.terms.optimum import Optimum
+from crc_compiler.terms.rounding import rounding_error
 
-Point = Mapping[Var, Array]
-Gradients = dict[Var, Array]
-Pull = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the totals
-Traced = tuple[Array, Pull | None]
-
-_MANY_KINKS = 200
+_TIED = 8  # running error bounds, within which a point lies on a kink
+_LEAST_STEP = 1e-100  # off a kink at 0; its square is still a double
 _STAY_SPARSE = (
     "error bars stay sparse if they are 0 where the table is, as 0.1 * abs(row.x), and the discount is a box "
     "or a function of their ellipsoid"
@@ -36,14 +33,6 @@ class Unbracketed(SolveError):
     """An optimisation inside a term ended with no point and bound that meet, and with no ray."""
 
 
-@dataclass
-class Frame:
-    """The variables' values, and what has been computed from them."""
-
-    point: Point
-    known: dict[Term, Traced] = field(default_factory=dict)
-
-
 class Evaluator:
     """Evaluates terms at fixed parameters; `slack` is the rounding that a condition forgives."""
 
@@ -51,15 +40,20 @@ class Evaluator:
         self.parameters, self.slack = parameters, slack
         self._constants = Frame({})
         self._matrices: dict[Term, Array] = {}
-        self._turns: dict[Term, float] = {}
+        self.turns: dict[Term, float] = {}  # where among its kinks each minimum was found
 
     def at(self, parameters: Point) -> Self:
         """An evaluator for other rows' values, which keeps what was computed without any of those."""
         found = type(self)(parameters, self.slack)
         changed = {symbol for symbol, value in parameters.items() if value is not self.parameters.get(symbol)}
         found._constants.known = {t: v for t, v in self._constants.known.items() if not symbols(t) & changed}
-        found._turns = self._turns  # only a hint
+        found.turns = self.turns  # only a hint
         return found
+
+    def row(self, i: int) -> Self:
+        """The evaluator of one row."""
+        own = {name: value[i : i + 1] for name, value in self.parameters.items() if value.shape[0] > 1}
+        return type(self)({**self.parameters, **own}, self.slack) if own else self
 
     def value(self, term: Term, point: Point | None = None) -> Array:
         with np.errstate(all="ignore"):
@@ -87,7 +81,7 @@ class Evaluator:
     def gradients(self, term: Term, point: Point, wanted: Sequence[Var]) -> tuple[Array, list[Array]]:
         """Like `gradient`, in several variables at once."""
         with np.errstate(all="ignore"):
-            value, *slopes = self._slope(term, Frame(point), *wanted)
+            value, *slopes = self.slopes(term, Frame(point), *wanted)
         return np.where(np.isnan(value), np.inf, value), slopes
 
     def length(self, dim: Term) -> int:
@@ -124,13 +118,40 @@ class Evaluator:
         """An optimisation that no search in one variable settles, which needs a solver."""
         raise NotNumeric(term)
 
-    def _slope(self, term: Term, frame: Frame, *wanted: Var) -> Any:
+    def slopes(self, term: Term, frame: Frame, *wanted: Var) -> Any:
         """The value, and then a subgradient in each variable."""
-        value, pull = self.trace(term, frame)
+        value, pull = self.trace(term, frame)[0], self.pull(term, frame)
         totals: Gradients = {x: np.zeros((len(value), frame.point[x].shape[1])) for x in wanted}
         if pull:
             pull(np.ones_like(value), totals)
         return value, *totals.values()
+
+    def pull(self, term: Term, frame: Frame) -> Pull | None:
+        """What adds a subgradient. Where rival kinks meet, it is the gradient just beside them."""
+        pull = self.trace(term, frame)[1]
+        if not rival_switches(term) or not (step := self._step_off_kinks(term, frame)).any():
+            return pull
+
+        def moved(step: Array) -> Frame:
+            return Frame({x: frame.point[x] + step * _oblique(frame.point[x]) for x in variables(term)})
+
+        is_inside = np.isfinite(self.trace(term, ahead := moved(step))[0]).all(axis=1, keepdims=True)
+        return self.trace(term, ahead if is_inside.all() else moved(np.where(is_inside, step, -step)))[1]
+
+    def _step_off_kinks(self, term: Term, frame: Frame) -> Array:
+        """For each row, a step that rounding cannot hide from any tied switch; 0 unless two are tied."""
+        ties, step = np.zeros((1, 1)), np.full((1, 1), _LEAST_STEP)
+        for switch in rival_switches(term):
+            error = _TIED * rounding_error(self, switch, frame)
+            is_tied = np.abs(self.trace(switch, frame)[0]) <= error
+            if not is_tied.any():
+                continue
+            ties = ties + is_tied.sum(axis=1, keepdims=True)
+            slopes = self.slopes(switch, frame, *variables(switch))[1:]
+            steepest = reduce(np.fmax, (np.abs(slope).max(axis=1, keepdims=True) for slope in slopes))
+            needed = _TIED * (error * is_tied).max(axis=1, keepdims=True) / steepest
+            step = np.maximum(step, np.where(np.isfinite(needed), needed, 0))
+        return np.where(ties > 1, step, 0.0)
 
     def _compute(self, term: Term, frame: Frame) -> Traced:
         if isinstance(term, Var):
@@ -140,10 +161,10 @@ class Evaluator:
                 raise NotNumeric(term)
             return np.full((1, 1), np.inf if term is sp.zoo else float(term)), None
         if isinstance(term, atoms.Binder):
-            return (searchable(term) and self._search(term, frame)) or self.solve(term, frame)
+            return (searchable(term) and Optimum(self, term, frame).traced()) or self.solve(term, frame)
         if isinstance(term, atoms.Compact):
             return self.matrix(term.args[0]), None
-        if (stable := _stable_or_none(term)) is not None:
+        if (stable := stabler(term)) is not None:
             return self.trace(stable, frame)
         atom = atoms.atom_of(term)
         traced = [self.trace(operand, frame) for operand in atom.operands(term)]
@@ -174,81 +195,15 @@ class Evaluator:
 
         return frame.point[x], pull
 
-    def _search(self, term: atoms.Binder, frame: Frame) -> Traced | None:
-        """The optimum over one number, for each row and entry; None if any of them is not bracketed."""
-        t, is_minimum = term.bound, isinstance(term, atoms.Minimize)
-        sign, body = (1, term.args[0]) if is_minimum else (-1, term.args[0] - term.args[2] * t)
-        entries = self._entries(term, frame)
-        outer = {sub: self.trace(sub, frame) for sub in _parts_without(body, t)}
-        fixed: dict[Term, Traced] = {sub: (value, None) for sub, (value, _) in outer.items()}
-        excess = violation(body)
 
-        def at(values: Array, known: dict[Term, Traced] = outer) -> Frame:
-            return Frame({**frame.point, t: values + entries}, dict(known))
-
-        def probe(values: Array) -> tuple[Array, Array]:
-            return self._slope(body, at(values, fixed), t)
-
-        def cut(values: Array) -> tuple[Array, Array]:
-            return self._slope(excess, at(values, fixed), t)
-
-        hint = None if shape(term) else self._hint(term, body, frame, probe)
-        found = search.minimise(probe, bool(t.is_positive), hint, None if excess is None else cut)
-        if found.unsure.any() or (is_minimum and variables(term) and found.blind.any()):
-            return None
-
-        def pull(weight: Array, totals: Gradients) -> None:
-            # At a kink or a constraint, only the mixture whose slope in t is 0 gives a subgradient.
-            mixture = [
-                (body, found.low, found.share),
-                (body, found.high, 1 - found.share),
-                (excess, found.cut, found.multiplier),
-            ]
-            for part, point, share in mixture if is_minimum else [(body, found.best, np.ones((1, 1)))]:
-                if share.any() and (inner := self.trace(part, at(point))[1]):
-                    inner(sign * weight * share, totals)
-
-        value = self.trace(body, at(found.best))[0]
-        value = np.where(found.unbounded, -np.inf, np.where(found.empty, np.inf, value))
-        return sign * value, pull if variables(term) else None
-
-    def _entries(self, term: atoms.Binder, frame: Frame) -> Array:
-        """A row of zeros, one for each search that a row needs."""
-        if not shape(term):
-            return np.zeros((1, 1))
-        owners = [frame.point[owner] for owner in variables(term) if shape(owner) == shape(term)]
-        if isinstance(term, atoms.Conjugate) and shape(term.args[2]):
-            owners.append(self.trace(term.args[2], frame)[0])
-        return np.zeros((1, owners[-1].shape[1] if owners else self.length(shape(term)[0])))
-
-    def _hint(self, term: atoms.Binder, body: Term, frame: Frame, probe: search.Probe) -> search.Hint | None:
-        for outcomes in _outcomes_above(body, term.bound):
-            kinks = self.trace(outcomes, frame)[0]
-            if kinks.shape[1] > _MANY_KINKS and np.isfinite(kinks).all():
-                if term not in self._turns:
-                    self._turns[term] = search.turning_share(probe, kinks)
-                return search.at_kink(kinks, self._turns[term])
-        return None
-
-
-@lru_cache(maxsize=20_000)
-def _stable_or_none(term: Term) -> Term:
-    stable = atoms.atom_of(term).stable(term)
-    return None if stable is term else stable
+def _oblique(like: Array) -> Array:
+    """A direction whose entries all differ, so that it leaves their ties with each other too."""
+    return np.linspace(1, 2, like.shape[1])[None]
 
 
 @lru_cache(maxsize=20_000)
 def _is_constrained(term: Term) -> bool:
     return bool(term.has(atoms.Indicator))
-
-
-@lru_cache(maxsize=256)
-def _outcomes_above(body: Term, t: Var) -> list[Term]:
-    """The vectors z in parts pos(z − t), as in cvar: the minimum is likely to be at one of their entries."""
-    if body.has(atoms.Binder):  # a part may depend on an inner search
-        return []
-    parts = (z + t for ramp in body.atoms(atoms.Max) if sp.S.Zero in ramp.args for z in ramp.args)
-    return sorted((z for z in parts if t not in symbols(z) and len(shape(z)) == 1), key=str)
 
 
 @lru_cache(maxsize=4096)
@@ -259,12 +214,3 @@ def searchable(term: Term) -> bool:
     by_number = not shape(term.bound)
     deep = any(shape(sub.bound) or sub.args[0].has(atoms.Binder) for sub in inner)
     return by_number and not equations and (not deep or term.has(atoms.Opaque))
-
-
-def _parts_without(term: Term, t: Var) -> list[Term]:
-    """The largest subterms that a search over t need not compute again."""
-    if t not in symbols(term):
-        return [term] if variables(term) else []
-    if isinstance(term, atoms.Binder):
-        return []
-    return [part for operand in term.args for part in _parts_without(operand, t)]

@@ -4,12 +4,16 @@ Inside the domain, a value and a slope give a tangent that bounds the function f
 violation v and its slope give a feasibility cut: the domain lies beyond t − v / v′. A search ends when the
 tangents and cuts leave no room below the best value, when the cuts leave no point, or on a ray along
 which the fall does not slow down. Anything else is reported as unsure.
+
+A cut is valid only if v is convex, which a convex domain does not imply. Unless that is known, the search
+looks behind the cuts that decided it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -24,11 +28,20 @@ _FAR = 1e100
 _REMOTE, _CANCELLING = 1e7, 1e12  # from where rounding is looked for, and where it may swamp a slope
 _NOISE = 1e-7
 _STEPS = 300
+_BEHIND = 1e-9  # the relative gain at which to look behind a cut
 _OFF_WALLS = 0.618  # a start that is unlikely to lie on a constraint, where the chain rule may meet 0·∞
 _STARTS = [sign * 2.0**power for power in (0, -1, 1, 2, -3, 4, -8, 8, 20, -25, 50) for sign in (1, -1)]
 # An end of the bracket is a stack of these. Outside the domain its value is ∞ and its slope is the
 # violation's, or nan if no cut is known; its limit is then the cut's root, not the point that was probed.
 _LIMIT, _VALUE, _SLOPE, _POINT = range(4)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """The domain, as where `violation` is at most 0."""
+
+    violation: Probe
+    is_convex: bool
 
 
 @dataclass
@@ -49,6 +62,8 @@ class Bracket:
     unbounded: Array
     unsure: Array
     blind: Array
+    value: Array
+    behind_cut: Array  # a point that a cut has ruled out, though it would be better than `best`; else nan
 
 
 def turning_share(probe: Probe, kinks: Array) -> float:
@@ -73,19 +88,28 @@ def at_kink(kinks: Array, share: float) -> Hint:
     return at, np.maximum(np.minimum(at - before, after - at) / 2, 1e-14 * np.abs(at) + 1e-30)
 
 
-def _end_at(t: Array, probe: Probe, violation: Probe | None) -> Array:
+def _end_at(probe: Probe, violation: Probe | None, cuts_deep: bool, t: Array) -> Array:
     value, slope = probe(t)
     outside = np.isnan(value) | np.isnan(slope) | (value == np.inf)
     limit = t
     if outside.any():
         excess, tilt = violation(t) if violation else (np.nan, np.nan)
         cuts = outside & np.isfinite(tilt) & ((excess > 0) | ((excess == 0) & (tilt != 0)))
-        limit = np.where(cuts & (tilt != 0), t - excess / tilt, t)
+        limit = np.where(cuts_deep & cuts & (tilt != 0), t - excess / tilt, t)
         value, slope = (
             np.where(outside, np.inf, value),
             np.where(outside, np.where(cuts, tilt, np.nan), slope),
         )
     return np.stack(np.broadcast_arrays(limit, value, slope, t))
+
+
+def _without_false_cut(new: Array, near: Array) -> Array:
+    """A cut that points away from a feasible point tells only that its own point lies outside."""
+    is_cut = np.isinf(new[_VALUE]) & (near[_VALUE] < np.inf)
+    is_false = is_cut & (new[_SLOPE] * (new[_POINT] - near[_POINT]) <= 0)
+    if not is_false.any():
+        return new
+    return np.where(is_false, [new[_POINT], new[_VALUE], np.nan * new[_SLOPE], new[_POINT]], new)
 
 
 def _next_point(low: Array, high: Array, crossing: Array, step: int, positive: bool) -> Array:
@@ -114,16 +138,35 @@ def _wobble(probe: Probe, t: Array) -> Array:
 
 
 def minimise(
-    probe: Probe, positive: bool, hint: Hint | None = None, violation: Probe | None = None
+    probe: Probe, positive: bool, hint: Hint | None = None, constraint: Constraint | None = None
 ) -> Bracket:
-    """A hint is dropped unless its two points enclose the minimiser."""
+    """The minimum of each function. A hint is dropped unless its two points enclose the minimiser."""
+    violation = constraint.violation if constraint else None
+    found = _minimise(probe, positive, hint, violation, cuts_deep=True)
+    if constraint is None or constraint.is_convex:
+        return found
+    is_cut = ~np.isnan(found.behind_cut)
+    if is_cut.any():
+        is_cut &= probe(np.where(is_cut, found.behind_cut, found.best))[0] < np.inf
+    if not (is_cut | found.empty).any():
+        return found
+    bisected = _minimise(probe, positive, None, violation, cuts_deep=False)
+    is_better = bisected.value < found.value
+    return Bracket(*map(partial(np.where, is_better), vars(bisected).values(), vars(found).values()))
+
+
+def _minimise(
+    probe: Probe, positive: bool, hint: Hint | None, violation: Probe | None, cuts_deep: bool
+) -> Bracket:
+    """Without `cuts_deep`, a cut says only on which side of its point the domain lies."""
+    end_at = partial(_end_at, probe, violation, cuts_deep)
     start = 1.0 if positive else 0.0 if violation is None else _OFF_WALLS
     first, stride = hint or (np.full((1, 1), start), np.ones((1, 1)))
-    new = _end_at(first, probe, violation)
+    new = end_at(first)
     for guess in (guess for guess in _STARTS if guess > 0 or not positive):
         if not (lost := np.isnan(new[_SLOPE])).any():
             break
-        new = np.where(lost, _end_at(np.where(lost, guess, new[_POINT]), probe, violation), new)
+        new = np.where(lost, end_at(np.where(lost, guess, new[_POINT])), new)
 
     lost = np.isnan(new[_SLOPE])
     high = np.zeros_like(new) + np.array([np.inf, np.inf, np.nan, np.nan])[:, None, None]
@@ -134,6 +177,7 @@ def minimise(
     record = np.full(lost.shape, np.inf)
     reach = 1.0
     for step in range(_STEPS):
+        new = _without_false_cut(new, near) if violation else new
         right = np.where(np.isnan(new[_SLOPE]), new[_POINT] > near[_POINT], new[_SLOPE] >= 0)
         low, high = np.where(done | right, low, new), np.where(~done & right, new, high)
         low[_LIMIT] = np.maximum(low[_LIMIT], 0) if positive else low[_LIMIT]
@@ -168,13 +212,13 @@ def minimise(
         if done.all():
             break
         if hint and step and (open_ended & ~done).any():  # from a remote start, rounding could mislead us
-            return minimise(probe, positive, None, violation)
+            return _minimise(probe, positive, None, violation, cuts_deep)
         stride = np.maximum(reach if step else stride, 1e-3 * np.abs(near[_LIMIT]) * (not hint))
         outward = np.where(np.isinf(high[_LIMIT]), low[_LIMIT] + stride, high[_LIMIT] - stride)
         reach = min(reach * (3 if step < 8 else reach**0.2), 1e120)
         t = np.where(open_ended, outward, _next_point(low, high, crossing, step, positive))
         t = np.maximum(t, 0) if positive else t
-        new = _end_at(np.where(done, np.nan_to_num(near[_POINT], nan=1.0), t), probe, violation)
+        new = end_at(np.where(done, np.nan_to_num(near[_POINT], nan=1.0), t))
 
     best = np.nan_to_num(near[_POINT], nan=1.0)
     other = np.where(low[_VALUE] <= high[_VALUE], high, low)
@@ -192,6 +236,8 @@ def minimise(
     at_edge = found & np.isinf(other[_VALUE]) & ~np.isnan(other[_POINT])
     multiplier = np.where(at_edge & np.isfinite(other[_SLOPE]), -near[_SLOPE] / other[_SLOPE], 0.0)
     blind = at_edge & np.isnan(other[_SLOPE]) & (np.abs(near[_SLOPE]) * (1 + np.abs(best)) > 1e-6 * size)
+    ruled_out = other[_POINT] - best
+    matters = at_edge & (np.abs(near[_SLOPE] * ruled_out) > _BEHIND * size)
     return Bracket(
         best=best,
         low=np.where(found & (share > 0), low[_POINT], best),
@@ -203,4 +249,8 @@ def minimise(
         unbounded=unbounded,
         unsure=lost | ~done,
         blind=blind,
+        value=np.where(unbounded, -np.inf, near[_VALUE]),
+        behind_cut=np.where(
+            matters, best + _BEHIND * size / np.abs(near[_SLOPE]) * np.sign(ruled_out), np.nan
+        ),
     )
