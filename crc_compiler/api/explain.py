@@ -14,6 +14,7 @@ from crc_compiler.api.document import Display, Explanation, Section, as_latex
 from crc_compiler.api.measurement import measurement_section
 from crc_compiler.atoms.symbols import Var, symbols
 from crc_compiler.cones.form import ConeForm, Kind
+from crc_compiler.convex.convexity import Evidence
 from crc_compiler.convex.function import Convex, Route
 from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.steps import Log, Step
@@ -30,6 +31,14 @@ _WAYS = {
     Route.DUALITY: "conic duality: g's cone form is the dual of the discount's.",
     Route.CUTS: "cuts: neither g nor f has a cone form, so tangents of g are added until the gap closes.",
 }
+_CONVEXITY = {
+    Evidence.CONE_FORM: "Convexity is proved: it has a cone form.",
+    Evidence.INTERVALS: "Convexity is proved by interval arithmetic, for these values of the parameters.",
+    Evidence.SAMPLES: "Convexity was only sampled, not proved: no counterexample was found.",
+}
+_FORMULA_CHECK = (
+    "The formula was checked numerically against the definition of the conjugate: sampled, not proved."
+)
 
 
 def explain(model: Model, given: dict[str, Any]) -> Explanation:
@@ -71,7 +80,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
         sections.insert(0, measurement_section(model))
     sections.append(_program(model, g, values))
     sections += evidence(model, chain, values)
-    facts = {"route": g.lowered[0].value, "convexity": "proved" if chain.stated.proved else "sampled"}
+    facts = {"route": g.lowered[0].value, "convexity": _convexity(chain.stated)}
     return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})
 
 
@@ -83,7 +92,11 @@ def explain_measure(model: Model, given: dict[str, Any]) -> Explanation:
     sections.append(replace(derived, formula=shown.formula))
     if assumed := _assumptions(model, shown.function):
         sections.append(Section("conditions", "Conditions", assumed))
-    return Explanation(sections, {"convexity": "proved" if measure.stated.proved else "sampled"})
+    return Explanation(sections, {"convexity": _convexity(measure.stated)})
+
+
+def _convexity(stated: Convex) -> str:
+    return "proved" if stated.evidence in (Evidence.CONE_FORM, Evidence.INTERVALS) else "sampled"
 
 
 def _function(key: str, letter: str, function: Convex) -> Section:
@@ -92,14 +105,9 @@ def _function(key: str, letter: str, function: Convex) -> Section:
     steps = list(function.log.steps)
     if function.source is not None:
         if function.has_formula:
-            steps.append(Step("The formula was checked numerically against the definition of the conjugate."))
-    elif not steps and not function.term.has(atoms.Quantile):
-        proof = (
-            "Convexity is proved: it has a cone form."
-            if function.proved
-            else "Convexity was only sampled, not proved: no counterexample was found."
-        )
-        steps.append(Step(proof))
+            steps.append(Step(_FORMULA_CHECK))
+    elif not steps and function.evidence:
+        steps.append(Step(_CONVEXITY[function.evidence]))
     return Section(key, key.capitalize(), steps, head, function.term)
 
 
@@ -122,6 +130,8 @@ def _measure_sections(measure: Measure) -> list[Section]:
         if not measure.monotone else "ρ is coherent: it scales with the loss." if measures.scales(rho)
         else "ρ is convex but not coherent: it does not scale with the loss."
     ))  # fmt: skip
+    if measure.keyword == "risk":
+        risk.steps.append(Step("Translation invariance, monotonicity and scaling were sampled, not proved."))
     divergence = _function("divergence", "α", measure.dual)
     divergence.steps.insert(0, Step("ρ(X) is the supremum of E[Q·X] − α(Q), exactly."))
     return [risk, divergence] if measure.keyword == "risk" else [divergence, risk]

@@ -14,6 +14,7 @@ import sympy as sp
 from crc_compiler.atoms.symbols import Term
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
+from crc_compiler.convex.values import value_at
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.frontend.cases import Bound, Cases
 from crc_compiler.frontend.chain import Chain
@@ -89,7 +90,7 @@ class ConvexFunction:
         array = as_numbers([point[name] for name in names] if names else point, "the point")
         bound, _ = self._bound(Setting(array.size, names), values)
         function, evaluator = self._instance(bound, array.size, values)
-        value, slope = function.probe(evaluator, array)
+        value, slope = value_at(function, evaluator, array)
         if isinstance(chain := bound.derived, Chain) and chain.under_law:
             chain.under_law.warn_of_thin_tail(array if function is chain.regularizer else slope, evaluator)
         return float(value[0, 0]) + 0.0, slope[0] + 0.0 if np.ndim(point) or names else float(slope[0, 0])

@@ -36,13 +36,14 @@ class Cone:
 class Curve:
     """`above` ≥ body(x = argument), for a convex body with no cone form: tangents stand in for it.
 
-    It acts by entry when x is a scalar.
+    It acts by entry when x is a scalar. `stated` is the term for which the argument stands.
     """
 
     above: Var
     argument: Term
     body: Term
     x: Var
+    stated: Term
 
 
 @dataclass(frozen=True)

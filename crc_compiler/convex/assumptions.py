@@ -37,9 +37,9 @@ class Condition:
 
     def essence(self) -> frozenset[Term]:
         """What it is about, once factors known to be positive are left out."""
-        return frozenset(self._factors()[1])
+        return frozenset(self.unsigned_factors()[1])
 
-    def _factors(self) -> tuple[int, list[Term]]:
+    def unsigned_factors(self) -> tuple[int, list[Term]]:
         """A sign, and the factors of left − right whose product has that sign."""
         sign, unsigned = self.sign, []
         for factor in factors_of(self.left - self.right):
@@ -56,7 +56,7 @@ class Condition:
         kind = (
             atoms.Equal if self.sign == 0 else atoms.AtMost if shape(self.left - self.right) else atoms.Below
         )
-        sign, unsigned = self._factors()
+        sign, unsigned = self.unsigned_factors()
         left, right = sp.Mul(*unsigned), sp.S.Zero
         if not unsigned or shape(self.left - self.right) or not self.sign:
             sign, left, right = self.sign, self.left, self.right
@@ -72,6 +72,7 @@ class Assumptions:
         self.actual = Evaluator(self.values)
         self.probe = Evaluator({name: _typical(value) for name, value in self.values.items()})
         self.conditions: dict[Condition, None] = {}
+        self.has_sampled_signs = False  # whether a function was taken to have no roots but those found
         self._free: set[Var] = set()
 
     def give(self, parameter: Var, value: np.ndarray) -> None:

@@ -23,6 +23,8 @@ from crc_compiler.convex.probing import (
 )
 from crc_compiler.terms.algebra import is_affine
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
+from crc_compiler.terms.frame import Frame, Point
+from crc_compiler.terms.rounding import rounding_error
 
 _MOST_ENTRIES_TO_TRY = 1000
 
@@ -77,12 +79,17 @@ class _Surface:
         more = with_domain_points(term, whole, points, self.evaluator)[len(points) :]
         return np.vstack([more, on_a_thin_edge(term, whole, more, self.evaluator)]) if len(more) else more
 
-    def __call__(self, points: np.ndarray, term: Term = None) -> np.ndarray:
+    def _point(self, points: np.ndarray) -> Point:
         arrays = np.split(points, self.ends[:-1], axis=1)
-        point = {
+        return {
             x: np.where(a > 0, a, 1) if x.is_positive else a for x, a in zip(self.parts, arrays, strict=True)
         }
-        values = self.evaluator.value(self.term if term is None else term, point)
+
+    def rounding_error(self, points: np.ndarray) -> np.ndarray:
+        return rounding_error(self.evaluator, self.term, Frame(self._point(points)))[:, 0]
+
+    def __call__(self, points: np.ndarray, term: Term = None) -> np.ndarray:
+        values = self.evaluator.value(self.term if term is None else term, self._point(points))
         values = np.broadcast_to(values, (len(points), values.shape[1]))
         if term is not None:
             return values
@@ -164,28 +171,23 @@ def _require_no_bulge(joint: Term, x: Var, evaluator: Evaluator, alone: bool = F
         inner = (centre - reach)[ordinary].mean(axis=0)
         nudged = f(centre[failing] + 1e-11 * (inner - centre[failing]))
         failing = failing[nudged > (left[failing] + right[failing]) / 2 + 1e-9 * size[failing] + 1e-10]
-    if (failing := failing[excess[failing] > 30 * _rounding(f, centre[failing], reach[failing])]).size:
+    if failing.size:  # cancellation can make a convex formula look rough
+        noise = sum(f.rounding_error(centre[failing] + side * reach[failing]) for side in (-1, 0, 1))
+        failing = failing[excess[failing] > noise]
+    if failing.size:
         i = failing[np.argmin(np.abs(np.log(np.linalg.norm(reach[failing], axis=1))))]
-        names = ", ".join(part.name for part in f.parts)
-        raise Refusal(
-            f"is not convex: it is {left[i]:.9g} at {names} = {show(centre[i] - reach[i])} "
-            f"and {right[i]:.9g} at "
-            f"{show(centre[i] + reach[i])}, "
-            f"but {middle[i]:.9g} at their midpoint {show(centre[i])}, above their mean"
-        )
+        points = centre[i] + np.outer([-1, 0, 1], reach[i])
+        raise not_convex(", ".join(part.name for part in f.parts), points, [left[i], middle[i], right[i]])
 
 
-def _rounding(f: _Surface, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """The noise in f near these chords: cancellation can make a convex formula look rough."""
-    if not len(centre):
-        return np.zeros(0)
-    noise = np.zeros(len(centre))
-    for points in (centre - reach, centre, centre + reach):
-        with np.errstate(invalid="ignore"):
-            nudges = [points * k * 1.1e-7 + k * 1e-16 for k in range(-5, 6)]  # the second shows beside a 1
-            wobble = np.abs(np.diff([f(points + nudge) for nudge in nudges], 2, axis=0))
-        noise += np.median(np.nan_to_num(wobble, posinf=0), axis=0)
-    return noise
+def not_convex(name: str, points: np.ndarray, values: list[float]) -> Refusal:
+    """The refusal that shows three points on a line, and the values there."""
+    digits = next((n for n in range(9, 17) if len({f"{value:.{n}g}" for value in values}) == 3), 9)
+    left, middle, right = (f"{value:.{digits}g}" for value in values)
+    return Refusal(
+        f"is not convex: it is {left} at {name} = {show(points[0])} and {right} at {show(points[2])}, "
+        f"but {middle} at their midpoint {show(points[1])}, above their mean"
+    )
 
 
 def _side(f: _Surface, switch: Term, points: np.ndarray) -> np.ndarray:
@@ -220,8 +222,9 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
     at_zero = evaluator.value(term, {x: np.zeros((1, width))})
     explicit = is_explicit(term)
     noise = 1e-12 if explicit and not term.has(atoms.Binder) else 1e-7
-    if not (np.abs(at_zero) <= noise).all():
-        row = int(np.argmax(~(np.abs(at_zero) <= noise)))
+    is_zero = np.abs(at_zero) <= noise + rounding_error(evaluator, term, Frame({x: np.zeros((1, width))}))
+    if not is_zero.all():
+        row = int(np.argmax(~is_zero))
         problem = f"must be 0 at {x.name} = 0, but is {at_zero[row, 0]:.9g} there"
         if len(at_zero) == 1:
             raise Refusal(problem)
@@ -239,7 +242,11 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
         [downhill * 10.0 ** np.arange(0, -9, -1 if explicit else -3)[:, None], sample(width, count)[-count:]]
     )
     values = np.broadcast_to(evaluator.value(term, {x: points})[:, 0], len(points))
-    if (negative := np.flatnonzero(values < -noise * (1 + np.abs(points).max(axis=1)))).size:
+    negative = np.flatnonzero(values < -noise * (1 + np.abs(points).max(axis=1)))
+    if negative.size:
+        errors = rounding_error(evaluator, term, Frame({x: points[negative]}))[:, 0]
+        negative = negative[values[negative] < -errors]
+    if negative.size:
         i = negative[0]
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {x.name} = {show(points[i])}")
 

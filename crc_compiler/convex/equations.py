@@ -12,6 +12,7 @@ from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import CALLS, within_budget
+from crc_compiler.convex.signs import FAR, Axis, Run, split_point
 from crc_compiler.terms.algebra import has_infinity, rewrite
 from crc_compiler.terms.rational import factored
 
@@ -155,17 +156,20 @@ def roots(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> lis
     if x not in symbols(slope):
         found = [] if assume.compare(slope) == 0 else [-term.xreplace({x: sp.S.Zero}) / slope]
     else:
-        points = grid(assume.number(low), assume.number(high), 400)
+        parametric = bool(symbols(term) - {x})
+        if parametric and sp.count_ops(term) > _MOST_OPERATIONS:
+            raise Undecided
+        ends = assume.number(low), assume.number(high)
+        points = np.union1d(grid(*ends, 400), _points_of_each_sign(term, x, *ends, assume))
         values = assume.along(term, x, points)
         points, values = (
             points[np.isfinite(values) & (values != 0)],
             values[np.isfinite(values) & (values != 0)],
         )
         changes = np.flatnonzero(np.sign(values[:-1]) != np.sign(values[1:]))
-        parametric = bool(symbols(term) - {x})
-        if parametric and sp.count_ops(term) > _MOST_OPERATIONS:
-            raise Undecided
         candidates = solutions(term, x, sp.S.Zero) if len(changes) or parametric else []
+        for candidate in candidates:
+            _note_whether_real(candidate, assume)
         found = [
             c for c in candidates if not c.has(sp.zoo, sp.nan) and _is_root(term, x, assume.number(c), assume)
         ]
@@ -180,6 +184,28 @@ def roots(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> lis
         if assume.compare(root, (ordered or [low])[-1]) > 0 and assume.compare(root, high) < 0:
             ordered.append(root)
     return ordered
+
+
+def _points_of_each_sign(term: Term, x: Var, low: float, high: float, assume: Assumptions) -> list[float]:
+    """A point in each stretch of one sign, however short: a grid alone could step over one."""
+    if term.is_extended_nonnegative or term.is_extended_nonpositive:
+        return []
+    try:
+        runs = Axis(x, assume.probe).runs([term], max(low, -FAR), min(high, FAR))
+    except atoms.NotNumeric:
+        runs = [Run(low, high, None)]
+    if any(run.sign is None and not run.is_point for run in runs):
+        assume.has_sampled_signs = True
+    return [split_point(run.low, run.high) for run in runs if run.sign]
+
+
+def _note_whether_real(root: Term, assume: Assumptions) -> None:
+    """Record what makes a root real or not, since other values of the parameters may give more roots."""
+    for node in sp.postorder_traversal(root):
+        rooms = atoms.atom_of(node).domain(*node.args) if node.args else ()
+        for room in rooms:
+            if np.isfinite(assume.number(room)):
+                assume.compare(room)
 
 
 def _is_root(term: Term, x: Var, at: float, assume: Assumptions) -> bool:

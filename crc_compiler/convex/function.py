@@ -13,9 +13,10 @@ import sympy as sp
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.cones.form import ConeForm, Curve
-from crc_compiler.convex import checks, fenchel, rules
+from crc_compiler.convex import convexity, fenchel, rules
 from crc_compiler.convex.assumptions import Assumptions, rows_with_zeros, with_fewer_features
 from crc_compiler.convex.budget import within_time
+from crc_compiler.convex.convexity import Evidence
 from crc_compiler.convex.goal import Goal
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
@@ -48,6 +49,7 @@ class Convex:
     def __post_init__(self) -> None:
         # Lowering it later adds conditions, which say nothing about the formula.
         self.conditions = list(self.assume.conditions)
+        self.evidence: Evidence | None = None  # of its convexity: the weakest at any values so far
 
     @cached_property
     def conjugate(self) -> Convex:
@@ -139,14 +141,14 @@ class Convex:
     def exact_form(self) -> ConeForm | None:
         return lower(self.term, self.assume)
 
-    @property
-    def proved(self) -> bool:
-        """Whether convexity follows from rules, and not from sampling."""
-        return self.exact_form is not None or (self.source is not None and self.source.proved)
-
-    def require_convex(self) -> None:
-        if not self.proved:
-            checks.require_convex(self.term, self.x, Solving(self.assume.probe.parameters))
+    def require_convex(self, parameters: Point | None = None) -> None:
+        """Refuse the function unless it is convex at these values, or else at its own."""
+        if parameters is None and self.exact_form is not None and not self.assume.has_sampled_signs:
+            self.evidence = Evidence.CONE_FORM
+        if self.evidence is not Evidence.CONE_FORM:
+            values = self.assume.values if parameters is None else parameters
+            found = convexity.require_convex(self.term, self.x, values)
+            self.evidence = found if self.evidence is not Evidence.SAMPLES else self.evidence
 
     @property
     def has_formula(self) -> bool:
@@ -167,7 +169,7 @@ class Convex:
     def as_one_curve(self) -> ConeForm:
         """The function known by its values and subgradients alone."""
         t = variable("t")
-        return ConeForm(t, (t,), curves=(Curve(t, self.x, self.term, self.x),))
+        return ConeForm(t, (t,), curves=(Curve(t, self.x, self.term, self.x, self.x),))
 
 
 def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:

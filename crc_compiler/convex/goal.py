@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from crc_compiler.atoms.symbols import Term, Var, shape, variable
 from crc_compiler.convex.assumptions import Assumptions
-from crc_compiler.convex.checks import Refusal, require_convex
-from crc_compiler.convex.implicit import Solving
+from crc_compiler.convex.checks import Refusal
+from crc_compiler.convex.convexity import require_convex
 from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.steps import Log
 from crc_compiler.terms.algebra import (
@@ -35,7 +35,7 @@ class Goal:
         """A part of a convex sum need not be convex itself."""
         try:
             if lower(part, self.assume) is None:
-                require_convex(part, self.x, Solving(self.assume.probe.parameters))
+                require_convex(part, self.x, self.assume.probe.parameters)
         except Refusal:
             return False
         return True

@@ -14,27 +14,25 @@ from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, symbols, variables
 from crc_compiler.cones.assembly import assemble
 from crc_compiler.cones.form import ConeForm, Kind
-from crc_compiler.convex import cutting
+from crc_compiler.convex import cutting, probing
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
 from crc_compiler.programs.program import Program
 from crc_compiler.programs.solve import ConeSolver, Outcome, refine
 from crc_compiler.terms.algebra import is_affine, prenex
 from crc_compiler.terms.domains import excesses, without_limits
-from crc_compiler.terms.evaluate import Array, Evaluator, Frame, Gradients, Point, Traced, Unbracketed
+from crc_compiler.terms.evaluate import Array, Evaluator, Unbracketed
+from crc_compiler.terms.frame import Frame, Gradients, Point, Traced
 
 Solved = tuple[Array, Gradients]
 _ACCURACY = 1e-6
 _LEAST_RAY_SCALE = 1e-3  # an objective that is scaled up more makes the solver see rays that are not there
+_RANDOM_STARTS = 40
 _MOST_UNKNOWNS = 200  # for cutting planes, which take four tangents for each
 
 
 class Solving(Evaluator):
     """An evaluator that can call the cone solver."""
-
-    def row(self, i: int) -> Solving:
-        own = {name: value[i : i + 1] for name, value in self.parameters.items() if value.shape[0] > 1}
-        return Solving({**self.parameters, **own}, self.slack) if own else self
 
     def solve(self, term: Term, frame: Frame) -> Traced:
         point = {x: frame.point[x] for x in variables(term)}
@@ -121,11 +119,20 @@ class Solving(Evaluator):
         def room(limit: Term, z: Array) -> Array:
             return -np.nan_to_num(self.value(limit, frame(z[None]))[0], nan=1e9, posinf=1e9)
 
-        objective, *constraints = (partial(oracle, part) for part in parts)
-        flat = [is_affine(limit) and -limit not in limits for limit in limits]
+        assume = Assumptions(self.parameters)
+        constraints = [
+            cutting.Constraint(
+                oracle=partial(oracle, part),
+                room=partial(room, limit),
+                is_convex=lower(part, assume) is not None,
+                is_linear=is_affine(limit) and -limit not in limits,
+            )
+            for part, limit in zip(parts[1:], limits, strict=True)
+        ]
         starts = np.array([0, 1, -1, 1 / ends[-1], 0.1, -0.1])[:, None] * np.ones(ends[-1])
+        starts = np.vstack([starts, probing.sample(ends[-1], _RANDOM_STARTS, 0.5)])
         with np.errstate(all="ignore"):
-            found = cutting.minimise(objective, constraints, flat, [partial(room, e) for e in limits], starts)
+            found = cutting.minimise(partial(oracle, parts[0]), constraints, starts)
         if found is None:
             return None
         value, totals = _flat(sign * found.value, point)

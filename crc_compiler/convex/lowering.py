@@ -12,6 +12,7 @@ import sympy as sp
 from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, subterms, symbols, variable, variables
 from crc_compiler.cones.form import Cone, ConeForm, Curve, Kind
+from crc_compiler.convex import proof
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.budget import within_budget
 from crc_compiler.convex.pieces import Pieces
@@ -40,9 +41,13 @@ def lower(term: Term, assume: Assumptions, tangents: bool = False, squares: bool
     kept = {part: root for part, root in roots.items() if root is not None}
     rest = sp.Add(*(part for part in roots if part not in kept)) if kept else term
     try:
-        return replace(Lowering(assume, tangents).form(rest), squares=tuple(kept.values()))
+        form = Lowering(assume, tangents).form(rest)
     except Undecided:
         return None
+    # A convex sum may have a part that is not convex, whose tangents would cut into it.
+    if any(proof.examine(curve.body, curve.x, assume.values).counterexample for curve in form.curves):
+        return None
+    return replace(form, squares=tuple(kept.values()))
 
 
 def _square_root(part: Term, assume: Assumptions) -> Term | None:
@@ -295,7 +300,8 @@ class Lowering:
             if not is_affine(inner) and np.diff(self.assume.along(outer, r, np.array([0, 1e-6])))[0] < -1e-12:
                 raise Undecided
             size = r if is_affine(inner) else atoms.Max(r, 0)
-            self.curves.append(Curve(t := self.new(term), argument, outer.xreplace({r: size}), r))
+            body = (outer + self.facts.bounds_on(inner, r)).xreplace({r: size})
+            self.curves.append(Curve(t := self.new(term), argument, body, r, inner))
             return t
 
         def pieces() -> Term:

@@ -43,7 +43,7 @@ class Pieces:
         every = _split(Piece(sp.S(low), sp.oo, term), x, assume, [_MOST_PIECES])
         parts: list[Piece] = []
         for piece in every:
-            if not np.isfinite(_inside(piece.body, x, piece.low, piece.high, assume)):
+            if not np.isfinite(value_inside(piece.body, x, piece.low, piece.high, assume)):
                 continue
             if parts and parts[-1].high != piece.low:
                 raise Undecided
@@ -215,6 +215,12 @@ class Pieces:
         return ramp
 
 
+def smooth_pieces(term: Term, x: Var, assume: Assumptions) -> list[Piece]:
+    """The pieces on which a function is finite, whether or not it is convex."""
+    every = _split(Piece(-sp.oo, sp.oo, term), x, assume, [_MOST_PIECES])
+    return [p for p in every if np.isfinite(value_inside(p.body, x, p.low, p.high, assume))]
+
+
 def _less(body: Term, line: Term, x: Var) -> Term:
     """The body less a line, with their multiples of x joined."""
     parts = summands(sp.expand(body) if body.is_polynomial(x) else body)
@@ -229,7 +235,7 @@ def _split(
     if sp.oo in sp.Add.make_args(piece.body):
         return [piece]
     nodes = (n for n in sp.postorder_traversal(piece.body) if n not in done and x in symbols(n))
-    node, switch = next(((n, s) for n in nodes if (s := _switch(n, x)) is not None), (None, None))
+    node, switch = next(((n, s) for n in nodes if (s := switch_of(n, x)) is not None), (None, None))
     if node is None:
         return [piece]
     if isinstance(node, atoms.Extreme) and len(node.args) > 2 and all(map(is_affine, node.args)):
@@ -245,8 +251,8 @@ def _split(
         raise Undecided
     found = []
     for low, high in pairwise([piece.low, *roots(switch, x, piece.low, piece.high, assume), piece.high]):
-        sign = np.sign(_inside(switch, x, low, high, assume))
-        body = sp.oo if np.isnan(sign) else piece.body.xreplace({node: _branch(node, int(sign))})
+        sign = np.sign(value_inside(switch, x, low, high, assume))
+        body = sp.oo if np.isnan(sign) else piece.body.xreplace({node: branch_of(node, int(sign))})
         found += _split(Piece(low, high, body), x, assume, allowance, (*done, node))
     return found
 
@@ -286,25 +292,28 @@ def _envelope(
     return stretches
 
 
-def _inside(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> float:
+def value_inside(term: Term, x: Var, low: Term, high: Term, assume: Assumptions) -> float:
     """The value at a point between low and high; not far out, where it might overflow."""
     values = assume.along(term, x, points := grid(assume.number(low), assume.number(high), 15))
     usable = np.flatnonzero(np.isfinite(values) & (values != 0))
     return float(values[usable[len(usable) // 2] if len(usable) else len(points) // 2])
 
 
-def _switch(node: Term, x: Var) -> Term | None:
+def switch_of(node: Term, x: Var) -> Term | None:
     """The term whose sign decides how `node` behaves."""
     if isinstance(node, atoms.Comparison | atoms.Extreme):
         return node.args[0] - node.args[1]
     if isinstance(node, atoms.Abs | atoms.XLogX | sp.log):
         return node.args[0]
+    if isinstance(node, sp.atanh | sp.acosh):
+        return node.args[0] ** 2 - 1
     if node.is_Pow and x in symbols(node.base) and not (node.exp.is_Integer and node.exp > 0):
         return None if node.base.is_positive else node.base
     return None
 
 
-def _branch(node: Term, sign: int) -> Term:
+def branch_of(node: Term, sign: int) -> Term:
+    """What `node` is where its switch has this sign."""
     if isinstance(node, atoms.Comparison):
         return atoms.TRUE if sign in node.holds else atoms.FALSE
     if isinstance(node, atoms.Extreme):

@@ -66,7 +66,5 @@ class Chain:
 
 
 def recheck_function(function: Convex, evaluator: Solving) -> bool:
-    probe = Solving(Assumptions(evaluator.parameters).probe.parameters)
-    if not function.proved:
-        checks.require_convex(function.term, function.x, probe)
+    function.require_convex(evaluator.parameters)
     return function.conjugate_agrees(evaluator.parameters)

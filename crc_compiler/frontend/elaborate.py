@@ -200,7 +200,21 @@ class Elaborator:
             return DATA[name]
         if node.name.name != "T":
             raise place.error(f"there is no field '{node.name.name}' here; a matrix has only '.T'")
-        return atoms.Transpose(self._number(node.owner, scope))
+        owner = self._number(node.owner, scope)
+        if len(shape(owner)) < 2:
+            what = "a random variable" if is_random(owner) else "a vector" if shape(owner) else "a number"
+            raise place.error(
+                f"'.T' would leave {what} as it is, and makes no matrix of pairs; "
+                "use it on a matrix, or before '@' as in d.T @ A @ d"
+            )
+        return atoms.Transpose(owner)
+
+    def _operand(self, chain: tree.Chain, position: int, scope: Scope) -> Any:
+        """Before '@', a transposed vector is a row."""
+        node, (before, after) = chain.operands[position], ("", *chain.operators, "")[position : position + 2]
+        if isinstance(node, tree.Field) and node.name.name == "T" and after == "@" != before:
+            return atoms.Transpose(self._number(node.owner, scope))
+        return self._visit(node, scope)
 
     def _call_node(self, node: tree.Call, scope: Scope, place: Place) -> Any:
         values = [self._visit(argument, scope) for argument in node.arguments]
@@ -244,7 +258,8 @@ class Elaborator:
         return atoms.Minimize(terms[0].xreplace({x: z}) + terms[1].xreplace({x: x - z}), z)
 
     def _chain_node(self, node: tree.Chain, scope: Scope, place: Place) -> Any:
-        operator, values = node.operators[0], [self._visit(operand, scope) for operand in node.operands]
+        operator = node.operators[0]
+        values = [self._operand(node, position, scope) for position in range(len(node.operands))]
         kind = "condition" if operator == "and" else "entries"
         terms = [
             self.expect(v, kind, scope.caller or o.place) for v, o in zip(values, node.operands, strict=True)

@@ -73,9 +73,7 @@ class Model(Statements):
             subject: declarations.names_used(declarations.statements[f"measured {subject}"])
             for subject in self.measured
         }
-        self.penalties = Cases(
-            [self.penalty.term], self._convex_penalty, lambda r, at: r.proved or self._sampled(r, at)
-        )
+        self.penalties = Cases([self.penalty.term], self._convex_penalty, recheck_function)
         self.laws = Cases(noise, self._specific_law, lambda *_: True)
         self.kernel_inputs = Cases(
             self.kernel.arguments.values() if self.kernel else (), id, lambda *_: True
@@ -127,10 +125,6 @@ class Model(Statements):
         if self.kernel:
             self._require_radial(penalty)
         return penalty
-
-    def _sampled(self, function: Convex, evaluator: Any) -> bool:
-        checks.require_convex(function.term, function.x, evaluator)
-        return True
 
     def _require_radial(self, function: Convex) -> None:
         if not kernels.is_radial(function.term, function.x) or any(

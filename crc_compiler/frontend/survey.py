@@ -21,6 +21,7 @@ from crc_compiler import atoms
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex import fenchel, probing
 from crc_compiler.convex.assumptions import Condition
+from crc_compiler.convex.conditions import Curved, convexity_conditions
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.frontend import trials
@@ -34,6 +35,7 @@ from crc_compiler.terms.forms import Provided
 _DRAWS = 48
 _MOST_SORTS = 8  # that are derived afresh; the conditions that others break are printed untested
 _POINTS = 24
+_UNNAMED = sp.Symbol("values at which the stated function is valid")  # where no condition was found
 Pick = Callable[[Any], Convex]
 
 
@@ -111,6 +113,8 @@ def _survey_at(
         if verdict is _Verdict.DIFFERENT and not broken and shown.function.source:
             # It fails for a reason that no condition names, so only the definition can be printed.
             return replace(shown, function=shown.function.source.conjugate_by_definition())
+        if verdict is _Verdict.INVALID and not broken:
+            shown.requirements.append(_UNNAMED)
         verdicts |= dict.fromkeys(broken, verdict)
         shown.others += [trial] if verdict is _Verdict.DIFFERENT else []
     # A power of what may be negative has another domain at each whole exponent, and no draw is whole.
@@ -122,7 +126,8 @@ def _survey_at(
         if condition not in wholes[:2] and all(broken & rivals for broken in sorts if condition in broken):
             del verdicts[condition]
     for condition in (c for c in stated if c in verdicts):
-        kept = shown.restrictions if verdicts[condition] is _Verdict.DIFFERENT else shown.requirements
+        is_printed = verdicts[condition] is _Verdict.DIFFERENT or isinstance(condition, Curved)
+        kept = shown.restrictions if is_printed else shown.requirements
         kept.append(condition.term())
     for divisor in (Var(s.name, s.dims) for s in shown.function.divisors if s.is_positive):
         for kept in (shown.restrictions, shown.requirements):
@@ -188,7 +193,9 @@ def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condi
             stand_in.is_positive or stand_in.is_negative
         ):
             found.append(Condition(symbol, sp.S.Zero, 1 if stand_in.is_positive else -1))
-    distinct = {condition.essence(): condition for condition in reversed(function.conditions)}
+    stated = function.source or function
+    compared = [*convexity_conditions(stated), *function.conditions]
+    distinct = {condition.essence(): condition for condition in reversed(compared)}
     return found + list(reversed(distinct.values()))
 
 
