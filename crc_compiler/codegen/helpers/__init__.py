@@ -13,7 +13,11 @@ from crc_compiler.codegen.source import comment
 
 _FILES = ("reading.py", "fitting.py", "formulas.py", "predicting.py")
 _IMPORTS = (
-    {"SimpleNamespace": "from types import SimpleNamespace", "Any": "from typing import Any"},
+    {
+        "re": "import re",
+        "SimpleNamespace": "from types import SimpleNamespace",
+        "Any": "from typing import Any",
+    },
     {"cp": "import cvxpy as cp", "np": "import numpy as np"},
 )
 _OF_SCIPY = ("sparse", "special", "stats")

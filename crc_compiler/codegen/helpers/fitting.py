@@ -8,6 +8,9 @@ from crc_compiler.codegen.helpers.reading import Values, check, floats, read_fea
 
 
 def read_rows(table: Any, given: Any, X: Any, y: Any, sample_weight: Any) -> Values:
+    indexes = [list(v.index) for v in (X, y, sample_weight, *given.values()) if hasattr(v, "loc")]
+    turned = any(a != b and len(a) == len(b) == len(y) and set(a) == set(b) for a in indexes for b in indexes)
+    check(not turned, "two indexes show the rows in different orders; align them with .loc, or give arrays")
     names, X, y = [c for c in getattr(X, "columns", ()) if isinstance(c, str)], read_features(X), np.ravel(y)
     weight = floats(1 if sample_weight is None else sample_weight, "sample_weight")
     check(len(y) == X.shape[0] and weight.shape in ((), y.shape), "y and sample_weight need a value a row")

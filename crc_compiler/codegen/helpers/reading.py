@@ -1,5 +1,6 @@
 """Reading an emitted module's arguments. This needs only numpy."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,9 @@ def floats(value: Any, name: str, names: Any = ()) -> Any:
         check(keys == set(names), f"{name} must name exactly the columns of X, which must be a data frame")
         value = value.loc[names] if set(getattr(value, "index", ())) == keys else value
         value = np.stack([np.asarray(value[key], float) for key in names], axis=-1)
+    for key, own in zip(getattr(value, "keys", list)(), names, strict=False):
+        named = set(names) & set(str(key).replace("_", " ").split())
+        check(not named or own in str(key), f"{name} has {key!r} in the place of {own!r}; put it in order")
     check(not isinstance(value, str), f"{name} must be numbers; this module reads no expressions")
     value = np.ma.asarray(value.toarray() if hasattr(value, "toarray") else value, float).filled(np.nan)
     check(~np.isnan(value), f"{name} must hold no empty value or NaN")
@@ -68,15 +72,44 @@ def covariance(value: Any, name: str, values: Any, size: int = 0) -> Any:
     return value + np.zeros(n)
 
 
+def name_words(label: Any) -> Any:
+    """Those of 'ageErr', 'age_err' and 'ageerr' are the same."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z]|err(or)?s?\b)", " ", str(label))
+    return set(re.findall(r"[^\W\d_]+|\d+", text.casefold()))
+
+
+def feature_order(labels: Any, names: Any, what: str) -> Any:
+    """The labels in the order of the features that they name, as 'age error' names 'age'; or else None."""
+    if not len(labels) == len(set(labels)) == len(names) > 1:
+        return None
+    if set(labels) == set(names):
+        return list(names)
+    if not all(isinstance(label, str) for label in (*labels, *names)):
+        return None
+    for label in labels:  # the names within the same other text
+        for start in (k for k in range(len(label)) if label.startswith(names[0], k)):
+            wanted = [label[:start] + name + label[start + len(names[0]) :] for name in names]
+            if set(wanted) == set(labels):
+                return wanted
+    common = set.intersection(*map(name_words, names))
+    marks, owners = [name_words(re.sub(r"\s[(\[].*[)\]]$", "", name)) - common for name in names], {}
+    for label in labels:  # a label names the feature with the most words, if it holds all of them
+        words = name_words(label)
+        sizes = [len(own) * (own <= words) for own in marks]
+        if sizes.count(max(sizes)) == 1:
+            owners[label] = names[np.argmax(sizes)]
+    if len(set(owners.values())) == len(names):
+        return sorted(labels, key=lambda label: names.index(owners[label]))
+    for label, name in zip(labels, names, strict=True):
+        fault = f"{what} has {label!r} in the place of the feature {name!r}"
+        check(owners.get(label, name) == name, f"{fault}; name each entry as its feature, or give an array")
+    return None
+
+
 def in_order(bars: Any, names: Any) -> Any:
-    """A frame in the features' order, if its columns are their names within the same other text."""
-    columns = [column for column in getattr(bars, "columns", ()) if isinstance(column, str)]
-    for column in columns if len(columns) == len(names) else ():
-        for start in (k for k in range(len(column)) if column.startswith(names[0], k)):
-            wanted = [column[:start] + name + column[start + len(names[0]) :] for name in names]
-            if set(wanted) == set(columns):
-                return bars[wanted]
-    return bars
+    """A frame in the features' order, if its columns name them."""
+    order = feature_order(list(getattr(bars, "columns", ())), list(names), "a frame of per-row values")
+    return bars if order is None else bars[order]
 
 
 def by_row(read: Any, rank: int, default_by_row: bool = False) -> Any:
