@@ -100,3 +100,4 @@ class Scatter:
     variance: float
     weighting: Weighting
     forecast: Forecast | None
+    forecast_by_counts: Forecast | None  # if the weights count observations, which only whole ones can

@@ -45,6 +45,14 @@ class Survey:
     def count(self) -> float:
         return counted_rows(*self._totals)
 
+    @property
+    def weighted_rows(self) -> int:
+        return int(self._totals[1])
+
+    @property
+    def has_whole_weights(self) -> bool:
+        return not self._totals[2]
+
     @cached_property
     def _sums(self) -> tuple[Array, Array, Array]:
         def work(block: Block) -> tuple[Array, Array, Array]:
