@@ -8,7 +8,7 @@ from scipy import stats
 
 import crc_compiler as crc
 from crc_compiler.analysis import guarantee, stress
-from crc_compiler.errors import CRCError, CRCWarning, DataError
+from crc_compiler.errors import CRCError, DataError
 
 SIGMA = np.array([[0.3, 0.1], [0.1, 0.2]])
 HEAD = "param S: covariance = [[0.3, 0.1], [0.1, 0.2]]\n"
@@ -117,7 +117,7 @@ def test_new_rows_bring_their_own_error_bars_to_a_loaded_model(tmp_path):
     k = np.abs(model.decision_function(X[1:3])) / np.linalg.norm(sd[1:] * model.coef_, axis=1)
     assert result.confidence == pytest.approx([1, *stats.norm.cdf(k)])
     assert result.bound == pytest.approx(stats.norm.cdf(np.sqrt(result.sizes)), abs=1e-6)
-    with pytest.raises(DataError, match="'sd' has no value"):
+    with pytest.raises(DataError, match="must bring their own"):
         guarantee(model, X[:3])
 
 
@@ -131,10 +131,10 @@ def test_a_discount_implies_its_covariance(text):
     assert guarantee(model, X).deviation == pytest.approx(np.sqrt(w @ SIGMA @ w))
 
 
-def test_a_default_in_place_of_the_fits_error_bars_is_mentioned(tmp_path):
+def test_a_default_in_place_of_the_fits_error_bars_is_refused(tmp_path):
     spec, sd = "param sd: vector per row = 0.1\ndiscount f(d) = norm(d / sd)^2", np.full(X.shape, 0.3)
     crc.compile(spec).estimator().fit(X, LABELS, sd=sd).save(tmp_path / "m.crcmodel")
-    with pytest.warns(crc.CRCWarning, match="'sd' for each row, but these rows have none"):
+    with pytest.raises(crc.DataError, match="'sd' for each row, and these rows must bring"):
         guarantee(crc.load_model(tmp_path / "m.crcmodel"), X)
 
 
@@ -161,7 +161,7 @@ def test_where_the_theorems_do_not_apply_it_says_so():
             call()
     result = guarantee(box, X, noise=SIGMA)
     assert result.bound is None and "No bound holds before training" in str(result)
-    with pytest.warns(CRCWarning, match="variance 1"):
+    with pytest.raises(CRCError, match="implies no size"):
         guarantee(fit("discount f(d) = norm(d)^2"), X)
 
 

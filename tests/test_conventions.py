@@ -69,11 +69,3 @@ def test_a_frame_of_bars_goes_by_name(objective, names):
     dd = pytest.importorskip("dask.dataframe")
     for bars in (turned, dd.from_pandas(turned, 3)):
         assert crc.CRCClassifier(BARS).fit(dd.from_pandas(X, 2), Y, sd=bars).objective_ == objective
-
-
-def test_an_index_in_another_order_is_mentioned():
-    rows = X.sort_values("a")
-    with pytest.warns(crc.CRCWarning, match=r"sd\.loc\[X\.index\]"):
-        crc.CRCClassifier(BARS).fit(rows, Y[rows.index], sd=SD)
-    with pytest.warns(crc.CRCWarning, match="y has the index of X in another order"):
-        crc.CRCClassifier().fit(rows, Y)

@@ -208,7 +208,7 @@ def test_a_whole_weight_is_that_many_repeats(line):
     weighted = crc.CRCRegressor(line.spec).fit(X, Y, counts, sd=SD, sy=SY)
     rows, y, bars, sy = (np.repeat(part, counts, axis=0) for part in (X, Y, SD, SY))
     repeated = crc.CRCRegressor(line.spec).fit(rows, y, sd=bars, sy=sy)
-    ends = [np.array(model.predict_interval(X, sd=SD)) for model in (weighted, repeated)]
+    ends = [np.array(model.predict_interval(X, counts=True, sd=SD)) for model in (weighted, repeated)]
     assert ends[0] == pytest.approx(ends[1], abs=1e-4)
 
 

@@ -52,7 +52,10 @@ def test_repeats_count_as_rows_unless_they_are_a_group():
     single, rows, y = errors(ROWS, TARGETS), np.repeat(ROWS, 9, axis=0), np.repeat(TARGETS, 9)
     assert errors(rows, y, groups=np.arange(2700) // 9) == pytest.approx(single, rel=0.01)
     assert errors(ROWS, TARGETS, np.full(300, 0.1)) == pytest.approx(single, rel=1e-3)
-    assert np.mean(errors(ROWS, TARGETS, np.full(300, 9)) / single) == pytest.approx(1 / 3, abs=0.12)
+    assert np.mean(errors(ROWS, TARGETS, np.full(300, 9), counts=True) / single) == pytest.approx(
+        1 / 3, abs=0.12
+    )
+    assert errors(ROWS, TARGETS, np.full(300, 9)) == pytest.approx(single, rel=1e-3)
     assert (errors(ROWS, TARGETS) == single).all()
     assert (errors(ROWS, TARGETS, seed=1) != single).all()
 

@@ -39,11 +39,15 @@ class Examples:
             raise DataError(f"groups must have one entry for each of the {rows} rows")
         if hasattr(model, "feature_names_in_"):
             X = pd.DataFrame(filled(X), columns=model.feature_names_in_, copy=False)
+        by_row = row_values(fitted.spec, fitted.values(**per_row), rows)
+        for name, values in by_row.items():
+            if hasattr(values, "iloc"):  # X has lost its index
+                by_row[name] = values.reset_index(drop=True)
         return cls(
             X,
             inputs.read_target(y, fitted.regression),
             None if weights is None else inputs.read_weights(weights, rows),
-            per_row | row_values(fitted.spec, fitted.values(**per_row), rows),
+            per_row | by_row,
             None if groups is None else np.asarray(groups),
         )
 
@@ -65,7 +69,8 @@ class Examples:
         return estimator.fit(self.X, self.y, self.weights, **self.per_row)
 
     def disturbed(self, noise: Array) -> Examples:
-        return replace(self, X=(self.X.toarray() if sparse.issparse(self.X) else self.X) + noise)
+        """A row that is observed at x truly lies at x − δ."""
+        return replace(self, X=(self.X.toarray() if sparse.issparse(self.X) else self.X) - noise)
 
     def against(self, training: Array) -> Examples:
         """Of a precomputed kernel, only the columns of these rows."""

@@ -109,6 +109,7 @@ class Guarantee:
         model = self._sample.model
         if Fitted(model).regression:
             raise CRCError("a regression has no margin; use interval")
+        disturbance = Fitted(model).by_feature(disturbance, "the disturbance")
         d = numbers(disturbance, "the disturbance", least=-np.inf)
         if len(d) not in (1, model.n_features_in_):
             raise DataError(f"the disturbance must have {model.n_features_in_} entries, but has {len(d)}")

@@ -27,10 +27,9 @@ from crc_compiler.analysis.sample import Sample, require_fitted
 from crc_compiler.analysis.sensitivity import Training
 from crc_compiler.arrays import Array, filled, spectrum
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
-from crc_compiler.estimators.inputs import require_level
+from crc_compiler.estimators.inputs import require_counts, require_level
 from crc_compiler.estimators.measuring import MOST_FEATURES
 from crc_compiler.frontend.model import blaming_values
-from crc_compiler.measurement.survey import counted_rows
 from crc_compiler.solvers.rows import Block, Rows, moments
 
 INTERCEPT = "(intercept)"
@@ -45,7 +44,7 @@ _MOST_NAMED = 5
 
 def coefficients(
     model: Any, X: Any, y: Any, level: float = 0.95, sample_weight: Any = None, *, groups: Any = None,
-    draws: int = DRAWS, seed: int | None = 0, **per_row: Any,
+    counts: bool = False, draws: int = DRAWS, seed: int | None = 0, **per_row: Any,
 ) -> pd.DataFrame:  # fmt: skip
     r"""Each coefficient of a linear model with its standard error and interval, in the data's own units.
 
@@ -53,11 +52,14 @@ def coefficients(
     ----------
     model : CRCClassifier or CRCRegressor
     X, y, sample_weight, **per_row
-        As they were given to `fit`. Whole weights count as repeats of a row.
+        As they were given to `fit`.
     level : float, default=0.95
         The chance that an interval holds its coefficient.
     groups : array of shape (n_samples,), default=None
         Rows of one group are not independent, and are resampled together.
+    counts : bool, default=False
+        Whether each weight is a number of independent observations of its row. By default a row is one
+        observation whatever its weight, as in a survey.
     draws : int, default=200
         The number of resamples, 20 or more, each of which costs about one fit.
     seed : int, default=0
@@ -66,7 +68,8 @@ def coefficients(
     -------
     pandas.DataFrame
         The columns `coef`, `se`, `lower` and `upper`, by feature and then "(intercept)"; with more than two
-        classes, by class first. A coefficient that the rows do not determine has an infinite `se`.
+        classes, by class first. A coefficient that the rows do not determine, or that rests on fewer than
+        five of them, has an infinite `se`.
 
     Warns
     -----
@@ -104,29 +107,47 @@ def coefficients(
         raise DataError(f"intervals are for {MOST_FEATURES:,} features at most; use fewer")
     training = Training.of(model, X, y, sample_weight, per_row)
     sample, names = training.sample, np.array([*names_of(model, None), INTERCEPT])
+    sample.fitted.require_rows_in_order({"X": X, "y": y, "groups": groups}, per_row)
     rank, undetermined = _rank(sample)
-    units = _Units.of(sample.weight, groups, rank)
+    repeats = _repeats(sample.weight, counts)
+    units, places = _Units.of(sample.weight, repeats, groups, rank), training.plan.places
+    rare = np.append(_odd_values(sample, repeats) < _FEWEST_ODD_VALUES, False) & ~undetermined
 
     def refit() -> Array:
         fits = sample.fitted.refits(X, y, units.resampled(random), per_row)
-        if not all(fit.gap <= model.tol for fit in fits):
+        if len(fits) < len(places):
+            raise SolveError("a class has no row in it")
+        if not all(fit.gap <= model.tol for fit in fits.values()):
             raise SolveError("the fit did not reach its tolerance")
-        return np.array([[*fit.w, fit.b] for fit in fits])
+        return np.array([[*fit.w, fit.b] for fit in fits.values()])
 
     resampled = _repeated(refit, draws)
     coef = np.column_stack([np.atleast_2d(model.coef_), model.intercept_])
-    se = resampled.std(axis=0, ddof=1) * np.sqrt(units.count / units.freedom)
+    se = training.plan.by_output(resampled.std(axis=0, ddof=1) * np.sqrt(units.count / units.freedom), np.inf)
     biases = _biases(training)
     if not biases:
-        se[:, undetermined] = np.inf
+        se[:, undetermined | rare] = np.inf
     half = special.stdtrit(units.freedom, (1 + level) / 2) * se
     columns = {"coef": coef, "se": se, "lower": coef - half, "upper": coef + half}
     index = pd.MultiIndex.from_product([model.classes_, names]) if len(coef) > 1 else pd.Index(names)
     table = pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index=index)
-    table.attrs["notes"] = [*biases, *_doubts(sample, names, undetermined, units, draws - len(resampled))]
+    table.attrs["notes"] = [*biases, *_doubts(names, undetermined, rare, units, draws - len(resampled))]
     for note in table.attrs["notes"]:
         warnings.warn(note, CRCWarning, stacklevel=2)
     return table
+
+
+def _repeats(weight: Array, counts: Any) -> Array:
+    """The number of independent observations of each row."""
+    require_counts(counts)
+    if not counts:
+        return (weight > 0).astype(float)
+    if len(fractional := np.flatnonzero(weight % 1)):
+        raise DataError(
+            f"counts=True needs whole weights, but row {fractional[0]} (counting from 0) has "
+            f"{weight[fractional[0]]:g}; leave it out if the weights do not count observations"
+        )
+    return weight
 
 
 @dataclass(frozen=True)
@@ -140,16 +161,16 @@ class _Units:
     freedom: int
 
     @classmethod
-    def of(cls, weight: Array, groups: Any, rank: int) -> _Units:
-        counted, fractional = weight > 0, int(np.count_nonzero(weight % 1))
-        rows = int(counted_rows(weight.sum(), int(counted.sum()), fractional))
+    def of(cls, weight: Array, repeats: Array, groups: Any, rank: int) -> _Units:
+        rows = int(repeats.sum())
         if rows <= rank:
             raise DataError(
                 f"{rows} rows leave nothing over for the errors of {rank} coefficients; use fewer features"
             )
         if groups is None:
-            chances, gain = (counted, weight) if fractional else (weight, np.ones(len(weight)))
-            return cls(np.arange(len(weight)), chances / chances.sum(), gain, rows, rows - rank)
+            return cls(
+                np.arange(len(weight)), repeats / rows, weight / np.maximum(repeats, 1), rows, rows - rank
+            )
         if np.shape(groups) != weight.shape or pd.isna(groups := np.asarray(groups, dtype=object)).any():
             raise DataError(f"groups must name a group for each of the {len(weight)} rows")
         unit = pd.factorize(groups)[0]
@@ -205,7 +226,7 @@ def _biases(training: Training) -> list[str]:
     ]
 
 
-def _doubts(sample: Sample, names: Array, undetermined: Array, units: _Units, failed: int) -> Iterator[str]:
+def _doubts(names: Array, undetermined: Array, rare: Array, units: _Units, failed: int) -> Iterator[str]:
     def listed(chosen: Array) -> str:
         shown = ", ".join(f"'{name}'" for name in names[chosen][:_MOST_NAMED])
         return shown + ", …" * int(chosen.sum() > _MOST_NAMED)
@@ -216,15 +237,17 @@ def _doubts(sample: Sample, names: Array, undetermined: Array, units: _Units, fa
             "columns are constant or collinear; leave one of them out, or give levels as columns of 0 and 1 "
             "without the first"
         )
-    if (rare := np.append(_odd_values(sample) < _FEWEST_ODD_VALUES, False) & ~undetermined).any():
-        yield f"only a few rows vary in {listed(rare)}, so the interval there is not to be trusted"
+    if rare.any():
+        yield f"only a few rows vary in {listed(rare)}, so resamples cannot show the error there"
     if units.count < _FEWEST_UNITS:
         yield f"only {units.count} rows or groups are resampled, so the intervals are rough"
     if failed:
         yield f"{failed} resamples could not be fitted and are left out, so the intervals may be narrow"
 
 
-def _odd_values(sample: Sample) -> Array:
-    """For each column, the number of rows in which it is not at its median."""
-    columns = (filled(sample.X[:, [j]])[sample.weight > 0, 0] for j in range(sample.X.shape[1]))
-    return np.array([np.count_nonzero(column != np.median(column)) for column in columns])
+def _odd_values(sample: Sample, repeats: Array) -> Array:
+    """For each column, the number of observations in which it is not at its median."""
+    columns = (filled(sample.X[:, [j]])[:, 0] for j in range(sample.X.shape[1]))
+    return np.array(
+        [repeats @ (x != np.quantile(x, 0.5, weights=repeats, method="inverted_cdf")) for x in columns]
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +22,7 @@ from crc_compiler.atoms.symbols import (
     symbols,
     variable,
 )
-from crc_compiler.errors import CRCError, CRCWarning, DataError
+from crc_compiler.errors import CRCError, DataError
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.model import Model, compile_model
 from crc_compiler.frontend.parameters import Values
@@ -59,7 +58,7 @@ class Noise:
             spec = Model(spec.text, replace(spec.declarations, statements=statements), spec.file)
         elif chosen is not None:
             spec = compile_model("param covariance: covariance\nnoise ~ gaussian(covariance)")
-            sample = replace(sample, given={"covariance": chosen})
+            sample = replace(sample, given={"covariance": sample.fitted.by_feature(chosen, "noise")})
         if spec.law is None:
             return _implied(sample)
         law = spec.law
@@ -105,11 +104,7 @@ def _implied(sample: Sample) -> Noise:
     if isinstance(gauge, atoms.Ellipsoidal):
         covariance = evaluator.matrix(gauge.args[1])
     elif not shape(scale):
-        warnings.warn(
-            f"the spec states no noise, so each feature's is taken to have variance 1; {_STATE_IT}",
-            CRCWarning,
-            stacklevel=4,
-        )
+        raise CRCError(f"the spec states no noise, and {text(gauge)} implies no size for it; {_STATE_IT}")
     if isinstance(gauge, atoms.QuadNorm if of_discount else atoms.Mahalanobis):
         full = covariance if covariance.ndim == 3 else arrays.dense(covariance)
         if (np.linalg.matrix_rank(full) < full.shape[1]).any():

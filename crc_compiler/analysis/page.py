@@ -71,6 +71,7 @@ def report(
     if y is None:
         raise DataError("a report needs the rows' targets; pass y")
     Sample.read(model, X, y, sample_weight, per_row)  # for its checks
+    Fitted(model).require_rows_in_order({"X": X, "y": y, "ids": ids, "groups": groups}, per_row)
     choices = Choices(ids, feature_names, getattr(y, "name", None), noise)
     write_page(model, Examples.of(model, X, y, sample_weight, per_row, groups), path, explanation, choices)
 
@@ -109,8 +110,8 @@ class _Page:
         self.hedged = self.fitted.spec.fear.term != 0
         self.spread = self.order = None
         if hasattr(model, "coef_"):
-            plan = self.fitted.plan(rows.X, rows.y, rows.weights, rows.per_row)
-            self.spread = np.sqrt(moments(plan.rows)[2])
+            data = self.fitted.data(rows.X, rows.y, rows.weights, rows.per_row)
+            self.spread = np.sqrt(moments(data.rows)[2])
             self.order = np.argsort(
                 -np.abs(np.atleast_2d(model.coef_) * self.spread).max(axis=0), kind="stable"
             )

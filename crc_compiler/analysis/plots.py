@@ -197,7 +197,9 @@ def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spr
         raise CRCError("a kernel model has no coefficients by feature")
     if spread is not None and np.shape(spread) not in ((), (model.n_features_in_,)):
         raise DataError(f"spread must hold one number for each of the {model.n_features_in_} features")
-    coef = np.atleast_2d(model.coef_) * (1 if spread is None else spread)
+    coef = np.atleast_2d(model.coef_) * (
+        1 if spread is None else np.asarray(Fitted(model).by_feature(spread, "spread"))
+    )
     names = names_of(model, feature_names)
     largest = np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:_MOST_BARS]
     ax = axes(ax, "coefficient" + " × standard deviation" * (spread is not None), "")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +11,7 @@ import numpy as np
 
 from crc_compiler.arrays import filled
 from crc_compiler.atoms.symbols import Var
-from crc_compiler.errors import CRCWarning, DataError, did_you_mean
+from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.fitted import Fitted
@@ -58,18 +57,17 @@ class Sample:
     @classmethod
     def read(cls, model: Any, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Sample:
         """Without y, each row has the label or target that the model predicts."""
+        require_fitted(model)
+        fitted = Fitted(model)
+        fitted.require_rows_in_order({"X": X, "y": y, "sample_weight": sample_weight}, per_row)
         rows, per_row = read_rows(model, X, per_row)
-        X, fitted = rows.X, Fitted(model)
-        for name in (name for name in fitted.given_by_row if name not in fitted.spec.of_errors_alone):
-            fallback = (
-                fitted.values().get(name) is not None or fitted.spec.parameters[name].default is not None
-            )
-            if per_row.get(name) is None and fallback:
-                message = (
-                    f"the model was fitted with a value of '{name}' for each row, but these rows have none, "
-                    "so its default stands in; give their own values"
+        X = rows.X
+        for name in fitted.given_by_row:
+            if name not in fitted.spec.of_errors_alone and per_row.get(name) is None:
+                raise DataError(
+                    f"the model was fitted with a value of '{name}' for each row, and these rows must bring "
+                    f"their own; pass {name}=…, which may be one value for all"
                 )
-                warnings.warn(message, CRCWarning, stacklevel=3)
         if y is None:
             y = decided(model, fitted.scores(X))
         elif len(y := inputs.read_target(y, fitted.regression)) != X.shape[0]:

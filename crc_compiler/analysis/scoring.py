@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy import optimize
 from sklearn import metrics
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
@@ -18,9 +19,16 @@ from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.elaborate import ROW_FIELDS
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.frontend.parameters import Setting
+from crc_compiler.terms.evaluate import Evaluator
 
 LOSS, COVERAGE = "loss", "coverage"  # the names that are not scikit-learn's
 _OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")
+_BY_MEAN_OR_MEDIAN = (
+    "r2", "explained_variance", "neg_mean_squared_error", "neg_root_mean_squared_error",
+    "neg_mean_absolute_error",
+)  # fmt: skip
+_PRECISION = 1e-12  # of the best constant, relative to its bracket
+_MOST_DOUBLINGS = 100  # of that bracket
 
 
 def default_scoring(regression: bool) -> str:
@@ -34,6 +42,11 @@ def merit(name: str, value: float) -> float:
 
 def loss_function(model: Any, rows: Examples) -> Callable[[Array], Array]:
     """The spec's own loss at each row's residual, with no disturbance."""
+    loss, evaluator = _bound_loss(model, rows)
+    return lambda residuals: evaluator.value(loss.term, {loss.x: residuals[:, None]})[:, 0]
+
+
+def _bound_loss(model: Any, rows: Examples) -> tuple[Any, Evaluator]:
     fitted = Fitted(model)
     spec, values = fitted.spec, fitted.values(**rows.per_row)
 
@@ -47,8 +60,15 @@ def loss_function(model: Any, rows: Examples) -> Callable[[Array], Array]:
     setting = Setting(rows.X.shape[1], names, len(rows), None, statistic)
     with blaming_values():
         bound = spec.derive(spec.losses, spec.binder(values, setting).bind(spec.losses.inputs))
-    loss, evaluator = bound.derived, bound.evaluator()
-    return lambda residuals: evaluator.value(loss.term, {loss.x: residuals[:, None]})[:, 0]
+    return bound.derived, bound.evaluator()
+
+
+def _mean(by_row: Array, weights: Any) -> float:
+    """A row of weight 0 plays no part, even if its value is infinite."""
+    if weights is None:
+        return float(np.mean(by_row))
+    weights = np.asarray(weights)
+    return float(np.average(np.where(weights > 0, by_row, 0), weights=weights))
 
 
 def quantile_level(model: Any, rows: Examples) -> float | None:
@@ -74,7 +94,7 @@ def score(model: Any, rows: Examples, name: str, constant: Any = None) -> float:
         by_row = (
             loss_function(model, rows)(residuals) if name == LOSS else residuals <= 1e-7 * residuals.std()
         )
-        return float(np.average(by_row, weights=rows.weights))
+        return _mean(by_row, rows.weights)
     scorer = metrics.get_scorer(name)
     if name in _OF_ONE_CLASS and hasattr(model, "classes_"):  # scikit-learn would look for the label 1
         method = ("decision_function", "predict_proba") if name == "average_precision" else "predict"
@@ -107,18 +127,58 @@ def baseline(model: Any, training: Examples, name: str) -> Any:
         candidates = [DummyClassifier().fit(classes[:, None], classes, each) for each in (shares, *others)]
     else:
         values = [np.average(y, weights=weights), np.quantile(y, 0.5, weights=weights, method="inverted_cdf")]
-        values += [_least_loss(model, training)] if name == LOSS else []
-        candidates = [DummyRegressor().fit([[0]], [value]) for value in values]
+        if name == LOSS:
+            values += _least_loss(model, training)
+        elif name not in _BY_MEAN_OR_MEDIAN:
+            values.append(_best_among_targets(model, training, name))
+        candidates = [_constant(value) for value in values]
     if len(candidates) == 1:
         return candidates[0]
     return max(candidates, key=lambda constant: merit(name, score(model, training, name, constant)))
 
 
-def _least_loss(model: Any, training: Examples) -> float:
-    loss, low, span = loss_function(model, training), training.y.min(), np.ptp(training.y)
+def _constant(value: float) -> Any:
+    return DummyRegressor().fit([[0]], [value])
 
-    def mean_loss(share: float) -> float:
-        return np.average(loss(training.y - low - share * span), weights=training.weights)
 
-    with np.errstate(invalid="ignore"):  # a loss may be infinite
-        return low + span * minimize_scalar(mean_loss, bounds=(-1, 2), options={"xatol": 1e-9}).x
+def _best_among_targets(model: Any, training: Examples, name: str) -> float:
+    """scikit-learn's errors grow with a residual's size, so their best constant lies among the targets."""
+    low, span = training.y.min(), np.ptp(training.y)
+
+    def error(share: float) -> float:
+        return -score(model, training, name, _constant(low + share * span))
+
+    return low + span * optimize.minimize_scalar(error, bounds=(0, 1), options={"xatol": 1e-9}).x
+
+
+def _least_loss(model: Any, training: Examples) -> list[float]:
+    """Where the slope of the mean loss changes its sign, and just to either side, in case that is a wall.
+
+    A loss may be least at any residual, so the bracket grows beyond the targets as far as it must.
+    """
+    (loss, evaluator), y = _bound_loss(model, training), training.y
+    counted = np.ones(len(y), dtype=bool) if training.weights is None else training.weights > 0
+
+    @cache
+    def predictions() -> Array:
+        return np.asarray(model.predict(training.X, **training.per_row))
+
+    def slope(constant: float) -> float:
+        losses, slopes = evaluator.gradient(loss.term, {loss.x: (y - constant)[:, None]}, loss.x)
+        outside = counted & ~np.isfinite(losses + slopes)[:, 0]
+        if outside.any():  # a row's loss is finite at the model's prediction, which shows the way back
+            return float(np.sign(constant - predictions()[outside.argmax()]))
+        return float(np.sign(_mean(-slopes[:, 0], training.weights)))
+
+    low, high = float(y.min()), float(y.max())
+    for _ in range(_MOST_DOUBLINGS):
+        width = (high - low) or abs(low) or 1.0
+        if slope(low) > 0:
+            low -= width
+        elif slope(high) < 0:
+            high += width
+        else:
+            step = _PRECISION * width + np.spacing(abs(low) + abs(high))
+            root = optimize.bisect(slope, low, high, xtol=step)
+            return [root, root - 4 * step, root + 4 * step]
+    return [low, high]  # the loss falls for ever, toward one of them

@@ -58,7 +58,8 @@ class Training:
                 raise OtherRows
             coef = model.dual_coef_ @ block.X[np.searchsorted(block.index, model.support_)]
         solved, total = [], 0.0
-        for k, w, b in zip(plan.positives, np.atleast_2d(coef), np.atleast_1d(model.intercept_), strict=True):
+        coef, intercepts = np.atleast_2d(coef)[plan.places], np.atleast_1d(model.intercept_)[plan.places]
+        for k, w, b in zip(plan.positives, coef, intercepts, strict=True):
             with blaming_values():
                 problem = build(plan.task, plan.rows_for(k), own_cones=True)
             points = nearby(problem.objective, problem.objective.basis.model_of(w, b))
@@ -142,6 +143,11 @@ def influence(
     sample, block = training.sample, training.plan.prepared.rows.whole
     weight = target.weight / target.weight.sum() * sample.weight.sum() * sample.values["C"].item()
     if not Fitted(model).regression:  # a class's weight is part of its loss
+        if len(absent := np.setdiff1d(target.y[weight > 0], training.plan.prepared.counted)):
+            raise SolveError(
+                f"toward holds the class {model.classes_[absent[0]]}, which had no weight in the fit, so "
+                "there is no derivative; refit with those rows"
+            )
         totals = [
             np.bincount(block.kind, w, len(model.classes_))
             for w in (block.weight, sample.weight[block.index])
@@ -149,11 +155,11 @@ def influence(
         weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
     features = training.features(sample.X if at is None else read_rows(model, at, {})[0].X)
     columns = []
-    for k, local in enumerate(training.linearised()):
+    for k, local in zip(training.plan.places, training.linearised(), strict=True):
         design = local.design(training.features(target.X))
         change = local.replacement(partial(_gradient, target, local, design, weight, k, training.plan))
         columns.append(local.design(features) @ change)
-    return columns[0] if len(columns) == 1 else np.column_stack(columns)
+    return columns[0] if training.plan.outputs == 1 else training.plan.by_output(columns).T
 
 
 def _gradient(
@@ -248,6 +254,7 @@ def influential_rows(
     """
     training = Training.of(model, X, y, sample_weight, per_row)
     sample, block = training.sample, training.plan.rows.whole
+    sample.fitted.require_rows_in_order({"X": X, "y": y, "ids": ids}, per_row)
     ids = read_ids(ids, len(sample))
     features = block.dense() if at is None else training.features(read_rows(model, at, {})[0].X)
     share = sample.weight[block.index] if at is None else np.ones(len(features))

@@ -12,6 +12,9 @@ from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.arrays import filled
 from crc_compiler.errors import CRCError, DataError
+from crc_compiler.estimators.base import NEVER
+from crc_compiler.frontend.model import blaming_values
+from crc_compiler.problem.task import Task
 from crc_compiler.terms.evaluate import Array
 
 
@@ -36,8 +39,9 @@ class Stress:
     tolerance : float or None
         In a regression, the largest residual that counts as correct.
     worst : ndarray of shape (n_samples, n_features) or None
-        Each row's worst disturbance δ, net of its discount, so that `X - worst` is the worst case. It is NaN
-        where the worst loss is infinite, and None with a nonlinear kernel.
+        Each row's worst disturbance δ, net of its discount, so that `X - worst` is the worst case. With more
+        than two classes it puts a rival furthest ahead of the row's own class. It is NaN where the harm has
+        no limit, and None with a nonlinear kernel.
 
     Examples
     --------
@@ -160,12 +164,34 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
 
 
 def _worst(sample: Sample) -> Array | None:
-    """Among several classes, a row's disturbance is the one against its own."""
     if not hasattr(sample.model, "coef_"):
         return None
-    coef, worst = np.atleast_2d(sample.model.coef_), np.zeros(sample.X.shape)
-    for k, w in enumerate(coef):
-        loss, _, disturbance = sample.worst(sample.scores[:, k], w, k)
-        own = (sample.y == k) | (len(coef) == 1)
-        worst[own] = np.where(np.isfinite(loss)[:, None], disturbance, np.nan)[own]
+    coef = np.atleast_2d(sample.model.coef_)
+    if len(coef) == 1:
+        loss, _, disturbance = sample.worst(sample.scores[:, 0], coef[0])
+        return np.where(np.isfinite(loss)[:, None], disturbance, np.nan)
+    worst = np.zeros(sample.X.shape)
+    for label in np.unique(sample.y):
+        worst[sample.y == label] = _against_rivals(sample, label)
     return worst
+
+
+def _against_rivals(sample: Sample, label: int) -> Array:
+    """For the rows of class y, the subgradient of g at w_y − w_k, for the rival k that gains most.
+
+    Net of the discount, a disturbance puts k ahead of y by at most z_k − z_y + g(w_y − w_k).
+    """
+    rows, coef = np.flatnonzero(sample.y == label), sample.model.coef_
+    values = {name: v[rows] if v.shape[0] == len(sample) else v for name, v in sample.values.items()}
+    with blaming_values():
+        g, bound = Task(sample.spec, values, {}).regularizer()
+    evaluator, scores = bound.evaluator(), sample.scores[rows]
+    largest, worst = np.full(len(rows), -np.inf), np.zeros((len(rows), coef.shape[1]))
+    for rival in np.flatnonzero(sample.model.intercept_ > NEVER):
+        if rival == label:
+            continue
+        gain, slope = evaluator.gradient(g.term, {g.x: (coef[label] - coef[rival])[None]}, g.x)
+        lead = scores[:, rival] - scores[:, label] + gain[:, 0]
+        np.copyto(worst, slope, where=(lead > largest)[:, None])
+        largest = np.maximum(largest, lead)
+    return np.where(np.isfinite(largest)[:, None], worst, np.nan)

@@ -10,6 +10,7 @@ import crc_compiler as crc
 from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     Columns,
+    Counts,
     DataPath,
     Level,
     ModelPath,
@@ -54,9 +55,9 @@ class Sources:
         layout["per_row"] = {name: used for name, used in layout["per_row"].items() if name in wanted}
         rows = data.as_in_training(spec, layout, self.source, columns, reading, per_row="required", **needs)
         rows, values = data.with_values(spec, rows, texts)
-        rows.per_row |= {name: values.pop(name) for name in bars if name in values}
+        rows.per_row |= values
         with data.by_line(rows):
-            yield data.for_rows(model.set_params(**values), rows), rows, data.features(rows, model)
+            yield data.for_rows(model, rows), rows, data.features(rows, model)
 
 
 def _write_table(results: dict[str, Any], ids: Any, rows: Any, out: str | None) -> None:
@@ -84,6 +85,7 @@ def predict(
         bool, option("", "Add an interval for a regression's true target.", "--interval")
     ] = False,
     level: Level = 0.95,
+    counts: Counts = False,
     noise: NoiseLaw = None,
     out: OutFile = None,
 ) -> None:
@@ -95,6 +97,8 @@ def predict(
 
     if noise and not confidence:
         raise WrongCall("--noise is the law that --confidence assumes; add --confidence")
+    if counts and not interval:
+        raise WrongCall("--counts says what the fit's weights mean for --interval; add --interval")
     if interval and confidence:
         raise WrongCall("--interval bounds the target, and --confidence only the score; choose one")
     with sources.open(columns, reading, out, hedged=confidence) as (model, rows, X):
@@ -120,7 +124,7 @@ def predict(
                 (f"probability {label}" for label in classes), model.predict_proba(X).T, strict=True
             )
         if interval:
-            results |= zip(["lower", "upper"], model.predict_interval(X, level), strict=True)
+            results |= zip(["lower", "upper"], model.predict_interval(X, level, counts=counts), strict=True)
         if confidence:
             results |= _under_noise(model, X, level, noise, rows.per_row)
     _write_table(results, rows.ids, rows, out)

@@ -25,6 +25,7 @@ _PLAIN_SIGNS = {
 _AS_FLAGS = {
     "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
     "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
+    "counts=True": "--counts",
     "pass noise=": "pass --noise ", r"stress\(\)": "the stress test of 'crc report'",
     "set n_components": "set --n-components", r"\(<spec>, line": "(the spec, line",
     "must bring their own; pass ": "must bring their own; --set ", r"fit\(…, \w+=…\) or ": "--set or ",

@@ -11,6 +11,7 @@ from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     AsJson,
     Columns,
+    Counts,
     Level,
     OutModel,
     Reading,
@@ -47,6 +48,7 @@ def fit(
         bool, option("", "Add each coefficient's standard error and interval.", "--intervals")
     ] = False,
     level: Level = 0.95,
+    counts: Counts = False,
     seed: Seed = 0,
 ) -> None:
     """Train a model, and show its regularizer, coefficients and cross-validated score.
@@ -68,6 +70,8 @@ def fit(
         raise WrongCall("--scheduler is for a folder or a glob; one file is fitted in memory")
     if intervals and (in_parts or not spec.compiled.is_linear):
         raise WrongCall("--intervals needs a linear model and one file; leave it out")
+    if counts and not (intervals and columns.weight):
+        raise WrongCall("--counts says what --weight means for --intervals; give both, or leave it out")
     require_level(level)
     with data.cluster(scheduler):
         rows, values = data.with_values(
@@ -84,7 +88,9 @@ def fit(
         model = data.train(data.estimator(spec, rows, training, seed).set_params(**values), rows)
         if out:
             model.save(out)
-        table = _intervals(model, rows, level, seed, time.monotonic() - started) if intervals else None
+        table = (
+            _intervals(model, rows, level, counts, seed, time.monotonic() - started) if intervals else None
+        )
         if not as_json:
             summary.show_model(model, rows, texts, table, level)
         scoring = Scoring(model, rows)
@@ -105,11 +111,13 @@ def fit(
         console.say("note", f"saved the model to {out}")
 
 
-def _intervals(model: Any, rows: Any, level: float, seed: int, seconds_a_fit: float) -> Any:
+def _intervals(model: Any, rows: Any, level: float, counts: bool, seed: int, seconds_a_fit: float) -> Any:
     from crc_compiler.analysis.intervals import DRAWS, coefficients
     from crc_compiler.cli.data import features
 
     if seconds_a_fit > _SLOW_SECONDS:
         console.say("note", f"the intervals take {DRAWS} more fits")
     X = features(rows, model)
-    return coefficients(model, X, rows.y, level, rows.weights, groups=rows.groups, seed=seed, **rows.per_row)
+    return coefficients(
+        model, X, rows.y, level, rows.weights, groups=rows.groups, counts=counts, seed=seed, **rows.per_row
+    )

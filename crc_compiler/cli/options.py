@@ -50,6 +50,9 @@ Seed = Annotated[int, option("N", "Seeds folds, noise, resamples and Nyström ro
 
 
 Level = Annotated[float, option("P", "The chance that an interval holds.")]
+Counts = Annotated[
+    bool, option("", "For an interval, each weight counts that many observations of its row.", "--counts")
+]
 
 
 class Missing(StrEnum):

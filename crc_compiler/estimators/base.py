@@ -18,11 +18,17 @@ from sklearn.utils.validation import check_is_fitted
 from crc_compiler.errors import CRCNote, CRCWarning, DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.binding import numbering_rows, prepare
-from crc_compiler.estimators.columns import mention_other_order, without_parameters
+from crc_compiler.estimators.columns import (
+    feature_labels,
+    in_feature_order,
+    require_rows_in_order,
+    without_parameters,
+)
 from crc_compiler.estimators.data import Data, read_data
 from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.expansion import expand, train_in_span
 from crc_compiler.estimators.features import Gram
+from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.parameters import SpecParameters
 from crc_compiler.estimators.plan import Plan, make_plan
@@ -40,6 +46,7 @@ from crc_compiler.terms.evaluate import Array
 
 _FAIR_SHARES = 4  # of the time that is left, which one class may take
 _MOST_DENSE_CELLS = 20_000_000  # of sparse support vectors that are stored as an array
+NEVER = -1e30  # the score of a class of weight 0; finite, so that scikit-learn's metrics take it
 _SHRINKS = (
     "a hedge over each row's error bars shrinks the slopes, which suits noise that is still to come; if the "
     "table's values already carry these errors, a line such as 'measured x ~ gaussian(sd^2)' restores them"
@@ -74,6 +81,7 @@ def _hedges_by_row(plan: Plan) -> bool:
 
 class CRCEstimator(SpecParameters):
     _given_by_row: Sequence[str] = ()  # the parameters that the last fit was given for each row
+    _columns: Sequence[Any] = ()  # the labels of the fit's features, unless feature_names_in_ has them
     _measurement: Measurement | None = None
     _drawn_seed = 0  # from a RandomState, so that an analysis can find the fit's Nyström rows again
     _bars: Mapping[str, Any] = {}  # the keywords of calls that can pass none, such as a scorer's
@@ -91,7 +99,7 @@ class CRCEstimator(SpecParameters):
                 f"this spec is for {'CRCRegressor' if model.regression else 'CRCClassifier'}; "
                 "spec.estimator() picks the right one"
             )
-        mention_other_order(X, {"y": y, "sample_weight": sample_weight})
+        require_rows_in_order(self, {"X": X, "y": y, "sample_weight": sample_weight}, per_row)
         X, per_row = without_parameters(self, X, per_row, refit)
         if refit:
             self._given_by_row = list(per_row)
@@ -101,7 +109,9 @@ class CRCEstimator(SpecParameters):
         return replace(data, per_row=without_void_bars(model, per_row))
 
     def _given(self, per_row: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in (self._values | per_row).items() if value is not None}
+        own = {name: value for name, value in self._values.items() if name not in per_row}
+        given = in_feature_order(self._model, own, feature_labels(self)) | per_row
+        return {name: value for name, value in given.items() if value is not None}
 
     @property
     def _seed(self) -> int | None:
@@ -173,7 +183,7 @@ class CRCEstimator(SpecParameters):
         if starts and (len(starts) != len(plan.positives) or len(starts[0][0]) != plan.rows.features):
             starts = None
         with numbering_rows(plan.rows, plan.task.values), blaming_values(), progress(self.verbose) as report:
-            fits = []
+            fits, out_of_time = [], False
             for i, positive in enumerate(plan.positives):
                 deadline = _share_of_time(self._deadline(started), len(plan.positives) - i)
                 options = Options(self.tol, self.method, self.solver, deadline, report)
@@ -182,8 +192,9 @@ class CRCEstimator(SpecParameters):
                     fits.append(train(plan.task, plan.rows_for(positive), options, start))
                 else:
                     fits.append(train_in_span(plan, positive, options, start))
+                out_of_time |= not fits[-1].gap <= self.tol and time.monotonic() >= deadline
             self._store(plan, fits)
-        self._warn(plan, fits)
+        self._warn(plan, fits, out_of_time)
         return self
 
     def path(
@@ -242,10 +253,10 @@ class CRCEstimator(SpecParameters):
             self._measurement = replace(self._measurement, scatter=scatter)
             self.scatter_ = float(np.sqrt(scatter.variance))
         self._starts = [(fit.w, fit.b) for fit in fits]
-        intercepts = np.array([fit.b for fit in fits])
+        intercepts = plan.by_output([fit.b for fit in fits], NEVER)
         self.intercept_ = float(intercepts[0]) if self._regression else intercepts
         if plan.gram is None:
-            self.coef_ = fits[0].w if self._regression else np.array([fit.w for fit in fits])
+            self.coef_ = fits[0].w if self._regression else plan.by_output([fit.w for fit in fits])
         if plan.task.model.kernel and not plan.rows.distributed:
             fits[:] = self._store_expansion(plan, fits)
         self.objective_ = float(sum(fit.objective for fit in fits))
@@ -260,7 +271,7 @@ class CRCEstimator(SpecParameters):
             expand(plan, positive, fit, self.tol) if plan.rows.explicit else (fit.w, fit)
             for positive, fit in zip(plan.positives, fits, strict=True)
         ]
-        coefficients = np.array([alpha for alpha, _ in found])
+        coefficients = plan.by_output([alpha for alpha, _ in found])
         used = np.flatnonzero(coefficients.any(axis=0)) if coefficients.any() else np.zeros(1, dtype=int)
         self.support_, self.dual_coef_ = plan.rows.whole.index[used], coefficients[:, used]
         vectors = plan.prepared.rows.whole.X[used]
@@ -269,7 +280,7 @@ class CRCEstimator(SpecParameters):
         self.support_vectors_ = np.zeros((0, 0)) if plan.gram and plan.gram.name == "precomputed" else vectors
         return [fit for _, fit in found]
 
-    def _warn(self, plan: Plan, fits: list[Fit]) -> None:
+    def _warn(self, plan: Plan, fits: list[Fit], out_of_time: bool) -> None:
         classes = plan.prepared.classes
         for positive, fit in zip(plan.positives, fits, strict=True):
             if fit.constant_because:
@@ -292,7 +303,7 @@ class CRCEstimator(SpecParameters):
         elif not self.gap_ <= self.tol:
             advice = (
                 "raise max_time"
-                if self.max_time
+                if out_of_time
                 else "try standardize=True, another method, a less extreme C, or a larger tol"
             )
             warnings.warn(
@@ -348,7 +359,7 @@ class CRCEstimator(SpecParameters):
         return by_rows(self, X, per_row, work, max(columns, 2) if then else columns)
 
     def _scored(self, metric: Callable[..., float], X: Any, y: Any, weights: Any, per_row: Any) -> float:
-        mention_other_order(X, {"y": y, "sample_weight": weights})
+        require_same_rows({"X": X, "y": y, "sample_weight": weights} | per_row)
         predicted, y = self.predict(X, **per_row), inputs.in_memory(y)
         y = inputs.read_target(y, self._regression) if np.ma.is_masked(y) else y
         return metric(y, predicted, sample_weight=inputs.unmasked(inputs.in_memory(weights)))

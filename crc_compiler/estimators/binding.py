@@ -16,7 +16,7 @@ from crc_compiler.arrays import filled
 from crc_compiler.errors import BadValue, CRCWarning, DataError
 from crc_compiler.estimators.data import STAND_INS, Data
 from crc_compiler.estimators.error_bars import needs_array
-from crc_compiler.estimators.inputs import in_memory
+from crc_compiler.estimators.inputs import as_numbers, in_memory
 from crc_compiler.estimators.measuring import Measured
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
@@ -31,6 +31,7 @@ class Prepared:
 
     rows: Rows
     classes: Array | None
+    counted: Array  # the positions of the classes that have any weight
     values: Values
     per: dict[str, str]  # the values that go by row or by class
     statistics: Values
@@ -39,7 +40,7 @@ class Prepared:
 
 def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
     rows, labels = data.rows, None if data.classes is None else data.classes.tolist()
-    given = {name: in_memory(v) for name, v in (given | data.stand_ins).items()}
+    given = {name: in_memory(as_numbers(v, f"'{name}'")) for name, v in (given | data.stand_ins).items()}
     kinds = np.arange(STAND_INS) % len(labels or [0]) if rows.distributed else rows.whole.kind
     with numbering_rows(rows, data.stand_ins), blaming_values():
         binder = model.binder(
@@ -58,11 +59,13 @@ def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) 
     for name in (name for name, (how, _) in own.items() if rows.distributed and how == "row"):
         if name not in fields:
             raise needs_array(name)
+    if (data.class_factors != 1).any():
+        rows = rows.changed(partial(_weighted_by_class, data.class_factors))
     rows = rows.changed(partial(_attached, own, fields))
     if not rows.distributed:
         values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
     values = {name: value for name, value in values.items() if not sparse.issparse(value)}
-    return Prepared(rows, data.classes, values, per, dict(data.statistics), data.measured)
+    return Prepared(rows, data.classes, data.counted, values, per, dict(data.statistics), data.measured)
 
 
 @contextmanager
@@ -99,6 +102,10 @@ def _examples(by_row: dict[str, Any]) -> Values:
         return np.concatenate([filled(value[:1]), *ends])
 
     return {name: few(value) for name, value in by_row.items()}
+
+
+def _weighted_by_class(factors: Array, block: Block) -> Block:
+    return replace(block, weight=block.weight * factors[block.kind])
 
 
 def _attached(own: dict[str, tuple[str, Array]], fields: dict[str, Any], block: Block) -> Block:

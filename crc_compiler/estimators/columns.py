@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from crc_compiler.arrays import dense
-from crc_compiler.codegen.helpers.reading import in_order
-from crc_compiler.errors import CRCWarning, DataError, did_you_mean
+from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.estimators import inputs
+from crc_compiler.estimators.labels import by_feature, require_same_columns, require_same_rows
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Parameter
 from crc_compiler.measurement.names import EXACT, lone_bar
@@ -26,15 +26,55 @@ def without_parameters(
     """
     model = estimator._model
     _require_by_row(model, keywords)
-    found = {name: inputs.as_numbers(value) for name, value in keywords.items() if value is not None}
-    names = [name for name in getattr(X, "columns", ()) if isinstance(name, str)]
-    for name in (name for name in found if model.parameters[name].type == "vector"):
-        found[name] = in_order(found[name], names)
-    mention_other_order(X, found)
+    X, found = _split(estimator, X, keywords, fitting)
+    columns = [column for column in getattr(X, "columns", ()) if isinstance(column, str | Real)]
+    if fitting:
+        estimator._columns = [] if all(isinstance(column, str) for column in columns) else columns
+    require_same_columns(columns, estimator._columns)
+    features = columns if fitting else feature_labels(estimator) or columns
+    found = {name: inputs.as_numbers(value, f"'{name}'") for name, value in found.items()}
+    return X, in_feature_order(model, found, features)
+
+
+def feature_labels(estimator: Any) -> list[Any]:
+    """The columns of the fit's X, by name or by number; none if it was an array."""
+    return list(getattr(estimator, "feature_names_in_", estimator._columns))
+
+
+def in_feature_order(model: Model, values: dict[str, Any], features: Sequence[Any]) -> dict[str, Any]:
+    """The values, with the frames and series among them in the order of the features."""
+    found = dict(values)
+    for name, value in values.items():
+        parameter = model.parameters.get(name)
+        if parameter is None or not parameter.symbol.dims:
+            continue
+        wanted = columns_for(parameter, [str(feature) for feature in features]) if parameter.columns else []
+        if wanted and set(wanted) == set(getattr(value, "columns", ())):
+            found[name] = value[wanted]
+        else:
+            found[name] = by_feature(value, features, f"'{name}'", by_row=parameter.per == "row")
+    return found
+
+
+def require_rows_in_order(estimator: Any, beside: dict[str, Any], keywords: dict[str, Any]) -> None:
+    """`beside` holds X and what goes with its rows. The estimator's own per-row values count too."""
+    parameters = estimator._model.parameters
+    own = {
+        name: value
+        for name, value in estimator._values.items()
+        if name in parameters and parameters[name].per == "row"
+    }
+    require_same_rows(beside | own | {name: value for name, value in keywords.items() if value is not None})
+
+
+def _split(estimator: Any, X: Any, keywords: dict[str, Any], fitting: bool) -> tuple[Any, dict[str, Any]]:
+    model = estimator._model
+    found = {name: value for name, value in keywords.items() if value is not None}
+    given = {name for name, value in (estimator._values | found).items() if value is not None}
     declared = [parameter for parameter in model.parameters.values() if parameter.columns]
     if not declared or not hasattr(X, "columns"):
         for parameter in (p for p in declared if fitting and p.default is None):
-            if parameter.name not in estimator._given(found):
+            if parameter.name not in given:
                 raise DataError(
                     f"'{parameter.name}' comes from the columns \"{parameter.columns}\", but X has no column "
                     f"names; pass a data frame, or {parameter.name}=…"
@@ -42,7 +82,7 @@ def without_parameters(
         return X, found
     labels = {str(label): label for label in X.columns}
     claimed = {column for parameter in declared for column in columns_for(parameter, list(labels))}
-    features, given = [name for name in labels if name not in claimed], estimator._given(found)
+    features = [name for name in labels if name not in claimed]
     for parameter in declared:
         wanted, own = columns_for(parameter, features), found.get(parameter.name)
         if set(wanted) <= set(getattr(own, "columns", ())):  # a keyword's frame goes by the same names
@@ -58,22 +98,6 @@ def without_parameters(
     return X[[labels[name] for name in features]] if claimed & labels.keys() else X, found
 
 
-def mention_other_order(X: Any, beside: dict[str, Any]) -> None:
-    """Rows go together by position, as in scikit-learn, though a pandas user may count on the index."""
-    if not hasattr(X, "iloc") or inputs.is_dask(X):
-        return
-    for name, values in beside.items():
-        if not hasattr(values, "iloc") or inputs.is_dask(values) or len(values) != len(X):
-            continue
-        if not values.index.equals(X.index) and values.index.isin(X.index).all():
-            warnings.warn(
-                f"{name} has the index of X in another order, but rows are matched by position; to match "
-                f"them by index, pass {name}.loc[X.index], and otherwise {name}.to_numpy()",
-                CRCWarning,
-                stacklevel=2,
-            )
-
-
 def columns_for(parameter: Parameter, features: Sequence[str]) -> list[str]:
     """The columns that a parameter's pattern stands for: one for each feature, or those that it lists."""
     pattern = parameter.columns or ""
@@ -85,10 +109,7 @@ def columns_for(parameter: Parameter, features: Sequence[str]) -> list[str]:
 def _values(frame: Any, parameter: Parameter) -> Any:
     if inputs.is_dask(frame):
         return frame
-    try:
-        values = np.asarray(inputs.as_numbers(frame).to_numpy(), dtype=float)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"the columns for '{parameter.name}' must hold numbers: {error}") from None
+    values = np.asarray(inputs.as_numbers(frame, f"'{parameter.name}'").to_numpy(), dtype=float)
     if parameter.type == "covariance" and len(values) == values.shape[1]:  # lest they be taken for one matrix
         return dense(values)
     return values if parameter.symbol.dims else values[:, 0]
@@ -98,7 +119,7 @@ def _with_exact(bars: Any, is_given: Sequence[bool]) -> Any:
     """The bars, with a column of zeros for each feature that has none."""
     if all(is_given):
         return bars
-    bars = inputs.as_dask_array(bars) if inputs.is_dask(bars) else bars
+    bars = inputs.as_dask_array(bars, "the error bars") if inputs.is_dask(bars) else bars
     return np.insert(bars, np.cumsum(is_given)[~np.array(is_given)], 0, axis=1)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.error_bars import Given, row_values
+from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import Effort, Measured, measure
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values, stays_sparse
@@ -28,10 +29,15 @@ _COVARIANCE_COPIES = 6  # at the peak of taking its root
 
 @dataclass(frozen=True)
 class Data:
-    """Rows whose `kind` is their class and whose `offset` is their target."""
+    """Rows whose `kind` is their class and whose `offset` is their target.
+
+    Their weights leave out those of the classes, which are part of the loss and so play no part in `data.*`.
+    """
 
     rows: Rows
     classes: Array | None
+    class_factors: Array
+    counted: Array  # the positions of the classes that have any weight
     names: Any
     stand_ins: Values  # for each per-row Dask column: a few rows and its extremes, enough to derive with
     statistics: Values  # data.std and the like, as far as they were needed
@@ -67,8 +73,10 @@ def read_data(
     estimator: Any, X: Any, y: Any, weights: Any, per_row: dict[str, Any], refit: bool, effort: Effort
 ) -> Data:
     """Without `refit`, the features' names, the classes, `data.*` and the population are the last fit's."""
-    model, given = estimator._model, estimator._given(per_row)
     X = inputs.read_features(estimator, X, reset=refit)
+    model, given = estimator._model, estimator._given(per_row)
+    # Such as noise samples and their probabilities. Values that name the features are in order by now.
+    require_same_rows({name: value for name, value in given.items() if name not in model.varying})
     if model.kernel and model.kernel.name == "precomputed" and refit and X.shape[0] != X.shape[1]:
         raise DataError(f"a precomputed kernel must be a square matrix, but X is {X.shape[0]} × {X.shape[1]}")
     names, lazy = getattr(estimator, "feature_names_in_", None), {}
@@ -89,13 +97,14 @@ def read_data(
             "and a classifier needs 2 classes or more"
         )
     measured = None
-    if model.measured:  # before the classes' weights, since labels play no part in it
+    if model.measured:
         fitted = None if refit else estimator._measurement
         rows, measured = measure(model, rows, Given(given, frozenset(per_row), lazy, names), fitted, effort)
-    if (factors != 1).any():
-        rows = rows.changed(lambda block: replace(block, weight=block.weight * factors[block.kind]))
     stand_ins = _stand_ins(rows, list(lazy)) if lazy else {}
-    return Data(rows, classes, names, stand_ins, {} if refit else dict(estimator._statistics), measured)
+    statistics = {} if refit else dict(estimator._statistics)
+    return Data(
+        rows, classes, factors, np.flatnonzero(totals * factors), names, stand_ins, statistics, measured
+    )
 
 
 def _block(X: Any, y: Array, weights: Array, first: int, classes: Array | None, own: dict[str, Any]) -> Block:
@@ -147,7 +156,7 @@ def _in_chunks(
         raise DataError("X has no rows; check the data's source and filters")
     if np.isscalar(weights := 1.0 if weights is None else weights):
         weights = da.full(X.shape[:1], weights, chunks=X.chunks[:1])
-    y = inputs.aligned(y if inputs.is_dask(y) else inputs.read_target(y, regression), X, "y")
+    y = inputs.aligned(y if inputs.is_dask(y) else inputs.read_target(y, regression), X, "y", not regression)
     weights = inputs.aligned(weights, X, "sample_weight")
     totals: Counter[Any] = Counter()
     parts = dask.compute(*by_chunk(partial(_class_totals, regression), y, weights))

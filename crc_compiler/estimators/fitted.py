@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
+from crc_compiler.estimators.columns import feature_labels, require_rows_in_order
 from crc_compiler.estimators.data import Data
 from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.features import Gram
+from crc_compiler.estimators.labels import by_feature
 from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.predicting import TrueRows, read_new, true_rows
@@ -93,6 +95,14 @@ class Fitted:
         X, per_row = read_new(self.estimator, X, per_row)
         return true_rows(self.estimator, X, per_row), without_void_bars(self.spec, per_row)
 
+    def by_feature(self, value: Any, what: str) -> Any:
+        """A series or a frame in the order of the features that it names."""
+        return by_feature(value, feature_labels(self.estimator), what)
+
+    def require_rows_in_order(self, beside: dict[str, Any], per_row: dict[str, Any]) -> None:
+        """Refuse indexes that show the same rows in different orders."""
+        require_rows_in_order(self.estimator, beside, per_row)
+
     def data(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> Data:
         """These rows and targets, read with the fit's population."""
         return self.estimator._read(X, y, sample_weight, per_row, refit=False)
@@ -110,18 +120,21 @@ class Fitted:
         data = self.estimator._read(X, y, sample_weight, per_row, refit)
         return self.estimator._plan(data).explicit
 
-    def refits(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> list[Fit]:
-        """A linear model's problems, solved anew on like rows. A regression keeps its weighting."""
+    def refits(self, X: Any, y: Any, sample_weight: Any, per_row: dict[str, Any]) -> dict[int, Fit]:
+        """A linear model's problems, solved anew on like rows, by their places among its scores.
+
+        A regression keeps its weighting.
+        """
         other, started = copy.copy(self.estimator), time.monotonic()
         plan = other._plan(other._read(X, y, sample_weight, per_row, effort=Effort(like=self.measurement)))
         method = "newton" if other.method == "auto" else other.method  # which gains most from a start
         options = Options(other.tol, method, other.solver, other._deadline(started))
-        starts = zip(np.atleast_2d(other.coef_), np.atleast_1d(other.intercept_), strict=True)
+        coef, intercepts = np.atleast_2d(other.coef_), np.atleast_1d(other.intercept_)
         with blaming_values():
-            return [
-                train(plan.task, plan.rows_for(positive), options, start)
-                for positive, start in zip(plan.positives, starts, strict=True)
-            ]
+            return {
+                k: train(plan.task, plan.rows_for(positive), options, (coef[k], intercepts[k]))
+                for k, positive in zip(plan.places.tolist(), plan.positives, strict=True)
+            }
 
     def without_discount(self, plan: Plan) -> Any:
         """A new estimator: the same loss, penalty and kernel, fitted on a plan's rows with no discount."""

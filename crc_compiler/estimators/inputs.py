@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -12,29 +10,39 @@ from scipy import sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from crc_compiler.errors import CRCWarning, DataError
+from crc_compiler.errors import DataError
 from crc_compiler.terms.evaluate import Array
+
+# The default shuffle gives a partition's rows in a new order at each compute.
+FIXED_SHUFFLE = {"dataframe.shuffle.method": "tasks"}
 
 
 def is_dask(data: Any) -> bool:
     return type(data).__module__.startswith("dask")
 
 
-def as_dask_array(data: Any) -> Any:
-    """Frames go by their partitions: Dask's own conversion miscounts those that its optimiser has fused."""
+def as_dask_array(data: Any, numbers: str | None = None) -> Any:
+    """Frames go by their partitions: Dask's own conversion miscounts those that its optimiser has fused.
+
+    `numbers` is the data's name in messages, if they must be numbers.
+    """
     import dask
     import dask.array as da
 
+    def converted(part: Any) -> Array:
+        return np.asarray(as_numbers(part, numbers) if numbers else unmasked(part))
+
     if not hasattr(data, "to_dask_array"):
-        array = da.asarray(data if is_dask(data) else np.asarray(unmasked(data)))
-        _require_fixed_order(array, lambda: array.to_delayed().ravel())
+        array = da.asarray(data if is_dask(data) else converted(data))
+        if numbers:
+            _require_no_times(array, numbers)
+        _require_fixed_order(array)
         return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
-    # The default shuffle gives a partition's rows in a new order at each compute.
-    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-        parts, head = data.to_delayed(), np.asarray(_without_rows(data))
-    _require_fixed_order(parts[0], lambda: parts)
+    with dask.config.set(FIXED_SHUFFLE):
+        parts, head = data.to_delayed(), converted(_without_rows(data))
+    _require_fixed_order(parts[0])
     lengths = dask.compute(*map(dask.delayed(len), parts))
-    arrays = zip(map(dask.delayed(np.asarray), parts), lengths, strict=True)
+    arrays = zip(map(dask.delayed(converted), parts), lengths, strict=True)
     return da.concatenate(
         [da.from_delayed(part, (rows, *head.shape[1:]), head.dtype) for part, rows in arrays]
     )
@@ -46,22 +54,15 @@ def _without_rows(frame: Any) -> Any:
     return make_meta(frame)
 
 
-def _require_fixed_order(collection: Any, parts: Callable[[], Iterable[Any]]) -> None:
-    """A shuffle on disk shows in the graph as a barrier. A sort after it may have fixed the order again."""
-    import dask
-    from dask.base import tokenize
+def _require_fixed_order(collection: Any) -> None:
+    """A shuffle on disk shows in the graph as a barrier. Two computes that agree prove nothing of a third."""
     from dask.utils import key_split
 
-    if "barrier" not in map(key_split, collection.__dask_graph__()):
-        return
-    message = (
-        "these Dask data come from a shuffle on disk, whose rows {} at each compute, so X could meet other "
-        "rows' y; call .persist() on the frame first, or write it to Parquet"
-    )
-    first, second = (dask.compute(*map(dask.delayed(tokenize), parts())) for _ in range(2))
-    if first != second:
-        raise DataError(message.format("change their order"))
-    warnings.warn(message.format("may change their order"), CRCWarning, stacklevel=2)
+    if "barrier" in map(key_split, collection.__dask_graph__()):
+        raise DataError(
+            "these Dask data come from a shuffle on disk, whose rows may change their order at each compute, "
+            "so X could meet other rows' y; call .persist() on the frame first, or write it to Parquet"
+        )
 
 
 def in_memory(values: Any) -> Any:
@@ -76,22 +77,75 @@ def unmasked(values: Any) -> Any:
     return values
 
 
-def as_numbers(table: Any) -> Any:
-    """A pandas frame whose empty cells, however they are held, are NaN. Anything else is left as it is."""
-    if not hasattr(table, "select_dtypes") or is_dask(table):
-        return unmasked(table)
-    nullable = [
-        name for name, kind in table.dtypes.items() if kind.kind in "biuf" and hasattr(kind, "numpy_dtype")
-    ]
-    table = table.astype(dict.fromkeys(nullable, float)) if nullable else table
-    if table.select_dtypes(["object", "string"]).columns.empty:
+def as_numbers(table: Any, what: str) -> Any:
+    """A frame or a pandas series as numbers, with NaN for its empty cells, however they are held.
+
+    Dates and durations are refused, since their numbers would depend on how they are stored. Anything else is
+    left as it is.
+    """
+    if is_dask(table):
         return table
-    return table.astype(object).mask(table.isna() | table.isin([""]), np.nan)
+    _require_no_times(table, what)
+    if hasattr(table, "iloc") and table.ndim == 1:
+        return _column_of_numbers(table, what)
+    if hasattr(table, "iloc"):
+        table = table.copy(deep=False)
+        for j, (name, kind) in enumerate(table.dtypes.items()):
+            if not _is_plain_number(kind):
+                table.isetitem(j, _column_of_numbers(table.iloc[:, j], f"column {name!r} of {what}").array)
+        return table
+    if hasattr(table, "get_columns"):  # of polars
+        for column in table.get_columns():
+            if not column.dtype.is_numeric():
+                _require_no_times(column, place := f"column {column.name!r} of {what}")
+                _floats(column.drop_nulls().to_numpy(), place)
+    return unmasked(table)
 
 
-def aligned(column: Any, X: Any, name: str) -> Any:
-    """A value for each row of a Dask array, in the same chunks."""
-    if (column := as_dask_array(column)).shape[:1] != X.shape[:1]:
+def _is_plain_number(kind: Any) -> bool:
+    """Whether numpy takes a pandas column of this type as it is."""
+    import pandas as pd
+
+    return isinstance(kind, np.dtype | pd.SparseDtype) and kind.kind in "biufc"
+
+
+def _column_of_numbers(column: Any, what: str) -> Any:
+    import pandas as pd
+
+    _require_no_times(column, what)
+    if _is_plain_number(column.dtype):
+        return column
+    if column.dtype.kind in "biuf":
+        return column.astype(float)
+    cells = column.to_numpy(dtype=object, copy=True)
+    cells[pd.isna(cells)] = np.nan
+    cells[cells == ""] = np.nan
+    return pd.Series(_floats(cells, what), column.index, name=column.name)
+
+
+def _floats(cells: Array, what: str) -> Array:
+    try:
+        return cells.astype(float)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{what} must hold numbers ({error}); encode it as numbers, as pandas.get_dummies does for "
+            "categories, or leave it out"
+        ) from None
+
+
+def _require_no_times(values: Any, what: str) -> None:
+    kind: Any = getattr(values, "dtype", None) if not hasattr(values, "columns") else None
+    is_polars_time = hasattr(kind, "is_temporal") and kind.is_temporal()
+    if is_polars_time or getattr(kind, "kind", None) in ("m", "M") or str(kind).startswith("period"):
+        raise DataError(
+            f"{what} holds dates or durations ({kind}), not numbers; convert it to a unit of your choice, "
+            "such as days since the start"
+        )
+
+
+def aligned(column: Any, X: Any, name: str, labels: bool = False) -> Any:
+    """A number, or with `labels` a label, for each row of a Dask array, in the same chunks."""
+    if (column := as_dask_array(column, None if labels else name)).shape[:1] != X.shape[:1]:
         raise DataError(
             f"{name} must have a value for each of the {X.shape[0]} rows, but has shape {column.shape}"
         )
@@ -103,14 +157,14 @@ def read_features(estimator: Any, X: Any, reset: bool) -> Any:
     if is_dask(X):
         head = _without_rows(X) if hasattr(X, "columns") else np.zeros((0, X.shape[-1]))
         _checked(validate_data, estimator, head, reset=reset, skip_check_array=True)
-        X = as_dask_array(X)
+        X = as_dask_array(X, "X")
         if X.ndim != 2:
             raise DataError(f"X must have rows and columns, but has {X.ndim} axes")
         return X.rechunk({1: -1}).astype(float)
     X = _checked(
         validate_data,
         estimator,
-        as_numbers(X),
+        as_numbers(X, "X"),
         reset=reset,
         accept_sparse="csr",
         dtype=np.float64,
@@ -156,6 +210,8 @@ def require_finite(X: Any, names: Any, first_row: int = 0, gaps: bool = False) -
 def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
     if y is None:
         raise DataError("fit requires y to be passed, but the target y is None")
+    if regression:
+        y = as_numbers(y, "y")
     if np.ma.is_masked(y):
         y = np.where(np.ma.getmaskarray(y), np.nan, np.ma.getdata(y).astype(object))
     y = _checked(
@@ -180,7 +236,9 @@ def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
 
 
 def read_weights(weights: Any, rows: int, first_row: int = 0) -> Array:
-    weights = np.ones(rows) if weights is None else _checked(np.asarray, unmasked(weights), dtype=float)
+    if weights is None:
+        return np.ones(rows)
+    weights = _checked(np.asarray, as_numbers(weights, "sample_weight"), dtype=float)
     weights = np.full(rows, weights) if weights.ndim == 0 else weights
     if weights.shape != (rows,):
         raise DataError(
@@ -196,6 +254,11 @@ def read_weights(weights: Any, rows: int, first_row: int = 0) -> Array:
 def require_level(level: Any) -> None:
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise DataError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}")
+
+
+def require_counts(counts: Any) -> None:
+    if not isinstance(counts, bool | np.bool_):
+        raise DataError("counts must be True or False; the counts themselves go in sample_weight")
 
 
 def sorted_labels(y: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,6 +59,8 @@ class Measured:
     shared: Values  # the errors' variance, by subject, where all rows have the same
     count: float  # the rows' number, with repeats
     share: float  # of the rows, on which iterations run
+    rows: int  # that have any weight
+    whole_weights: bool
 
     def readings(self, block: Block) -> Readings:
         return Readings(block.values[_OBSERVED], self._variance("x", block))
@@ -126,7 +129,12 @@ def measure(
     needs = variances["x"].from_rows if "x" in variances else []
     like = replace(effort.like, needs=needs, statistics=statistics) if effort.like else None
     measured = Measured(
-        fitted or like or Measurement(None, statistics, needs), shared, survey.count, survey.share
+        fitted or like or Measurement(None, statistics, needs),
+        shared,
+        survey.count,
+        survey.share,
+        survey.weighted_rows,
+        survey.has_whole_weights,
     )
     if "x" not in model.measured:
         return rows, measured
@@ -169,7 +177,9 @@ def _population(rows: Rows, survey: Survey, measured: Measured, names: Any, dead
     )
     if estimate.unsettled:
         advice = (
-            "raise max_time" if deadline < np.inf else "leave out columns that are nearly all noise or gaps"
+            "raise max_time"
+            if time.monotonic() >= deadline
+            else "leave out columns that are nearly all noise or gaps"
         )
         warnings.warn(
             f"the true rows' covariance has not settled: a step still moves it by {estimate.unsettled:.1e}; "

@@ -154,7 +154,9 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         """
         return self._scored(r2_score, X, y, sample_weight, per_row)
 
-    def predict_interval(self, X: Any, level: float = 0.95, **per_row: Any) -> tuple[Array, Array]:
+    def predict_interval(
+        self, X: Any, level: float = 0.95, *, counts: bool = False, **per_row: Any
+    ) -> tuple[Array, Array]:
         r"""An interval for each row's true target, for a linear model with `measured`.
 
         It allows for the scatter, the row's own errors and gaps, and the error of the fit. It leaves out the
@@ -165,6 +167,9 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         X : array or data frame of shape (n_samples, n_features)
         level : float, default=0.95
             The chance that an interval holds its target.
+        counts : bool, default=False
+            Whether each weight of the fit was a number of independent observations of its row. By default a
+            row is one observation whatever its weight, as in a survey.
         **per_row
             The rows' error bars, unless they are columns of X.
 
@@ -190,6 +195,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         """
         check_is_fitted(self, "objective_")
         inputs.require_level(level)
+        inputs.require_counts(counts)
         if not self._model.is_linear:
             raise DataError(
                 "a kernel's residuals do not show the scatter, so it gives no prediction interval"
@@ -199,10 +205,15 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
                 "a prediction interval needs the scatter; add a line 'measured y ~ gaussian(sy^2)' to the "
                 "spec, or 'measured y' if the targets are exact, and fit again"
             )
-        if (forecast := self._measurement.scatter.forecast) is None:
+        scatter = self._measurement.scatter
+        forecast = scatter.forecast_by_counts if counts else scatter.forecast
+        if forecast is None and scatter.forecast:
+            raise DataError("counts=True needs whole weights, but the fit had others; leave it out")
+        if forecast is None:
             raise DataError(
                 "a prediction interval needs more training rows than coefficients, and at most "
-                f"{MOST_FEATURES:,} features; use more rows or fewer features"
+                f"{MOST_FEATURES:,} features; use more rows or fewer features, or counts=True if the fit's "
+                "weights count observations"
             )
 
         def ends(scores: Array, rows: TrueRows) -> Array:
@@ -233,7 +244,7 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
     tol, method, solver, standardize, n_components, max_time, verbose, warm_start, random_state
         As for `CRCRegressor`.
     class_weight : dict or "balanced", default=None
-        A factor on the weights of each class's rows.
+        A factor on the loss of each class's rows. It leaves `data.*` and `standardize` as they are.
     **values
         `C` and the spec's own parameters. None stands for the default in the spec.
 

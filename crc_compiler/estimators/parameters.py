@@ -39,6 +39,54 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
 _PREDICTING = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score")
 
 
+def _request_setter(method: str) -> Callable[..., Any]:
+    def setter(self: SpecParameters, **requests: Any) -> SpecParameters:
+        """Say under which names a meta-estimator passes this method's weights and per-row parameters.
+
+        Parameters
+        ----------
+        **requests : bool, str, None or UNCHANGED
+            As in scikit-learn. By default a method requests the per-row parameters that it needs, under
+            their own names.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        RuntimeError
+            If metadata routing is off.
+        TypeError
+            For a name that the method does not take.
+
+        Examples
+        --------
+        >>> import sklearn, crc_compiler as crc
+        >>> with sklearn.config_context(enable_metadata_routing=True):
+        ...     model = crc.CRCClassifier("param sd: vector per row").set_fit_request(sd="bars")
+        >>> model.get_metadata_routing().fit.requests["sd"]
+        'bars'
+        """
+        if not get_config()["enable_metadata_routing"]:
+            raise RuntimeError(
+                f"set_{method}_request is only available when metadata routing is enabled; call "
+                "sklearn.set_config(enable_metadata_routing=True)"
+            )
+        trial = getattr(self.get_metadata_routing(), method)
+        known = list(dict.fromkeys([*trial.requests, *self._by_row()]))
+        if unknown := [name for name in requests if name not in known]:
+            raise TypeError(f"{method} takes {', '.join(known) or 'no metadata'}, not {unknown[0]!r}")
+        changed = {(method, name): alias for name, alias in requests.items() if alias is not UNCHANGED}
+        for (_, name), alias in changed.items():
+            trial.add_request(param=name, alias=alias)  # refuses what is no alias
+        self._requests = {**self._requests, **changed}
+        return self
+
+    setter.__name__ = setter.__qualname__ = f"set_{method}_request"
+    return setter
+
+
 class SpecParameters(BaseEstimator):
     """Names that come from the spec live in a mapping, because scikit-learn finds names by reading
     signatures.
@@ -56,7 +104,7 @@ class SpecParameters(BaseEstimator):
     warm_start: bool
     random_state: int | RandomState | None
     _values: dict[str, Any]
-    _fit_requests: Mapping[str, Any] = {}
+    _requests: Mapping[tuple[str, str], Any] = {}  # each alias, by method and parameter
 
     @property
     def _model(self) -> Model:
@@ -77,6 +125,11 @@ class SpecParameters(BaseEstimator):
             return list(self._model.parameters)
         except CRCError:
             return ["C"]
+
+    def _by_row(self) -> list[str]:
+        return [
+            name for name in self._declared() if name != "C" and self._model.parameters[name].per == "row"
+        ]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The estimator's options and the spec's parameters.
@@ -183,66 +236,25 @@ class SpecParameters(BaseEstimator):
         {'sample_weight': None, 'sd': True}
         """
         request = deepcopy(super().get_metadata_routing())
-        for name in self._declared():
-            if name == "C" or self._model.parameters[name].per != "row":
-                continue
+        for name in self._by_row():
             for method in ("fit", *_PREDICTING) if name in self._model.error_names.get("x", ()) else ("fit",):
                 getattr(request, method).add_request(param=name, alias=True)
-        for name, alias in self._fit_requests.items():
-            request.fit.add_request(param=name, alias=alias)
+        for (method, name), alias in self._requests.items():
+            getattr(request, method).add_request(param=name, alias=alias)
         return request
-
-    def set_fit_request(self, **requests: Any) -> Self:
-        """Say under which names a meta-estimator passes `sample_weight` and per-row parameters.
-
-        Parameters
-        ----------
-        **requests : bool, str, None or UNCHANGED
-            As in scikit-learn. Per-row parameters are requested under their own names by default.
-
-        Returns
-        -------
-        self
-
-        Raises
-        ------
-        RuntimeError
-            If metadata routing is off.
-        TypeError
-            For a name that `fit` does not take.
-
-        Examples
-        --------
-        >>> import sklearn, crc_compiler as crc
-        >>> with sklearn.config_context(enable_metadata_routing=True):
-        ...     model = crc.CRCClassifier("param sd: vector per row").set_fit_request(sd="bars")
-        >>> model.get_metadata_routing().fit.requests["sd"]
-        'bars'
-        """
-        if not get_config()["enable_metadata_routing"]:
-            raise RuntimeError(
-                "set_fit_request is only available when metadata routing is enabled; call "
-                "sklearn.set_config(enable_metadata_routing=True)"
-            )
-        changed = {name: alias for name, alias in requests.items() if alias is not UNCHANGED}
-        trial = self.get_metadata_routing().fit
-        for name in requests.keys() - trial.requests.keys():
-            raise TypeError(f"fit takes {', '.join(trial.requests)}, not {name!r}")
-        for name, alias in changed.items():
-            trial.add_request(param=name, alias=alias)  # refuses what is no alias
-        self._fit_requests = {**self._fit_requests, **changed}
-        return self
 
     def __sklearn_clone__(self) -> Self:
         other = super().__sklearn_clone__()
-        if self._fit_requests:
-            other._fit_requests = self._fit_requests
+        if self._requests:
+            other._requests = self._requests
         return other
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # scikit-learn has just put its own here, which knows only the names in the signature.
-        cls.set_fit_request = vars(SpecParameters)["set_fit_request"]  # type: ignore[method-assign]
+        # scikit-learn's own setters know only the names in a method's signature.
+        for method in ("fit", *_PREDICTING):
+            if hasattr(cls, method):
+                setattr(cls, f"set_{method}_request", _request_setter(method))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "objective_" in vars(self)  # a fit that failed may have left n_features_in_

@@ -41,9 +41,33 @@ class Plan:
 
     @property
     def positives(self) -> list[int | None]:
-        """The class that each problem sets against the rest; None for a regression."""
+        """The class that each problem sets against the rest; None for a regression.
+
+        A class of weight 0 has no problem: its score would fall without limit.
+        """
         classes = self.prepared.classes
-        return [None] if classes is None else [1] if len(classes) == 2 else list(range(len(classes)))
+        if classes is None:
+            return [None]
+        if len(classes) == 2:
+            return [1]
+        return self.prepared.counted.tolist()
+
+    @property
+    def outputs(self) -> int:
+        """The number of scores that the model gives a row."""
+        classes = self.prepared.classes
+        return 1 if classes is None or len(classes) == 2 else len(classes)
+
+    @property
+    def places(self) -> Array:
+        """Each problem's place among those scores."""
+        return np.zeros(1, dtype=int) if self.outputs == 1 else self.prepared.counted
+
+    def by_output(self, by_problem: Any, fill: float = 0.0) -> Array:
+        """One entry for each score, with `fill` for the classes that have no problem."""
+        found = np.full((self.outputs, *np.shape(by_problem)[1:]), fill)
+        found[self.places] = by_problem
+        return found
 
     def rows_for(self, positive: int | None) -> Rows:
         if positive is None:

@@ -14,6 +14,7 @@ from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.columns import columns_for, without_parameters
 from crc_compiler.estimators.error_bars import Given, Variance, row_values
+from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import covariances
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.measurement.conditioning import Population, Readings
@@ -43,7 +44,9 @@ class TrueRows:
 
 def read_new(estimator: Any, X: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The checked features of new rows, and their per-row values."""
-    X, per_row = without_parameters(estimator, X, {**estimator._bars, **keywords}, fitting=False)
+    keywords = {**estimator._bars, **keywords}
+    require_same_rows({"X": X} | keywords)
+    X, per_row = without_parameters(estimator, X, keywords, fitting=False)
     return inputs.read_features(estimator, X, reset=False), per_row
 
 

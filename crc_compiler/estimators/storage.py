@@ -18,7 +18,7 @@ FORMAT = 2
 FITTED = (
     "classes_", "coef_", "intercept_", "objective_", "gap_", "route_", "n_passes_", "n_features_in_",
     "feature_names_in_", "support_", "support_vectors_", "dual_coef_", "layout_", "_statistics",
-    "_given_by_row", "scatter_",
+    "_given_by_row", "scatter_", "_columns",
 )  # fmt: skip
 
 
@@ -99,6 +99,7 @@ def is_whole(model: Any) -> bool:
         isinstance(model.objective_, float) and isinstance(model.gap_, float),
         all(isinstance(value, np.ndarray) for value in model._statistics.values()),
         set(model._given_by_row) <= set(spec.parameters),
+        all(isinstance(label, str | int | float | np.number) for label in model._columns),
         isinstance(getattr(model, "layout_", {}), dict),
         _is_measurement_whole(model) if spec.measured else model._measurement is None,
     ]
@@ -117,7 +118,7 @@ def _is_measurement_whole(model: Any) -> bool:
     if scatter:
         shaped += [(scatter.weighting.w, (width,)), (scatter.weighting.b, ())]
         sizes += [model.scatter_, scatter.variance, scatter.weighting.variance, scatter.weighting.typical]
-    if forecast := scatter and scatter.forecast:
+    for forecast in filter(None, [scatter.forecast, scatter.forecast_by_counts] if scatter else []):
         shaped += [(forecast.centre, (width,)), (forecast.root, (width, forecast.root.shape[1]))]
         sizes += [forecast.variance, forecast.freedom - 1, forecast.at_centre]
     return (

@@ -89,20 +89,33 @@ def scatter_of(plan: Plan, fit: Fit) -> Scatter:
     with serial():
         residuals, known = _residuals(block, fit), measured.known_variances(block, fit.w)
         final = Weighting.of(fit.w, fit.b, residuals, known, block.weight)
+        count = _effective_rows(plan, block)
         if not final.variance:
-            _mention_overstated_bars(residuals, known, block.weight, plan)
-        forecast, variance = _forecast(plan, block, residuals, known, final), final.variance
-        if measured.share < 1:
-            variance = _scored(plan, fit, final, block, known)
-    if forecast:
-        forecast = replace(forecast, variance=max(forecast.variance + variance - final.variance, 0.0))
-    return Scatter(variance, plan.weighting, forecast)
+            _mention_overstated_bars(residuals, known, block.weight, count * measured.share, plan)
+        variance = _scored(plan, fit, final, block, known) if measured.share < 1 else final.variance
+
+        def forecast_for(observations: float) -> Forecast | None:
+            found = _forecast(plan, block, residuals, known, final, observations)
+            return found and replace(found, variance=max(found.variance + variance - final.variance, 0.0))
+
+        forecast, by_counts = forecast_for(count), None
+        if measured.whole_weights:
+            by_counts = forecast if measured.count == count else forecast_for(measured.count)
+    return Scatter(variance, plan.weighting, forecast, by_counts)
 
 
-def _mention_overstated_bars(residuals: Array, known: Array, weights: Array, plan: Plan) -> None:
-    """By a χ² test. Bars on the features that are too large make the slopes too steep."""
+def _effective_rows(plan: Plan, sample: Block) -> float:
+    """Kish's effective sample size, (Σw)²/Σw²: so many rows of equal weight give a mean as precise."""
     assert plan.prepared.measured
-    count, used = plan.prepared.measured.count * plan.prepared.measured.share, known > 0
+    weights = sample.weight / sample.weight.max()
+    return float(plan.prepared.measured.rows * (weights.mean() ** 2 / np.mean(weights**2)))
+
+
+def _mention_overstated_bars(
+    residuals: Array, known: Array, weights: Array, count: float, plan: Plan
+) -> None:
+    """By a χ² test. Bars on the features that are too large make the slopes too steep."""
+    used = known > 0
     count *= weights[used].sum() / weights.sum()
     if (freedom := count - plan.rows.features - 1) < 1:
         return
@@ -134,10 +147,11 @@ def _scored(plan: Plan, fit: Fit, final: Weighting, sample: Block, known: Array)
     return float(max(excess / total - change, 0.0))
 
 
-def _forecast(plan: Plan, block: Block, residuals: Array, known: Array, final: Weighting) -> Forecast | None:
+def _forecast(
+    plan: Plan, block: Block, residuals: Array, known: Array, final: Weighting, count: float
+) -> Forecast | None:
     """None if the rows are too few to leave any residuals, or the features too many."""
-    assert plan.prepared.measured
-    count, intercept = plan.prepared.measured.count, plan.task.model.intercept
+    intercept = plan.task.model.intercept
     if plan.rows.features > MOST_FEATURES:
         return None
     weights = block.weight * count / block.weight.sum() * final.scales(known) ** 2
