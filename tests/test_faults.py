@@ -391,7 +391,7 @@ def test_masked_labels_and_new_rows_are_missing():
 
 def test_frames_go_by_name_and_their_order_is_checked():
     assert crc.CRCRegressor(BARS).fit(X, Y, sd=SD.iloc[:, ::-1]).objective_ == WITH_BARS
-    with pytest.warns(crc.CRCWarning, match="another order"):
+    with pytest.raises(crc.DataError, match="another order"):
         crc.CRCRegressor(BARS).fit(ordered := X.sort_values("a"), Y[ordered.index], sd=SD)
     dd = pytest.importorskip("dask.dataframe")
     for bars in (SD, dd.from_pandas(SD.set_axis(["a", "b"], axis=1)[["b", "a"]], 2)):
