@@ -15,6 +15,7 @@ from crc_compiler.analysis.scoring import baseline, score
 from crc_compiler.api.evidence import write_report
 from crc_compiler.estimators import base
 from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.measurement.population import Iteration
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(120, 3))
@@ -169,6 +170,21 @@ def test_the_baseline_is_the_best_constant_by_another_score():
 
 def test_held_out_rows_are_disturbed_as_the_model_says():
     assert Examples(np.ones((1, 1)), [0]).disturbed(np.ones((1, 1))).X.item() == 0
+
+
+def test_fit_shows_the_best_constant_of_a_loss_by_row(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.crc").write_text('param t: real per row from "t"\nlet L(r) = abs(r - t)\nregress L')
+    pd.DataFrame({"x": X[:, 2], "y": Y, "t": 50 + X[:, 0]}).to_csv("t.csv", index=False)
+    found, left = run("fit s.crc t.csv --target y --json").json["baseline"]["training"], Y - X[:, 0]
+    assert found["loss"] == pytest.approx(np.abs(left - np.median(left)).mean())
+
+
+def test_an_unsettled_population_needs_no_more_time_unless_it_ran_out(monkeypatch):
+    estimate = Iteration.estimate
+    monkeypatch.setattr(Iteration, "estimate", lambda *given: replace(estimate(*given), unsettled=0.1))
+    with pytest.warns(ConvergenceWarning, match="leave out columns"):
+        crc.CRCClassifier("measured x ~ gaussian(0.1)", max_time=1e6).fit(X, RARE)
 
 
 def test_more_time_is_advised_only_if_it_ran_out(monkeypatch):

@@ -165,7 +165,7 @@ def _least_loss(model: Any, training: Examples) -> list[float]:
 
     def slope(constant: float) -> float:
         losses, slopes = evaluator.gradient(loss.term, {loss.x: (y - constant)[:, None]}, loss.x)
-        outside = counted & ~np.isfinite(losses + slopes)[:, 0]
+        outside = counted & ~(np.isfinite(losses) & np.isfinite(slopes))[:, 0]
         if outside.any():  # a row's loss is finite at the model's prediction, which shows the way back
             return float(np.sign(constant - predictions()[outside.argmax()]))
         return float(np.sign(_mean(-slopes[:, 0], training.weights)))
