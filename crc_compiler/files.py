@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from crc_compiler.errors import DataError
 
 StrPath = str | os.PathLike[str]
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def bundled(relative: str) -> Path:
@@ -49,8 +51,15 @@ def check_writable(path: StrPath) -> None:
         raise DataError(f"cannot write {path}: the folder {target.parent} does not exist; create it first")
     if target.exists() and not target.is_file():
         raise DataError(f"cannot write {path}: it is not an ordinary file; give a file name")
+    if target.exists() and _is_read_only(target):
+        raise DataError(f"cannot write {path}: it is read-only; make it writable, or choose another name")
     with _scratch_beside(target, path):
         pass
+
+
+def _is_read_only(file: Path) -> bool:
+    """Renaming onto a file ignores its permissions, and `os.access` allows root everything."""
+    return not (file.stat().st_mode & _WRITE_BITS and os.access(file, os.W_OK))
 
 
 @contextmanager

@@ -52,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
     try:
         with console.session():
-            app(arguments, prog_name="crc")
+            # On Windows, typer would expand 'parts/*.parquet' and formulas such as a*d into file names.
+            app(arguments, prog_name="crc", windows_expand_args=False)
     except SystemExit as end:
         return end.code if isinstance(end.code, int) else 1
     except KeyboardInterrupt:
