@@ -1,19 +1,14 @@
 """Calling a cone solver, in a way that a deadline or Ctrl-C can stop.
 
 One step of a solver on a large program can take many seconds, in compiled code that nothing interrupts. So
-such a program is solved in a process of its own, which is this module run as a script.
+such a program is solved in a worker process.
 """
 
 from __future__ import annotations
 
-import pickle
-import subprocess
-import sys
-import time
 import warnings
 from collections.abc import Callable
 from enum import Enum
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,15 +16,22 @@ from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.errors import SolveError
+from crc_compiler.programs import worker
 from crc_compiler.programs.program import Block, Kind
-from crc_compiler.resources import GRACE, OutOfTime, seconds_left, until
+from crc_compiler.resources import GRACE, seconds_left
 
 _SETTINGS = {"verbose": False, "equilibrate_min_scaling": 1e-9, "equilibrate_max_scaling": 1e9}
-_TIME_LIMITS = {"SCS": "time_limit_secs", "OSQP": "time_limit", "HIGHS": "time_limit"}
+_TIME_LIMITS = {"SCS": "time_limit_secs", "OSQP": "time_limit", "HIGHS": "time_limit", "SCIPY": "time_limit"}
+_HIGHS_TOLERANCES = ("primal_feasibility_tolerance", "dual_feasibility_tolerance", "ipm_optimality_tolerance")
+_TOLERANCES = {
+    "SCS": ("eps_abs", "eps_rel"),
+    "OSQP": ("eps_abs", "eps_rel"),
+    "ECOS": ("abstol", "reltol", "feastol"),
+    "HIGHS": _HIGHS_TOLERANCES,
+    "SCIPY": _HIGHS_TOLERANCES,  # scipy's linprog calls HiGHS
+}
+_LEAST_HIGHS_TOLERANCE = 1e-10  # it refuses a smaller one
 _MOST_AT_HOME = 30_000  # coefficients of a program that is solved in this process, in well under a second
-_CHILD = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from crc_compiler.programs.backends import serve; serve()"
-)
 
 
 class Outcome(Enum):
@@ -54,37 +56,9 @@ Answer = tuple[Any, ...]  # the outcome, x, the multipliers, and perhaps the sla
 
 def run(backend: Callable[..., Answer], data: Data, *options: Any) -> Answer:
     """Call a backend, and raise OutOfTime if it overruns the deadline."""
-    if data.A.nnz + data.P.nnz <= _MOST_AT_HOME:
-        return backend(data, *options)
-    command = [sys.executable, "-P", "-c", _CHILD, str(Path(__file__).parents[2])]
-    left = seconds_left()
-    request = pickle.dumps((backend, data, options, time.time() + left))
-    try:
-        limit = max(left + GRACE / 2, 0) if left < np.inf else None
-        done = subprocess.run(command, input=request, capture_output=True, timeout=limit, check=False)
-    except subprocess.TimeoutExpired:
-        raise OutOfTime from None
-    if done.returncode:
-        cause = (
-            done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            or "it may have run out of memory"
-        )
-        raise SolveError(f"the cone solver stopped ({cause}); use method='auto', or fewer rows or features")
-    answer = pickle.loads(done.stdout)  # written by `serve` below, and by nothing else
-    if isinstance(answer, SolveError):
-        raise answer
-    return answer
-
-
-def serve() -> None:
-    """Answer one request of `run`."""
-    backend, data, options, deadline = pickle.load(sys.stdin.buffer)
-    with until(time.monotonic() + deadline - time.time()):
-        try:
-            answer = backend(data, *options)
-        except SolveError as error:
-            answer = error
-    pickle.dump(answer, sys.stdout.buffer)
+    if data.A.nnz + data.P.nnz > _MOST_AT_HOME and worker.is_available():
+        return worker.call(backend, data, *options)
+    return backend(data, *options)
 
 
 def _time_limit() -> float:
@@ -130,6 +104,20 @@ def by_clarabel(data: Data, extra: dict[str, Any], tolerance: float) -> Answer:
     return outcome, np.array(result.x), np.array(result.z), np.array(result.s)
 
 
+def _cvxpy_options(name: str, tolerance: float) -> dict[str, Any]:
+    """The tolerance and the deadline, in this solver's own words."""
+    if name in ("HIGHS", "SCIPY"):
+        tolerance = max(tolerance, _LEAST_HIGHS_TOLERANCE)
+    options: dict[str, Any] = dict.fromkeys(_TOLERANCES.get(name, ()), tolerance)
+    if name in _TIME_LIMITS and seconds_left() < np.inf:
+        options[_TIME_LIMITS[name]] = _time_limit()
+    if name == "HIGHS":  # it adds this to the Hessian's diagonal, which moves the optimum
+        options["qp_regularization_value"] = tolerance
+    if name == "SCIPY":
+        return {"scipy_options": {"method": "highs", **options}}
+    return options
+
+
 def by_cvxpy(data: Data, name: str, tolerance: float) -> Answer:
     import cvxpy as cp
 
@@ -139,13 +127,10 @@ def by_cvxpy(data: Data, name: str, tolerance: float) -> Answer:
     constraints = [constraint(block, x) for block in data.blocks]
     quadratic = cp.quad_form(x, data.P, assume_PSD=True) / 2 if data.P.nnz else 0
     problem = cp.Problem(cp.Minimize(data.q @ x + quadratic), constraints)
-    options = {"eps_abs": tolerance, "eps_rel": tolerance} if name in ("SCS", "OSQP") else {}
-    if name in _TIME_LIMITS and seconds_left() < np.inf:
-        options[_TIME_LIMITS[name]] = _time_limit()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the certificate says how accurate the result is
-            problem.solve(solver=name, **options)
+            problem.solve(solver=name, **_cvxpy_options(name, tolerance))
     except cp.SolverError as error:
         if _time_limit() < GRACE:  # some solvers report their time limit as a failure
             return Outcome.STALLED, np.full(x.size, np.nan), np.zeros(len(data.b))
