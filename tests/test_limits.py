@@ -1,6 +1,11 @@
 """Time and memory. What holds by the clock is measured in benchmarks/limits.py."""
 
+import subprocess
+import sys
+
+import cvxpy as cp
 import numpy as np
+import psutil
 import pytest
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
@@ -47,6 +52,23 @@ def test_a_cone_solve_in_its_own_process_gives_the_same(monkeypatch):
     at_home = fit(PAPER, X, y, method="direct")
     monkeypatch.setattr(backends, "_MOST_AT_HOME", 0)
     assert fit(PAPER, X, y, method="direct").coef_ == pytest.approx(at_home.coef_)
+
+
+@pytest.mark.parametrize("solver, penalty", [("HIGHS", "norm(w)^2 / 2"), ("SCIPY", "norm(w, 1)")])
+def test_tol_reaches_highs(monkeypatch, solver, penalty):
+    solve, seen = cp.Problem.solve, []
+
+    def spy(problem, **options):
+        seen.append(options.get("scipy_options", options)["primal_feasibility_tolerance"])
+        return solve(problem, **options)
+
+    monkeypatch.setattr(cp.Problem, "solve", spy)
+    spec = f"discount f(d) = indicator(norm(d, 1) <= 0.1)\npenalty r(w) = {penalty}"
+    X, y = blobs(60, 3)
+    fit(spec, X, y, solver=solver, tol=1e-3)
+    tight = fit(spec, X, y, solver=solver, tol=1e-9)
+    assert seen[0] > 1e-9 > seen[-1]
+    assert tight.objective_ == pytest.approx(fit(spec, X, y, tol=1e-9).objective_, rel=2e-9)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +125,43 @@ def test_what_cannot_fit_is_refused_with_its_size(monkeypatch, spec, remedy):
     monkeypatch.setattr(resources, "usable_memory", lambda: 4e9)
     with pytest.raises(crc.DataError, match=rf"about [\d,]+ GB, and the limit here is 4 GB.*{remedy}"):
         fit(spec, HASHED, LABELS)
+
+
+@pytest.mark.parametrize(
+    "own, limits",
+    [
+        ("0::/", {"memory.max": "2000000"}),
+        ("0::/slurm/job", {"slurm/memory.max": "2000000", "slurm/job/memory.max": "max"}),
+        ("4:cpu:/other\n3:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": "2000000"}),
+        ("3:memory:/docker/1f", {"memory/memory.limit_in_bytes": "2000000"}),
+    ],
+)
+def test_a_cgroup_limits_the_memory(tmp_path, monkeypatch, own, limits):
+    for name, content in (limits | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_physical_limit", resources._physical_limit.__wrapped__)
+    with pytest.raises(crc.DataError, match="about 5 MB, and the limit here is 1 MB"):
+        resources.require_memory(5e6, "this", "use less")
+
+
+def test_without_cgroups_or_ulimit_the_limit_is_half_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "absent")
+    monkeypatch.setattr(resources, "_physical_limit", resources._physical_limit.__wrapped__)
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert resources.usable_memory() == psutil.virtual_memory().total / 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize("kind", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_ulimit_limits_the_memory(kind):
+    source = (
+        "import resource; from crc_compiler.resources import usable_memory\n"
+        f"resource.setrlimit(resource.{kind}, (10**9, 10**9)); print(usable_memory())"
+    )
+    assert 0 < float(subprocess.check_output([sys.executable, "-c", source])) < 5e8
 
 
 @pytest.mark.parametrize(
