@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from crc_compiler.api.functions import ConvexFunction
+from crc_compiler.api.functions import ConvexFunction, Recipe
 from crc_compiler.api.measure import RiskMeasure
 from crc_compiler.frontend.expression import compile_expression
+from crc_compiler.frontend.model import Model
 
 Types = Mapping[str, str] | None
 Assumptions = str | Iterable[str] | None
+
+
+def _compiled(
+    maker: Callable[..., Any], role: str, expression: str, types: Types, assume: Assumptions
+) -> tuple[Recipe, Model]:
+    """The recipe holds copies, since the caller may change or use up what it passed."""
+    if isinstance(assume, Iterable) and not isinstance(assume, str):
+        assume = tuple(assume)
+    model = compile_expression(expression, role, types, assume)
+    return (maker, (expression, dict(types or {}), assume)), model
 
 
 def conjugate(expression: str, types: Types = None, assume: Assumptions = None) -> ConvexFunction:
@@ -41,8 +53,10 @@ def conjugate(expression: str, types: Types = None, assume: Assumptions = None) 
     >>> print(crc.conjugate("a*d^2/2 + b*d + c", types={"b": "real", "c": "real"}))
     (s - b)^2/(2*a) - c
     """
-    model = compile_expression(expression, "function", types, assume)
-    return ConvexFunction(model, model.chains, lambda chain: chain.regularizer, lambda chain: chain.discount)
+    recipe, model = _compiled(conjugate, "function", expression, types, assume)
+    return ConvexFunction(
+        recipe, model, model.chains, lambda chain: chain.regularizer, lambda chain: chain.discount
+    )
 
 
 def risk(expression: str, types: Types = None, assume: Assumptions = None) -> RiskMeasure:
@@ -70,7 +84,7 @@ def risk(expression: str, types: Types = None, assume: Assumptions = None) -> Ri
     >>> print(crc.risk("cvar(X, p)").dual)
     indicator(Q <= 1/(1 - p))
     """
-    return RiskMeasure(compile_expression(expression, "risk", types, assume))
+    return RiskMeasure(*_compiled(risk, "risk", expression, types, assume))
 
 
 def divergence(expression: str, types: Types = None, assume: Assumptions = None) -> RiskMeasure:
@@ -98,4 +112,4 @@ def divergence(expression: str, types: Types = None, assume: Assumptions = None)
     >>> print(crc.divergence("kl(Q) / gamma").primal)
     log(E[exp(gamma*X)])/gamma
     """
-    return RiskMeasure(compile_expression(expression, "divergence", types, assume))
+    return RiskMeasure(*_compiled(divergence, "divergence", expression, types, assume))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -26,6 +27,10 @@ from crc_compiler.terms.evaluate import Unbracketed
 if TYPE_CHECKING:
     from crc_compiler.api.modelling import Embedding, Instance
     from crc_compiler.codegen.quantity import Quantity
+
+# A public call and its arguments, which make an object again. Derivations hold locks and closures, and
+# number their variables by process, so copies and pickles keep this instead.
+Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def as_numbers(value: Any, what: str) -> np.ndarray:
@@ -54,9 +59,14 @@ class ConvexFunction:
     ('s^2/(4*a)', 1.125)
     """
 
-    def __init__(self, model: Model, cases: Cases[Any], pick: Pick, pick_conjugate: Pick | None = None):
-        self._model, self._cases, self._pick = model, cases, pick
+    def __init__(
+        self, recipe: Recipe, model: Model, cases: Cases[Any], pick: Pick, pick_conjugate: Pick | None = None
+    ):
+        self._recipe, self._model, self._cases, self._pick = recipe, model, cases, pick
         self._pick_conjugate = pick_conjugate or (lambda derived: pick(derived).conjugate)
+
+    def __reduce__(self) -> Recipe:
+        return self._recipe
 
     @cached_property
     def _shown(self) -> Shown:
@@ -173,7 +183,8 @@ class ConvexFunction:
         >>> print(g, g.conjugate())
         s^2/(4*a) a*d^2
         """
-        return type(self)(self._model, self._cases, self._pick_conjugate, self._pick)
+        recipe = (ConvexFunction.conjugate, (self,))
+        return type(self)(recipe, self._model, self._cases, self._pick_conjugate, self._pick)
 
     @property
     def has_formula(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from crc_compiler import atoms
 from crc_compiler.api.document import Explanation
 from crc_compiler.api.explain import explain_measure
-from crc_compiler.api.functions import ConvexFunction, as_numbers
+from crc_compiler.api.functions import ConvexFunction, Recipe, as_numbers
 from crc_compiler.atoms.symbols import Term
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
@@ -93,7 +93,7 @@ class RandomFunction(ConvexFunction):
             value, constraints = embedding.form(x)
             if value.is_convex() and all(constraint.is_dcp() for constraint in constraints):
                 return value, constraints
-        embedding.checks.append(_require_monotone)
+        embedding.formula.checks.append(_require_monotone)
         _require_monotone(instance)
         above = cp.Variable(x.code.shape, name="losses")
         value, constraints = embedding.form(replace(x, code=above))
@@ -163,8 +163,11 @@ class RiskMeasure:
     4.0
     """
 
-    def __init__(self, model: Model):
-        self._model = model
+    def __init__(self, recipe: Recipe, model: Model):
+        self._recipe, self._model = recipe, model
+
+    def __reduce__(self) -> Recipe:
+        return self._recipe
 
     @cached_property
     def primal(self) -> RandomFunction:
@@ -177,7 +180,8 @@ class RiskMeasure:
         >>> rho.primal.subgradient([1, 2, 3, 5], p=0.5).round(2).tolist()  # the worst probabilities
         [0.0, 0.0, 0.5, 0.5]
         """
-        return RandomFunction(self._model, self._model.measures, lambda measure: measure.primal)
+        recipe = (getattr, (self, "primal"))
+        return RandomFunction(recipe, self._model, self._model.measures, lambda measure: measure.primal)
 
     @cached_property
     def dual(self) -> ConvexFunction:
@@ -196,7 +200,8 @@ class RiskMeasure:
         """
         if self._model.fear.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
-        return RandomFunction(self._model, self._model.measures, lambda measure: measure.dual)
+        recipe = (getattr, (self, "dual"))
+        return RandomFunction(recipe, self._model, self._model.measures, lambda measure: measure.dual)
 
     def __call__(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
         """The risk of a random loss.

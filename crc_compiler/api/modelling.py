@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms.symbols import Var, symbols, variable, variables
-from crc_compiler.codegen.objects import Objects, Parameters
+from crc_compiler.atoms.symbols import Term, Var, symbols, variable, variables
+from crc_compiler.codegen.objects import Objects, Parameters, reserve_ids
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.spelling import Spelled, Use, spelled
 from crc_compiler.codegen.translation import translate
 from crc_compiler.convex import probing
+from crc_compiler.convex.assumptions import Condition
 from crc_compiler.convex.checks import show
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
@@ -25,7 +26,7 @@ from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model
 from crc_compiler.risk.measures import PROBABILITIES
 from crc_compiler.syntax.parser import parse_expression
-from crc_compiler.terms.evaluate import Evaluator, Unbracketed
+from crc_compiler.terms.evaluate import Evaluator, Point, Unbracketed
 from crc_compiler.terms.printing import text
 
 Form = tuple[Any, list[Any]]
@@ -89,18 +90,19 @@ class Embedding:
         self.given = {name: value for name, value in self.values.items() if isinstance(value, cp.Expression)}
         self.parametric = self._following()
         self.instance = self._derived()
-        self._seen: tuple[list[bytes], Evaluator] | None = None
-        self._found: list[Spelled] = []
-        self.checks: list[Callable[[Instance], None]] = []  # that new values of a cp.Parameter must pass
+        function, evaluator = self.instance.function, self.instance.evaluator
+        self.formula = Formula(
+            at, self.values, self.given, function.term, function.x, evaluator.parameters, evaluator.slack
+        )
 
     def spelled(self, by_row: bool, homogeneous: bool = False) -> Spelled:
         function = self.instance.function
         use = Use(self.parametric | self.instance.by_row, by_row, homogeneous, other_values=bool(self.given))
         if (found := spelled(function, self.instance.evaluator, use)) is None:
             raise SolveError(
-                f"{_written(function)} has no cone form: neither it nor its conjugate is built from linear, "
-                "second-order, power and exponential cones; bound it by tangents from subgradient(), as fit "
-                "does"
+                f"{_written(function.term)} has no cone form: neither it nor its conjugate is built from "
+                "linear, second-order, power and exponential cones; bound it by tangents from subgradient(), "
+                "as fit does"
             )
         exponents = {
             s.name for cone in found.form.cones if cone.alpha is not None for s in symbols(cone.alpha)
@@ -109,7 +111,7 @@ class Embedding:
             raise DataError(
                 f"'{name}' is an exponent, which sets the cones; give a number, not a cp.Parameter"
             )
-        self._found.append(found)
+        self.formula.conditions += found.conditions
         return found
 
     def form(self, x: Quantity, scale: Quantity | None = None) -> Form:
@@ -122,14 +124,16 @@ class Embedding:
         if scale is not None:
             point[t := variable("scale")] = scale
             found = self._finite(found).scaled(t)
-        parameters = Parameters(self.parametric, self.given, self._now)
+        parameters = Parameters(self.parametric, self.given, self.formula.now)
         rows = x.code.shape[0] if x.by_row else 1
         target = Objects(self.instance.evaluator, rows, self.instance.by_row, parameters, ties)
         value = translate(found, point, target, x.by_row).code
         if self.given:  # cvxpy reads each parameter at each solve, and so runs the check
             name = f"valid({', '.join(self.given)})"
-            target.require(cp.CallbackParam(lambda: self._now() and 1.0, name=name) >= 0)
-        return cp.Expression.cast_to_const(value), target.constraints
+            target.require(cp.CallbackParam(self.formula.validity, name=name) >= 0)
+        value = cp.Expression.cast_to_const(value)
+        reserve_ids(value, target.constraints)
+        return value, target.constraints
 
     def _finite(self, found: Spelled) -> Spelled:
         for symbol, value in self.instance.evaluator.parameters.items():
@@ -186,22 +190,49 @@ class Embedding:
             return invented * (np.eye(*own.shape) + 0.2)
         return np.full(own.shape, -invented if own.is_nonpos() else invented)
 
-    def _now(self) -> Evaluator | None:
+
+@dataclass
+class Formula:
+    """What a problem keeps of an embedding, in order to follow its cp.Parameters.
+
+    It holds no derivation and no closure, so a deep copy or a pickle of the problem takes it along, and then
+    reads the copy's own parameters.
+    """
+
+    at: Callable[[dict[str, Any]], Instance]
+    values: dict[str, Any]
+    given: dict[str, Any]  # those of the values that are cvxpy's
+    term: Term
+    x: Var
+    derived_at: Point
+    slack: float
+    conditions: list[Condition] = field(default_factory=list)
+    checks: list[Callable[[Instance], None]] = field(default_factory=list)  # that new values must pass
+    _seen: tuple[list[bytes], Evaluator] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_seen": None}
+
+    def validity(self) -> float | None:
+        """1, once the formula is checked to hold at the present values."""
+        return None if self.now() is None else 1.0
+
+    def now(self) -> Evaluator | None:
         """The formula's evaluator at the present values, for which it is checked to hold."""
         numbers = {name: own.value for name, own in self.given.items()}
         if any(value is None for value in numbers.values()):
             return None
         key = [np.asarray(value, dtype=float).tobytes() for value in numbers.values()]
         if self._seen is None or self._seen[0] != key:
-            now, before = self.at(self.values | numbers), self.instance.evaluator
+            now = self.at(self.values | numbers)
             for check in self.checks:
                 check(now)
             known = now.bound.values | {s.name: value for s, value in now.evaluator.parameters.items()}
-            evaluator = Solving({symbol: known[symbol.name] for symbol in before.parameters}, before.slack)
+            evaluator = Solving({symbol: known[symbol.name] for symbol in self.derived_at}, self.slack)
             if not self._holds(now, evaluator):
                 at = ", ".join(f"{name} = {show(np.ravel(value))}" for name, value in numbers.items())
                 raise DataError(
-                    f"the formula {_written(self.instance.function)} does not hold at {at}; for these "
+                    f"the formula {_written(self.term)} does not hold at {at}; for these "
                     "values, call to_cvxpy again with numbers"
                 )
             self._seen = (key, evaluator)
@@ -209,30 +240,32 @@ class Embedding:
 
     def _holds(self, now: Instance, evaluator: Solving) -> bool:
         """On an edge, such as a weight of 0, the formula may still hold; it is compared with the edge's."""
-        conditions = [condition for found in self._found for condition in found.conditions]
-        if not all(c.holds(evaluator) or replace(c, sign=0).holds(evaluator) for c in conditions):
+        if not all(c.holds(evaluator) or replace(c, sign=0).holds(evaluator) for c in self.conditions):
             return False
-        ours, theirs = self.instance.function, now.function
-        if ours.term == theirs.term or text(ours.term) == text(theirs.term):
+        theirs = now.function
+        if self.term == theirs.term or text(self.term) == text(theirs.term):
             return True
-        width = probing.width_of(ours.x, evaluator)
-        if width != probing.width_of(theirs.x, now.evaluator) or _sizes(evaluator) != _sizes(
-            self.instance.evaluator
-        ):
+        width = probing.width_of(self.x, evaluator)
+        if width != probing.width_of(theirs.x, now.evaluator):
+            return False
+        if _sizes(evaluator.parameters) != _sizes(self.derived_at):
             return False
         points = probing.sample(width, _COMPARED_POINTS, 2)
         batches = points[:, None] if now.by_row else [points]
         try:
-            found = _in_rows([_values(ours, evaluator, part) for part in batches], len(points))
+            found = _in_rows([self._heights(evaluator, part) for part in batches], len(points))
             expected = _in_rows([theirs.probe(now.evaluator, part)[0] for part in batches], len(points))
         except Unbracketed:
             return False
         is_tested = np.isfinite(expected[points.any(axis=1)]).any()
         return bool(is_tested) and np.allclose(found, expected, rtol=1e-6, atol=1e-7)
 
+    def _heights(self, evaluator: Solving, points: Any) -> Any:
+        return evaluator.gradient(self.term, {self.x: points}, self.x)[0]
 
-def _written(function: Convex) -> str:
-    return text(function.term).replace(PROBABILITIES, "probabilities")
+
+def _written(term: Term) -> str:
+    return text(term).replace(PROBABILITIES, "probabilities")
 
 
 def _in_rows(batches: list[Any], count: int) -> Any:
@@ -245,12 +278,8 @@ def _is_defined(instance: Instance) -> bool:
     return not any(np.isnan(instance.evaluator.value(part)).any() for part in roots)
 
 
-def _sizes(evaluator: Evaluator) -> dict[Var, tuple[int, ...]]:
-    return {symbol: value.shape[1:] for symbol, value in evaluator.parameters.items()}
-
-
-def _values(function: Convex, evaluator: Solving, points: Any) -> Any:
-    return evaluator.gradient(function.term, {function.x: points}, function.x)[0]
+def _sizes(values: Point) -> dict[Var, tuple[int, ...]]:
+    return {symbol: value.shape[1:] for symbol, value in values.items()}
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -115,7 +115,8 @@ class Spec:
         >>> print(g, g([3, 4]))
         norm(s)/2 2.5
         """
-        return ConvexFunction(self.compiled, self.compiled.chains, lambda chain: chain.regularizer)
+        recipe = (getattr, (self, "regularizer"))
+        return ConvexFunction(recipe, self.compiled, self.compiled.chains, lambda chain: chain.regularizer)
 
     @cached_property
     def discount(self) -> ConvexFunction:
@@ -128,7 +129,8 @@ class Spec:
         >>> f([0.1, 0.2]), f([3, 4])
         (0.0, inf)
         """
-        return ConvexFunction(self.compiled, self.compiled.chains, lambda chain: chain.discount)
+        recipe = (getattr, (self, "discount"))
+        return ConvexFunction(recipe, self.compiled, self.compiled.chains, lambda chain: chain.discount)
 
     def explain(self, **values: Any) -> Explanation:
         r"""The derivation, from the stated function to the program.
@@ -214,7 +216,7 @@ class Spec:
                 "this spec states no risk or divergence; the one that a discount implies depends on the "
                 "disturbance behind each outcome, and explain() shows it"
             )
-        return RiskMeasure(self.compiled)
+        return RiskMeasure((getattr, (self, "risk_measure")), self.compiled)
 
     def risk(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
         r"""The risk ρ of a random loss.

@@ -10,7 +10,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.atoms.symbols import Var, symbols
-from crc_compiler.codegen.objects import Objects
+from crc_compiler.codegen.objects import Objects, reserve_ids
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.spelling import Use, spelled
 from crc_compiler.codegen.training import Hedge, Training, no_cone_form, rising_sides
@@ -64,4 +64,6 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
     hedged = Hedge(hedge, is_even(g), bool(varying), sides) if g.term != 0 else None
     training = Training(target, model.regression, model.intercept, hedged, loss, penalty)
     y = block.offset if model.regression else block.sign
-    return training.program(block.X, y, block.weight, task.values["C"].item())
+    problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
+    reserve_ids(problem.objective.expr, problem.constraints)
+    return problem, w, b
