@@ -21,6 +21,7 @@ from crc_compiler.frontend.model import Model
 from crc_compiler.tables import Dataset
 from crc_compiler.tables.dataset import Need
 from crc_compiler.tables.layout import MissingBars
+from crc_compiler.tables.matching import NAMED_NOW
 from crc_compiler.tables.spelling import listed, shown
 
 
@@ -194,7 +195,7 @@ def by_line(data: Dataset) -> Iterator[None]:
             is_by_feature = bad.entry is not None and bad.entry < len(data.feature_names)
             feature = data.feature_names[bad.entry] if is_by_feature else ""
             column = column.get(feature, feature)
-        where = f", column {shown(column.lstrip(chr(0)))}" if column else ""
+        where = f", column {shown(column.removeprefix(NAMED_NOW))}" if column else ""
         raise DataError(f"{origin} {int(data.lines[bad.row])}{where}: {bad.problem}") from None
 
 

@@ -1,6 +1,7 @@
 """The arrays that a model is trained on, or applied to."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +14,9 @@ from crc_compiler.errors import DataError
 from crc_compiler.measurement.suspects import summary_row
 from crc_compiler.tables.columns import Columns
 from crc_compiler.tables.layout import Layout, Roles, plan
-from crc_compiler.tables.matching import locate
+from crc_compiler.tables.matching import locate, with_training_units
 from crc_compiler.tables.replicates import pool
-from crc_compiler.tables.spelling import folded, listed, plain_number, shown
+from crc_compiler.tables.spelling import ZERO_FRACTION, folded, listed, plain_number, shown
 from crc_compiler.tables.table import Table
 
 Need = Literal["required", "optional", "ignored"]
@@ -88,6 +89,7 @@ class Rows:
     """The rows of a table that are used, and their arrays."""
 
     def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):
+        table = with_training_units(table, layout, where)
         columns = Columns.read(table, layout, where)
         if layout.pooled:
             columns, layout = pool(columns, layout)
@@ -192,6 +194,7 @@ def _side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 def _identity(spelling: str) -> int | float | str:
     number = plain_number(spelling.replace("−", "-"))
+    spelling = re.sub(ZERO_FRACTION, r"\1\2\3", spelling)
     return folded(spelling).rstrip(".") if number is None else number
 
 

@@ -15,14 +15,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.errors import DataError
 from crc_compiler.files import StrPath, decoded
 from crc_compiler.tables.delimited import read_delimited
+from crc_compiler.tables.excel import UNSAVED, UNSAVED_FIX, sheet_cells
 from crc_compiler.tables.grid import fill_table, name_columns
 from crc_compiler.tables.header import Row
-from crc_compiler.tables.spelling import folded, listed, shown
+from crc_compiler.tables.spelling import shown
 from crc_compiler.tables.table import LIBSVM_TARGET, ReadOptions, Table
 
 UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
@@ -115,36 +117,19 @@ def readable_as(kind: str, name: str) -> Iterator[None]:
 
 
 def _read_excel(data: bytes, table: Table, options: ReadOptions) -> None:
-    import openpyxl
-
-    def spelled(value: object) -> str:
-        if isinstance(value, float):
-            return repr(value).replace(".", options.decimal or ".")
-        return "" if value is None else str(value).strip()
-
     with readable_as("an Excel workbook", table.source), warnings.catch_warnings(action="ignore"):
-        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        for sheet in sheets.values():
-            sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
-        title = _sheet_title(sheets, table, options.sheet)
-        grid = [[spelled(value) for value in row] for row in sheets[title].values]
+        grid = sheet_cells(data, table, options)
     width = max(map(len, grid), default=0)
-    fill_table(table, (Row(i, row + [""] * (width - len(row))) for i, row in enumerate(grid, 1)), options)
-
-
-def _sheet_title(sheets: dict[str, Any], table: Table, wanted: str | int | None) -> str:
-    if wanted is None:
-        filled = (t for t, s in sheets.items() if s.sheet_state == "visible" and any(map(any, s.values)))
-        title = next(filled, next(iter(sheets)))
-        if len(sheets) > 1:
-            table.note(f"read the sheet {shown(title)} of {listed(sheets)}; --sheet chooses another")
-        return title
-    known = {str(i): title for i, title in enumerate(sheets, 1)} | {folded(title): title for title in sheets}
-    if folded(str(wanted)) not in known:
-        hint = did_you_mean(str(wanted), sheets) or f"; its sheets are {listed(sheets)}"
-        raise DataError(f"{table.source} has no sheet {shown(wanted)}{hint}")
-    return known[folded(str(wanted))]
+    rows = (Row(i, row + [""] * (width - len(row))) for i, row in enumerate(grid, 1))
+    head = fill_table(table, rows, options)
+    if UNSAVED in (head.names or ()):
+        raise table.error(f"a column's name is a formula with no saved value; {UNSAVED_FIX}", head.line)
+    for name, column in table.columns.items():
+        if unsaved := pc.indices_nonzero(pc.equal(column, UNSAVED)).to_pylist():
+            table.unreadable[name] = (
+                f"{table.place(unsaved[0], name)}: the formula has no saved value ({len(unsaved):,} in this "
+                f"column have none); {UNSAVED_FIX}"
+            )
 
 
 def _read_parquet(source: Any, table: Table, row_group: int | None = None) -> None:

@@ -13,8 +13,8 @@ from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.files import StrPath
 from crc_compiler.tables.formats import load_table
 from crc_compiler.tables.grid import counts_rows, is_index
-from crc_compiler.tables.spelling import is_number
-from crc_compiler.tables.table import ReadOptions, Table, for_each_column, matches
+from crc_compiler.tables.spelling import LONG_INTEGER, is_number
+from crc_compiler.tables.table import EXACT_FLOATS, ReadOptions, Table, for_each_column, matches
 
 
 def read_table(
@@ -66,27 +66,42 @@ def read_table(
 
 
 def _typed(table: Table, name: str) -> Any:
+    if table.is_duration(name):
+        return table.columns[name].to_pandas()
     cells = table.cells(name)
-    if pa.types.is_floating(cells.type) or (pa.types.is_integer(cells.type) and table.na):
+    if pa.types.is_floating(cells.type):
         values = table.numbers(name)
         return pd.arrays.SparseArray(values, fill_value=0) if table.stays_sparse else values
     if pa.types.is_integer(cells.type):
-        table.mention_fill_values(name, table.try_numbers(name)[0])
-    if cells.type not in (pa.string(), pa.large_string()):
+        return _integers(cells, table.numbers(name))
+    if pa.types.is_dictionary(cells.type) and table.na:
+        return cells.to_pandas().mask(np.asarray(table.text(name).is_null())).cat.remove_unused_categories()
+    if cells.type not in (pa.string(), pa.large_string(), pa.string_view()):
         return cells.to_pandas()
     values, others = table.try_numbers(name)
     table.mention_fill_values(name, values)
     if len(others):
-        if len(others) <= np.isfinite(values).sum() or is_number(table.spelled(name)[others[0]].as_py()):
-            try:
+        try:
+            table.refuse_limits(name, others)
+            if len(others) <= np.isfinite(values).sum() or is_number(table.spelled(name)[others[0]].as_py()):
                 table.numbers(name)
-            except DataError as error:
-                table.notes.append(f"{error}. The column stays text")
+        except DataError as error:
+            table.notes.append(f"{error}. The column stays text")
         return table.text(name).to_pandas()
     if not np.array_equal(values, np.round(values), equal_nan=True):
         return values
     text = table.text(name)
-    if matches(text, r"^(0\d+|\d{16,})$", pc.any):  # as numbers they would lose digits
+    if matches(text, rf"^0\d+$|{LONG_INTEGER}", pc.any):  # as numbers they would lose digits
         return text.to_pandas()
     is_whole = not text.null_count and matches(text, r"^[-+]?\d{1,15}$", pc.all)
     return values.astype(np.int64) if is_whole else values
+
+
+def _integers(cells: Any, values: np.ndarray) -> Any:
+    """With gaps they become floats, as in pandas, unless that would lose digits."""
+    gaps = np.isnan(values)
+    if not gaps.any():
+        return cells.to_pandas()
+    if (np.abs(values[~gaps]) < EXACT_FLOATS).all():
+        return values
+    return pd.arrays.IntegerArray(np.array(cells.fill_null(0)), gaps)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from crc_compiler.errors import DataError
-from crc_compiler.tables.spelling import is_missing, is_number, listed, shown
+from crc_compiler.tables.spelling import BARE_LIMIT, is_limit, is_missing, is_number, listed, shown
 from crc_compiler.tables.table import Table
 
 HEAD_ROWS = 200
@@ -16,6 +16,13 @@ COMMENT = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?])")
 RULE = re.compile(r"[+:|]*[-=_]{2}[-=_+:|]*|[+:|]")
 _BASE_UNITS = "[msgKVAWJNhdlL]|Hz|Pa|eV|Jy|pc|mol|yr|as|sec|deg|rad|mag|dex|ppm"
 UNIT = re.compile(rf"[(\[].*[)\]]|.*[/^%°].*|-+|[kcmunµμMG]?(?:{_BASE_UNITS})")
+# What else stands in a row below the names, and may fill all of its cells.
+_UNIT_WORD = re.compile(
+    r"(?i)units?|none|unitless|dimensionless|pp[btm]v?|percent|pct|counts?|(?:year|month|week|day|hour)s?"
+    r"|min(?:ute)?s?|seconds?|degrees?|deg ?[cf]|[cf]|\w*(?:met(?:er|re)|gram|lit(?:er|re))s?|inch(?:es)?"
+    r"|in|ft|feet|lbs?|usd|eur|gbp|dollars|[$€£]|arc(?:sec|min)|a\.?u\.?|m?bar|[hk]pa|psi|rpm|db|ntu|px|pixels"
+    r"|(?:float|u?int)\d*|double|real|integer|number|numeric|continuous"
+)
 
 
 class Row(NamedTuple):
@@ -94,6 +101,14 @@ def find_head(rows: list[Row], table: Table, header: bool | None) -> Head:
     return Head(names, (top or data[0]).line, shape.width, data, skipped, hash_is_data)
 
 
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or bool(re.match(BARE_LIMIT, cell))
+
+
+def _without_digits(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell)
+
+
 class _Shape:
     """What a row of data looks like, learnt from the later rows."""
 
@@ -105,8 +120,9 @@ class _Shape:
         ]
         self.used = sum(map(bool, later))
         self.numeric = [
-            j for j, cells in enumerate(later) if cells and 2 * sum(map(is_number, cells)) >= len(cells)
+            j for j, cells in enumerate(later) if cells and 2 * sum(map(_is_value, cells)) >= len(cells)
         ]
+        self.later = later
         self.text = {j: Counter(cells[j] for cells in full) for j in {*range(self.width)} - {*self.numeric}}
 
     def _numeric_cells(self, row: Row) -> list[str]:
@@ -124,12 +140,28 @@ class _Shape:
             return self._repeats_a_label(row)
         cells = self._numeric_cells(row)
         filled = 2 * sum(map(bool, row.cells)) > self.used
-        return bool(cells) and filled and all(is_number(cell) or is_missing(cell) for cell in cells)
+        return bool(cells) and filled and all(_is_value(cell) or is_missing(cell) for cell in cells)
+
+    def _has_an_identifier(self, row: Row) -> bool:
+        """Such as MW-1 above MW-4, or a date above dates."""
+        numbered = (
+            (j, cell) for j, cell in enumerate(row.cells) if j in self.text and re.search(r"\d", cell)
+        )
+        return any(_without_digits(cell) in map(_without_digits, self.later[j]) for j, cell in numbered)
 
     def is_units(self, row: Row) -> bool:
+        """A row that may be data is kept, so that it is read or refused as it would be further down."""
         cells = [cell for cell in self._numeric_cells(row) or row.cells if not is_missing(cell)]
-        is_value = any(is_number(cell.lstrip("<>=≤≥~≈ ")) or cell[0] in "#<>" for cell in cells)
-        return bool(self.numeric and cells) and not is_value and not self._repeats_a_label(row)
+        if not (self.numeric and cells) or self._repeats_a_label(row) or self._has_an_identifier(row):
+            return False
+        if any(is_number(c.lstrip("<>=≤≥~≈ ")) or c[0] in "#<>" or is_limit(c) for c in cells):
+            return False
+        if len(row.cells) != self.width or any(
+            UNIT.fullmatch(c) or _UNIT_WORD.fullmatch(c) for c in row.cells
+        ):
+            return True
+        # Unknown units and descriptions differ by column. A remark such as "lost" does not.
+        return len(set(cells)) > 1 and not any(cell[0].isdigit() for cell in cells)
 
 
 def _best_names(plain: list[Row], comments: list[Row], shape: _Shape) -> Row | None:

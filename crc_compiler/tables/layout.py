@@ -65,6 +65,7 @@ class Layout:
     libsvm: bool = False
     replicates: str | None = None
     pooled: dict[str, float] = field(default_factory=dict)  # column -> its deviation among replicates
+    durations: list[str] | None = None  # the columns of durations, in seconds; None if that was not recorded
 
     @property
     def parameter_columns(self) -> list[str]:
@@ -102,7 +103,7 @@ def layout_for(features: Iterable[str] | int, classes: Iterable[Any] | None = No
     """The layout of a model trained from Python, of which only feature names or a count are known."""
     names = [str(name) for name in (range(1, features + 1) if isinstance(features, int) else features)]
     labels = None if classes is None else {str(c): c for c in np.asarray(list(classes)).tolist()}
-    return vars(Layout(names, labels=labels, named=not isinstance(features, int)))
+    return vars(Layout(names, labels=labels, named=not isinstance(features, int), durations=[]))
 
 
 def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
@@ -110,6 +111,7 @@ def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
     try:
         layout = Layout(**stored)
         texts = [*layout.used, *layout.order, *layout.na, *(layout.labels or {}), layout.missing]
+        texts += layout.durations or []
         texts += [p for p in (layout.target, layout.weight, layout.group, layout.id) if p is not None]
         texts += [level for levels in layout.categories.values() for level in levels]
         measured = {name for name in layout.features if name not in layout.categories}
@@ -156,7 +158,7 @@ def plan(table: Table, roles: Roles) -> Layout:
         _check_not_identifier(table, name)
     pooled = [*measured, *[target] * (not roles.labels)] if replicates else []
     offered, own = _with_pooled_bars(table, pooled), {name: name for name in measured}
-    return Layout(
+    layout = Layout(
         features,
         target,
         labels={} if roles.labels else None,
@@ -173,6 +175,7 @@ def plan(table: Table, roles: Roles) -> Layout:
         replicates=replicates,
         pooled=dict.fromkeys(pooled, math.nan),
     )
+    return replace(layout, durations=[name for name in layout.used if table.is_duration(name)])
 
 
 def _with_pooled_bars(table: Table, pooled: Iterable[str]) -> Table:

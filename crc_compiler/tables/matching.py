@@ -10,6 +10,8 @@ from crc_compiler.tables.layout import Layout, Roles, claimed_by, parse_patterns
 from crc_compiler.tables.spelling import listed, shown
 from crc_compiler.tables.table import LIBSVM_TARGET, Table
 
+NAMED_NOW = "\0"  # precedes the key of a column that the layout does not know
+
 
 def locate(
     table: Table, layout: Layout, roles: Roles, needs: Mapping[str, str]
@@ -35,8 +37,8 @@ def locate(
 
     def mine(column: str) -> str:
         """A key for a column that the user named just now, which no name of the layout can shadow."""
-        where[f"\0{column}"] = column
-        return f"\0{column}"
+        where[NAMED_NOW + column] = column
+        return NAMED_NOW + column
 
     found("the model's features", layout.features, "required")
     parts: dict[str, Any] = {"group": None, "id": None} | {part: mine(c) for part, c in given.items()}
@@ -70,6 +72,28 @@ def locate(
     if missing == "mean" and layout.missing != "mean":
         raise DataError("the model holds no means to fill in; fit with --missing mean, or use --missing drop")
     return replace(layout, per_row=per_row, missing=missing, **parts), where
+
+
+def with_training_units(table: Table, layout: Layout, where: Mapping[str, str]) -> Table:
+    """The table, set to read durations as training did. A plain number does not say what unit it is in."""
+    carried = (layout.id, layout.group, layout.replicates)
+    used = [name for name in layout.used if name not in carried or name in layout.features]
+    if layout.durations is None:
+        if found := [where[name] for name in used if table.is_duration(where[name])]:
+            table.note(
+                f"column {listed(found)} counts in the unit that the file stores it in, since this model "
+                "does not record its own; fit it again, and any unit will do"
+            )
+        return replace(table, in_seconds=False)
+    for name in used:
+        if name.startswith(NAMED_NOW) or table.is_duration(where[name]) == (name in layout.durations):
+            continue
+        now, then = ("no durations", "it did") if name in layout.durations else ("durations", "it did not")
+        raise table.error(
+            f"column {shown(where[name])} holds {now}, but in training {then}, so the units may differ; "
+            "save it as durations in every table, or as plain numbers of one unit"
+        )
+    return table
 
 
 def match_columns(table: Table, layout: Layout, taken: set[str]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -14,18 +15,23 @@ import pyarrow.compute as pc
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.measurement.suspects import fill_values
 from crc_compiler.tables.spelling import (
+    LIMIT,
+    LONG_INTEGER,
     MISSING,
     WITH_BAR,
+    ZERO_FRACTION,
     folded,
     is_number,
     listed,
     number_pattern,
-    plain_number,
     shown,
 )  # fmt: skip
 
 LIBSVM_TARGET = "label"
 MOST_DENSE_CELLS = 5_000_000
+_TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_CODE = re.compile(r"(?i)[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?|inf|infinity)")
+EXACT_FLOATS = 2.0**53  # from here on, neighbouring integers share a float
 
 
 def for_each_column(convert: Callable[[str], Any], names: Collection[str]) -> dict[str, Any]:
@@ -75,6 +81,8 @@ class Table:
     first_index: int | None = None  # its first feature's, if that is known
     notes: list[str] = field(default_factory=list)
     blank_lines: list[int] = field(default_factory=list)  # skipped, though written as rows of empty cells
+    unreadable: dict[str, str] = field(default_factory=dict)  # column -> the error, if it is ever used
+    in_seconds: bool = True  # otherwise a duration counts in the unit that the file stores it in
 
     def with_blank_rows(self) -> "Table":
         """The table with those rows too."""
@@ -136,9 +144,23 @@ class Table:
                 found += [self.find(str(each)) for each in span or [part]]
         return found
 
-    def cells(self, name: str) -> Any:
+    def is_duration(self, name: str) -> bool:
         column = self.columns[name]
-        return pa.array(self.sparse[:, [column]].toarray().ravel()) if isinstance(column, int) else column
+        return not isinstance(column, int) and pa.types.is_duration(column.type)
+
+    def cells(self, name: str) -> Any:
+        """The column, in a type that does not depend on how the file happens to store it."""
+        if name in self.unreadable:
+            raise DataError(self.unreadable[name])
+        column = self.columns[name]
+        if isinstance(column, int):
+            return pa.array(self.sparse[:, [column]].toarray().ravel())
+        if pa.types.is_decimal(column.type):  # Arrow's cast to float does not give the nearest one
+            return pc.cast(column, pa.string())
+        if self.is_duration(name) and self.in_seconds:
+            ticks = pc.cast(pc.cast(column, pa.int64()), pa.float64(), safe=False)
+            return pc.divide(ticks, _TICKS_A_SECOND[column.type.unit])
+        return column
 
     def spelled(self, name: str) -> Any:
         """The cells as text, without stray spaces."""
@@ -154,7 +176,9 @@ class Table:
         codes = pa.array([*MISSING, *(code.strip().lower() for code in self.na)])
         absent = np.asarray(pc.is_in(pc.utf8_lower(text), codes))
         if self._numeric_codes:
-            absent = absent | np.isin(self._parsed(text), self._numeric_codes)
+            absent = absent | self._is_code(name, self._parsed(text))
+        if pa.types.is_temporal(self.cells(name).type):  # Arrow writes as many digits as the unit has
+            text = pc.replace_substring_regex(text, ZERO_FRACTION, r"\1\2\3")
         return pc.if_else(absent, None, text)
 
     def try_numbers(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -164,9 +188,8 @@ class Table:
             # With a decimal comma, the plain cast would read 1.234 a thousand times too small.
             if self.decimal != ",":
                 values = np.asarray(pc.cast(cells, pa.float64(), safe=False))
-                if self._numeric_codes:  # as precise as the column is
-                    codes = np.array(self._numeric_codes, "f4" if cells.type == pa.float32() else "f8")
-                    values = np.where(np.isin(values, codes), np.nan, values)
+                if self._numeric_codes:
+                    values = np.where(self._is_code(name, values), np.nan, values)
                 return values, np.empty(0, int)
         except pa.ArrowException:
             pass
@@ -180,6 +203,7 @@ class Table:
         if not len(others):
             self.mention_fill_values(name, values)
             return values
+        self.refuse_limits(name, others, text_hint)
         cell = self.spelled(name)[others[0]].as_py()
         fix = "write a plain number, or count it as missing with --na"
         if WITH_BAR.match(cell):
@@ -190,7 +214,24 @@ class Table:
             fix = "the header is repeated here; remove this row"
         elif text_hint and len(others) > np.isfinite(values).sum():
             fix = text_hint
+        elif others.tolist() == [0]:
+            fix += "; if this row holds units, put them in brackets"
         raise DataError(f"{self.place(others[0], name)}: {shown(cell)} is not a number; {fix}")
+
+    def refuse_limits(self, name: str, others: np.ndarray, text_hint: str = "") -> None:
+        """Raise for the first limit in the rows `others`, unless the column is one of ordinary text."""
+        cells = self.spelled(name).take(others)
+        limits = np.flatnonzero(pc.match_substring_regex(cells, LIMIT))
+        has_numbers = len(others) < len(self.text(name).drop_null())
+        if not len(limits) or (len(limits) < len(others) and not has_numbers):
+            return
+        fix = "give the measured values, or use a method for censored data"
+        if text_hint and not has_numbers:
+            fix += f". If these are categories, {text_hint}"
+        raise DataError(
+            f"{self.place(others[limits[0]], name)}: {shown(cells[limits[0]].as_py())} is a limit, not a "
+            f"measured value ({len(limits):,} in this column), and limits cannot be fitted; {fix}"
+        )
 
     def mention_fill_values(self, name: str, values: np.ndarray) -> None:
         for code in fill_values(values):
@@ -202,9 +243,23 @@ class Table:
             )
 
     @property
-    def _numeric_codes(self) -> list[float]:
-        codes = (plain_number(code.strip().replace(self.decimal or ".", ".")) for code in self.na)
-        return [float(code) for code in codes if code is not None]
+    def _numeric_codes(self) -> list[Decimal]:
+        codes = (code.strip().replace(self.decimal or ".", ".").replace("−", "-") for code in self.na)
+        return [Decimal(code) for code in codes if _CODE.fullmatch(code)]
+
+    def _is_code(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Which of a column's values `na` names, compared as precisely as the column holds them."""
+        kind, codes = self.cells(name).type, self._numeric_codes
+        if pa.types.is_floating(kind):
+            precision = f"f{kind.byte_width}"
+            with np.errstate(over="ignore"):
+                rounded = np.array(codes, float).astype(precision)
+                return np.isin(values.astype(precision), rounded)
+        found = np.isin(values, np.array(codes, float))
+        if len(rows := np.flatnonzero(found & (np.abs(values) >= EXACT_FLOATS))):
+            cells = self.spelled(name).take(rows).to_pylist()
+            found[rows] = [not re.match(LONG_INTEGER, cell) or Decimal(cell) in codes for cell in cells]
+        return found
 
     def _parsed(self, text: Any) -> np.ndarray:
         text = pc.if_else(pc.match_substring_regex(text, number_pattern(self.decimal)), text, None)
