@@ -86,6 +86,13 @@ def test_what_else_prints_does_not_matter(tmp_path, monkeypatch):
     assert worker.call(os.write, 1, b"solving\n") == 8
 
 
+def test_it_runs_nothing_from_the_current_folder(tmp_path):
+    (tmp_path / "random.py").write_text("print('shadowed')")
+    source = "from crc_compiler.programs import worker; print(worker.call(abs, -2))"
+    done = subprocess.run([sys.executable, "-P", "-c", source], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("2\n", "")
+
+
 def test_a_daemon_may_start_it():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(worker.call, (os.getppid,)) == pool.apply(os.getpid)

@@ -104,15 +104,17 @@ def by_clarabel(data: Data, extra: dict[str, Any], tolerance: float) -> Answer:
     return outcome, np.array(result.x), np.array(result.z), np.array(result.s)
 
 
-def _cvxpy_options(name: str, tolerance: float) -> dict[str, Any]:
+def _cvxpy_options(name: str, tolerance: float, is_quadratic: bool) -> dict[str, Any]:
     """The tolerance and the deadline, in this solver's own words."""
     if name in ("HIGHS", "SCIPY"):
         tolerance = max(tolerance, _LEAST_HIGHS_TOLERANCE)
     options: dict[str, Any] = dict.fromkeys(_TOLERANCES.get(name, ()), tolerance)
     if name in _TIME_LIMITS and seconds_left() < np.inf:
         options[_TIME_LIMITS[name]] = _time_limit()
-    if name == "HIGHS":  # it adds this to the Hessian's diagonal, which moves the optimum
+    if name == "HIGHS" and is_quadratic:
+        # What it adds to the Hessian's diagonal sets the accuracy. A tight dual tolerance only makes it fail.
         options["qp_regularization_value"] = tolerance
+        del options["dual_feasibility_tolerance"]
     if name == "SCIPY":
         return {"scipy_options": {"method": "highs", **options}}
     return options
@@ -130,7 +132,7 @@ def by_cvxpy(data: Data, name: str, tolerance: float) -> Answer:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the certificate says how accurate the result is
-            problem.solve(solver=name, **_cvxpy_options(name, tolerance))
+            problem.solve(solver=name, **_cvxpy_options(name, tolerance, data.P.nnz > 0))
     except cp.SolverError as error:
         if _time_limit() < GRACE:  # some solvers report their time limit as a failure
             return Outcome.STALLED, np.full(x.size, np.nan), np.zeros(len(data.b))

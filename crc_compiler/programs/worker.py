@@ -13,8 +13,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from crc_compiler.resources import GRACE, OutOfTime, seconds_left, until
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1  # of Linux's prctl(2)
 _LONGEST_POLL = 3600.0  # seconds; the system calls overflow at about 24 days
+_SAFE_PATH = "PYTHONSAFEPATH"
 _starting = threading.Lock()
 
 
@@ -42,7 +43,7 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
         _receive(ours)  # sending would block until the worker is ready, whatever the deadline
         ours.send((function, arguments, time.time() + seconds_left()))
         answer = _receive(ours)
-    except (EOFError, ConnectionError):
+    except (EOFError, OSError):
         process.join()
         raise SolveError(
             f"the cone solver's process ended with status {process.exitcode}, and may have run out of "
@@ -60,18 +61,36 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
 def _start(connection: Any) -> Any:
     from joblib.externals.loky.backend import get_context
 
-    # With a safe path, a user's random.py in the current folder does not shadow the standard library's.
-    process = get_context("loky").Process(target=_serve, args=(connection,), env={"PYTHONSAFEPATH": "1"})
-    # multiprocessing denies children to a daemon, such as a Dask worker, lest they be orphaned. Ours is not.
-    with _starting:
-        parent = multiprocessing.current_process()
-        was_daemon = parent.daemon
-        parent.daemon = False
-        try:
-            process.start()
-        finally:
-            parent.daemon = was_daemon
+    process = get_context("loky").Process(target=_serve, args=(connection,))
+    with _starting, _as_no_daemon(), _with_safe_path():
+        process.start()
     return process
+
+
+@contextmanager
+def _as_no_daemon() -> Iterator[None]:
+    """multiprocessing denies children to a daemon, such as a Dask worker, lest they outlive it."""
+    own = multiprocessing.current_process()
+    was_daemon = own.daemon
+    own.daemon = False
+    try:
+        yield
+    finally:
+        own.daemon = was_daemon
+
+
+@contextmanager
+def _with_safe_path() -> Iterator[None]:
+    """Or a user's random.py in the current folder would run. loky's `env` misses its resource trackers."""
+    before = os.environ.get(_SAFE_PATH)
+    os.environ[_SAFE_PATH] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_SAFE_PATH]
+        else:
+            os.environ[_SAFE_PATH] = before
 
 
 def _receive(connection: Any) -> Any:
