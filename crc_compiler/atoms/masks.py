@@ -68,3 +68,32 @@ class Finite(Mask):
     @classmethod
     def value(cls, *x: Any) -> Array:
         return np.where(np.isinf(x[0]), 0.0, x[0])
+
+
+class At(Mask):
+    """At(p, edge): 1 in the rows where the parameter has this value, and else 0."""
+
+    is_nonnegative = True
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        return 1.0 * (x[0] == x[1])
+
+
+class Off(At):
+    """1 in the other rows."""
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        return 1.0 * (x[0] != x[1])
+
+
+class Except(Mask):
+    """Except(p, edge, other): the parameter, with an ordinary value in place of the edge."""
+
+    def _eval_is_positive(self) -> bool | None:
+        return self.args[0].is_positive
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        return np.where(x[0] == x[1], x[2], x[0])

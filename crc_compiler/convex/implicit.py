@@ -17,8 +17,10 @@ from crc_compiler.cones.form import ConeForm, Kind
 from crc_compiler.convex import cutting, probing
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
+from crc_compiler.programs.affine import Affine, side_by_side
+from crc_compiler.programs.balance import balanced, rests_on_imbalance
 from crc_compiler.programs.program import Program
-from crc_compiler.programs.solve import ConeSolver, Outcome, refine
+from crc_compiler.programs.solve import ConeSolver, Outcome, Solution, refine
 from crc_compiler.terms.algebra import is_affine, prenex
 from crc_compiler.terms.domains import excesses, without_limits
 from crc_compiler.terms.evaluate import Array, Evaluator, Unbracketed
@@ -27,6 +29,10 @@ from crc_compiler.terms.frame import Frame, Gradients, Point, Traced
 Solved = tuple[Array, Gradients]
 _ACCURACY = 1e-6
 _LEAST_RAY_SCALE = 1e-3  # an objective that is scaled up more makes the solver see rays that are not there
+_TIGHT, _LOOSE = 1e-11, 1e-8  # tolerances of the cone solver
+_BALANCINGS = 6
+_GROWTH = 1e6  # of the expected value, after a ray that balancing may remove
+_MODERATE = 1e4  # times the point
 _RANDOM_STARTS = 40
 _MOST_UNKNOWNS = 200  # for cutting planes, which take four tangents for each
 
@@ -66,34 +72,32 @@ class Solving(Evaluator):
     def _by_cones(self, form: ConeForm, point: Point) -> Solved | None:
         if not all(np.isfinite(v).all() for v in point.values()):
             return None
-        program, unknown = Program(), {}
-        for x, value in point.items():
-            unknown[x] = program.variable(*value.shape)
-            program.require(Kind.ZERO, unknown[x] - value)
-        program.linear.append(value_of := assemble(program, form, unknown, self))
+        program, gap = self._program(form, point)
+        tie = program.constrain(Kind.ZERO, gap)
         size = max((np.abs(value).max() for value in point.values()), default=1.0)
-        # A small point is first tried at its own scale, to as many digits as any other.
-        attempts = [(1e-11, float(np.clip(size or 1.0, 1e-9, 1.0))), (1e-11, 1.0), (1e-8, max(size, 1.0))]
-        for tolerance, scale in dict.fromkeys(attempts):
-            solution = ConeSolver(tolerance=tolerance).solve_with_cuts(program, scale)
-            # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
-            if (
-                solution.has_ray
-                and scale >= _LEAST_RAY_SCALE
-                and (solution.outcome is Outcome.INFEASIBLE or not program.curves)
-            ):
-                return _flat(np.inf if solution.outcome is Outcome.INFEASIBLE else -np.inf, point)
-            error = abs(solution.value - solution.bound) + solution.slack_worth
-            if error <= _ACCURACY * (min(scale, 1) + abs(solution.value)) < np.inf and not refine(
-                program, solution, _ACCURACY
-            ):
-                break
-        else:
-            return None
+        solution = _at_its_own_scale(program, size)
+        is_unbounded = solution.has_ray and solution.outcome is Outcome.UNBOUNDED
+        is_infeasible = solution.has_ray and not is_unbounded
+        if is_infeasible and rests_on_imbalance(program, solution):
+            is_infeasible = _is_outside(*self._program(form, point), size)
+        if is_infeasible:
+            return _flat(np.inf, point)
+        if not _is_bracketed(program, solution):
+            if (rebalanced := _by_balancing(program, solution)) is None:
+                return _flat(-np.inf, point) if is_unbounded else None
+            solution = rebalanced
         assert solution.multipliers is not None
         ends = np.cumsum([value.size for value in point.values()])
-        slopes = np.split(solution.multipliers[: ends[-1]] if point else np.zeros(0), ends[:-1])
-        return value_of.at(solution.x), {x: slope[None] for x, slope in zip(point, slopes, strict=False)}
+        slopes = np.split(tie.multipliers(solution.multipliers)[0], ends[:-1])
+        value = program.linear[0].at(solution.x)
+        return value, {x: slope[None] for x, slope in zip(point, slopes, strict=False)}
+
+    def _program(self, form: ConeForm, point: Point) -> tuple[Program, Affine]:
+        """The least value over the form's cones at unknown arguments, and those less the point."""
+        program = Program()
+        unknown = {x: program.variable(*value.shape) for x, value in point.items()}
+        program.linear.append(assemble(program, form, unknown, self))
+        return program, side_by_side([Affine.of(np.zeros((1, 0))), *(unknown[x] - point[x] for x in point)])
 
     def _by_cutting_planes(self, term: Term, point: Point) -> Solved | None:
         """For a body that is convex although the rules cannot show it."""
@@ -140,6 +144,50 @@ class Solving(Evaluator):
             slopes = self.gradients(parts[source], frame(z[None]), list(point))[1]
             totals = {x: totals[x] + sign * weight * slope for x, slope in zip(point, slopes, strict=True)}
         return value, totals
+
+
+def _at_its_own_scale(program: Program, size: float) -> Solution:
+    """The first solution that is bracketed or has a ray, or else the last. `size` is that of the point."""
+    # A small point is first tried at its own scale, to as many digits as any other.
+    attempts = [(_TIGHT, float(np.clip(size or 1.0, 1e-9, 1.0))), (_TIGHT, 1.0), (_LOOSE, max(size, 1.0))]
+    for tolerance, scale in dict.fromkeys(attempts):
+        solution = ConeSolver(tolerance=tolerance).solve_with_cuts(program, scale)
+        # Tangents only relax the program, so they can prove it infeasible, but never unbounded.
+        if scale < _LEAST_RAY_SCALE or (program.curves and solution.outcome is Outcome.UNBOUNDED):
+            solution.has_ray = False
+        if solution.has_ray or _is_bracketed(program, solution, min(scale, 1)):
+            break
+    return solution
+
+
+def _is_bracketed(program: Program, solution: Solution, least: float = 1.0) -> bool:
+    error = abs(solution.value - solution.bound) + solution.slack_worth
+    is_close = error <= _ACCURACY * (least + abs(solution.value)) < np.inf
+    return is_close and not refine(program, solution, _ACCURACY)
+
+
+def _is_outside(program: Program, gap: Affine, size: float) -> bool:
+    """Whether the domain ends before the point, and the values have not merely grown too large."""
+    distance = program.variable()
+    program.require(Kind.NONNEGATIVE, side_by_side([distance - gap, distance + gap]))
+    program.linear = [distance]
+    nearest = ConeSolver().solve_with_cuts(program, max(size, 1.0))
+    if nearest.outcome is Outcome.INFEASIBLE:
+        return nearest.has_ray
+    return bool(nearest.bound > 0 and np.abs(nearest.x).max() <= _MODERATE * (1 + size))
+
+
+def _by_balancing(program: Program, solution: Solution) -> Solution | None:
+    """A bracketed solution of a program whose cones hold numbers of very different sizes."""
+    scale = 1.0
+    for _ in range(_BALANCINGS):
+        if solution.multipliers is not None:
+            program = balanced(program, solution)
+        scale = max(abs(solution.value), 1.0) if np.isfinite(solution.value) else scale * _GROWTH
+        solution = ConeSolver(tolerance=_TIGHT, stops_at_rays=False).solve_with_cuts(program, scale)
+        if _is_bracketed(program, solution):
+            return solution
+    return None
 
 
 def _flat(value: float, point: Point) -> Solved:

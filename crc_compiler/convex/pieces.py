@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cmp_to_key
 from itertools import pairwise
@@ -10,9 +11,12 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler import atoms
+from crc_compiler.atoms import masks
+from crc_compiler.atoms.intervals import Undefined
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.convex.assumptions import Assumptions, Undecided
 from crc_compiler.convex.equations import derivative, grid, limit, roots
+from crc_compiler.convex.signs import Axis, sign_of
 from crc_compiler.terms.algebra import is_affine, summands
 from crc_compiler.terms.domains import limits_of, without_limits
 from crc_compiler.terms.rational import factored
@@ -40,6 +44,8 @@ class Pieces:
     @classmethod
     def of(cls, term: Term, x: Var, assume: Assumptions, low: Term = -sp.oo) -> Pieces:
         """Raises Undecided unless the pieces join up with rising slopes."""
+        if term.has(masks.At):  # the pieces found for one row would not be those of another
+            raise Undecided
         every = _split(Piece(sp.S(low), sp.oo, term), x, assume, [_MOST_PIECES])
         parts: list[Piece] = []
         for piece in every:
@@ -296,7 +302,14 @@ def value_inside(term: Term, x: Var, low: Term, high: Term, assume: Assumptions)
     """The value at a point between low and high; not far out, where it might overflow."""
     values = assume.along(term, x, points := grid(assume.number(low), assume.number(high), 15))
     usable = np.flatnonzero(np.isfinite(values) & (values != 0))
-    return float(values[usable[len(usable) // 2] if len(usable) else len(points) // 2])
+    if len(usable):
+        return float(values[usable[len(usable) // 2]])
+    middle = len(points) // 2
+    if np.isinf(values[middle]):  # it may have overflowed all the same, as x^100000 does
+        with suppress(Undefined, atoms.NotNumeric):
+            if abs(height := Axis(x, assume.probe).enclose(term, points[middle])).b < np.inf:
+                return (sign_of(height) or 0) * float(np.finfo(float).max)
+    return float(values[middle])
 
 
 def switch_of(node: Term, x: Var) -> Term | None:

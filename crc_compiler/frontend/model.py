@@ -207,12 +207,15 @@ class Model(Statements):
 
         def bind(numbers: trials.Numbers, assumptions: bool = False) -> Values:
             binder = self.binder(given, Setting(), lambda parameter: numbers[parameter.name])
+            binder.invented_data = data
             return binder.bind(self.named, assumptions)
 
-        numbers = trials.invented(self.ranges, attempt)
+        numbers, data = trials.invented(self.ranges, attempt), {}
         if self.elaborator.demands.assumed:
             numbers = trials.meeting(self.elaborator.demands, self.ranges, numbers, bind)
         values = bind(numbers)
+        if data := trials.data_in_domain(self.fear.term, self.fear.x, values):
+            values = bind(numbers)
         try:
             return bind(numbers, assumptions=True) if self.elaborator.demands.assumed else values
         except Unmet as fault:

@@ -59,6 +59,7 @@ class Binder:
     given: Mapping[str, Any]
     setting: Setting
     invent: Callable[[Parameter], float] | None = None
+    invented_data: Values = field(default_factory=dict)  # row.x and the like, if ordinary ones will not do
     values: Values = field(default_factory=dict)
     per: dict[str, str] = field(default_factory=dict)  # the values whose leading axis is rows or classes
     by_class: Values = field(default_factory=dict)
@@ -138,6 +139,8 @@ class Binder:
             raise Unmet(
                 f"there are no data here for {symbol.name}; give the parameter that uses it a value", None
             )
+        if symbol.name in self.invented_data:
+            return self.invented_data[symbol.name]
         return np.linspace(1.1, 1.9, self._features())[None] if symbol.dims else np.full((1, 1), 100.0)
 
     def _parameter(self, parameter: Parameter) -> Array:

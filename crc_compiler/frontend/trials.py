@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from crc_compiler import atoms
+from crc_compiler.atoms.symbols import Term, Var, is_length, is_random, symbols, variable
+from crc_compiler.convex.probing import projected, width_of
 from crc_compiler.frontend.demands import Demands, Unmet
+from crc_compiler.frontend.elaborate import DATA
 from crc_compiler.frontend.parameters import Parameter, Values
 from crc_compiler.terms.domains import excess_of
 from crc_compiler.terms.evaluate import Evaluator
@@ -60,6 +63,27 @@ def remote(ranges: Mapping[str, str]) -> Iterator[Numbers]:
         yield {name: size / (1 + size) if kind == "probability" else size}
         if kind not in _BOUNDS:
             yield {name: -size}
+
+
+def data_in_domain(term: Term, x: Var, values: Values) -> Values:
+    """Other invented vectors of data, such as row.x, if a statement is infinite at 0 with those at hand.
+
+    A discount may hold only for rows within some range, of which an invented row knows nothing.
+    """
+    named = {s: values[s.name] for s in symbols(term) if not s.serial and s.name in values}
+    unknown = sorted((s for s in named if s in DATA.values() and len(s.dims) == 1), key=str)
+    if not unknown or is_random(x):
+        return {}
+    lengths = {Var(name, positive=True): value for name, value in values.items() if is_length(name)}
+    evaluator, found = Evaluator(named | lengths), {}
+    for symbol in unknown:
+        origin, data = Var("origin'", x.dims), variable("data", symbol.dims)
+        at_zero = Evaluator({**evaluator.parameters, origin: np.zeros((1, width_of(x, evaluator)))})
+        moved = projected(term.xreplace({x: origin, symbol: data}), data, named[symbol], at_zero)
+        if not np.array_equal(moved, named[symbol]):
+            found[symbol.name] = moved
+            evaluator = Evaluator({**evaluator.parameters, symbol: moved})
+    return found
 
 
 def meeting(

@@ -10,7 +10,7 @@ import numpy as np
 from crc_compiler.atoms.symbols import symbols
 from crc_compiler.problem.hedges import Regularizer
 from crc_compiler.problem.losses import loss_of
-from crc_compiler.problem.penalties import penalties_of
+from crc_compiler.problem.penalties import largest_weights, penalties_of
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.basis import conditioned
 from crc_compiler.solvers.hedge import Hedge
@@ -39,9 +39,13 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     features = rows.features if rows.explicit else 1
     rows, regularizer = Regularizer.of(task, rows, features)
     loss = loss_of(task, unit, hedged=regularizer is not None)
+    C = float(task.values["C"].item())
+    total_weight = C * float(sample.weight.sum())
     if rows.explicit:
         fixed = regularizer.fixed if regularizer else np.zeros(features, dtype=bool)
         rows, basis = conditioned(rows, level, unit, fixed)
+        sizes = np.maximum(basis.sizes, basis.model_sizes)[:-1]
+        basis = basis.within(largest_weights(task, sizes, loss.height * total_weight))
     else:
         rows, basis = in_span(rows, level, unit)
     if model.b in symbols(model.penalty.term):
@@ -50,8 +54,6 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     sizes, hedge = basis.argument_sizes, Hedge()
     if regularizer:
         rows, hedge = regularizer.hedge(rows, loss.sides, sizes[:-1], unit, exact=own_cones)
-    C = float(task.values["C"].item())
-    total_weight = C * float(sample.weight.sum())
     penalties = penalties_of(task, sizes, loss.height * total_weight)
     rows = rows if C == 1 else rows.changed(partial(_weighted, C))
     return Problem(Objective(loss, hedge, penalties, basis, unit), rows, total_weight)

@@ -4,6 +4,7 @@
 |---------------------------------|----------------------------------------------------------|
 | shared, or of a few kinds       | hoisted, once for each kind and direction that occurs    |
 | only factors c in g = Σ c·h(s)  | h is hoisted, as for a box of error bars                 |
+| bounds on single entries        | one box, the intersection of all rows' bounds            |
 | any others                      | one for each row                                         |
 """
 
@@ -24,6 +25,7 @@ from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.errors import CRCWarning
+from crc_compiler.problem.bounds import bounds_apart
 from crc_compiler.problem.formulas import Symbolic, with_rows
 from crc_compiler.problem.structure import Recipe, factors, separately
 from crc_compiler.problem.task import Task, is_even
@@ -54,6 +56,15 @@ def _factored(g: Convex, by_row: frozenset[str]) -> list[tuple[Term, Symbolic]] 
     return [(c, Symbolic(part, (g.x,), form)) for c, part, form in found]  # type: ignore[arg-type]
 
 
+def _derived_forms(by_row: frozenset[str], g: Convex) -> None:
+    """Derive all that a fit may use of g, so that the conditions for it are checked."""
+    _parts(g)
+    if by_row:
+        _factored(g, by_row)
+        if (apart := bounds_apart(g)) and apart.finite.term != 0:
+            _derived_forms(by_row, apart.finite)
+
+
 @dataclass(frozen=True)
 class Regularizer:
     """g with its values, in which those that go by row or class are only examples."""
@@ -67,7 +78,7 @@ class Regularizer:
     def of(cls, task: Task, rows: Rows, features: int) -> tuple[Rows, Regularizer | None]:
         """None if there is no discount. The rows come back without infinite error bars."""
         by_row = frozenset(name for name, how in task.per.items() if how == "row")
-        g, bound = task.regularizer(lambda g: (_parts(g), by_row and _factored(g, by_row)))
+        g, bound = task.regularizer(partial(_derived_forms, by_row))
         if g.term == 0 or not task.hedged:
             return rows, None
         parameters, fixed = dict(bound.evaluator().parameters), np.zeros(features, dtype=bool)
@@ -92,6 +103,11 @@ class Regularizer:
         if kinds is not None:
             return rows, Hedge(self._grouped(recipes, rows, kinds, sides))
         light = Solving({symbol: value[:1] for symbol, value in self.evaluator.parameters.items()})
+        if (apart := bounds_apart(self.g)) and (box := apart.box(rows, self.evaluator, sides, sizes, unit)):
+            if apart.finite.term == 0:
+                return rows, Hedge((box,))
+            rows, rest = replace(self, g=apart.finite).hedge(rows, sides, sizes, unit, exact)
+            return rows, replace(rest, hoisted=(*rest.hoisted, box))
         if found := _factored(self.g, frozenset(self.per)):
             terms = []
             for coefficient, part in found:

@@ -13,6 +13,7 @@ from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.cones.form import ConeForm
 from crc_compiler.convex.function import Convex
 from crc_compiler.convex.lowering import lower
+from crc_compiler.convex.probing import is_explicit
 from crc_compiler.errors import SolveError
 from crc_compiler.problem.formulas import Symbolic
 from crc_compiler.problem.structure import Recipe, separately
@@ -20,6 +21,10 @@ from crc_compiler.problem.task import Task
 from crc_compiler.solvers.function import Function
 from crc_compiler.terms.algebra import summands
 from crc_compiler.terms.printing import text
+
+_TRIED_WEIGHTS = 3
+_DECADES = 100
+_ROOM = 3.0  # the search goes by decades
 
 
 @lru_cache(maxsize=128)
@@ -47,6 +52,32 @@ def _parts(r: Convex, b: Var) -> list[Symbolic]:
             f"the penalty {text(r.term)} has no cone form; write its parts in w and in b separately"
         )
     return [Symbolic(r.term, (r.x, b), form)]
+
+
+def largest_weights(task: Task, sizes: Array, height: float) -> Array:
+    """About how large each weight can be before the penalty alone exceeds the objective's `height`.
+
+    It is tried on the weights whose `sizes` are largest, and is ∞ unless it holds for all of those.
+    """
+    model = task.model
+    bound = model.derive(model.penalties, task.values)
+    r, evaluator = bound.derived, bound.evaluator()
+    units = task.scaling[1] if task.scaling else np.ones(len(sizes))
+    picks = np.argsort(-sizes * units)[:_TRIED_WEIGHTS]
+    axes = np.zeros((len(picks), len(sizes)))
+    axes[np.arange(len(picks)), picks] = 1
+
+    def penalty(w: Array) -> Array:
+        return evaluator.value(r.term, {r.x: w, model.b: np.zeros((1, 1))})
+
+    first = largest = float(np.max(sizes * units))
+    if not is_explicit(r.term) or not np.isfinite(at_zero := penalty(0 * axes[:1])).all():
+        return np.full(len(sizes), np.inf)
+    for _ in range(_DECADES):
+        if (penalty(largest * np.vstack([axes, -axes])) <= at_zero + height).any():
+            return largest * (np.inf if largest == first else _ROOM) / units
+        largest /= 10
+    return np.full(len(sizes), np.inf)
 
 
 def penalties_of(task: Task, sizes: Array, height: float) -> tuple[Function, ...]:

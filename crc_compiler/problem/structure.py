@@ -104,13 +104,18 @@ def factors(term: Term, s: Var, by_row: frozenset[str]) -> list[tuple[Term, Term
                 inner, rest = atoms.Abs(inner) ** power, atoms.Abs(entry) ** power
             elif isinstance(rest, atoms.Sum):
                 inner, rest = split_factor(rest.args[0], frozenset([s]))
-        if (
-            any(symbol.name in by_row for symbol in symbols(rest))
-            or not (outer * inner).is_extended_nonnegative
-        ):
+        if any(symbol.name in by_row for symbol in symbols(rest)) or not _is_never_negative(outer * inner):
             return None
         found.append((outer * inner, rest))
     return None if term.has(atoms.Indicator) else found
+
+
+def _is_never_negative(constant: Term) -> bool:
+    """sympy leaves the sign of a root open unless it knows that the root is real."""
+    return all(
+        factor.is_extended_nonnegative or (factor.is_Pow and factor.exp.is_integer is False)
+        for factor in sp.Mul.make_args(constant)
+    )
 
 
 @dataclass(frozen=True)

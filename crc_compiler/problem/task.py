@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from crc_compiler.arrays import Array
@@ -11,6 +12,7 @@ from crc_compiler.convex.function import Convex
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
+from crc_compiler.problem.edges import by_cases
 
 
 def _lowered(g: Convex) -> Any:
@@ -30,14 +32,15 @@ class Task:
 
     def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
         """g and its values. `need` derives what the caller will use, so that its conditions are checked."""
+        return by_cases(partial(self._regularizer, need), self.model, self.values)
+
+    def _regularizer(self, need: Callable[[Convex], Any], values: Values) -> tuple[Convex, Bound[Any]]:
         model = self.model
         # Values such as a radius of 0 leave no discount to carry over.
-        if self.lifted is None or model.derive(model.chains, self.values).derived.regularizer.term == 0:
-            bound = model.derive(model.chains, self.values, lambda chain: need(chain.regularizer))
+        if self.lifted is None or model.derive(model.chains, values).derived.regularizer.term == 0:
+            bound = model.derive(model.chains, values, lambda chain: need(chain.regularizer))
             return bound.derived.regularizer, bound
-        bound = model.derive(
-            model.lifts[self.lifted], self.values, lambda lift: need(lift.discount.conjugate)
-        )
+        bound = model.derive(model.lifts[self.lifted], values, lambda lift: need(lift.discount.conjugate))
         return bound.derived.discount.conjugate, bound
 
 

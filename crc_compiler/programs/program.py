@@ -67,10 +67,11 @@ class Program:
     squares: list[Affine] = field(default_factory=list)
     hessian: np.ndarray | None = None
     curves: list[tuple[CuttingPlanes, Affine, Affine]] = field(default_factory=list)
+    sizes: Array | None = None  # of the unknowns at the solution, if they are known and far from 1
 
     def copy(self) -> Program:
         lists = (list(self.blocks), list(self.linear), list(self.squares))
-        return Program(self.unknowns, *lists, self.hessian, list(self.curves))
+        return Program(self.unknowns, *lists, self.hessian, list(self.curves), self.sizes)
 
     def variable(self, rows: int = 1, width: int = 1) -> Affine:
         cells = np.arange(rows * width)

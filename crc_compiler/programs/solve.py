@@ -15,6 +15,7 @@ from crc_compiler.programs.program import Block, Program
 from crc_compiler.resources import seconds_left
 
 _RAY_LENGTH = 1e6  # a ray must rule out every solution up to this size
+_NO_RAYS = {"tol_infeas_rel": 1e-40, "reduced_tol_infeas_rel": 1e-40}
 # What to vary when Clarabel stalls.
 _RETRIES: list[dict[str, Any]] = [
     {},
@@ -29,7 +30,7 @@ class Solution:
     x: np.ndarray
     value: float = np.inf
     bound: float = -np.inf  # the dual objective, where the dual point is feasible
-    multipliers: np.ndarray | None = None  # for the blocks' entries, in order
+    multipliers: np.ndarray | None = None  # for the blocks' entries, in order; a ray if it is infeasible
     slack_worth: float = np.inf  # what x's distance from the cones is worth at the multipliers
     has_ray: bool = False  # whether a ray bears out INFEASIBLE or UNBOUNDED
 
@@ -40,6 +41,7 @@ class ConeSolver:
 
     name: str = "CLARABEL"
     tolerance: float = 1e-9
+    stops_at_rays: bool = True  # a ray may show only that every solution is larger than about 1e8
 
     def solve(self, program: Program, scale: float = 1.0, retry: bool = True) -> Solution:
         """Solve with the tangents found so far. `scale` is the expected size of the objective."""
@@ -49,6 +51,7 @@ class ConeSolver:
         solutions = []
         for settings in _RETRIES if retry else _RETRIES[:1]:
             started = time.monotonic()
+            settings = settings if self.stops_at_rays else settings | _NO_RAYS
             solutions.append(last := data.judge(*run(by_clarabel, data, settings, self.tolerance)))
             if last.outcome is not Outcome.STALLED:
                 return last
@@ -103,11 +106,32 @@ class _StandardForm:
             self.P = self.P + padded
         self.q = (np.bincount(linear.columns, linear.weights, n) + 2 * (root.T @ squares.constant[0])) / scale
         self.offset = linear.constant.sum() + (squares.constant**2).sum()
+        self.sizes: Any = 1.0  # of the unknowns
+        self.divisors: Any = 1.0  # of the rows
+        if program.sizes is not None:
+            self._rescale(program.sizes)
 
+    def _rescale(self, sizes: np.ndarray) -> None:
+        """Make the unknowns and each cone's entries about 1. A solver's own equilibration sees only A."""
+        columns = sparse.diags_array(sizes)
+        A = self.A @ columns
+        largest = np.maximum(abs(A).max(axis=1).toarray().ravel(), np.abs(self.b))
+        ends = np.cumsum([block.entries.constant.size for block in self.blocks])
+        by_cone = [
+            np.repeat(rows.reshape(block.entries.shape).max(axis=1), block.entries.shape[1])
+            for block, rows in zip(self.blocks, np.split(largest, ends[:-1]), strict=True)
+        ]
+        self.sizes, self.divisors = sizes, np.maximum(np.concatenate(by_cone), np.finfo(float).tiny)
+        self.A, self.b = sparse.csc_array(sparse.diags_array(1 / self.divisors) @ A), self.b / self.divisors
+        self.P, self.q = sparse.csc_array(columns @ self.P @ columns), self.q * sizes
+
+    @np.errstate(over="ignore", invalid="ignore")  # a stalled solver may return numbers of any size
     def judge(self, outcome: Outcome, x: np.ndarray, z: np.ndarray, s: np.ndarray | None = None) -> Solution:
         """`z` and `s` lie in the dual and the primal cones; `s` stands for b − Ax."""
         if outcome is Outcome.INFEASIBLE:  # Farkas: Aᵀz = 0 and bᵀz < 0
-            return Solution(outcome, x, has_ray=_is_ray(-self.b @ z, self.A.T @ z))
+            return Solution(
+                outcome, x, multipliers=z / self.divisors, has_ray=_is_ray(-self.b @ z, self.A.T @ z)
+            )
         if outcome is Outcome.UNBOUNDED:
             return Solution(outcome, x, has_ray=s is not None and _is_ray(-self.q @ x, self.A @ x + s))
         if not np.isfinite(x).all() or not np.isfinite(z).all():
@@ -121,7 +145,7 @@ class _StandardForm:
         value = (x @ curved / 2 + self.q @ x) * self.scale + self.offset
         bound = dual * self.scale + self.offset if feasible else -np.inf
         worth = np.inf if s is None else np.abs(z) @ np.abs(self.A @ x + s - self.b) * self.scale
-        return Solution(outcome, x, value, bound, z * self.scale, worth)
+        return Solution(outcome, x * self.sizes, value, bound, z * self.scale / self.divisors, worth)
 
 
 def _is_ray(gain: float, residual: np.ndarray) -> bool:

@@ -24,6 +24,7 @@ from crc_compiler.solvers.rows import Block, Rows
 
 _SAMPLED_CELLS = 50_000
 _LARGE_OFFSET = 30.0  # spreads
+_TAIL = 30.0  # the most spreads that all but a few cells of a column may reach
 _COLLINEAR = 1e-3  # the share of a column that the others do not explain
 _MOST_SHEARED = 400  # columns; past it, looking for collinear ones costs as much as a fit
 _MOST_SHEARS = 4
@@ -106,6 +107,13 @@ class Basis:
     def argument_sizes(self) -> Array:
         return self.model_sizes
 
+    def within(self, largest: Array) -> Basis:
+        """The same, with no weight's size above what the penalty lets it be."""
+        limits = np.append(largest, np.inf)
+        return replace(
+            self, sizes=np.minimum(self.sizes, limits), model_sizes=np.minimum(self.model_sizes, limits)
+        )
+
     def arguments(self, model: Array) -> Array:
         """What the regularizer and the penalty are functions of."""
         return model
@@ -186,7 +194,14 @@ def spreads(X: Any, centred: bool) -> tuple[Array, Array]:
     deviations = np.sort(np.abs(X - centre), axis=0)
     differing = np.count_nonzero(deviations, axis=0)
     typical = deviations[count - 1 - differing // 2, np.arange(width)]
-    return centre, 1.5 * typical * np.sqrt(differing / count)
+    # Where most cells are tiny, as in probabilities or a kernel's factor, the others set the weight's size.
+    large = deviations[count - 1 - np.minimum(differing // 2, _few(count)), np.arange(width)]
+    return centre, np.maximum(1.5 * typical, large / _TAIL) * np.sqrt(differing / count)
+
+
+def _few(count: int) -> int:
+    """How many cells of a column may be huge without setting its size."""
+    return max(2, count // 50)
 
 
 def _filled(spread: Array) -> Array:

@@ -85,6 +85,7 @@ class Certificate:
         self.passes = self.rows_kept = 0
         self.interior: Array | None = None  # a model inside every domain, if one is known
         at_zero = problem.sampled.value(problem.zero)
+        self.allows_zero = bool(at_zero < np.inf)
         self.at_zero = abs(at_zero) if np.isfinite(at_zero) and at_zero else problem.height
         if problem.sampled is problem:
             self.record(problem.zero, at_zero)

@@ -83,7 +83,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     affordable = max(_MOST_FALLBACK_SECONDS, _MOST_FALLBACK_RATIO * first.cost(problem))
     with until(options.deadline), serial(), suppress(OutOfTime):
         check_time()
-        if not problem.zero.allowed and problem.rows.explicit:
+        if not certificate.allows_zero and problem.rows.explicit:
             certificate.interior = Direct().interior(problem)
         first.solve(problem, certificate, start)
         for solver in others:

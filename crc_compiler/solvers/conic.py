@@ -199,7 +199,8 @@ def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Mino
     argument = placed.argument.at(solution.x)
     rises = (slopes * argument)[0] if function.by_entry else (slopes * argument).sum(axis=1)
     squares = sum((square.at(solution.x) ** 2).sum() for square in placed.squares)
-    value = placed.value.at(solution.x).ravel() + squares
+    # Under a large factor, the solver's tolerance may leave the cones' value well above the function's.
+    value = np.minimum(placed.value.at(solution.x).ravel() + squares, function.value(argument[0]))
     return Minorant(value - rises, Jacobian.of(slopes, function.by_entry)), True
 
 

@@ -85,8 +85,10 @@ class Direct(IterativeSolver):
                 return
 
     def interior(self, problem: Problem) -> Array | None:
-        """A model inside the domains of g and r: with nothing to minimise, the solver finds their middle."""
+        """A model inside every domain: with nothing to minimise, the solver finds their middle."""
         model = ConeModel.around(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
+        if problem.objective.loss.pieces is None and not problem.rows.distributed:
+            model.add_rows(problem.rows.whole)
         model.program.linear, model.program.squares = [], []
         solution = ConeSolver().solve_with_cuts(model.program)
         _require_solvable(solution, model.program, problem)

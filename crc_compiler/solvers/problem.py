@@ -133,7 +133,7 @@ class Problem:
     @cached_property
     def own_functions(self) -> list[Function]:
         """The regularizer's terms that go by row, on a few rows."""
-        if not self.objective.hedge.by_row:
+        if not self.objective.hedge.by_row or not self.rows.count:
             return []
         return [function for function, _ in self.objective.terms(self.rows.sample(2)).own]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
 from typing import Any, Self
 
@@ -120,11 +120,7 @@ class Evaluator:
 
     def slopes(self, term: Term, frame: Frame, *wanted: Var) -> Any:
         """The value, and then a subgradient in each variable."""
-        value, pull = self.trace(term, frame)[0], self.pull(term, frame)
-        totals: Gradients = {x: np.zeros((len(value), frame.point[x].shape[1])) for x in wanted}
-        if pull:
-            pull(np.ones_like(value), totals)
-        return value, *totals.values()
+        return _pulled(self.trace(term, frame)[0], self.pull(term, frame), frame, wanted)
 
     def pull(self, term: Term, frame: Frame) -> Pull | None:
         """What adds a subgradient. Where rival kinks meet, it is the gradient just beside them."""
@@ -133,7 +129,7 @@ class Evaluator:
             return pull
 
         def moved(step: Array) -> Frame:
-            return Frame({x: frame.point[x] + step * _oblique(frame.point[x]) for x in variables(term)})
+            return Frame({x: frame.point[x] + step * along for x, along in _oblique(term, frame).items()})
 
         is_inside = np.isfinite(self.trace(term, ahead := moved(step))[0]).all(axis=1, keepdims=True)
         return self.trace(term, ahead if is_inside.all() else moved(np.where(is_inside, step, -step)))[1]
@@ -147,7 +143,7 @@ class Evaluator:
             if not is_tied.any():
                 continue
             ties = ties + is_tied.sum(axis=1, keepdims=True)
-            slopes = self.slopes(switch, frame, *variables(switch))[1:]
+            slopes = _pulled(*self.trace(switch, frame), frame, variables(switch))[1:]
             steepest = reduce(np.fmax, (np.abs(slope).max(axis=1, keepdims=True) for slope in slopes))
             needed = _TIED * (error * is_tied).max(axis=1, keepdims=True) / steepest
             step = np.maximum(step, np.where(np.isfinite(needed), needed, 0))
@@ -196,9 +192,17 @@ class Evaluator:
         return frame.point[x], pull
 
 
-def _oblique(like: Array) -> Array:
+def _pulled(value: Array, pull: Pull | None, frame: Frame, wanted: Iterable[Var]) -> tuple[Array, ...]:
+    totals: Gradients = {x: np.zeros((len(value), frame.point[x].shape[1])) for x in wanted}
+    if pull:
+        pull(np.ones_like(value), totals)
+    return value, *totals.values()
+
+
+def _oblique(term: Term, frame: Frame) -> Point:
     """A direction whose entries all differ, so that it leaves their ties with each other too."""
-    return np.linspace(1, 2, like.shape[1])[None]
+    ordered = sorted(variables(term), key=lambda x: x.serial)
+    return {x: k + np.linspace(1, 1.5, frame.point[x].shape[1])[None] for k, x in enumerate(ordered)}
 
 
 @lru_cache(maxsize=20_000)

@@ -40,7 +40,7 @@ def _inherited(evaluator: Evaluator, term: Term, frame: Frame, value: Array) -> 
     if (stable := stabler(term)) is not None:
         return rounding_error(evaluator, stable, frame)
     by_entry = not hasattr(term, "dims")
-    if not variables(term) and (not by_entry or isinstance(term, atoms.Special)):
+    if not variables(term) and not (by_entry and (atom.has_enclosure() or isinstance(term, atoms.If))):
         return 0.0
     operands = atom.operands(term)
     x = [evaluator.trace(operand, frame)[0] for operand in operands]

@@ -147,7 +147,7 @@ def minimise(
         return found
     is_cut = ~np.isnan(found.behind_cut)
     if is_cut.any():
-        is_cut &= probe(np.where(is_cut, found.behind_cut, found.best))[0] < np.inf
+        is_cut &= constraint.violation(np.where(is_cut, found.behind_cut, found.best))[0] < 0
     if not (is_cut | found.empty).any():
         return found
     bisected = _minimise(probe, positive, None, violation, cuts_deep=False)
