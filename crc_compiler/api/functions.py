@@ -102,7 +102,7 @@ class ConvexFunction:
         function, evaluator = self._instance(bound, array.size, values)
         value, slope = value_at(function, evaluator, array)
         if isinstance(chain := bound.derived, Chain) and chain.under_law:
-            chain.under_law.warn_of_thin_tail(array if function is chain.regularizer else slope, evaluator)
+            chain.under_law.require_accurate(array if function is chain.regularizer else slope, evaluator)
         return float(value[0, 0]) + 0.0, slope[0] + 0.0 if np.ndim(point) or names else float(slope[0, 0])
 
     def __call__(self, point: Any, /, **values: Any) -> float:

@@ -73,6 +73,14 @@ def _share_of_time(deadline: float, problems: int) -> float:
     return deadline if deadline < now else min(deadline, now + (deadline - now) * _FAIR_SHARES / problems)
 
 
+def _require_accurate_risk(plan: Plan, fits: list[Fit]) -> None:
+    model = plan.task.model
+    if model.fear.keyword in ("risk", "divergence") and plan.gram is None:
+        bound = model.derive(model.chains, plan.task.values)
+        for fit in fits:
+            bound.derived.under_law.require_accurate(fit.w[None], bound.evaluator())
+
+
 def _hedges_by_row(plan: Plan) -> bool:
     task = plan.task
     by_row = any(task.per.get(symbol.name) == "row" for symbol in task.model.chains.inputs)
@@ -193,6 +201,7 @@ class CRCEstimator(SpecParameters):
                 else:
                     fits.append(train_in_span(plan, positive, options, start))
                 out_of_time |= not fits[-1].gap <= self.tol and time.monotonic() >= deadline
+            _require_accurate_risk(plan, fits)
             self._store(plan, fits)
         self._warn(plan, fits, out_of_time)
         return self
@@ -289,9 +298,6 @@ class CRCEstimator(SpecParameters):
                     f"the best model{which} is a constant: {fit.constant_because}", CRCWarning, stacklevel=4
                 )
         model = plan.task.model
-        if model.fear.keyword in ("risk", "divergence") and plan.gram is None and fits[0].w.any():
-            bound = model.derive(model.chains, plan.task.values)
-            bound.derived.under_law.warn_of_thin_tail(fits[0].w[None], bound.evaluator())
         if model.regression and not model.measured and _hedges_by_row(plan):
             warnings.warn(_SHRINKS, CRCNote, stacklevel=4)
         if any(fit.contradicted for fit in fits):

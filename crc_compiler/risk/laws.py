@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import lru_cache
+from typing import Any, ClassVar
 
 import numpy as np
 import sympy as sp
 
 from crc_compiler import arrays, atoms
 from crc_compiler.atoms.symbols import FEATURES, Shape, Term, shape
+from crc_compiler.risk import tails
 from crc_compiler.terms.evaluate import Array, Evaluator
 
 # How fast a risk may grow and stay finite. A polynomial's growth is its degree.
 EXPONENTIAL, FASTER = 1e6, np.inf
-NODES, DRAWS = 40_001, 10_000
+NODES, DRAWS = 40_001, 2**14
+_SOBOL_BITS = 30  # each point is the middle of its cell, so none is 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Law:
         return None
 
     def worst(self, x: Term) -> Term:
+        return None
+
+    def cvar(self, x: Term, p: Term) -> Term:
         return None
 
     def outcomes(self, x: Term) -> tuple[Term, Term]:
@@ -97,6 +103,9 @@ class Elliptical(Law):
     def tail_mean(self, p: Term) -> Term:
         """The mean of the worst 1 − p."""
         return None
+
+    def cvar(self, x: Term, p: Term) -> Term:
+        return None if (tail := self.tail_mean(p)) is None else tail * x
 
     def outcomes(self, x: Term) -> tuple[Term, Term]:
         return x * Nodes(self.kind, self.order, 0), Nodes(self.kind, self.order, 1)
@@ -197,24 +206,59 @@ class Moments(Elliptical):
 
 
 class Draws(atoms.Generated):
-    """Draws(kind, features): seeded standard draws, each beside its mirror image so that the mean is 0."""
+    """Draws(kind, features, seed): scrambled Sobol' points, each beside its mirror image for a mean of 0."""
 
     dims: Shape = (sp.Integer(DRAWS), FEATURES)
 
     @classmethod
     def value(cls, *arguments: Array) -> Array:
-        kind, features = (int(argument.item()) for argument in arguments)
-        half = INDEPENDENT[kind].standard(np.random.default_rng(0), (DRAWS // 2, features))
+        from scipy.stats import qmc
+
+        kind, features, seed = (int(argument.item()) for argument in arguments)
+        random, even = np.random.default_rng(seed), min(features, qmc.Sobol.MAXDIM)
+        points = qmc.Sobol(even, bits=_SOBOL_BITS, rng=random).random(DRAWS // 2) + 0.5 ** (_SOBOL_BITS + 1)
+        half = INDEPENDENT[kind].standard(np.hstack([points, random.random((len(points), features - even))]))
         return np.vstack([half, -half])[None]
+
+
+class TailMean(atoms.Reduction):
+    """TailMean(x, level, kind): the cvar of a sum of independent entries with the scales x ≥ 0."""
+
+    is_nonnegative, homogeneous = True, True
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        return _tail_mean(*x)[0]
+
+    @classmethod
+    def derivative(cls, i: int, y: Array, *x: Any) -> Any:
+        return _tail_mean(*x)[1]
+
+
+def _tail_mean(x: Array, level: Array, kind: Array) -> tuple[Array, Array]:
+    """The value and the gradient come together, but are asked for in turn."""
+    return _kept_tail_mean(x.astype(float).tobytes(), len(x), tuple(level.flat), int(kind.item()))
+
+
+@lru_cache(maxsize=1)
+def _kept_tail_mean(x: bytes, rows: int, levels: tuple[float, ...], kind: int) -> tuple[Array, Array]:
+    scales = np.frombuffer(x).reshape(rows, -1)
+    return tails.tail_mean(INDEPENDENT[kind].transform, scales, np.array(levels)[:, None])
 
 
 class Independent(Law):
     signature = ("scale",)
     variance: ClassVar[Term]
+    transform: ClassVar[tails.Transform]
 
     @staticmethod
-    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
+    def standard(uniform: Array) -> Array:
+        """The quantile function at a scale of 1."""
         raise NotImplementedError
+
+    @property
+    def kind(self) -> int:
+        return INDEPENDENT.index(type(self))
 
     def spread(self, s: Term) -> Term:
         return self.arguments[0] * s
@@ -225,19 +269,25 @@ class Independent(Law):
     def worst(self, x: Term) -> Term:
         return atoms.Norm(x, 1)
 
-    def outcomes(self, x: Term) -> tuple[Term, Term]:
-        return atoms.Product(Draws(INDEPENDENT.index(type(self)), FEATURES), x), sp.Rational(1, DRAWS)
+    def cvar(self, x: Term, p: Term) -> Term:
+        scale = sp.Mul(*(factor for factor in sp.Mul.make_args(x) if not shape(factor)))
+        return atoms.Abs(scale) * TailMean(atoms.Abs(x / scale), p, self.kind)
+
+    def outcomes(self, x: Term, seed: int = 0) -> tuple[Term, Term]:
+        return atoms.Product(Draws(self.kind, FEATURES, seed), x), sp.Rational(1, DRAWS)
 
     def draw(self, random: np.random.Generator, rows: int, evaluator: Evaluator) -> Array:
-        return evaluator.value(self.arguments[0]) * self.standard(random, (rows, evaluator.length(FEATURES)))
+        uniform = random.random((rows, evaluator.length(FEATURES)))
+        return evaluator.value(self.arguments[0]) * self.standard(uniform)
 
 
 class Uniform(Independent):
     name, variance = "uniform", sp.Rational(1, 3)
+    transform = tails.UNIFORM
 
     @staticmethod
-    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
-        return random.uniform(-1, 1, size)
+    def standard(uniform: Array) -> Array:
+        return 2 * uniform - 1
 
     def cumulant(self, x: Term) -> Term:
         return atoms.total(atoms.LogSinhc(x))
@@ -245,10 +295,11 @@ class Uniform(Independent):
 
 class Rademacher(Independent):
     name, variance = "rademacher", sp.S.One
+    transform = tails.RADEMACHER
 
     @staticmethod
-    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
-        return random.choice([-1.0, 1.0], size)
+    def standard(uniform: Array) -> Array:
+        return np.where(uniform < 0.5, -1.0, 1.0)
 
     def cumulant(self, x: Term) -> Term:
         return atoms.total(sp.log(sp.cosh(x)))
@@ -256,10 +307,11 @@ class Rademacher(Independent):
 
 class Laplace(Independent):
     name, variance = "laplace", sp.S(2)
+    transform = tails.LAPLACE
 
     @staticmethod
-    def standard(random: np.random.Generator, size: tuple[int, int]) -> Array:
-        return random.laplace(size=size)
+    def standard(uniform: Array) -> Array:
+        return np.sign(0.5 - uniform) * np.log(2 * np.minimum(uniform, 1 - uniform))
 
     def bears(self, growth: float, evaluator: Evaluator) -> bool:
         return growth < EXPONENTIAL

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,7 +26,7 @@ from crc_compiler.convex.function import Convex
 from crc_compiler.convex.implicit import Solving
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.convex.steps import Log
-from crc_compiler.errors import CRCWarning
+from crc_compiler.errors import SolveError
 from crc_compiler.risk import laws
 from crc_compiler.risk.measures import cvar_level, evaluate
 from crc_compiler.terms.algebra import degree, distribute, is_affine, leaves, rewrite, summands, weigh
@@ -37,6 +36,10 @@ from crc_compiler.terms.printing import text
 from crc_compiler.terms.recognise import recognise
 
 _FEWEST_DRAWS = 50
+_MOST_ERROR = 0.01
+_OTHER_SEEDS = range(1, 9)
+_STANDARD_ERRORS = 4.0  # Student's t with 7 degrees of freedom exceeds it once in 200 times
+_CHECKED_ROWS = 3
 
 
 @dataclass
@@ -60,27 +63,41 @@ class UnderLaw:
             equals = tuple(self._on_outcomes(other, s) for other in self.rho.definitions)
         return Convex(term, s, self.assume, self.log, equals=equals)
 
-    def warn_of_thin_tail(self, s: Array, evaluator: Evaluator) -> None:
-        """Warn if g(s) rests on so few draws or nodes that the law's own tail may lie beyond them."""
-        if not self.sampled and not self.integrated:
+    def require_accurate(self, s: Array, evaluator: Evaluator) -> None:
+        """Refuse g(s), if the draws or nodes that stand for the law may put it off by more than 1%."""
+        if not (self.sampled or self.integrated) or not s.any():
             return
-        evaluator = Solving({symbol: value[:1] for symbol, value in evaluator.parameters.items()})
+        rows = max(len(value) for value in evaluator.parameters.values())
+        for row in np.unique(np.linspace(0, rows - 1, _CHECKED_ROWS).astype(int)):
+            if doubt := self._doubt(s, evaluator.row(row)):
+                what = f"{laws.DRAWS:,} draws" if self.sampled else "quadrature nodes"
+                raise SolveError(
+                    f"this risk has no exact form under {self.law.name} noise, and the {what} that stand for "
+                    f"the law may be off by more than {_MOST_ERROR:.0%}: {doubt}; use a less extreme level, "
+                    "a risk with an exact form such as cvar or evar, or samples(D)"
+                )
+
+    def _doubt(self, s: Array, evaluator: Evaluator) -> str | None:
         x = variable("s", (FEATURES,))
-        outcomes, chances = (evaluator.value(t, {x: s}) for t in self.law.outcomes(self.law.spread(x)))
-        chances = np.broadcast_to(chances, outcomes.shape)
-        outcomes, chances = outcomes[chances > 0][None], chances[chances > 0][None]
-        weights = evaluate(self.rho, evaluator.parameters, outcomes, chances)[1]
-        shares = np.abs((weights - chances) * outcomes)
-        # Kish's effective sample size, of the outcomes' shares in the risk.
-        if (count := shares.sum() ** 2) < _FEWEST_DRAWS * (shares**2).sum():
-            what = f"{laws.DRAWS:,} draws" if self.sampled else "quadrature nodes"
-            warnings.warn(
-                f"the tail holds too few draws: this risk rests on about {count / (shares**2).sum():.0f} "
-                f"of the {what} that stand for {self.law.name} noise, so it may be far too low; "
-                "use a lower level, a risk with an exact form such as evar, or samples(D) with more draws",
-                CRCWarning,
-                stacklevel=4,
-            )
+
+        def risk_on(law: tuple[Term, Term]) -> tuple[float, float]:
+            """The risk, and Kish's effective number of the outcomes that bear it."""
+            outcomes, chances = np.broadcast_arrays(*(evaluator.value(part, {x: s}) for part in law))
+            outcomes, chances = outcomes[chances > 0][None], chances[chances > 0][None]
+            value, weights = evaluate(self.rho, evaluator.parameters, outcomes, chances)
+            shares = np.abs((weights - chances) * outcomes)
+            return value.item(), shares.sum() ** 2 / (shares**2).sum() if shares.any() else np.inf
+
+        own, count = risk_on(self.law.outcomes(self.law.spread(x)))
+        if count < _FEWEST_DRAWS:  # other draws would miss the tail too
+            return f"it rests on about {count:.0f} of them"
+        if not isinstance(self.law, laws.Independent):
+            return None
+        others = [risk_on(self.law.outcomes(self.law.spread(x), seed))[0] for seed in _OTHER_SEEDS]
+        error = abs(own - np.mean(others)) + _STANDARD_ERRORS * np.std(others, ddof=1) / np.sqrt(len(others))
+        if error > _MOST_ERROR * abs(own):
+            return f"it is {own:.4g}, and on other draws {min(others):.4g} to {max(others):.4g}"
+        return None
 
     def _formula(self, s: Var) -> Term:
         x, law = self.rho.x, self.law
@@ -107,10 +124,13 @@ class UnderLaw:
             self._note_growth(term)
             self.sampled = True
             self.log.add(
-                f"No exact form exists, so {laws.DRAWS:,} seeded draws stand for the law: an approximation."
+                f"No exact form exists, so {laws.DRAWS:,} seeded draws stand for the law: an approximation, "
+                "which is refused where it may be off by 1%."
             )
             result = atoms.Opaque(self._on_outcomes(term, size), self._label(s))
         assert x not in symbols(result)
+        if result.has(laws.TailMean):
+            return atoms.Opaque(recognise(result), self._label(atoms.Abs(s)))
         if self.integrated and not self.sampled:  # the label names the whole risk, and never a part of it
             result = self._labelled(result, size)
         return recognise(result.xreplace({size: law.spread(s)}) if elliptical else result)
@@ -159,7 +179,10 @@ class UnderLaw:
         if not hasattr(term, "dims"):
             return term.func(*(self._reduce(part, size) for part in term.args))
         if (closed := self._closed_form(term, size)) is not None:
-            self.log.add("Exactly, {}", self.log.equation(term, closed))
+            if closed.has(laws.TailMean):
+                self.log.add("{} is computed from the law's Laplace transform, to 0.1% or better.", term)
+            else:
+                self.log.add("Exactly, {}", self.log.equation(term, closed))
             return closed
         if (
             not isinstance(self.law, laws.Elliptical)
@@ -180,10 +203,9 @@ class UnderLaw:
 
     def _closed_form(self, term: Term, size: Term) -> Term | None:
         x, law = self.rho.x, self.law
-        if isinstance(law, laws.Elliptical) and (level := cvar_level(term, x)) is not None:
+        if (level := cvar_level(term, x)) is not None:
             self._note_growth(term)
-            tail = sp.S.Zero if self.assume.compare(level) == 0 else law.tail_mean(level)
-            return None if tail is None else tail * size
+            return sp.S.Zero if self.assume.compare(level) == 0 else law.cvar(size, level)
         if isinstance(term, atoms.Minimize):
             try:
                 return self._least(self._reduce(term.args[0], size), term.bound, size)
