@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 import sympy as sp
 
+from crc_compiler import atoms
 from crc_compiler.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var, symbols
 from crc_compiler.cones.form import ConeForm
@@ -16,7 +17,7 @@ from crc_compiler.convex.lowering import lower
 from crc_compiler.convex.probing import is_explicit
 from crc_compiler.errors import SolveError
 from crc_compiler.problem.formulas import Symbolic
-from crc_compiler.problem.structure import Recipe, separately
+from crc_compiler.problem.structure import Recipe, form_of, separately
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.function import Function
 from crc_compiler.terms.algebra import summands
@@ -41,7 +42,7 @@ def _parts(r: Convex, b: Var) -> list[Symbolic]:
     in_w = sp.Add(*(part for part in summands(r.term) if b not in symbols(part))) if in_b != 0 else r.term
     if in_b == 0:
         whole = somehow(in_w) or r.as_one_curve
-        return separately(in_w, r.x, exactly) or [Symbolic(in_w, (r.x,), whole)]
+        return separately(in_w, r.x, exactly) or [Symbolic(in_w, (r.x,), whole, _conjugate_formula(r))]
     if r.x not in symbols(in_b) and (of_w := somehow(in_w)) and (of_b := somehow(in_b)):
         return [
             *(separately(in_w, r.x, exactly) or [Symbolic(in_w, (r.x,), of_w)]),
@@ -52,6 +53,13 @@ def _parts(r: Convex, b: Var) -> list[Symbolic]:
             f"the penalty {text(r.term)} has no cone form; write its parts in w and in b separately"
         )
     return [Symbolic(r.term, (r.x, b), form)]
+
+
+def _conjugate_formula(r: Convex) -> tuple[Term, Var] | None:
+    """It gives the sharpest lower bound. A penalty with a `Form` gets its conjugate from that."""
+    if form_of(r.term, r.x) is not None or r.conjugate.term.has(atoms.Binder):
+        return None
+    return r.conjugate.term, r.conjugate.x
 
 
 def largest_weights(task: Task, sizes: Array, height: float) -> Array:

@@ -58,10 +58,8 @@ class ConeModel:
         program.linear += [placed.value for placed in self.penalties]
         self.hoisted = [self._place(term.function) for term in objective.hedge.hoisted]
         self.v = objective.hedge.separate(self.unknowns[:, self.size :])
-        self.bounds = [
-            program.constrain(Kind.NONNEGATIVE, v - placed.value.reshape(1, -1))
-            for v, placed in zip(self.v, self.hoisted, strict=True)
-        ]
+        for v, placed in zip(self.v, self.hoisted, strict=True):
+            program.require(Kind.NONNEGATIVE, v - placed.value.reshape(1, -1))
         if background := problem.background:
             value, gradient = background.tangent(origin)
             program.linear.append(((self.unknowns - origin) * gradient).sum() + value)
@@ -140,8 +138,9 @@ class ConeModel:
             return [minorant for minorant, _ in found]
 
         weights, count = terms.weights(loss.in_hedge), len(self.hoisted)
-        if self.problem.background:  # then the rows that were left out weigh on them too
-            weights[:count] = [bound.multipliers(z)[0] for bound in self.bounds]
+        if background := self.problem.background:  # the rows that were left out weigh on them too
+            slopes = objective.hedge.separate(background.tangent(self.at(solution.x))[1][self.size :])
+            weights[:count] = map(np.add, weights[:count], slopes)
         hoisted, by_row = lines(self.hoisted, weights[:count]), lines(own, weights[count:])
         penalties = lines(self.penalties, [np.ones(1)] * len(self.penalties))
         rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, by_row, [])
