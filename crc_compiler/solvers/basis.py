@@ -186,10 +186,7 @@ def spreads(X: Any, centred: bool) -> tuple[Array, Array]:
     """Each column's centre and spread, such that a few huge cells change neither; 0 if it has none."""
     count, width = X.shape
     if sparse.issparse(X):
-        cells = np.abs(X.data)
-        stored = np.bincount(X.indices, cells > 0, width)
-        logs = np.bincount(X.indices, np.log(np.where(cells > 0, cells, 1)), width)
-        return np.zeros(width), np.exp(logs / np.maximum(stored, 1)) * np.sqrt(stored / count)
+        return np.zeros(width), _sparse_spreads(X)
     centre = np.sort(X, axis=0)[count // 2] if centred else np.zeros(width)
     deviations = np.sort(np.abs(X - centre), axis=0)
     differing = np.count_nonzero(deviations, axis=0)
@@ -197,6 +194,21 @@ def spreads(X: Any, centred: bool) -> tuple[Array, Array]:
     # Where most cells are tiny, as in probabilities or a kernel's factor, the others set the weight's size.
     large = deviations[count - 1 - np.minimum(differing // 2, _few(count)), np.arange(width)]
     return centre, np.maximum(1.5 * typical, large / _TAIL) * np.sqrt(differing / count)
+
+
+def _sparse_spreads(X: Any) -> Array:
+    """The geometric mean stands for the median, which would take a sort."""
+    (count, width), cells = X.shape, np.abs(X.data)
+    stored = np.bincount(X.indices, cells > 0, width)
+    logs = np.bincount(X.indices, np.log(np.where(cells > 0, cells, 1)), width)
+    typical = np.exp(logs / np.maximum(stored, 1))
+    is_far = cells > _TAIL * typical[X.indices]
+    if is_far.any():
+        columns, far = X.indices[is_far], cells[is_far]
+        counts, rank = np.bincount(columns, minlength=width), np.minimum(stored // 2, _few(count)).astype(int)
+        many = np.flatnonzero(counts > rank)
+        typical[many] = far[np.lexsort((far, columns))][(np.cumsum(counts) - 1 - rank)[many]] / _TAIL
+    return typical * np.sqrt(stored / count)
 
 
 def _few(count: int) -> int:
