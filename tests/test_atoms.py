@@ -8,7 +8,8 @@ from scipy import stats
 from support import minimum
 
 from crc_compiler import atoms
-from crc_compiler.atoms.symbols import variable
+from crc_compiler.atoms import intervals
+from crc_compiler.atoms.symbols import shape, variable
 from crc_compiler.codegen.constants import Printer
 from crc_compiler.codegen.helpers import formulas
 from crc_compiler.codegen.objects import Objects
@@ -26,7 +27,9 @@ from crc_compiler.programs import to_cvxpy
 from crc_compiler.programs.program import Program
 from crc_compiler.syntax.parser import parse_expression
 from crc_compiler.terms import printing
+from crc_compiler.terms.enclosures import Enclosures
 from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.terms.frame import Frame
 
 S = "[[2, 0.6, 0], [0.6, 1, 0.2], [0, 0.2, 1.5]]"
 # A call of each atom, and its value at v = V, worked out apart from it.
@@ -105,6 +108,26 @@ def test_emitted_source(call, by_row):
     names = vars(formulas) | {"stats": stats, "v": np.array([V, V]) if by_row else V}
     found = eval(str(Printer(lambda _: Quantity(Source("v"), 1, by_row))(term_of(call)).code), names)
     assert found == pytest.approx(np.array([CALLS[call]] * 2) if by_row else CALLS[call])
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_enclosure(call):
+    term = term_of(call)
+    found = Enclosures(NUMBERS, Frame({v: V[None]}), 256).entries(term)
+    assert [float(entry.mid.a) for entry in found] == pytest.approx(np.ravel(CALLS[call]))
+    assert max(entry.delta for entry in found) < 1e-12
+
+
+@pytest.mark.parametrize("call", [call for call, value in CALLS.items() if np.shape(value) == V.shape])
+def test_an_enclosure_holds_the_values_on_an_interval(call):
+    t, points = variable("t"), np.linspace(0.25, 0.85, 25)[:, None]
+    term = term_of(call).xreplace({v: t})
+    if not shape(term) and atoms.atom_of(term).has_enclosure():
+        found = Enclosures(NUMBERS, Frame({}), 256, {t: intervals.context(256).mpf([0.25, 0.85])})(term)
+        values = NUMBERS.value(term, {t: points})
+        assert float(found.a) - 1e-14 <= values.min() <= values.max() <= float(found.b) + 1e-14
+    else:
+        assert call.startswith(("diag", "lambertw", "logsinhc"))
 
 
 def has(call, member):

@@ -184,7 +184,8 @@ def test_explain_states_conditions_and_how_convexity_is_known():
         "1 < p", "p > 1"
     )
     sampled = crc.compile("discount f(d) = u^2 - u^3 / 2 + u^4 / 10 where u = norm(d)")
-    assert "only sampled" in sampled.explain()
+    assert "interval arithmetic" in sampled.explain()
+    assert "only sampled" in crc.compile("discount f(d) = sum(logsinhc(d))").explain()
     assert json.loads(sampled.explain().json())["route"] == "cuts"
     with pytest.raises(crc.SolveError, match="no cone form"):
         sampled.regularizer.to_cvxpy(cp.Variable(2))

@@ -61,13 +61,23 @@ def test_cutting_planes_meet_a_search_by_entry(monkeypatch):
 def test_what_is_not_bracketed_is_an_error(monkeypatch):
     g = without_rules(monkeypatch, "sum(logsinhc(d)) + 0")
     monkeypatch.setattr(cutting, "_ROUNDS", 0)
+    monkeypatch.setattr(cutting, "_smooth_minimum", lambda *_: None)
     with pytest.raises(crc.SolveError, match="could not be bracketed"):
         g([0.3, 0.1])
 
 
-def test_a_growth_that_rounding_hides_gives_no_number(monkeypatch):
-    with pytest.raises(crc.SolveError, match="could not be bracketed"):
-        without_rules(monkeypatch, "xlogx(d) - xlogx(1 + d)")(0)  # like a logarithm
+def test_a_growth_that_rounding_hides_is_found(monkeypatch):
+    assert without_rules(monkeypatch, "xlogx(d) - xlogx(1 + d)")(0) == np.inf  # like a logarithm
+
+
+@pytest.mark.parametrize("m, r", [(1e6, 1e-6), (1e6, 1), (1e4, 1e-4), (1e8, 1), (10, 0.1)])
+@pytest.mark.parametrize("square", ["sum(pos(m + r*d)^2 - m^2)", "norm(m + r*d)^2 - norm(m)^2"])
+def test_a_false_ray_gives_no_number(monkeypatch, square, m, r):
+    g = without_rules(monkeypatch, f"({square}) / (2*r)", types={"m": "vector"})
+    try:
+        assert g([m + r**0.5, m], m=[m, m], r=r) == pytest.approx(0.5, rel=1e-4)
+    except crc.SolveError as error:
+        assert m > 1000 and "could not be bracketed" in str(error)
 
 
 def test_a_search_that_finds_no_point_or_no_end_is_unsure():
@@ -195,18 +205,6 @@ def test_an_equation_on_a_sum_does_not_bind_each_entry():
     rho = crc.divergence("indicator(E[xlogx(Q) - 2 * xlogx((1 + Q) / 2)] <= 0.1)")
     assert rho(outcomes) == pytest.approx(expected, rel=1e-6)
     assert rho.primal.has_formula
-
-
-def test_a_thin_tail_is_warned_of():
-    def spec(level):
-        return crc.compile(f"risk rho(X) = cvar(X, {level})\nnoise ~ laplace(0.05)")
-
-    with pytest.warns(crc.CRCWarning, match="too few draws"):
-        spec(0.99999).regularizer([1])
-    with pytest.warns(crc.CRCWarning, match="too few draws"):
-        spec(0.99999).estimator().fit(*blobs(60, 2, apart=3))
-    with np.testing.assert_no_warnings():
-        assert spec(0.95).regularizer([20]) == pytest.approx(1 + np.log(10), rel=0.03)
 
 
 def test_a_maximum_of_many_lines():

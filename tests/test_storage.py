@@ -134,7 +134,7 @@ BAD_FILES = {
     "empty": (b"", "is damaged"),
     "pickle": (pickle.dumps([1]), "no model file"),
     "cut short": ((MODELS / "linear.crcmodel").read_bytes()[:-30], "is damaged"),
-    "newer": (rewritten("model.json", lambda _: '{"format": 3}'), "format 3.*upgrade"),
+    "newer": (rewritten("model.json", lambda _: '{"format": 4}'), "format 4.*upgrade"),
     "deep": (rewritten("model.json", lambda _: "[" * 100_000), "is damaged"),
     "bad spec": (
         rewritten("model.json", lambda raw: raw.replace(b"let size", b"let")),

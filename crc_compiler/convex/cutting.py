@@ -93,7 +93,7 @@ class Planes:
             self.upper, self.best = float(values.min()), points[values.argmin()]
             self.anchor = self.best if self.anchor is None else self.anchor
         # The objective need be convex only on the domain, and a constraint only within the linear ones.
-        within = ~broken[[constraint.is_linear for constraint in self.constraints]].any(axis=0)
+        within: Any = ~broken[[constraint.is_linear for constraint in self.constraints]].any(axis=0)
         near = np.isfinite(values) | (np.abs(points - self.best).max(axis=1) <= 2 * _NEARBY[0] * self.size)
         self._add(0, points, *answers[0], near & within)
         for source, constraint in enumerate(self.constraints, 1):
@@ -113,7 +113,7 @@ class Planes:
         inner = np.broadcast_to(self.anchor, outer.shape)
         for _ in range(_BISECTIONS):
             middle = (inner + outer) / 2
-            is_outside = self._broken(middle, self._answers(middle)).any(axis=0)[:, None]
+            is_outside = self._broken(middle, self._answers(middle)).any(axis=0, keepdims=True).T
             inner, outer = np.where(is_outside, inner, middle), np.where(is_outside, middle, outer)
         answers = self._answers(outer)
         broken = self._broken(outer, answers)

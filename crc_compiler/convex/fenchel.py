@@ -18,8 +18,10 @@ from crc_compiler import atoms
 from crc_compiler.arrays import Array
 from crc_compiler.atoms.symbols import Term, Var
 from crc_compiler.convex import probing
-from crc_compiler.terms.domains import violation
+from crc_compiler.terms.domains import violation, without_limits
 from crc_compiler.terms.evaluate import Evaluator, Unbracketed
+from crc_compiler.terms.frame import Frame
+from crc_compiler.terms.rounding import rounding_error
 
 _TOLERANCE = 1e-6
 _SOLVER_TOLERANCE = 1e-4
@@ -41,6 +43,10 @@ class _Sampled:
 
     def __call__(self, points: Array) -> Array:
         return probing.values_at(self.term, self.x, points, self.evaluator)
+
+    def rounding_errors(self, points: Array) -> Array:
+        errors = rounding_error(self.evaluator, without_limits(self.term), Frame({self.x: points}))
+        return np.broadcast_to(errors[:, 0], len(points))
 
     def probe(self, count: int, with_edge: bool) -> None:
         term, x, evaluator = self.term, self.x, self.evaluator
@@ -70,6 +76,7 @@ def _meets_identity(one: _Sampled, other: _Sampled) -> bool:
             duals[missing] = other(slopes + step * (other.centre - slopes))
     pairings = one.share * one.points @ one.slopes.T
     tolerance = _TOLERANCE * (np.abs(one.values) + np.abs(np.diag(pairings)) + 1e-3)
+    tolerance = tolerance + one.rounding_errors(one.points) + other.rounding_errors(one.slopes)
     tested = np.isfinite(duals) | (np.abs(one.points).max(axis=1) < _NEAR)
     if (np.abs(one.values + duals - np.diag(pairings)) > tolerance)[tested].any():
         return False
@@ -89,6 +96,7 @@ def _is_attained(g: _Sampled, f: _Sampled) -> bool:
         moved = g.slopes + step * toward
         pairing = g.share * (moved * g.points).sum(axis=1)
         room = 10 * _TOLERANCE * (np.abs(g.values) + g.share * np.abs(moved * g.points).sum(axis=1) + 1e-3)
+        room = room + f.rounding_errors(moved) + g.rounding_errors(g.points)
         if (pairing - f(moved) > g.values + room).any():
             return False
     return True

@@ -18,7 +18,7 @@ from crc_compiler.convex import cutting, probing
 from crc_compiler.convex.assumptions import Assumptions
 from crc_compiler.convex.lowering import lower
 from crc_compiler.programs.affine import Affine, side_by_side
-from crc_compiler.programs.balance import balanced, rests_on_imbalance
+from crc_compiler.programs.balance import balanced, rests_on_curved_cones
 from crc_compiler.programs.program import Program
 from crc_compiler.programs.solve import ConeSolver, Outcome, Solution, refine
 from crc_compiler.terms.algebra import is_affine, prenex
@@ -28,6 +28,7 @@ from crc_compiler.terms.frame import Frame, Gradients, Point, Traced
 
 Solved = tuple[Array, Gradients]
 _ACCURACY = 1e-6
+_MARGIN = 1e-4  # by which a value must contradict the definition
 _LEAST_RAY_SCALE = 1e-3  # an objective that is scaled up more makes the solver see rays that are not there
 _TIGHT, _LOOSE = 1e-11, 1e-8  # tolerances of the cone solver
 _BALANCINGS = 6
@@ -57,6 +58,8 @@ class Solving(Evaluator):
     def _solve_one(self, term: Term, point: Point) -> Solved:
         form = _form(term, self)
         solved = None if form is None else self._by_cones(form, point)
+        if solved is not None and isinstance(term, atoms.Conjugate) and self._is_too_low(term, point, solved):
+            solved = None
         if solved is None and (form is None or form.curves):
             solved = self._by_cutting_planes(term, point)
         if solved is None:
@@ -69,6 +72,23 @@ class Solving(Evaluator):
             )
         return solved
 
+    def _is_too_low(self, term: Term, point: Point, solved: Solved) -> bool:
+        """Whether a conjugate's value breaks Fenchel–Young at its own subgradient, or at 0.
+
+        A solver's tolerances are relative, so they can hide that when the function's constants are huge.
+        """
+        value, slopes = solved[0].item(), solved[1]
+        body, z, y = term.args
+        if value == -np.inf:
+            return True
+        if value == np.inf or y not in slopes or not probing.is_explicit(body):
+            return False
+        at = point | {z: np.vstack([slopes[y], np.zeros_like(slopes[y])])}
+        with np.errstate(all="ignore"):
+            pairings, heights = at[z] @ point[y].T, self.value(body, at)
+            room = _MARGIN * (1 + np.abs(pairings) + np.abs(heights))
+            return bool((pairings - heights > value + room).any())
+
     def _by_cones(self, form: ConeForm, point: Point) -> Solved | None:
         if not all(np.isfinite(v).all() for v in point.values()):
             return None
@@ -78,7 +98,7 @@ class Solving(Evaluator):
         solution = _at_its_own_scale(program, size)
         is_unbounded = solution.has_ray and solution.outcome is Outcome.UNBOUNDED
         is_infeasible = solution.has_ray and not is_unbounded
-        if is_infeasible and rests_on_imbalance(program, solution):
+        if is_infeasible and rests_on_curved_cones(program, solution):
             is_infeasible = _is_outside(*self._program(form, point), size)
         if is_infeasible:
             return _flat(np.inf, point)
@@ -173,8 +193,11 @@ def _is_outside(program: Program, gap: Affine, size: float) -> bool:
     program.linear = [distance]
     nearest = ConeSolver().solve_with_cuts(program, max(size, 1.0))
     if nearest.outcome is Outcome.INFEASIBLE:
-        return nearest.has_ray
-    return bool(nearest.bound > 0 and np.abs(nearest.x).max() <= _MODERATE * (1 + size))
+        # With a point to move, an empty domain is the same false ray again.
+        return nearest.has_ray and not gap.constant.size
+    is_moderate = np.abs(nearest.x).max() <= _MODERATE * (1 + size)
+    has_converged = nearest.value - nearest.bound <= 10 * _LOOSE * (1 + size)
+    return bool(nearest.bound > 0 and is_moderate and has_converged)
 
 
 def _by_balancing(program: Program, solution: Solution) -> Solution | None:

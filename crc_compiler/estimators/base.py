@@ -78,7 +78,9 @@ def _require_accurate_risk(plan: Plan, fits: list[Fit]) -> None:
     if model.fear.keyword in ("risk", "divergence") and plan.gram is None:
         bound = model.derive(model.chains, plan.task.values)
         for fit in fits:
-            bound.derived.under_law.require_accurate(fit.w[None], bound.evaluator())
+            # An error in the risk may be what made the model constant, and g(0) cannot show it.
+            s = fit.w if fit.w.any() else np.ones_like(fit.w)
+            bound.derived.under_law.require_accurate(s[None], bound.evaluator())
 
 
 def _hedges_by_row(plan: Plan) -> bool:

@@ -119,7 +119,7 @@ def _load(stream: Any, path: StrPath) -> CRCEstimator:
 def _measurement(population: Any, statistics: Any, needs: Any, scatter: Any) -> Measurement:
     if scatter is not None:
         forecast = scatter["forecast"] and Forecast(**scatter["forecast"])
-        by_counts = scatter.get("forecast_by_counts", scatter["forecast"])  # format 2 may have only one
+        by_counts = scatter.get("forecast_by_counts", scatter["forecast"])  # format 2 has only one
         weighting = Weighting(**scatter["weighting"])
         scatter = Scatter(scatter["variance"], weighting, forecast, by_counts and Forecast(**by_counts))
     return Measurement(population and Population(**population), statistics, needs, scatter)

@@ -14,7 +14,7 @@ from scipy import sparse
 from crc_compiler.errors import DataError
 from crc_compiler.files import StrPath, replacing
 
-FORMAT = 2
+FORMAT = 3
 FITTED = (
     "classes_", "coef_", "intercept_", "objective_", "gap_", "route_", "n_passes_", "n_features_in_",
     "feature_names_in_", "support_", "support_vectors_", "dual_coef_", "layout_", "_statistics",

@@ -23,7 +23,6 @@ from crc_compiler.programs.program import Block, Kind, Program
 from crc_compiler.programs.solve import Solution
 
 _MOST_IMBALANCE = 1e8  # that one round removes; a larger ratio of dual variables may be noise
-_SUSPECT = 1e5
 _ESSENTIAL = 1e-3  # of the largest entry of a ray
 
 
@@ -37,15 +36,11 @@ def balanced(program: Program, solution: Solution) -> Program:
     return found
 
 
-def rests_on_imbalance(program: Program, solution: Solution) -> bool:
+def rests_on_curved_cones(program: Program, solution: Solution) -> bool:
     """Whether a solution's ray may show only that the feasible points are large."""
     assert solution.multipliers is not None
     least = _ESSENTIAL * np.abs(solution.multipliers).max()
-    for _, block, z in _cones(program, solution):
-        is_uneven = np.abs(np.log(_imbalance(block.kind, z))) > np.log(_SUSPECT)
-        if (is_uneven & (np.abs(z).max(axis=1) > least)).any():
-            return True
-    return False
+    return any(np.abs(z).max() > least for _, _, z in _cones(program, solution))
 
 
 def _cones(program: Program, solution: Solution) -> Iterator[tuple[int, Block, Array]]:

@@ -152,7 +152,9 @@ def minimise(
         return found
     bisected = _minimise(probe, positive, None, violation, cuts_deep=False)
     is_better = bisected.value < found.value
-    return Bracket(*map(partial(np.where, is_better), vars(bisected).values(), vars(found).values()))
+    return Bracket(
+        **{name: np.where(is_better, vars(bisected)[name], own) for name, own in vars(found).items()}
+    )
 
 
 def _minimise(
