@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sympy
 from scipy import optimize
-from support import blobs, minimum
+from support import minimum
 
 import crc_compiler as crc
 from crc_compiler import atoms

@@ -83,7 +83,7 @@ class Solving(Evaluator):
             return True
         if value == np.inf or y not in slopes or not probing.is_explicit(body):
             return False
-        at = point | {z: np.vstack([slopes[y], np.zeros_like(slopes[y])])}
+        at = {**point, z: np.vstack([slopes[y], np.zeros_like(slopes[y])])}
         with np.errstate(all="ignore"):
             pairings, heights = at[z] @ point[y].T, self.value(body, at)
             room = _MARGIN * (1 + np.abs(pairings) + np.abs(heights))
