@@ -148,10 +148,12 @@ def test_the_worst_law_of_a_mixture_is_not_the_sum_of_worst_laws():
 def test_independent_laws():
     uniform = crc.compile("risk rho(X) = entropic(X, 2)\nnoise ~ uniform([1, 0.5])")
     assert uniform.regularizer([1, 0]) == pytest.approx(np.log(np.sinh(2) / 2) / 2)
-    sampled = crc.compile("risk rho(X) = cvar(X, 0.8)\nnoise ~ uniform([1, 0.5])")
+    inverted = crc.compile("risk rho(X) = cvar(X, 0.8)\nnoise ~ uniform([1, 0.5])")
+    assert inverted.regularizer([1, 0]) == pytest.approx(0.8, rel=1e-4)
+    sampled = crc.compile("risk rho(X) = expectile(X, 0.8)\nnoise ~ uniform([1, 0.5])")
     assert "approximation" in sampled.explain()
-    assert sampled.regularizer([1, 0]) == pytest.approx(0.8, rel=0.02)
-    for spec in (uniform, sampled):
+    assert sampled.regularizer([1, 0]) == pytest.approx(1 / 3, rel=0.01)
+    for spec in (uniform, inverted, sampled):
         assert fit(spec.text, 5 * blobs(300, 2)[0], blobs(300, 2)[1]).coef_.any()
 
 
