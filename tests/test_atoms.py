@@ -7,9 +7,6 @@ import sympy
 from scipy import stats
 from support import minimum
 
-from crc_compiler import atoms
-from crc_compiler.atoms import intervals
-from crc_compiler.atoms.symbols import shape, variable
 from crc_compiler.codegen.constants import Printer
 from crc_compiler.codegen.helpers import formulas
 from crc_compiler.codegen.objects import Objects
@@ -17,19 +14,21 @@ from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.source import Source
 from crc_compiler.codegen.spelling import Use, spelled
 from crc_compiler.codegen.translation import translate
-from crc_compiler.cones.assembly import assemble
-from crc_compiler.convex.assumptions import Assumptions
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.lowering import lower
+from crc_compiler.conic import to_cvxpy
+from crc_compiler.conic.program import Program
 from crc_compiler.frontend.declarations import Declarations, prelude
 from crc_compiler.frontend.elaborate import Elaborator
-from crc_compiler.programs import to_cvxpy
-from crc_compiler.programs.program import Program
+from crc_compiler.symbolic import atoms, printing
+from crc_compiler.symbolic.atoms import intervals
+from crc_compiler.symbolic.atoms.symbols import shape, variable
+from crc_compiler.symbolic.calculus.assumptions import Assumptions
+from crc_compiler.symbolic.canonical.assembly import assemble
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.enclosures import Enclosures
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.evaluation.frame import Frame
 from crc_compiler.syntax.parser import parse_expression
-from crc_compiler.terms import printing
-from crc_compiler.terms.enclosures import Enclosures
-from crc_compiler.terms.evaluate import Evaluator
-from crc_compiler.terms.frame import Frame
 
 S = "[[2, 0.6, 0], [0.6, 1, 0.2], [0, 0.2, 1.5]]"
 # A call of each atom, and its value at v = V, worked out apart from it.

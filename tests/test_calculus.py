@@ -13,8 +13,8 @@ from scipy import optimize
 from support import PAPER, cases, minimum
 
 import crc_compiler as crc
-from crc_compiler.convex import rules
-from crc_compiler.convex.budget import within_budget
+from crc_compiler.symbolic.calculus.budget import within_budget
+from crc_compiler.symbolic.conjugate import rules
 
 
 def close(expected):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import PAPER, blobs, fit, line, minimum, posed, table
 
 import crc_compiler as crc
-from crc_compiler.programs import solve as cone_solving
+from crc_compiler.conic import cone_solver as cone_solving
 from crc_compiler.solvers import certificate as certifying
 from crc_compiler.solvers.certificate import Certificate
 from crc_compiler.solvers.newton import Newton

@@ -24,7 +24,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import PAPER, blobs, fit, line, minimum, quiet
 
 import crc_compiler as crc
-from crc_compiler.convex import rules
+from crc_compiler.symbolic.conjugate import rules
 
 BARS = "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)"
 X, Y = blobs(90, 3)

@@ -11,11 +11,12 @@ from scipy import optimize
 from support import minimum
 
 import crc_compiler as crc
-from crc_compiler import atoms
-from crc_compiler.convex import cutting, rules
-from crc_compiler.convex.budget import within_budget, within_time
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.calculus.budget import within_budget, within_time
+from crc_compiler.symbolic.canonical import cutting_planes
+from crc_compiler.symbolic.conjugate import rules
+from crc_compiler.symbolic.evaluation import scalar_search
 from crc_compiler.syntax import limits
-from crc_compiler.terms import search
 
 
 def without_rules(monkeypatch, expression, **options):
@@ -60,8 +61,8 @@ def test_cutting_planes_meet_a_search_by_entry(monkeypatch):
 
 def test_what_is_not_bracketed_is_an_error(monkeypatch):
     g = without_rules(monkeypatch, "sum(logsinhc(d)) + 0")
-    monkeypatch.setattr(cutting, "_ROUNDS", 0)
-    monkeypatch.setattr(cutting, "_smooth_minimum", lambda *_: None)
+    monkeypatch.setattr(cutting_planes, "_ROUNDS", 0)
+    monkeypatch.setattr(cutting_planes, "_smooth_minimum", lambda *_: None)
     with pytest.raises(crc.SolveError, match="could not be bracketed"):
         g([0.3, 0.1])
 
@@ -89,7 +90,7 @@ def test_a_search_that_finds_no_point_or_no_end_is_unsure():
 
     with np.errstate(all="ignore"):
         for probe in (nowhere, ever_slower):
-            found = search.minimise(probe, True)
+            found = scalar_search.minimise(probe, True)
             assert found.unsure.all()
             assert not (found.empty | found.unbounded).any()
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import PAPER, blobs, fit, line, minimum, quiet
 
 import crc_compiler as crc
-from crc_compiler.terms import search
+from crc_compiler.symbolic.evaluation import scalar_search
 
 BALL = "discount f(d) = indicator(norm(d) <= 0.1)\n"
 BARS = "param sd: vector per row\ndiscount f(d) = indicator(norm(d / sd) <= 1)\n"
@@ -119,6 +119,8 @@ def test_a_hint_never_changes_a_minimum(seed, level, tied, uneven):
         )
 
     with np.errstate(all="ignore"):
-        found = search.minimise(cvar, False, search.at_kink(z, search.turning_share(cvar, z)))
+        found = scalar_search.minimise(
+            cvar, False, scalar_search.at_kink(z, scalar_search.turning_share(cvar, z))
+        )
     least = np.min([cvar(z[:, [k]])[0] for k in range(300)], axis=0)
     assert cvar(found.best)[0] == pytest.approx(least, rel=1e-10, abs=1e-14)

@@ -13,7 +13,7 @@ from support import PAPER, blobs, fit
 
 import crc_compiler as crc
 from crc_compiler import resources
-from crc_compiler.programs import backends
+from crc_compiler.conic import backends
 
 BARS = "param sd: vector per row = 0.1 * abs(row.x)\n"
 BALL = "discount f(d) = indicator(norm(d) <= 0.05)\n"

@@ -12,7 +12,7 @@ import pytest
 from support import PAPER, blobs, fit
 
 import crc_compiler as crc
-from crc_compiler.programs import backends, worker
+from crc_compiler.conic import backends, worker
 from crc_compiler.resources import OutOfTime, until
 
 BUSY_MODULE = """
@@ -24,7 +24,7 @@ def work():
 """
 UNGUARDED_SCRIPT = """
 import busy
-from crc_compiler.programs import worker
+from crc_compiler.conic import worker
 
 try:
     worker.call(busy.work)

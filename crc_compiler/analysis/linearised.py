@@ -11,10 +11,10 @@ from scipy import sparse
 
 from crc_compiler.analysis.optimality import Optimum, Unsettled
 from crc_compiler.arrays import Array
+from crc_compiler.conic.affine import Affine
+from crc_compiler.conic.cone_solver import ConeSolver
+from crc_compiler.conic.program import Kind
 from crc_compiler.errors import SolveError
-from crc_compiler.programs.affine import Affine
-from crc_compiler.programs.program import Kind
-from crc_compiler.programs.solve import ConeSolver
 from crc_compiler.solvers.certificate import nearby
 from crc_compiler.solvers.conic import ConeModel
 from crc_compiler.solvers.function import Jacobian

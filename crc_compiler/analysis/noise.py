@@ -8,10 +8,15 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import arrays, atoms
+from crc_compiler import arrays
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.theory import ellipsoidal_profile
-from crc_compiler.atoms.symbols import (
+from crc_compiler.errors import CRCError, DataError
+from crc_compiler.frontend.declarations import Declarations, prelude
+from crc_compiler.frontend.model import Model, compile_model
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
     FEATURES,
     Literal,
     Term,
@@ -22,15 +27,11 @@ from crc_compiler.atoms.symbols import (
     symbols,
     variable,
 )
-from crc_compiler.errors import CRCError, DataError
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.model import Model, compile_model
-from crc_compiler.frontend.parameters import Values
-from crc_compiler.risk.laws import Gaussian, Law, Samples
+from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
+from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.printing.forms import call
+from crc_compiler.symbolic.risk.laws import Gaussian, Law, Samples
 from crc_compiler.syntax.parser import parse_spec
-from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.forms import call
-from crc_compiler.terms.printing import text
 
 _COVARIANCE = Var("covariance'", (FEATURES, FEATURES))
 _STATE_IT = "add a line such as 'noise ~ gaussian(0.1^2)' to the spec, or pass noise='gaussian(0.1^2)'"

@@ -15,11 +15,11 @@ import numpy as np
 from scipy import linalg, optimize, sparse
 from scipy.sparse.linalg import splu
 
-from crc_compiler.cones.cuts import Tangents
-from crc_compiler.cones.form import Kind
-from crc_compiler.programs.affine import Affine, side_by_side
-from crc_compiler.programs.program import Block, Program
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.conic.affine import Affine, side_by_side
+from crc_compiler.conic.program import Block, Program
+from crc_compiler.symbolic.canonical.cone_form import Kind
+from crc_compiler.symbolic.canonical.tangents import Tangents
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 _ON = 1e-8  # a slack or a multiplier below this is 0; the program is scaled so that both are about 1
 _TIP = 1e-6

@@ -13,7 +13,7 @@ from crc_compiler.analysis.stressing import Stress
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.model import blaming_values
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#6b7280"
 _MOST_BARS = 15

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import filled
-from crc_compiler.atoms.symbols import Var
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
@@ -21,7 +20,8 @@ from crc_compiler.frontend.elaborate import ROW_FIELDS
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
 from crc_compiler.problem.task import Task
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.atoms.symbols import Var
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 
 def require_fitted(model: Any) -> None:

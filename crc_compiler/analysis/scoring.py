@@ -19,7 +19,7 @@ from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.frontend.elaborate import ROW_FIELDS
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.frontend.parameters import Setting
-from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 
 LOSS, COVERAGE = "loss", "coverage"  # the names that are not scikit-learn's
 _OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")

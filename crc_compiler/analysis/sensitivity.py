@@ -25,7 +25,7 @@ from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate import nearby
 from crc_compiler.solvers.problem import Point, Problem
 from crc_compiler.solvers.rows import Rows
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 _HESSIAN_COPIES = 4
 

@@ -15,7 +15,7 @@ from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.base import NEVER
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.problem.task import Task
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, split_factor, symbols
-from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.equations import derivative, elementary, grid, solutions
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.pieces import Piece, Pieces
-from crc_compiler.convex.structure import Profile, as_profile
-from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, split_factor, symbols
+from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
+from crc_compiler.symbolic.calculus.equations import derivative, elementary, grid, solutions
+from crc_compiler.symbolic.calculus.patterns import Profile, as_profile
+from crc_compiler.symbolic.calculus.pieces import Piece, Pieces
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 
 
 def ellipsoidal_profile(term: Term, x: Var) -> Profile | None:

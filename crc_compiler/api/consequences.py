@@ -9,14 +9,14 @@ import sympy as sp
 
 from crc_compiler.analysis.theory import Slopes, ellipsoidal_profile, inverse_formula
 from crc_compiler.api.document import Display, Section
-from crc_compiler.atoms.symbols import variable
-from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.budget import within_budget
-from crc_compiler.convex.steps import Step
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms.presentation import free_name
+from crc_compiler.symbolic.atoms.symbols import variable
+from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
+from crc_compiler.symbolic.calculus.budget import within_budget
+from crc_compiler.symbolic.printing.presentation import free_name
+from crc_compiler.symbolic.printing.steps import Step
 
 T = TypeVar("T")
 _INVERSE = Display("t⁻¹(s)", "t^{-1}(s)")

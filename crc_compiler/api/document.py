@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from crc_compiler.atoms.symbols import Term
-from crc_compiler.convex.steps import Step
-from crc_compiler.terms import printing
+from crc_compiler.symbolic import printing
+from crc_compiler.symbolic.atoms.symbols import Term
+from crc_compiler.symbolic.printing.steps import Step
 
 # Letters in sentences that plain LaTeX cannot set.
 _SIGNS = {

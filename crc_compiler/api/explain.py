@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms
 from crc_compiler.api.consequences import evidence
 from crc_compiler.api.document import Display, Explanation, Section, as_latex
 from crc_compiler.api.measurement import measurement_section
-from crc_compiler.atoms.symbols import Var, symbols
-from crc_compiler.cones.form import ConeForm, Kind
-from crc_compiler.convex.convexity import Evidence
-from crc_compiler.convex.function import Convex, Route
-from crc_compiler.convex.lowering import lower
-from crc_compiler.convex.steps import Log, Step
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.frontend.survey import survey
-from crc_compiler.risk import measures
-from crc_compiler.risk.measures import Measure
-from crc_compiler.terms.forms import call
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Var, symbols
+from crc_compiler.symbolic.canonical.cone_form import ConeForm, Kind
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex, Route
+from crc_compiler.symbolic.printing.forms import call
+from crc_compiler.symbolic.printing.steps import Log, Step
+from crc_compiler.symbolic.risk import measures
+from crc_compiler.symbolic.risk.measures import Measure
+from crc_compiler.symbolic.verify.convexity import Evidence
 
 _WAYS = {
     Route.CLOSED_FORM: "closed form: g has a formula with a cone form.",

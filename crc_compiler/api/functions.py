@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms.symbols import Term
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.convex.values import value_at
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.frontend.cases import Bound, Cases
 from crc_compiler.frontend.chain import Chain
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
 from crc_compiler.frontend.survey import Pick, Shown, survey
-from crc_compiler.terms import printing
-from crc_compiler.terms.evaluate import Unbracketed
+from crc_compiler.symbolic import printing
+from crc_compiler.symbolic.atoms.symbols import Term
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.conjugate.values import value_at
+from crc_compiler.symbolic.evaluation.evaluator import Unbracketed
 
 if TYPE_CHECKING:
     from crc_compiler.api.modelling import Embedding, Instance

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from crc_compiler import atoms
 from crc_compiler.api.document import Explanation
 from crc_compiler.api.explain import explain_measure
 from crc_compiler.api.functions import ConvexFunction, Recipe, as_numbers
-from crc_compiler.atoms.symbols import Term
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.demands import RANGES
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting
-from crc_compiler.risk import measures
-from crc_compiler.terms.forms import Signed
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.printing.forms import Signed
+from crc_compiler.symbolic.risk import measures
 
 if TYPE_CHECKING:
     from crc_compiler.api.modelling import Embedding, Instance

@@ -10,24 +10,24 @@ import cvxpy as cp
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms.symbols import Term, Var, symbols, variable, variables
 from crc_compiler.codegen.objects import Objects, Parameters, reserve_ids
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.spelling import Spelled, Use, spelled
 from crc_compiler.codegen.translation import translate
-from crc_compiler.convex import probing
-from crc_compiler.convex.assumptions import Condition
-from crc_compiler.convex.checks import show
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
 from crc_compiler.errors import DataError, SolveError
 from crc_compiler.frontend import trials
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model
-from crc_compiler.risk.measures import PROBABILITIES
+from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable, variables
+from crc_compiler.symbolic.calculus.assumptions import Condition
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation import probing
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Point, Unbracketed
+from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.risk.measures import PROBABILITIES
+from crc_compiler.symbolic.verify.checks import show
 from crc_compiler.syntax.parser import parse_expression
-from crc_compiler.terms.evaluate import Evaluator, Point, Unbracketed
-from crc_compiler.terms.printing import text
 
 Form = tuple[Any, list[Any]]
 _NUDGES = (0.9993, 1.0007)  # which move a parameter's value off any edge between two formulas

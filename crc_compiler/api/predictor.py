@@ -15,7 +15,7 @@ from crc_compiler.codegen.source import source
 from crc_compiler.codegen.table import Table
 from crc_compiler.errors import DataError, SolveError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic.printing import text
 
 MOST_NUMBERS = 2_000_000
 _DOCSTRING = '"""A model that crc-compiler fitted with the spec below. It needs only numpy."""'

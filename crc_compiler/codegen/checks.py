@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, is_length, symbols, variable
 from crc_compiler.codegen.conditions import case_check, condition_check, range_check, require
 from crc_compiler.codegen.constants import Printer, Unprintable
 from crc_compiler.codegen.quantity import Quantity
@@ -19,9 +18,10 @@ from crc_compiler.codegen.source import Source
 from crc_compiler.codegen.spelling import Spelled
 from crc_compiler.codegen.table import Table
 from crc_compiler.codegen.training import FAR
-from crc_compiler.convex.function import Convex
 from crc_compiler.frontend.cases import Bound
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic.atoms.symbols import FEATURES, Literal, Term, Var, is_length, symbols, variable
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.printing import text
 
 
 class Checks:

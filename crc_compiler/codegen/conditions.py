@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, shape
 from crc_compiler.codegen.constants import Printer
 from crc_compiler.codegen.source import Binding, source
-from crc_compiler.convex.assumptions import Condition
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, shape
+from crc_compiler.symbolic.calculus.assumptions import Condition
+from crc_compiler.symbolic.printing import text
 
 _RANGES = {
     "positive": ("{0} > 0", "be positive"),

@@ -10,12 +10,12 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Literal, Term, Var, shape, symbols
 from crc_compiler.codegen.quantity import Quantity, by_entry
 from crc_compiler.codegen.source import Binding, Source, source
 from crc_compiler.codegen.translation import as_fraction, is_decimal, is_negated
-from crc_compiler.terms.evaluate import Evaluator, NotNumeric
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Literal, Term, Var, shape, symbols
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator, NotNumeric
 
 np = Source("np")
 _NAMED_NUMBERS = {sp.pi: np.pi, sp.E: np.e}

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.atoms.symbols import DIMENSION, Var, symbols
 from crc_compiler.codegen import helpers
 from crc_compiler.codegen.checks import Checks
 from crc_compiler.codegen.conditions import require
@@ -20,14 +19,15 @@ from crc_compiler.codegen.spelling import Spelled, Use, spelled
 from crc_compiler.codegen.table import Table
 from crc_compiler.codegen.training import Hedge, Training, no_cone_form, rising_sides
 from crc_compiler.codegen.translation import translate
-from crc_compiler.convex.function import Convex
 from crc_compiler.errors import SolveError
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model, compile_model
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.problem.task import Task, is_even
-from crc_compiler.risk.laws import Student
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic.atoms.symbols import DIMENSION, Var, symbols
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.risk.laws import Student
 
 _DOCSTRING = '"""Emitted by crc-compiler from the spec below. It needs only numpy, scipy and cvxpy."""'
 _READ = "values = read_rows(PARAMETERS, params, X, y, sample_weight)"

@@ -13,12 +13,12 @@ import numpy
 from cvxpy.lin_ops.lin_utils import ID_COUNTER
 
 from crc_compiler.arrays import dense
-from crc_compiler.atoms.symbols import Term, Var, shape, symbols
 from crc_compiler.codegen.helpers import formulas
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.errors import DataError
-from crc_compiler.terms.evaluate import Evaluator
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, symbols
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.printing import text
 
 
 class _UsedIds:

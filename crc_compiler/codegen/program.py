@@ -9,17 +9,17 @@ import cvxpy as cp
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
-from crc_compiler.atoms.symbols import Var, symbols
 from crc_compiler.codegen.objects import Objects, reserve_ids
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.spelling import Use, spelled
 from crc_compiler.codegen.training import Hedge, Training, no_cone_form, rising_sides
 from crc_compiler.codegen.translation import translate
-from crc_compiler.convex.function import Convex
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import SCALE
 from crc_compiler.problem.task import Task, is_even
 from crc_compiler.solvers.rows import Block, distinct
+from crc_compiler.symbolic.atoms.symbols import Var, symbols
+from crc_compiler.symbolic.conjugate.convex import Convex
 
 
 def program(task: Task, block: Block) -> tuple[Any, Any, Any]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, shape, subterms, symbols
 from crc_compiler.codegen import helpers
 from crc_compiler.codegen.constants import Printer
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.source import Source, comment, source
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, symbols
 
 VALUES = Source("values")
 _READ_A_LINE = 3

@@ -14,16 +14,25 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.base import Atom, Kind, Slope
-from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, subterms, symbols, variable, variables
-from crc_compiler.cones.form import Cone, ConeForm, constant_part, homogenised
-from crc_compiler.convex.assumptions import Assumptions, Condition, Undecided
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.lowering import DOWN, UP, Lowering
-from crc_compiler.convex.pieces import Pieces
-from crc_compiler.terms.algebra import is_affine, summands
-from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.base import Atom, Kind, Slope
+from crc_compiler.symbolic.atoms.symbols import (
+    Term,
+    Var,
+    shape,
+    split_factor,
+    subterms,
+    symbols,
+    variable,
+    variables,
+)
+from crc_compiler.symbolic.calculus.assumptions import Assumptions, Condition, Undecided
+from crc_compiler.symbolic.calculus.pieces import Pieces
+from crc_compiler.symbolic.canonical.cone_form import Cone, ConeForm, constant_part, homogenised
+from crc_compiler.symbolic.canonical.lowering import DOWN, UP, Lowering
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.expressions.algebra import is_affine, summands
 
 _NAMED_POWERS = {sp.S(2): "square", sp.S.Half: "sqrt", sp.S.NegativeOne: "inv_pos"}
 _KEPT_CASES = 8

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, is_length, shape, symbols
 from crc_compiler.codegen.conditions import range_check, rule
 from crc_compiler.codegen.constants import Printer
 from crc_compiler.codegen.quantity import Quantity
@@ -19,9 +18,19 @@ from crc_compiler.frontend.demands import Demands
 from crc_compiler.frontend.elaborate import Elaborator
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Parameter, mapping_parameters
+from crc_compiler.symbolic.atoms.symbols import (
+    DIMENSION,
+    FEATURES,
+    Literal,
+    Term,
+    Var,
+    is_length,
+    shape,
+    symbols,
+)
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.syntax import tree
 from crc_compiler.syntax.parser import parse_expression
-from crc_compiler.terms.evaluate import Evaluator
 
 _STATISTICS = {
     "data.rows": "number, lambda values: values.weight.sum()",

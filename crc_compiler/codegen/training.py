@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.codegen.translation import Target
-from crc_compiler.convex.function import Convex
 from crc_compiler.errors import SolveError
-from crc_compiler.terms.evaluate import Evaluator
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.printing import text
 
 FAR = (1e9, 1e150)  # two arguments between which a loss shows whether it rises in the end
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.base import Kind
-from crc_compiler.atoms.symbols import Shape, Term, Var, shape, split_factor, variable, variables
 from crc_compiler.codegen.quantity import Quantity, by_entry, reduced
 from crc_compiler.codegen.spelling import Spelled
-from crc_compiler.cones.form import Cone
-from crc_compiler.convex.lowering import UP
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.base import Kind
+from crc_compiler.symbolic.atoms.symbols import Shape, Term, Var, shape, split_factor, variable, variables
+from crc_compiler.symbolic.canonical.cone_form import Cone
+from crc_compiler.symbolic.canonical.lowering import UP
 
 _REDUCTIONS = {
     "geo_mean",

@@ -42,7 +42,7 @@ from crc_compiler.files import StrPath
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.resources import until
 from crc_compiler.solvers.choice import Options
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 _FAIR_SHARES = 4  # of the time that is left, which one class may take
 _MOST_DENSE_CELLS = 20_000_000  # of sparse support vectors that are stored as an array

@@ -20,9 +20,9 @@ from crc_compiler.estimators.inputs import as_numbers, in_memory
 from crc_compiler.estimators.measuring import Measured
 from crc_compiler.frontend.model import Model, blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
-from crc_compiler.risk.laws import Samples
 from crc_compiler.solvers.rows import Block, Rows
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.symbolic.risk.laws import Samples
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values, stays_sparse
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.rows import Block, DaskRows, Ranked, Rows, moments
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 STAND_INS = 64
 _COVARIANCE_COPIES = 6  # at the peak of taking its root

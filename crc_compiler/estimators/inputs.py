@@ -11,7 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from crc_compiler.errors import DataError
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.evaluation.evaluator import Array
 
 # The default shuffle gives a partition's rows in a new order at each compute.
 FIXED_SHUFFLE = {"dataframe.shuffle.method": "tasks"}

@@ -10,14 +10,14 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from crc_compiler.atoms.symbols import symbols
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.measuring import MOST_FEATURES
 from crc_compiler.estimators.predicting import TrueRows
 from crc_compiler.measurement.probabilities import mean_logistic
-from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.symbolic.atoms.symbols import symbols
+from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 
 
 class CRCRegressor(RegressorMixin, CRCEstimator):

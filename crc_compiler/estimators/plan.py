@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.atoms.symbols import DIMENSION, FEATURES
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import features
 from crc_compiler.estimators.binding import Prepared
@@ -18,7 +17,8 @@ from crc_compiler.problem.task import Task
 from crc_compiler.resources import OutOfTime, until
 from crc_compiler.solvers.rows import Rows
 from crc_compiler.solvers.span import KernelRows
-from crc_compiler.terms.evaluate import Array, Evaluator
+from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES
+from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.atoms.symbols import Var
 from crc_compiler.errors import DataError
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.model import blaming_values
 from crc_compiler.frontend.parameters import Setting, Values
-from crc_compiler.risk import measures
-from crc_compiler.risk.laws import Samples
-from crc_compiler.terms.evaluate import Array
+from crc_compiler.symbolic.atoms.symbols import Var
+from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.symbolic.risk import measures
+from crc_compiler.symbolic.risk.laws import Samples
 
 
 def fitted_values(estimator: Any, needed: Sequence[Var], given: dict[str, Any]) -> Values:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.convex.probing import sample
 from crc_compiler.problem.build import build
 from crc_compiler.problem.empty_columns import without_empty_columns
 from crc_compiler.problem.task import Task
@@ -16,6 +15,7 @@ from crc_compiler.solvers.choice import Options, Result, solve
 from crc_compiler.solvers.problem import Problem
 from crc_compiler.solvers.rows import Rows
 from crc_compiler.solvers.solver import Start
+from crc_compiler.symbolic.evaluation.probing import sample
 
 _WARM_DISTANCE = 0.02  # typical errors, between the optima of similar problems
 _PROBE = 1e-7  # of a typical weight

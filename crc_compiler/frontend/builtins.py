@@ -9,8 +9,8 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term
 
 CONSTANTS = {"inf": sp.oo, "pi": sp.pi}
 

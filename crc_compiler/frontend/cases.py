@@ -15,8 +15,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import (
+from crc_compiler.frontend.parameters import Values
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
     OUTCOMES,
     Literal,
@@ -29,15 +30,14 @@ from crc_compiler.atoms.symbols import (
     symbols,
     variables,
 )
-from crc_compiler.convex import probing
-from crc_compiler.convex.assumptions import Assumptions, Undecided
-from crc_compiler.convex.checks import Refusal
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms.algebra import rewrite
-from crc_compiler.terms.domains import Facts, unguarded_exponents
-from crc_compiler.terms.evaluate import Array, Evaluator, Point
-from crc_compiler.terms.recognise import recognise
+from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.evaluation import probing
+from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator, Point
+from crc_compiler.symbolic.expressions.algebra import rewrite
+from crc_compiler.symbolic.expressions.domains import Facts, unguarded_exponents
+from crc_compiler.symbolic.expressions.recognise import recognise
+from crc_compiler.symbolic.verify.checks import Refusal
 
 T = TypeVar("T")
 _KEPT = 32

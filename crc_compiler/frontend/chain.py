@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import FEATURES, Term, Var, variable
-from crc_compiler.convex import checks
-from crc_compiler.convex.assumptions import Assumptions
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.risk.laws import Law
-from crc_compiler.risk.measures import Measure
-from crc_compiler.risk.regularizer import UnderLaw
-from crc_compiler.terms.presentation import free_name
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import FEATURES, Term, Var, variable
+from crc_compiler.symbolic.calculus.assumptions import Assumptions
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.printing.presentation import free_name
+from crc_compiler.symbolic.risk.laws import Law
+from crc_compiler.symbolic.risk.measures import Measure
+from crc_compiler.symbolic.risk.under_law import UnderLaw
+from crc_compiler.symbolic.verify import checks
 
 
 @dataclass

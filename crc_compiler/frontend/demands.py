@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler import arrays, atoms
-from crc_compiler.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols
-from crc_compiler.convex.checks import Cell, show
+from crc_compiler import arrays
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols
+from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
+from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.verify.checks import Cell, show
 from crc_compiler.syntax import limits
 from crc_compiler.syntax.tree import Place
-from crc_compiler.terms.evaluate import Array, Evaluator
-from crc_compiler.terms.printing import text
 
 
 class Unmet(Exception):

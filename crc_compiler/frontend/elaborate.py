@@ -10,8 +10,11 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import (
+from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
+from crc_compiler.frontend.declarations import Declarations
+from crc_compiler.frontend.demands import RANGES, Demands
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
     FEATURES,
     OUTCOMES,
     Literal,
@@ -23,9 +26,6 @@ from crc_compiler.atoms.symbols import (
     variable,
     variables,
 )
-from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
-from crc_compiler.frontend.declarations import Declarations
-from crc_compiler.frontend.demands import RANGES, Demands
 from crc_compiler.syntax import limits, tree
 from crc_compiler.syntax.tree import Place
 

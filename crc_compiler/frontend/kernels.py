@@ -6,12 +6,21 @@ from dataclasses import dataclass
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import DIMENSION, FEATURES, Term, Var, shape, split_factor, symbols, variable
-from crc_compiler.convex import structure
-from crc_compiler.convex.checks import Refusal
-from crc_compiler.convex.function import Convex
-from crc_compiler.terms.algebra import summands
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
+    DIMENSION,
+    FEATURES,
+    Term,
+    Var,
+    shape,
+    split_factor,
+    symbols,
+    variable,
+)
+from crc_compiler.symbolic.calculus import patterns
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.expressions.algebra import summands
+from crc_compiler.symbolic.verify.checks import Refusal
 
 # Each kernel's arguments: their names in scikit-learn, their kinds, and their defaults.
 _GAMMA = ("gamma", "positive", 1 / FEATURES)
@@ -82,11 +91,11 @@ def _ceiling(g: Term, s: Var, u: Term, order: int) -> Term:
     """
     if s not in symbols(g):
         return g
-    found = structure.as_profile(g, s, sums_too=True)
+    found = patterns.as_profile(g, s, sums_too=True)
     if found is not None and (stretch := _stretch(found.gauge, s, order)) is not None:
         return found.profile.xreplace({found.r: stretch * u})
     entry = variable("t")
-    if (body := structure.as_entry_function(g, s, entry)) is not None and not shape(body):
+    if (body := patterns.as_entry_function(g, s, entry)) is not None and not shape(body):
         return FEATURES * atoms.Max(body.xreplace({entry: u}), body.xreplace({entry: -u}))
     if len(parts := summands(g)) > 1:
         return sp.Add(*(_ceiling(part, s, u, order) for part in parts))

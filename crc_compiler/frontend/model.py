@@ -10,17 +10,6 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler.atoms.symbols import (
-    Term,
-    Var,
-    is_length,
-    symbols,
-)
-from crc_compiler.convex import checks
-from crc_compiler.convex.budget import within_time
-from crc_compiler.convex.checks import Refusal
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
 from crc_compiler.errors import BadValue, DataError, SpecError
 from crc_compiler.frontend import kernels, trials
 from crc_compiler.frontend.cases import Bound, Case, Cases
@@ -30,8 +19,19 @@ from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.elaborate import ROW_FIELDS
 from crc_compiler.frontend.parameters import Binder, Setting, Values, mapping_parameters
 from crc_compiler.frontend.statements import Statements
-from crc_compiler.risk.laws import Law
-from crc_compiler.risk.measures import Measure, on_densities
+from crc_compiler.symbolic.atoms.symbols import (
+    Term,
+    Var,
+    is_length,
+    symbols,
+)
+from crc_compiler.symbolic.calculus.budget import within_time
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.risk.laws import Law
+from crc_compiler.symbolic.risk.measures import Measure, on_densities
+from crc_compiler.symbolic.verify import checks
+from crc_compiler.symbolic.verify.checks import Refusal
 from crc_compiler.syntax import limits
 from crc_compiler.syntax.parser import parse_spec
 

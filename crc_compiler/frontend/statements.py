@@ -9,8 +9,13 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import (
+from crc_compiler.errors import did_you_mean
+from crc_compiler.frontend import kernels
+from crc_compiler.frontend.declarations import Declarations, prelude
+from crc_compiler.frontend.elaborate import Elaborator, parameter_symbol
+from crc_compiler.frontend.parameters import Parameter
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
     FEATURES,
     OUTCOMES,
@@ -22,12 +27,7 @@ from crc_compiler.atoms.symbols import (
     symbols,
     variable,
 )
-from crc_compiler.errors import did_you_mean
-from crc_compiler.frontend import kernels
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.elaborate import Elaborator, parameter_symbol
-from crc_compiler.frontend.parameters import Parameter
-from crc_compiler.risk.laws import LAWS, Law
+from crc_compiler.symbolic.risk.laws import LAWS, Law
 from crc_compiler.syntax import tree
 
 _MEASURED = ("measured x", "measured y")

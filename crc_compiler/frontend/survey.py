@@ -17,20 +17,21 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, symbols
-from crc_compiler.convex import fenchel, probing
-from crc_compiler.convex.assumptions import Condition
-from crc_compiler.convex.conditions import Curved, convexity_conditions
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
 from crc_compiler.frontend import trials
 from crc_compiler.frontend.cases import Bound, Cases
 from crc_compiler.frontend.demands import Unmet
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms.evaluate import Evaluator
-from crc_compiler.terms.forms import Provided
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
+from crc_compiler.symbolic.calculus.assumptions import Condition
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.conjugate.convexity_conditions import Curved, convexity_conditions
+from crc_compiler.symbolic.evaluation import probing
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.printing.forms import Provided
+from crc_compiler.symbolic.verify import fenchel
 
 _DRAWS = 48
 _MOST_SORTS = 8  # that are derived afresh; the conditions that others break are printed untested

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, is_length, is_random, symbols, variable
-from crc_compiler.convex.probing import projected, width_of
 from crc_compiler.frontend.demands import Demands, Unmet
 from crc_compiler.frontend.elaborate import DATA
 from crc_compiler.frontend.parameters import Parameter, Values
-from crc_compiler.terms.domains import excess_of
-from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length, is_random, symbols, variable
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.evaluation.probing import projected, width_of
+from crc_compiler.symbolic.expressions.domains import excess_of
 
 Numbers = dict[str, Any]
 ORDERLY = 6  # the first attempts rise or fall with the parameters' order; later ones are drawn

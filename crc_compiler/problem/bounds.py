@@ -11,18 +11,18 @@ from functools import lru_cache, partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Var
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.convex.lowering import lower
 from crc_compiler.problem.formulas import Symbolic, with_rows
 from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.problem.structure import ByEntry, Recipe, form_of
 from crc_compiler.solvers.hedge import Hoisted, Mix, Shared
 from crc_compiler.solvers.rows import Block, Rows
-from crc_compiler.terms.domains import limits_of, without_limits
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Var
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.expressions.domains import limits_of, without_limits
 
 
 @dataclass(frozen=True)

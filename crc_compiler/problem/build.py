@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from crc_compiler.atoms.symbols import symbols
 from crc_compiler.problem.hedges import Regularizer
 from crc_compiler.problem.losses import loss_of
 from crc_compiler.problem.penalties import largest_weights, penalties_of
@@ -17,6 +16,7 @@ from crc_compiler.solvers.hedge import Hedge
 from crc_compiler.solvers.problem import Objective, Problem
 from crc_compiler.solvers.rows import Block, Rows
 from crc_compiler.solvers.span import in_span
+from crc_compiler.symbolic.atoms.symbols import symbols
 
 _SAMPLED_ROWS = 2000
 

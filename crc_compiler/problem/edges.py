@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms
-from crc_compiler.atoms import masks
-from crc_compiler.atoms.symbols import Term, Var, exact, symbols
-from crc_compiler.convex.function import Convex
 from crc_compiler.frontend.cases import Bound, Case
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
-from crc_compiler.terms.evaluate import Evaluator
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms import masks
+from crc_compiler.symbolic.atoms.symbols import Term, Var, exact, symbols
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 
 Derived = tuple[Convex, Bound[Any]]
 

@@ -12,12 +12,21 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Literal, Term, Var, is_length, shape, subterms, symbols, variables
 from crc_compiler.problem.structure import ByEntry, form_of, grouped
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.rows import Block, Rows
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
+    Literal,
+    Term,
+    Var,
+    is_length,
+    shape,
+    subterms,
+    symbols,
+    variables,
+)
 
 _FEWEST_LEFT_OUT = 1000
 

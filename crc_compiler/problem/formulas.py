@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, shape, subterms, variable
-from crc_compiler.cones.assembly import assemble
-from crc_compiler.cones.form import ConeForm
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.programs.affine import Affine
-from crc_compiler.programs.program import Program
+from crc_compiler.conic.affine import Affine
+from crc_compiler.conic.program import Program
 from crc_compiler.resources import check_time
-from crc_compiler.terms.evaluate import Unbracketed
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, variable
+from crc_compiler.symbolic.canonical.assembly import assemble
+from crc_compiler.symbolic.canonical.cone_form import ConeForm
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.evaluation.evaluator import Unbracketed
 
 _CELLS_AT_ONCE = 1 << 19  # of the rows' outcomes
 _COEFFICIENTS_AN_ENTRY = 4

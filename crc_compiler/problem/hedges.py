@@ -17,13 +17,7 @@ from functools import lru_cache, partial
 import numpy as np
 from scipy import sparse
 
-from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, shape, symbols
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.convex.lowering import lower
-from crc_compiler.convex.probing import is_explicit
 from crc_compiler.errors import CRCWarning
 from crc_compiler.problem.bounds import bounds_apart
 from crc_compiler.problem.formulas import Symbolic, with_rows
@@ -32,6 +26,12 @@ from crc_compiler.problem.task import Task, is_even
 from crc_compiler.solvers.function import Function
 from crc_compiler.solvers.hedge import ByRow, Hedge, Hoisted, Mix, Shared, Weighted
 from crc_compiler.solvers.rows import Block, Rows, distinct
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, symbols
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.probing import is_explicit
 
 _MOST_KINDS = 32
 _MOST_OUTCOMES = 300  # of noise samples in a cone form; past it, cuts are quicker and safer

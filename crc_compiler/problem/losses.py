@@ -8,11 +8,6 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
-from crc_compiler.atoms.symbols import Term, Var, symbols, variable
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.convex.lowering import lower
 from crc_compiler.frontend.model import SCALE
 from crc_compiler.problem.formulas import Compiled, Symbolic, by_definition, with_rows
 from crc_compiler.problem.scalars import Layout, layout_of
@@ -20,9 +15,14 @@ from crc_compiler.problem.task import Task
 from crc_compiler.solvers.loss import Loss
 from crc_compiler.solvers.rows import Block
 from crc_compiler.solvers.scalar import Piecewise
-from crc_compiler.terms import search
-from crc_compiler.terms.algebra import degree, rewrite
-from crc_compiler.terms.recognise import recognise
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation import scalar_search
+from crc_compiler.symbolic.expressions.algebra import degree, rewrite
+from crc_compiler.symbolic.expressions.recognise import recognise
 
 UNIT = Var("unit'", positive=True)
 
@@ -93,7 +93,7 @@ def loss_of(task: Task, unit: float, hedged: bool) -> Loss:
     ]
     sides = tuple(side for side, rising in zip((1, -1), rises, strict=True) if rising) or (1,)
     with np.errstate(all="ignore"):
-        lowest = search.minimise(formula.gradient, False).best
+        lowest = scalar_search.minimise(formula.gradient, False).best
         floor = float(min(formula.value(lowest).min(), ends.min()))
         flat = np.diff(formula.value(-sides[0] * unit * np.array([[10.0, 20.0]]))) >= 0
     layout = layout_of(symbolic.term, symbolic.arguments[0], evaluator)

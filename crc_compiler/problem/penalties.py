@@ -8,20 +8,20 @@ from functools import lru_cache, partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, symbols
-from crc_compiler.cones.form import ConeForm
-from crc_compiler.convex.function import Convex
-from crc_compiler.convex.lowering import lower
-from crc_compiler.convex.probing import is_explicit
 from crc_compiler.errors import SolveError
 from crc_compiler.problem.formulas import Symbolic
 from crc_compiler.problem.structure import Recipe, form_of, separately
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.function import Function
-from crc_compiler.terms.algebra import summands
-from crc_compiler.terms.printing import text
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
+from crc_compiler.symbolic.canonical.cone_form import ConeForm
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.probing import is_explicit
+from crc_compiler.symbolic.expressions.algebra import summands
+from crc_compiler.symbolic.printing import text
 
 _TRIED_WEIGHTS = 3
 _DECADES = 100

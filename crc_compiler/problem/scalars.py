@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler import atoms
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import FEATURES, Term, Var, shape, symbols, variable
-from crc_compiler.convex.assumptions import Assumptions, Condition, Undecided
-from crc_compiler.convex.equations import derivative
-from crc_compiler.convex.pieces import Pieces
 from crc_compiler.solvers.pieces import Piece
 from crc_compiler.solvers.scalar import Piecewise
-from crc_compiler.terms.evaluate import Evaluator, Unbracketed
-from crc_compiler.terms.recognise import recognise
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import FEATURES, Term, Var, shape, symbols, variable
+from crc_compiler.symbolic.calculus.assumptions import Assumptions, Condition, Undecided
+from crc_compiler.symbolic.calculus.equations import derivative
+from crc_compiler.symbolic.calculus.pieces import Pieces
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Unbracketed
+from crc_compiler.symbolic.expressions.recognise import recognise
 
 _KEPT_CASES = 8
 

@@ -11,13 +11,8 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
-from crc_compiler import arrays, atoms
+from crc_compiler import arrays
 from crc_compiler.arrays import Array
-from crc_compiler.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
-from crc_compiler.cones.form import ConeForm
-from crc_compiler.convex import structure
-from crc_compiler.convex.implicit import Solving
-from crc_compiler.convex.probing import is_explicit
 from crc_compiler.problem.formulas import Compiled, Symbolic
 from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.solvers.bundle import General
@@ -25,7 +20,13 @@ from crc_compiler.solvers.function import Function
 from crc_compiler.solvers.radial import DiagonalMetric, FullMetric, Radial
 from crc_compiler.solvers.separable import Separable
 from crc_compiler.solvers.tabulated import Tabulated
-from crc_compiler.terms.algebra import leaves, summands
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
+from crc_compiler.symbolic.calculus import patterns
+from crc_compiler.symbolic.canonical.cone_form import ConeForm
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.evaluation.probing import is_explicit
+from crc_compiler.symbolic.expressions.algebra import leaves, summands
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def form_of(term: Term, x: Var) -> Form | None:
     t = variable("t")
     if term == 0 or not x.dims or (shape(term) and leaves(term) == [x]):
         return ByEntry(term.xreplace({x: t}), t)
-    found = structure.as_profile(term, x, sums_too=True)
+    found = patterns.as_profile(term, x, sums_too=True)
     if found and (isinstance(found.gauge, atoms.QuadNorm) or found.gauge.args[1:] == (2,)):
         weights, core = split_factor(found.gauge.args[0], frozenset([x]))
         root = atoms.Root(found.gauge.args[1]) if isinstance(found.gauge, atoms.QuadNorm) else None
@@ -66,7 +67,7 @@ def form_of(term: Term, x: Var) -> Form | None:
         )
         if core == x and not ridge:
             return OfNorm(found.profile, found.r, weights, root)
-    body = structure.as_entry_function(term, x, t)
+    body = patterns.as_entry_function(term, x, t)
     return None if body is None else ByEntry(body, t)
 
 

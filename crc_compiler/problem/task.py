@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from crc_compiler.arrays import Array
-from crc_compiler.convex.function import Convex
 from crc_compiler.frontend.cases import Bound
 from crc_compiler.frontend.model import Model
 from crc_compiler.frontend.parameters import Values
 from crc_compiler.problem.edges import by_cases
+from crc_compiler.symbolic.conjugate.convex import Convex
 
 
 def _lowered(g: Convex) -> Any:

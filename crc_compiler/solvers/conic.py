@@ -14,9 +14,9 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import Array
-from crc_compiler.programs.affine import Affine
-from crc_compiler.programs.program import Constraint, Kind, Program
-from crc_compiler.programs.solve import Solution
+from crc_compiler.conic.affine import Affine
+from crc_compiler.conic.cone_solver import Solution
+from crc_compiler.conic.program import Constraint, Kind, Program
 from crc_compiler.solvers.dual import Dual, RowDual
 from crc_compiler.solvers.function import Formula, Function, Jacobian, Minorant
 from crc_compiler.solvers.loss import LossMinorant

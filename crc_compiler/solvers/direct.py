@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from crc_compiler.arrays import Array
+from crc_compiler.conic.cone_solver import ConeSolver, Outcome, Solution
+from crc_compiler.conic.program import Program
 from crc_compiler.errors import SolveError
-from crc_compiler.programs.program import Program
-from crc_compiler.programs.solve import ConeSolver, Outcome, Solution
 from crc_compiler.resources import require_memory, seconds_left
 from crc_compiler.solvers import linear
 from crc_compiler.solvers.conic import ConeModel

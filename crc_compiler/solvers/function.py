@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
-from crc_compiler.programs.affine import Affine
-from crc_compiler.programs.program import Program
+from crc_compiler.conic.affine import Affine
+from crc_compiler.conic.program import Program
 
 
 class Formula(Protocol):

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import Array
-from crc_compiler.programs.affine import Affine
+from crc_compiler.conic.affine import Affine
 from crc_compiler.solvers.function import Function, Jacobian
 from crc_compiler.solvers.rows import Block
 

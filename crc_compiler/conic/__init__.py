@@ -1,0 +1,1 @@
+"""Cone programs in numbers, and the calls to the solvers that take them."""

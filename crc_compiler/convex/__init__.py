@@ -1,1 +1,0 @@
-"""Convex functions: conjugate rules, one-variable calculus, checks, and lowering to cones."""

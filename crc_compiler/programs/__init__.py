@@ -1,1 +1,0 @@
-"""Cone programs in numbers, and solving them."""

@@ -1,1 +1,0 @@
-"""Risk measures, divergences and noise laws, turned into convex functions."""

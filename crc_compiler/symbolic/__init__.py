@@ -1,0 +1,1 @@
+"""Expressions and their convex calculus. Nothing here knows of specs or data."""

@@ -1,0 +1,113 @@
+"""Functions from scipy that have no cone form."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import special
+
+from crc_compiler import arrays
+from crc_compiler.arrays import Array
+from crc_compiler.symbolic.atoms.base import Atom, Writer, bracketed
+from crc_compiler.symbolic.atoms.symbols import Term
+
+
+class Special(Atom):
+    """Known by its values and derivatives alone."""
+
+
+class LogSinhc(Special):
+    """log(sinh(x) / x), the cumulant function of the uniform law."""
+
+    keyword, numpy = "logsinhc", "log_sinhc({})"
+    value = staticmethod(arrays.log_sinhc)
+
+    @classmethod
+    def derivative(cls, i: int, y: Array, *x: Any) -> Any:
+        (z,) = x
+        return np.where(np.abs(z) < 0.03, z / 3 - z**3 / 45 + 2 * z**5 / 945, 1 / np.tanh(z) - 1 / z)
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return rf"\log \frac{{\sinh{bracketed(write(args[0]))}}}{{{write(args[0])}}}"
+
+
+class Log1p(Special):
+    """log(1 + x), which keeps its digits near 0."""
+
+    value: ClassVar[Any] = staticmethod(np.log1p)
+
+    @classmethod
+    def derivative(cls, i: int, y: Array, *x: Any) -> Any:
+        return 1 / (1 + x[0])
+
+
+class Rationalised(Special):
+    """a + b, given a² − b². Where the two would cancel it is (a² − b²) / (a − b)."""
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        a, b, gap = x
+        return np.where(a * b < 0, gap / (a - b), a + b)
+
+    @classmethod
+    def derivative(cls, i: int, y: Array, *x: Any) -> Any:
+        a, b, _ = x
+        return np.where(a * b < 0, (-y, y, 1)[i] / (a - b), (1, 1, 0)[i])
+
+
+class WrightOmega(Special):
+    """lambertw(exp(x)), which does not overflow."""
+
+    value = staticmethod(special.wrightomega)
+
+    @classmethod
+    def derivative(cls, i: int, y: Array, *x: Any) -> Any:
+        return y / (1 + y)
+
+
+class NormalDensity(Special):
+    keyword, kinds, numpy = "normal_density", ("number",), "stats.norm.pdf({})"
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        return np.exp(-(x[0] ** 2) / 2) / np.sqrt(2 * np.pi)
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return r"\varphi" + bracketed(write(args[0]))
+
+
+class NormalQuantile(Special):
+    keyword, kinds, numpy = "normal_quantile", ("probability",), "stats.norm.ppf({})"
+    value = staticmethod(special.ndtri)
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return r"\Phi^{-1}" + bracketed(write(args[0]))
+
+
+class StudentDensity(Special):
+    keyword, kinds, numpy = "student_density", ("number", "positive"), "stats.t.pdf({}, {})"
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        z, nu = x
+        return np.exp(-(nu + 1) / 2 * np.log1p(z**2 / nu) - special.betaln(nu / 2, 0.5)) / np.sqrt(nu)
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return f"t_{{{write(args[1])}}}" + bracketed(write(args[0]))
+
+
+class StudentQuantile(Special):
+    keyword, kinds, numpy = "student_quantile", ("probability", "positive"), "stats.t.ppf({}, {})"
+
+    @classmethod
+    def value(cls, *x: Any) -> Array:
+        return special.stdtrit(x[1], x[0])
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return f"T_{{{write(args[1])}}}^{{-1}}" + bracketed(write(args[0]))

@@ -1,0 +1,1 @@
+"""Calculus in one variable, under assumptions on the parameters."""

@@ -1,0 +1,1 @@
+"""Canonicalization: terms to cone forms, and values that take a solver."""

@@ -1,0 +1,193 @@
+"""A convex function together with its conjugate, and its way into a program."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
+from crc_compiler.symbolic.calculus.assumptions import Assumptions, rows_with_zeros, with_fewer_features
+from crc_compiler.symbolic.calculus.budget import within_time
+from crc_compiler.symbolic.canonical.cone_form import ConeForm, Curve
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate import rules
+from crc_compiler.symbolic.conjugate.goal import Goal
+from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
+from crc_compiler.symbolic.evaluation.probing import is_dear, is_explicit
+from crc_compiler.symbolic.expressions.domains import limits_of, violation, without_limits
+from crc_compiler.symbolic.printing.presentation import free_name
+from crc_compiler.symbolic.printing.shortening import size
+from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.verify import convexity, fenchel
+from crc_compiler.symbolic.verify.convexity import Evidence
+from crc_compiler.syntax import limits
+
+_DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
+
+
+class Route(Enum):
+    CLOSED_FORM = "closed form"
+    DUALITY = "conic duality"
+    CUTS = "cuts"
+
+
+@dataclass(eq=False)
+class Convex:
+    term: Term
+    x: Var
+    assume: Assumptions
+    log: Log = field(default_factory=Log)  # how it was derived
+    source: Convex | None = None  # the function whose conjugate it is
+    equals: tuple[Term, ...] = ()  # the same function written otherwise, which may have a cone form
+
+    def __post_init__(self) -> None:
+        # Lowering it later adds conditions, which say nothing about the formula.
+        self.conditions = list(self.assume.conditions)
+        self.evidence: Evidence | None = None  # of its convexity: the weakest at any values so far
+
+    @cached_property
+    def conjugate(self) -> Convex:
+        if self.source:
+            return self.source
+        goal = self._goal()
+        term = within_time(lambda: rules.conjugate(goal), limits.SECONDS_FOR_A_FORMULA)
+        definition = self.conjugate_by_definition()
+        if term is None or _obscures(term, definition.term):
+            return definition
+        derived = Convex(term, goal.y, self.assume, goal.log, self)
+        return derived if derived.agrees(self.assume.values) else definition
+
+    def conjugate_by_definition(self) -> Convex:
+        goal = self._goal()
+        return Convex(rules.by_definition(goal), goal.y, self.assume, goal.log, self)
+
+    def _goal(self) -> Goal:
+        taken = [symbol.name for symbol in symbols(self.term)] + [p.name for p in self.assume.values]
+        y = variable(free_name([_DUAL_NAMES.get(self.x.name, "s")], taken), self.x.dims)
+        return Goal(self.term, self.x, y, self.assume, Log(), rules.conjugate)
+
+    @property
+    def is_by_definition(self) -> bool:
+        if self.source is None or not isinstance(self.term, atoms.Conjugate) or self.term.args[2] != self.x:
+            return False
+        return bool(self.term.args[0] == self.source.term.xreplace({self.source.x: self.term.bound}))
+
+    @cached_property
+    def definitions(self) -> tuple[Term, ...]:
+        """Equal terms, to fall back on."""
+        if self.source is None or self.is_by_definition:
+            return self.equals
+        return (atoms.conjugate_at(self.x, self.source.term, self.source.x),)
+
+    @property
+    def is_even(self) -> bool:
+        return bool(self.term.xreplace({self.x: -self.x}) == self.term)
+
+    @cached_property
+    def divisors(self) -> list[Var]:
+        """The vector parameters that the formula divides by, and that may have no zero entry.
+
+        The conjugate of an even function holds there in the limit, but another's need not.
+        """
+        if self.source is None or self.is_by_definition or self.source.is_even:
+            return []
+        singular = [p.base for p in self.term.atoms(sp.Pow) if p.exp.is_negative]
+        singular += [logarithm.args[0] for logarithm in self.term.atoms(sp.log)]
+        factors = {factor for term in singular for factor in sp.Mul.make_args(term)}
+        return sorted((s for s in factors & self.assume.values.keys() if len(s.dims) == 1), key=str)
+
+    def agrees(self, parameters: Point) -> bool:
+        """Whether the derived formula meets the definition of the conjugate, at these values."""
+        if self.source is None or self.is_by_definition:
+            return True
+        f, x = self.source.term, self.source.x
+        if any((parameters[symbol] == 0).any() for symbol in self.divisors):
+            return False
+        fewer = with_fewer_features(f + self.term, parameters)
+        if fewer is not None and self.agrees(fewer):
+            return True
+        has_cones = is_dear(f + self.term) and lower(f, Assumptions(parameters)) is not None
+        trials = [Assumptions(parameters).probe.parameters]
+        trials += [] if self.source.is_even else rows_with_zeros(parameters)
+        try:
+            return all(
+                fenchel.are_conjugate(f, x, self.term, self.x, Solving(values), has_cones)
+                for values in trials
+            )
+        except (atoms.NotNumeric, Unbracketed):
+            return False
+
+    def conjugate_agrees(self, parameters: Point) -> bool:
+        """Whether the conjugate, if it has been derived, holds at these values too."""
+        return "conjugate" not in vars(self) or self.conjugate.agrees(parameters)
+
+    def probe(self, evaluator: Solving, points: Array) -> tuple[Array, Array]:
+        """Values and subgradients, from the first way of writing the function that brackets them."""
+        *first, last = self.term, *self.definitions
+        for term in first:
+            with suppress(Unbracketed):
+                value, slope = evaluator.gradient(term, {self.x: points}, self.x)
+                if np.isfinite(value).all() or not _is_undefined(term, {self.x: points}, evaluator):
+                    return value, slope
+        return evaluator.gradient(last, {self.x: points}, self.x)
+
+    @cached_property
+    def exact_form(self) -> ConeForm | None:
+        return lower(self.term, self.assume)
+
+    def require_convex(self, parameters: Point | None = None) -> None:
+        """Refuse the function unless it is convex at these values, or else at its own."""
+        if parameters is None and self.exact_form is not None and not self.assume.has_sampled_signs:
+            self.evidence = Evidence.CONE_FORM
+        if self.evidence is not Evidence.CONE_FORM:
+            values = self.assume.values if parameters is None else parameters
+            found = convexity.require_convex(self.term, self.x, values)
+            self.evidence = found if self.evidence is not Evidence.SAMPLES else self.evidence
+
+    @property
+    def has_formula(self) -> bool:
+        return not self.term.has(atoms.Conjugate, atoms.Opaque) and is_explicit(self.term)
+
+    @cached_property
+    def lowered(self) -> tuple[Route, ConeForm]:
+        if self.exact_form is not None:
+            return Route.CLOSED_FORM if self.has_formula else Route.DUALITY, self.exact_form
+        if self.source is not None and self.source.exact_form is not None:
+            return Route.DUALITY, self.source.exact_form.without_infinities().dual(self.source.x, self.x)
+        for term in self.equals:
+            if (form := lower(term, self.assume)) is not None:
+                return Route.DUALITY, form
+        return Route.CUTS, lower(self.term, self.assume, tangents=True) or self.as_one_curve
+
+    @cached_property
+    def as_one_curve(self) -> ConeForm:
+        """The function known by its values and subgradients alone."""
+        t = variable("t")
+        return ConeForm(t, (t,), curves=(Curve(t, self.x, self.term, self.x, self.x),))
+
+
+def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:
+    """Whether a formula fails, as 0/0 or ∞ − ∞ does, where none of its constraints is broken."""
+    if term.has(atoms.Binder):
+        return False
+    excess = violation(term)
+    within = True if excess is None else evaluator.value(excess, point) <= 0
+    for limit in limits_of(term):
+        within = within & (evaluator.value(limit, point) == 0)
+    return bool((within & np.isnan(evaluator.value(without_limits(term), point))).any())
+
+
+def _obscures(term: Term, definition: Term) -> bool:
+    """Whether a result is an optimisation over vectors that says less than the definition does."""
+    new = term.atoms(atoms.Conjugate) - definition.args[0].atoms(atoms.Conjugate)
+    if any(inner.bound.dims and inner != term for inner in new):
+        return True
+    unknowns = {binder.bound for binder in term.atoms(atoms.Minimize) if binder.bound.dims}
+    return len(unknowns) > 1 and size(term) > 2 * size(definition)

@@ -1,0 +1,228 @@
+"""The rules of conjugation. Each takes a function of x, and gives its conjugate at y or declines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import sympy as sp
+
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import (
+    Term,
+    is_random,
+    shape,
+    split_factor,
+    symbols,
+    variable,
+    variables,
+)
+from crc_compiler.symbolic.calculus import patterns
+from crc_compiler.symbolic.calculus.assumptions import Undecided
+from crc_compiler.symbolic.calculus.pieces import Pieces
+from crc_compiler.symbolic.calculus.simplify import simplify
+from crc_compiler.symbolic.conjugate import compositions, duality, maps
+from crc_compiler.symbolic.conjugate.goal import Goal
+from crc_compiler.symbolic.conjugate.minima import eliminated
+from crc_compiler.symbolic.conjugate.univariate import conjugate_pieces
+from crc_compiler.symbolic.expressions.algebra import (
+    is_affine,
+    summands,
+)
+from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of, without_limits
+from crc_compiler.symbolic.expressions.recognise import recognise
+from crc_compiler.symbolic.printing.steps import Log
+
+_DEEPEST = 14  # of rules within rules
+
+
+def conjugate(goal: Goal) -> Term:
+    for rule in RULES if goal.log.depth < _DEEPEST else ():
+        try:
+            with goal.assume.on_trial():
+                if (result := rule(goal, goal.log.nested())) is None:
+                    raise Undecided
+        except Undecided:
+            continue
+        return simplify(recognise(result), goal.assume.facts)
+    return by_definition(goal)
+
+
+def by_definition(goal: Goal) -> Term:
+    result = atoms.conjugate_at(goal.y, goal.f, goal.x, "z" if shape(goal.x) else "t")
+    goal.log.add(
+        "No rule gives a formula for the conjugate of {}, so it is computed from its definition",
+        goal.f,
+        gives=result,
+    )
+    return result
+
+
+def _biconjugate(goal: Goal, inner: Log) -> Term | None:
+    f = goal.f
+    if isinstance(f, atoms.Conjugate) and f.args[2] == goal.x and len(shape(f.bound)) == len(shape(goal.x)):
+        result = f.args[0].xreplace({f.bound: goal.y})
+        return goal.log.conclude(inner, "A closed convex function is its conjugate's conjugate", gives=result)
+    return None
+
+
+def _constant(goal: Goal, inner: Log) -> Term | None:
+    if goal.x not in symbols(goal.f):
+        result = atoms.Indicator(atoms.Every(atoms.Equal(goal.y, 0))) - goal.f
+        return goal.log.conclude(inner, "A constant has no slope but 0", gives=result)
+    return None
+
+
+def _one_variable(goal: Goal, inner: Log) -> Term | None:
+    if shape(goal.x) or goal.f.has(atoms.Binder):
+        return None
+    result = conjugate_pieces(Pieces.of(goal.f, goal.x, goal.assume), goal.y, inner).formula(goal.y)
+    return goal.log.conclude(inner, "The conjugate of {} follows piece by piece", goal.f, gives=result)
+
+
+def _profile(goal: Goal, inner: Log) -> Term | None:
+    found = patterns.as_profile(goal.f, goal.x)
+    if found is None or not (dual := patterns.dual_gauge(found.gauge, goal.x, goal.y, goal.assume)):
+        return None
+    u = variable("u")
+    inner.add("The dual norm of {} is {}.", inner.equation(found.r, found.gauge), inner.equation(u, dual))
+    try:
+        steps = replace(inner, steps=[])
+        pieces = Pieces.of(found.profile, found.r, goal.assume, low=sp.S.Zero)
+        result = conjugate_pieces(pieces, u, steps, sp.S.Zero).formula(dual, of_size=True)
+        inner.steps += steps.steps
+    except Undecided:
+        inner.add("The profile's conjugate has no formula; a search in one variable computes it.")
+        result = atoms.Conjugate(found.profile + atoms.Indicator(atoms.AtMost(0, found.r)), found.r, dual)
+    sentence = "The profile {} of a norm becomes its conjugate profile of the dual norm"
+    return goal.log.conclude(inner, sentence, found.profile, gives=result)
+
+
+def _by_entry(goal: Goal, inner: Log) -> Term | None:
+    entry, slope = variable(goal.x.name), variable(goal.y.name)
+    if not shape(goal.x) or (body := patterns.as_entry_function(goal.f, goal.x, entry)) is None:
+        return None
+    result = conjugate(replace(goal, f=body, x=entry, y=slope, log=inner))
+    result = patterns.summed(result.xreplace({slope: goal.y}), goal.x.dims[0])
+    what = "An expectation" if is_random(goal.x) else "A sum by entry"
+    return goal.log.conclude(inner, what + " is conjugated under the sign, here of {}", body, gives=result)
+
+
+def _tilt(goal: Goal, inner: Log) -> Term | None:
+    affine = sp.Add(*filter(is_affine, goal.parts))
+    if (slope := maps.slope(affine, goal.x)) is None:  # single entries are left to the rule for blocks
+        affine, slope = affine.xreplace({goal.x: sp.S.Zero}), 0
+    if affine == 0:
+        return None
+    rest = sp.Add(*goal.parts) - affine
+    result = goal.of(rest, inner, at=goal.y - slope) - affine.xreplace({goal.x: sp.S.Zero})
+    return goal.log.conclude(inner, "Adding {} shifts the conjugate", affine, gives=result)
+
+
+def _scale(goal: Goal, inner: Log) -> Term | None:
+    factor, rest = split_factor(goal.f, variables(goal.f))
+    if factor == 1 or shape(factor) or goal.assume.compare(factor) <= 0:
+        return None
+    result = atoms.times(factor, goal.of(rest, inner, at=goal.y / factor))
+    return goal.log.conclude(
+        inner, "The factor {} scales the conjugate and its argument", factor, gives=result
+    )
+
+
+def _listed(goal: Goal, inner: Log) -> Term | None:
+    """An atom of x that knows its own conjugate."""
+    sign, atom = goal.f.as_coeff_Mul()
+    if abs(sign) != 1 or atom.args[:1] != (goal.x,):
+        return None
+    if (result := atoms.atom_of(atom).dual(goal.y, *atom.args[1:])) is None:
+        return None
+    return goal.log.conclude(inner, "The conjugate of {} is known", goal.f, gives=result)
+
+
+def _own_domain(goal: Goal, inner: Log) -> Term | None:
+    """Leave out a constraint that only repeats the domain of the rest, or makes it open."""
+    rest = without_limits(sp.Add(*goal.parts))
+    implied = Facts.where_finite(rest)
+    for limit in limits_of(goal.f):
+        if isinstance(limit.comparison, atoms.AtMost | atoms.Below) and implied.nonnegative(
+            -excess_of(limit.comparison)
+        ):
+            return goal.of(sp.Add(*goal.parts) - limit, goal.log)
+    return None
+
+
+def _blocks(goal: Goal, inner: Log) -> Term | None:
+    if not shape(goal.x) or (found := patterns.as_blocks(goal.f, goal.x)) is None:
+        return None
+    blocks, unused = found
+    result = sp.Add(*(goal.of(f, inner, z, at=part.xreplace({goal.x: goal.y})) for f, z, part in blocks))
+    result += sp.Add(
+        *(atoms.Indicator(atoms.Every(atoms.Equal(part.xreplace({goal.x: goal.y}), 0))) for part in unused)
+    )
+    return goal.log.conclude(inner, "Blocks that share no entry are conjugated one by one", gives=result)
+
+
+def _restated(goal: Goal, inner: Log) -> Term | None:
+    """The same function, written so that another rule may apply."""
+    f, x = goal.f, goal.x
+    same = None
+    if isinstance(f, atoms.Minimize) and not shape(f.bound):
+        free = sp.Add(*(part for part in summands(f.args[0]) if f.bound not in symbols(part)))
+        if variables(free):
+            same = free + atoms.Minimize(sp.Add(*summands(f.args[0])) - free, f.bound)
+        else:
+            same = eliminated(f.args[0], f.bound, goal.assume)
+    elif isinstance(f, atoms.Max | atoms.LogAddExp) and shape(x) and all(map(is_affine, f.args)):
+        same = (
+            atoms.Largest(atoms.Stack(*f.args))
+            if isinstance(f, atoms.Max)
+            else atoms.LogSumExp(atoms.Stack(*f.args), 1)
+        )
+    elif (half := f.coeff(atoms.Largest(x))) != 0 and sp.expand(
+        f - half * (atoms.Largest(x) + atoms.Largest(-x))
+    ) == 0:
+        t = variable("t")
+        same = 2 * half * atoms.Minimize(atoms.Norm(x - t, sp.oo), t)
+    if same is None:
+        return None
+    return goal.log.conclude(inner, "The function equals {}", same, gives=goal.of(same, inner))
+
+
+def _maximum(goal: Goal, inner: Log) -> Term | None:
+    if not isinstance(goal.f, atoms.Max):
+        return None
+    for part in filter(goal.is_convex, goal.f.args):
+        goal.of(part, inner)
+    result = atoms.conjugate_at(goal.y, goal.f, goal.x)
+    return goal.log.conclude(
+        inner, "The conjugate of a maximum is the convex hull of its parts' conjugates", gives=result
+    )
+
+
+# The first rule that applies is taken.
+RULES: list[Callable[[Goal, Log], Term | None]] = [
+    _constant,
+    _biconjugate,
+    _one_variable,
+    _profile,
+    _by_entry,
+    _listed,
+    _blocks,
+    _tilt,
+    compositions.linear_map,
+    _scale,
+    compositions.dead_zone,
+    compositions.sizes,
+    duality.least_perspective,
+    duality.partial_minimum,
+    _restated,
+    compositions.soft_threshold,
+    compositions.orthant,
+    compositions.homogeneous,
+    compositions.rising_function,
+    duality.along_a_direction,
+    duality.constraint,
+    _own_domain,
+    duality.sum_of_parts,
+    _maximum,
+]

@@ -1,0 +1,1 @@
+"""Values, subgradients and enclosures of terms."""

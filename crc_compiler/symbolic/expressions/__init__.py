@@ -1,0 +1,1 @@
+"""The structure of a term: its algebra, domain and curvature."""

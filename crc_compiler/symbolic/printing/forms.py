@@ -1,0 +1,163 @@
+"""Forms that exist only on the page. Nothing rewrites or evaluates them."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import sympy as sp
+
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.base import Writer, bracketed, operator
+from crc_compiler.symbolic.atoms.symbols import Shape, Term, shape
+
+
+class Call(atoms.Atom):
+    """Call(name, …): a function of the prelude, or any other name with arguments."""
+
+    @property
+    def dims(self) -> Shape:
+        return shape(self.args[1]) if self.by_entry else ()
+
+    @property
+    def by_entry(self) -> bool:
+        return self.args[0].name == "huber"
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        return f"{args[0].name}({', '.join(map(write, args[1:]))})"
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        name, (x, *rest) = args[0].name, args[1:] or (sp.Symbol(""),)
+        if name == "quad":
+            return rf"{write.wrap(x)}^\top {write.wrap(rest[0])}\, {write.wrap(x)}"
+        if name in ("min", "max", "worst"):
+            largest = atoms.Largest.latex(write, x)
+            return largest if name != "min" else largest.replace("sup", "inf", 1).replace("max", "min", 1)
+        if name == "infconv":
+            return bracketed(rf"{write.wrap(x)} \mathbin{{\square}} {write.wrap(rest[0])}")
+        if name in _SUBSCRIPTED:
+            index = f"_{{{write.small(rest[0])}}}" if rest else ""
+            return rf"\operatorname{{{_SUBSCRIPTED[name]}}}{index}{bracketed(write(x))}"
+        if len(name) == 1:
+            return name + bracketed(", ".join(map(write, args[1:])))
+        return operator(name, *map(write, args[1:]))
+
+    @classmethod
+    def sympy(cls, *args: Term) -> Term:
+        return sp.Function(args[0].name, real=True)(*args[1:])
+
+
+_SUBSCRIPTED = {"cvar": "CVaR", "evar": "EVaR", "var": "Var", "huber": "huber", "expectile": "expectile"}
+
+
+def call(name: str, *arguments: Term) -> Term:
+    return Call(sp.Symbol(name), *arguments)
+
+
+class Branch(atoms.If):
+    """`then if condition else otherwise`, with no rewriting."""
+
+    @classmethod
+    def eval(cls, *parts: Term) -> Term:
+        return None
+
+
+class Confined(atoms.Indicator):
+    """One indicator of several conditions."""
+
+    @classmethod
+    def eval(cls, condition: Term) -> Term:
+        return None
+
+
+class Between(atoms.Atom):
+    """Between(lower comparison, upper comparison), written as a chain."""
+
+    @classmethod
+    def _chain(cls, write: Writer, low: Term, high: Term, signs: list[str]) -> str:
+        return f"{write(low.args[0])} {signs[0]} {write(low.args[1])} {signs[1]} {write(high.args[1])}"
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        return cls._chain(write, args[0], args[1], [part.signs[0] for part in args])
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return cls._chain(write, args[0], args[1], [part.latex_signs[0] for part in args])
+
+
+class Defines(atoms.Atom):
+    """`left = right`."""
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        return " = ".join(map(write, args))
+
+    latex = text
+
+
+class Clause(atoms.Atom):
+    """Clause(formula, parts…): the formula, a word, and a list."""
+
+    word: ClassVar[str]
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        return f"{write(args[0])} {cls.word} {', '.join(map(write, args[1:]))}"
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return write(args[0]) + rf" \quad \text{{{cls.word} }} " + r",\ ".join(map(write, args[1:]))
+
+
+class Where(Clause):
+    """Where(body, definitions…)."""
+
+    word = "where"
+
+
+class Provided(Clause):
+    """Provided(formula, provisos…)."""
+
+    word = "for"
+
+
+class Signed(atoms.Atom):
+    """The proviso that a density may be negative."""
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        return f"{write(args[0])}: real"
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        return write(args[0]) + r" \text{ of either sign}"
+
+
+class Least(atoms.Atom):
+    """Least(body, variables…)."""
+
+    @property
+    def dims(self) -> Shape:
+        return shape(self.args[0])
+
+    @property
+    def by_entry(self) -> bool:
+        return bool(self.dims)
+
+    @classmethod
+    def text(cls, write: Writer, *args: Term) -> str:
+        ranges = (t.name + (": vector" if shape(t) else " > 0" if t.is_positive else "") for t in args[1:])
+        return f"min({write(args[0])} for {', '.join(ranges)})"
+
+    @classmethod
+    def latex(cls, write: Writer, *args: Term) -> str:
+        body, *definitions = args[0].args if isinstance(args[0], Where) else args[:1]
+        inside = write(body)
+        if isinstance(body, Branch) and body.args[2] == sp.oo:  # a constraint follows a colon
+            inside = rf"{write(body.args[1])} \;:\; {write(body.args[0])}"
+        if definitions:
+            inside += (r",\ " if ":" in inside else r" \;:\; ") + r",\ ".join(map(write, definitions))
+        ranges = r",\, ".join(write(t) + " > 0" * bool(t.is_positive) for t in args[1:])
+        return rf"\min_{{{ranges}}} " + bracketed(inside, r"\{", r"\}")

@@ -1,0 +1,1 @@
+"""Risk measures, their duals, and their regularizers under a noise law."""

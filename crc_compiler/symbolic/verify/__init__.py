@@ -1,0 +1,1 @@
+"""Checks of convexity and of the Fenchel–Young identity."""

@@ -1,1 +1,0 @@
-"""Formulas as sympy expressions: their operations, their values and their printed forms."""
