@@ -16,8 +16,9 @@ from crc_compiler.codegen.spelling import Use, spelled
 from crc_compiler.codegen.translation import translate
 from crc_compiler.conic import to_cvxpy
 from crc_compiler.conic.program import Program
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.elaborate import Elaborator
+from crc_compiler.language.declarations import Declarations, prelude
+from crc_compiler.language.elaborate import Elaborator
+from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.symbolic import atoms, printing
 from crc_compiler.symbolic.atoms import intervals
 from crc_compiler.symbolic.atoms.symbols import shape, variable
@@ -28,7 +29,6 @@ from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.enclosures import Enclosures
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.symbolic.evaluation.frame import Frame
-from crc_compiler.syntax.parser import parse_expression
 
 S = "[[2, 0.6, 0], [0.6, 1, 0.2], [0, 0.2, 1.5]]"
 # A call of each atom, and its value at v = V, worked out apart from it.

@@ -17,15 +17,15 @@ import pytest
 
 import crc_compiler as crc
 from crc_compiler import analysis
-from crc_compiler.api.document import Explanation
 from crc_compiler.api.evidence import write_report
 from crc_compiler.api.spec import Program
 from crc_compiler.cli import main
-from crc_compiler.frontend.builtins import BUILTINS
-from crc_compiler.frontend.declarations import OPTIONS
+from crc_compiler.derivation.explain.document import Explanation
+from crc_compiler.language.builtins import BUILTINS
+from crc_compiler.language.declarations import OPTIONS
+from crc_compiler.language.syntax import limits
 from crc_compiler.symbolic.atoms import BY_KEYWORD
 from crc_compiler.symbolic.risk.laws import LAWS
-from crc_compiler.syntax import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

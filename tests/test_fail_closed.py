@@ -11,12 +11,12 @@ from scipy import optimize
 from support import minimum
 
 import crc_compiler as crc
+from crc_compiler.language.syntax import limits
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.calculus.budget import within_budget, within_time
 from crc_compiler.symbolic.canonical import cutting_planes
 from crc_compiler.symbolic.conjugate import rules
 from crc_compiler.symbolic.evaluation import scalar_search
-from crc_compiler.syntax import limits
 
 
 def without_rules(monkeypatch, expression, **options):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pygments.token import Comment, Error, Keyword, Name, Number, String
 
-from crc_compiler.syntax.highlight import CrcLexer
+from crc_compiler.language.syntax.highlight import CrcLexer
 
 ROOT = Path(__file__).parents[1]
 

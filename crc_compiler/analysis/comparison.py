@@ -25,9 +25,9 @@ from crc_compiler.analysis import validation
 from crc_compiler.analysis.examples import Examples, Fold
 from crc_compiler.analysis.scoring import COVERAGE, LOSS, baseline, merit, score
 from crc_compiler.arrays import Array
+from crc_compiler.derivation.derivations import compile_model
 from crc_compiler.errors import CRCWarning, SolveError, SpecError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.frontend.model import compile_model
 
 _ON_NOISE = ("fear", "noise", "measured x", "measured y")
 _OF_LABELS = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "jaccard", "matthews")

@@ -10,11 +10,12 @@ import sympy as sp
 
 from crc_compiler import arrays
 from crc_compiler.analysis.sample import Sample
-from crc_compiler.analysis.theory import ellipsoidal_profile
+from crc_compiler.derivation.derivations import Model, compile_model
+from crc_compiler.derivation.theory import ellipsoidal_profile
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.model import Model, compile_model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.language.binding import Values
+from crc_compiler.language.declarations import Declarations, prelude
+from crc_compiler.language.syntax.parser import parse_spec
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     FEATURES,
@@ -31,7 +32,6 @@ from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.symbolic.printing import text
 from crc_compiler.symbolic.printing.forms import call
 from crc_compiler.symbolic.risk.laws import Gaussian, Law, Samples
-from crc_compiler.syntax.parser import parse_spec
 
 _COVARIANCE = Var("covariance'", (FEATURES, FEATURES))
 _STATE_IT = "add a line such as 'noise ~ gaussian(0.1^2)' to the spec, or pass noise='gaussian(0.1^2)'"

@@ -10,9 +10,9 @@ import numpy as np
 from crc_compiler.analysis.guarantees import Guarantee, derived_chain
 from crc_compiler.analysis.sample import Sample, require_fitted
 from crc_compiler.analysis.stressing import Stress
+from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.frontend.model import blaming_values
 from crc_compiler.symbolic.evaluation.evaluator import Array
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#6b7280"

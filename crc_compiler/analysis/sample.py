@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import filled
+from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.predicting import TrueRows
-from crc_compiler.frontend.demands import Unmet
-from crc_compiler.frontend.elaborate import ROW_FIELDS
-from crc_compiler.frontend.model import Model, blaming_values
-from crc_compiler.frontend.parameters import Setting, Values
+from crc_compiler.language.binding import Setting, Values
+from crc_compiler.language.elaborate import ROW_FIELDS
+from crc_compiler.language.preconditions import Unmet
 from crc_compiler.problem.task import Task
 from crc_compiler.symbolic.atoms.symbols import Var
 from crc_compiler.symbolic.evaluation.evaluator import Array

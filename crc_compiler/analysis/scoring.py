@@ -14,11 +14,11 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from crc_compiler.analysis.examples import Examples
 from crc_compiler.arrays import Array, filled
+from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import DataError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.frontend.elaborate import ROW_FIELDS
-from crc_compiler.frontend.model import blaming_values
-from crc_compiler.frontend.parameters import Setting
+from crc_compiler.language.binding import Setting
+from crc_compiler.language.elaborate import ROW_FIELDS
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 
 LOSS, COVERAGE = "loss", "coverage"  # the names that are not scikit-learn's

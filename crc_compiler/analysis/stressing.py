@@ -11,9 +11,9 @@ from crc_compiler.analysis.guarantees import generator, numbers
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.arrays import filled
+from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.base import NEVER
-from crc_compiler.frontend.model import blaming_values
 from crc_compiler.problem.task import Task
 from crc_compiler.symbolic.evaluation.evaluator import Array
 

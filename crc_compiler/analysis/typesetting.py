@@ -11,9 +11,9 @@ from markupsafe import Markup, escape
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 
+from crc_compiler.language.syntax.highlight import CrcLexer
 from crc_compiler.symbolic import printing
 from crc_compiler.symbolic.printing.steps import Step
-from crc_compiler.syntax.highlight import CrcLexer
 
 
 def mathml(*sides: Any, block: bool = False) -> Markup:

@@ -6,8 +6,8 @@ from typing import Any
 
 from crc_compiler.analysis.page import report
 from crc_compiler.analysis.sample import require_fitted
-from crc_compiler.api.document import Explanation
 from crc_compiler.api.spec import Spec
+from crc_compiler.derivation.explain.document import Explanation
 from crc_compiler.errors import DataError
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.files import StrPath

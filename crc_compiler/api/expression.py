@@ -7,8 +7,8 @@ from typing import Any
 
 from crc_compiler.api.functions import ConvexFunction, Recipe
 from crc_compiler.api.measure import RiskMeasure
-from crc_compiler.frontend.expression import compile_expression
-from crc_compiler.frontend.model import Model
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.language.bare import compile_expression
 
 Types = Mapping[str, str] | None
 Assumptions = str | Iterable[str] | None

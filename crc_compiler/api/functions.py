@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
+from crc_compiler.derivation.cases import Bound, Cases
+from crc_compiler.derivation.chain import Chain
+from crc_compiler.derivation.derivations import Model, blaming_values
+from crc_compiler.derivation.validity import Pick, Shown, survey
 from crc_compiler.errors import CRCWarning, DataError
-from crc_compiler.frontend.cases import Bound, Cases
-from crc_compiler.frontend.chain import Chain
-from crc_compiler.frontend.model import Model, blaming_values
-from crc_compiler.frontend.parameters import Setting
-from crc_compiler.frontend.survey import Pick, Shown, survey
+from crc_compiler.language.binding import Setting
 from crc_compiler.symbolic import printing
 from crc_compiler.symbolic.atoms.symbols import Term
 from crc_compiler.symbolic.canonical.implicit import Solving

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from crc_compiler.api.document import Explanation
-from crc_compiler.api.explain import explain_measure
 from crc_compiler.api.functions import ConvexFunction, Recipe, as_numbers
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import Model, blaming_values
+from crc_compiler.derivation.explain.document import Explanation
+from crc_compiler.derivation.explain.sections import explain_measure
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.frontend.cases import Bound
-from crc_compiler.frontend.demands import RANGES
-from crc_compiler.frontend.model import Model, blaming_values
-from crc_compiler.frontend.parameters import Setting
+from crc_compiler.language.binding import Setting
+from crc_compiler.language.preconditions import RANGES
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term
 from crc_compiler.symbolic.canonical.implicit import Solving

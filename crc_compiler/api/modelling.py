@@ -14,10 +14,11 @@ from crc_compiler.codegen.objects import Objects, Parameters, reserve_ids
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.spelling import Spelled, Use, spelled
 from crc_compiler.codegen.translation import translate
+from crc_compiler.derivation import example_values
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError, SolveError
-from crc_compiler.frontend import trials
-from crc_compiler.frontend.cases import Bound
-from crc_compiler.frontend.model import Model
+from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable, variables
 from crc_compiler.symbolic.calculus.assumptions import Condition
 from crc_compiler.symbolic.canonical.implicit import Solving
@@ -27,7 +28,6 @@ from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Point, Unbrack
 from crc_compiler.symbolic.printing import text
 from crc_compiler.symbolic.risk.measures import PROBABILITIES
 from crc_compiler.symbolic.verify.checks import show
-from crc_compiler.syntax.parser import parse_expression
 
 Form = tuple[Any, list[Any]]
 _NUDGES = (0.9993, 1.0007)  # which move a parameter's value off any edge between two formulas
@@ -176,7 +176,11 @@ class Embedding:
 
     def _stand_ins(self) -> Iterator[dict[str, Any]]:
         for attempt in range(_ATTEMPTS if self.given else 1):
-            numbers = trials.invented(self.model.ranges, max(attempt - len(_NUDGES), 0)) if self.given else {}
+            numbers = (
+                example_values.invented(self.model.ranges, max(attempt - len(_NUDGES), 0))
+                if self.given
+                else {}
+            )
             nudge = _NUDGES[attempt] if attempt < len(_NUDGES) else None
             yield {name: self._stand_in(name, numbers.get(name, 1.0), nudge) for name in self.given}
 

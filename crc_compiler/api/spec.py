@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from crc_compiler.api.explain import Explanation, explain
 from crc_compiler.api.functions import ConvexFunction
 from crc_compiler.api.measure import RiskMeasure
+from crc_compiler.derivation.derivations import blaming_values, compile_model
+from crc_compiler.derivation.explain.sections import Explanation, explain
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.files import StrPath
-from crc_compiler.frontend.model import blaming_values, compile_model
-from crc_compiler.syntax.parser import read_text
+from crc_compiler.language.syntax.parser import read_text
 
 if TYPE_CHECKING:
     from crc_compiler.estimators import CRCClassifier, CRCRegressor

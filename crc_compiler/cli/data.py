@@ -15,9 +15,9 @@ from crc_compiler.analysis.examples import Examples
 from crc_compiler.api.spec import Spec
 from crc_compiler.cli import console, error_bars, roles, settings
 from crc_compiler.cli.options import Columns, Missing, Reading, Training, WrongCall, given
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import BadValue, CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.frontend.model import Model
 from crc_compiler.tables import Dataset
 from crc_compiler.tables.dataset import Need
 from crc_compiler.tables.layout import MissingBars

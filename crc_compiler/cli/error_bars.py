@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crc_compiler.frontend.model import Model
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.measurement.names import EXACT, Bar, bars_among
 from crc_compiler.tables import Layout, Table
 from crc_compiler.tables.spelling import listed

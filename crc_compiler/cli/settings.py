@@ -17,7 +17,7 @@ from crc_compiler.files import check_writable
 
 if TYPE_CHECKING:
     from crc_compiler.api.spec import Spec
-    from crc_compiler.frontend.model import Model
+    from crc_compiler.derivation.derivations import Model
 
 
 def is_model_file(path: str) -> bool:

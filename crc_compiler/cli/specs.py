@@ -98,7 +98,7 @@ def explain(
 
     Example: crc explain model.crc --only regularizer --format latex --set alpha=0
     """
-    from crc_compiler.api.document import Explanation, as_latex, as_text
+    from crc_compiler.derivation.explain.document import Explanation, as_latex, as_text
 
     spec = settings.load_spec(spec_path)
     texts = settings.assignments(set, "--set", spec.parameters)
@@ -144,7 +144,7 @@ def dual(
 
     Example: crc dual 'indicator(E[(Q - 1)^2] <= r)'
     """
-    from crc_compiler.frontend.expression import role_of
+    from crc_compiler.language.bare import role_of
 
     if role_of(expression) == "risk":
         _show(crc.risk(expression, _types(types), assume).dual, format)

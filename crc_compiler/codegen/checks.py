@@ -18,7 +18,7 @@ from crc_compiler.codegen.source import Source
 from crc_compiler.codegen.spelling import Spelled
 from crc_compiler.codegen.table import Table
 from crc_compiler.codegen.training import FAR
-from crc_compiler.frontend.cases import Bound
+from crc_compiler.derivation.cases import Bound
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Literal, Term, Var, is_length, symbols, variable
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing import text

@@ -19,10 +19,10 @@ from crc_compiler.codegen.spelling import Spelled, Use, spelled
 from crc_compiler.codegen.table import Table
 from crc_compiler.codegen.training import Hedge, Training, no_cone_form, rising_sides
 from crc_compiler.codegen.translation import translate
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import Model, compile_model
 from crc_compiler.errors import SolveError
-from crc_compiler.frontend.cases import Bound
-from crc_compiler.frontend.model import Model, compile_model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.language.binding import Values
 from crc_compiler.problem.task import Task, is_even
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex

@@ -13,11 +13,13 @@ from crc_compiler.codegen.constants import Printer
 from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.script import VALUES
 from crc_compiler.codegen.source import Source, source
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
-from crc_compiler.frontend.demands import Demands
-from crc_compiler.frontend.elaborate import Elaborator
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Parameter, mapping_parameters
+from crc_compiler.language.binding import Parameter, mapping_parameters
+from crc_compiler.language.elaborate import Elaborator
+from crc_compiler.language.preconditions import Demands
+from crc_compiler.language.syntax import tree
+from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
     FEATURES,
@@ -29,8 +31,6 @@ from crc_compiler.symbolic.atoms.symbols import (
     symbols,
 )
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
-from crc_compiler.syntax import tree
-from crc_compiler.syntax.parser import parse_expression
 
 _STATISTICS = {
     "data.rows": "number, lambda values: values.weight.sum()",

@@ -15,6 +15,7 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCNote, CRCWarning, DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.binding import numbering_rows, prepare
@@ -39,7 +40,6 @@ from crc_compiler.estimators.storage import save_model
 from crc_compiler.estimators.training import Fit, train
 from crc_compiler.estimators.weighting import scatter_of, weighted
 from crc_compiler.files import StrPath
-from crc_compiler.frontend.model import blaming_values
 from crc_compiler.resources import until
 from crc_compiler.solvers.choice import Options
 from crc_compiler.symbolic.evaluation.evaluator import Array

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import dense
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError, did_you_mean
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.labels import by_feature, require_same_columns, require_same_rows
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Parameter
+from crc_compiler.language.binding import Parameter
 from crc_compiler.measurement.names import EXACT, lone_bar
 
 

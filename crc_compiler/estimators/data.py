@@ -12,13 +12,13 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.class_weight import compute_class_weight
 
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import inputs
 from crc_compiler.estimators.error_bars import Given, row_values
 from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import Effort, Measured, measure
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values, stays_sparse
+from crc_compiler.language.binding import Values, stays_sparse
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.rows import Block, DaskRows, Ranked, Rows, moments
 from crc_compiler.symbolic.evaluation.evaluator import Array

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import BadValue, DataError
 from crc_compiler.estimators.inputs import column_name, is_dask
-from crc_compiler.frontend.demands import range_fault
-from crc_compiler.frontend.elaborate import DATA
-from crc_compiler.frontend.model import Model, blaming_values
-from crc_compiler.frontend.parameters import Parameter, Setting, Values
+from crc_compiler.language.binding import Parameter, Setting, Values
+from crc_compiler.language.elaborate import DATA
+from crc_compiler.language.preconditions import range_fault
 from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 

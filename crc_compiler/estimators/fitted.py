@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
+from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.estimators.columns import feature_labels, require_rows_in_order
 from crc_compiler.estimators.data import Data
 from crc_compiler.estimators.error_bars import without_void_bars
@@ -23,8 +24,7 @@ from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.predicting import TrueRows, read_new, true_rows
 from crc_compiler.estimators.training import Fit, train
-from crc_compiler.frontend.model import Model, blaming_values
-from crc_compiler.frontend.parameters import Setting, Values
+from crc_compiler.language.binding import Setting, Values
 from crc_compiler.solvers.choice import Options
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.estimators.error_bars import Given, Variance
 from crc_compiler.estimators.inputs import column_name
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.language.binding import Values
 from crc_compiler.measurement.conditioning import Population, Readings
 from crc_compiler.measurement.population import Iteration, Scales
 from crc_compiler.measurement.scatter import Scatter

@@ -15,8 +15,8 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import UNCHANGED, MetadataRequest
 
+from crc_compiler.derivation.derivations import Model, compile_model
 from crc_compiler.errors import CRCError, DataError, did_you_mean
-from crc_compiler.frontend.model import Model, compile_model
 from crc_compiler.solvers.choice import METHODS
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.feature_space import UNITS
 from crc_compiler.errors import DataError
 from crc_compiler.estimators import features
 from crc_compiler.estimators.binding import Prepared
-from crc_compiler.frontend.kernels import UNITS
-from crc_compiler.frontend.model import Model
 from crc_compiler.measurement.scatter import Weighting
 from crc_compiler.problem.task import Task
 from crc_compiler.resources import OutOfTime, until

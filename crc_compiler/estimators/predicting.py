@@ -16,7 +16,7 @@ from crc_compiler.estimators.columns import columns_for, without_parameters
 from crc_compiler.estimators.error_bars import Given, Variance, row_values
 from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import covariances
-from crc_compiler.frontend.demands import Unmet
+from crc_compiler.language.preconditions import Unmet
 from crc_compiler.measurement.conditioning import Population, Readings
 from crc_compiler.solvers.linear import serial
 

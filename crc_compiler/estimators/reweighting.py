@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import DataError
-from crc_compiler.frontend.demands import Unmet
-from crc_compiler.frontend.model import blaming_values
-from crc_compiler.frontend.parameters import Setting, Values
+from crc_compiler.language.binding import Setting, Values
+from crc_compiler.language.preconditions import Unmet
 from crc_compiler.symbolic.atoms.symbols import Var
 from crc_compiler.symbolic.evaluation.evaluator import Array
 from crc_compiler.symbolic.risk import measures

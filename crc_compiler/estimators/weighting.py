@@ -11,11 +11,11 @@ import numpy as np
 from scipy import special
 
 from crc_compiler.arrays import Array
+from crc_compiler.derivation.derivations import SCALE
 from crc_compiler.errors import CRCWarning
 from crc_compiler.estimators.measuring import MOST_FEATURES, Measured
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.training import Fit, train
-from crc_compiler.frontend.model import SCALE
 from crc_compiler.measurement.scatter import Forecast, Scatter, Weighting, inverse_root, scatter_variance
 from crc_compiler.measurement.survey import sampled
 from crc_compiler.problem.task import Task

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler.frontend.model import SCALE
+from crc_compiler.derivation.derivations import SCALE
 from crc_compiler.problem.formulas import Compiled, Symbolic, by_definition, with_rows
 from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.problem.task import Task

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from crc_compiler.arrays import Array
-from crc_compiler.frontend.cases import Bound
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
-from crc_compiler.problem.edges import by_cases
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.edges import by_cases
+from crc_compiler.language.binding import Values
 from crc_compiler.symbolic.conjugate.convex import Convex
 
 

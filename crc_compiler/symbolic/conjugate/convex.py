@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import sympy as sp
 
+from crc_compiler.language.syntax import limits
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, rows_with_zeros, with_fewer_features
@@ -27,7 +28,6 @@ from crc_compiler.symbolic.printing.shortening import size
 from crc_compiler.symbolic.printing.steps import Log
 from crc_compiler.symbolic.verify import convexity, fenchel
 from crc_compiler.symbolic.verify.convexity import Evidence
-from crc_compiler.syntax import limits
 
 _DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
 

@@ -14,9 +14,9 @@ from lark.lark import PostLex
 
 from crc_compiler.errors import CRCWarning, SpecError
 from crc_compiler.files import StrPath, bundled, decoded
-from crc_compiler.syntax import limits, tree
-from crc_compiler.syntax.diagnostics import describe
-from crc_compiler.syntax.tree import Place, Source
+from crc_compiler.language.syntax import limits, tree
+from crc_compiler.language.syntax.diagnostics import describe
+from crc_compiler.language.syntax.tree import Place, Source
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _PLAIN = str.maketrans(

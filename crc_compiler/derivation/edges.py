@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.frontend.cases import Bound, Case
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.derivation.cases import Bound, Case
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.language.binding import Values
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms import masks
 from crc_compiler.symbolic.atoms.symbols import Term, Var, exact, symbols

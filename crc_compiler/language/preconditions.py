@@ -10,13 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler import arrays
+from crc_compiler.language.syntax import limits
+from crc_compiler.language.syntax.tree import Place
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.symbolic.printing import text
 from crc_compiler.symbolic.verify.checks import Cell, show
-from crc_compiler.syntax import limits
-from crc_compiler.syntax.tree import Place
 
 
 class Unmet(Exception):

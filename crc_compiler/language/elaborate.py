@@ -10,9 +10,11 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
-from crc_compiler.frontend.declarations import Declarations
-from crc_compiler.frontend.demands import RANGES, Demands
+from crc_compiler.language.builtins import BUILTINS, CONSTANTS
+from crc_compiler.language.declarations import Declarations
+from crc_compiler.language.preconditions import RANGES, Demands
+from crc_compiler.language.syntax import limits, tree
+from crc_compiler.language.syntax.tree import Place
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     FEATURES,
@@ -26,8 +28,6 @@ from crc_compiler.symbolic.atoms.symbols import (
     variable,
     variables,
 )
-from crc_compiler.syntax import limits, tree
-from crc_compiler.syntax.tree import Place
 
 DATA = {
     "data.rows": Var("data.rows"),

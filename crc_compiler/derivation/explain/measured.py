@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from crc_compiler.api.document import Display, Section
-from crc_compiler.frontend.model import Model
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.explain.document import Display, Section
 from crc_compiler.symbolic.printing.steps import Step
 
 _MEAN = Display("mᵢ = μ + T(T + Vᵢ)⁻¹(xᵢ − μ)", r"m_i = \mu + T (T + V_i)^{-1} (x_i - \mu)")

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 
+from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import CRCError, SpecError, did_you_mean
-from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
-from crc_compiler.frontend.declarations import FIELDS, TYPES, Declarations, children, prelude
-from crc_compiler.frontend.model import Model
-from crc_compiler.syntax import tree
-from crc_compiler.syntax.parser import parse_expression
+from crc_compiler.language.builtins import BUILTINS, CONSTANTS
+from crc_compiler.language.declarations import FIELDS, TYPES, Declarations, children, prelude
+from crc_compiler.language.syntax import tree
+from crc_compiler.language.syntax.parser import parse_expression
 
 NUMBER, VECTOR, MATRIX, COVARIANCE = range(4)
 _SUBJECT_ONLY = -1  # the place takes a vector, which makes one of the variable but not of a parameter

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import sympy as sp
 
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.language.binding import Values
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,

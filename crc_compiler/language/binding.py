@@ -11,12 +11,12 @@ from scipy import sparse
 
 from crc_compiler.arrays import filled
 from crc_compiler.errors import did_you_mean
-from crc_compiler.frontend.demands import Demands, Unmet, range_fault
-from crc_compiler.frontend.elaborate import DATA, ROW_FIELDS, Elaborator
+from crc_compiler.language.elaborate import DATA, ROW_FIELDS, Elaborator
+from crc_compiler.language.preconditions import Demands, Unmet, range_fault
+from crc_compiler.language.syntax import tree
+from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
-from crc_compiler.syntax import tree
-from crc_compiler.syntax.parser import parse_expression
 
 Values = dict[str, Array]
 _MOST_FILLED_CELLS = 250_000

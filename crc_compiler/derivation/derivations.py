@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from crc_compiler.derivation import example_values, feature_space
+from crc_compiler.derivation.cases import Bound, Case, Cases
+from crc_compiler.derivation.chain import Chain, recheck_function
 from crc_compiler.errors import BadValue, DataError, SpecError
-from crc_compiler.frontend import kernels, trials
-from crc_compiler.frontend.cases import Bound, Case, Cases
-from crc_compiler.frontend.chain import Chain, recheck_function
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.demands import Unmet
-from crc_compiler.frontend.elaborate import ROW_FIELDS
-from crc_compiler.frontend.parameters import Binder, Setting, Values, mapping_parameters
-from crc_compiler.frontend.statements import Statements
+from crc_compiler.language.binding import Binder, Setting, Values, mapping_parameters
+from crc_compiler.language.checked import Statements
+from crc_compiler.language.declarations import Declarations, prelude
+from crc_compiler.language.elaborate import ROW_FIELDS
+from crc_compiler.language.preconditions import Unmet
+from crc_compiler.language.syntax import limits
+from crc_compiler.language.syntax.parser import parse_spec
 from crc_compiler.symbolic.atoms.symbols import (
     Term,
     Var,
@@ -32,8 +34,6 @@ from crc_compiler.symbolic.risk.laws import Law
 from crc_compiler.symbolic.risk.measures import Measure, on_densities
 from crc_compiler.symbolic.verify import checks
 from crc_compiler.symbolic.verify.checks import Refusal
-from crc_compiler.syntax import limits
-from crc_compiler.syntax.parser import parse_spec
 
 SCALE = Var("row.scale")  # the factor on a row's residual that evens out the rows' variances
 _ATTEMPTS = 30  # at invented values that make a valid spec
@@ -59,7 +59,7 @@ class Model(Statements):
         self.chains = Cases([stated, *by_law], self._chain, Chain.recheck)
         self.measures = Cases([stated], self._measure, Measure.recheck)
         self.ranges = {
-            name: trials.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()
+            name: example_values.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()
         }
         self.losses, self.scaled_losses = (
             Cases([term], partial(self._convex_loss, term), recheck_function)
@@ -80,7 +80,7 @@ class Model(Statements):
         ).inputs
         self.lifts = {
             scaled: Cases(
-                [*self.chains.terms, *self.kernel_inputs, *[kernels.UNITS] * scaled],
+                [*self.chains.terms, *self.kernel_inputs, *[feature_space.UNITS] * scaled],
                 partial(self._lift, scaled),
                 lambda *_: True,
             )
@@ -103,13 +103,13 @@ class Model(Statements):
         """The stated risk or divergence, apart from any law."""
         return Measure.of(self.fear.keyword, Convex(case.specific(self._stated), self.fear.x, case))
 
-    def _lift(self, scaled: bool, case: Case) -> kernels.Lifted:
+    def _lift(self, scaled: bool, case: Case) -> feature_space.Lifted:
         assert self.kernel
         gamma, units = (
             case.specific(self.kernel.arguments["gamma"]),
-            case.specific(kernels.UNITS if scaled else sp.S.One),
+            case.specific(feature_space.UNITS if scaled else sp.S.One),
         )
-        return kernels.lift(self._chain(case).regularizer, self.kernel.name, gamma, units)
+        return feature_space.lift(self._chain(case).regularizer, self.kernel.name, gamma, units)
 
     def _convex_loss(self, term: Term, case: Case) -> Convex:
         loss = Convex(case.specific(term), self.loss.x, case)
@@ -127,7 +127,7 @@ class Model(Statements):
         return penalty
 
     def _require_radial(self, function: Convex) -> None:
-        if not kernels.is_radial(function.term, function.x) or any(
+        if not feature_space.is_radial(function.term, function.x) or any(
             s.dims for s in symbols(function.term) if not s.serial
         ):
             raise Refusal("may use a vector in feature space only through its 2-norm, norm(…)")
@@ -205,16 +205,16 @@ class Model(Statements):
         for the rest.
         """
 
-        def bind(numbers: trials.Numbers, assumptions: bool = False) -> Values:
+        def bind(numbers: example_values.Numbers, assumptions: bool = False) -> Values:
             binder = self.binder(given, Setting(), lambda parameter: numbers[parameter.name])
             binder.invented_data = data
             return binder.bind(self.named, assumptions)
 
-        numbers, data = trials.invented(self.ranges, attempt), {}
+        numbers, data = example_values.invented(self.ranges, attempt), {}
         if self.elaborator.demands.assumed:
-            numbers = trials.meeting(self.elaborator.demands, self.ranges, numbers, bind)
+            numbers = example_values.meeting(self.elaborator.demands, self.ranges, numbers, bind)
         values = bind(numbers)
-        if data := trials.data_in_domain(self.fear.term, self.fear.x, values):
+        if data := example_values.data_in_domain(self.fear.term, self.fear.x, values):
             values = bind(numbers)
         try:
             return bind(numbers, assumptions=True) if self.elaborator.demands.assumed else values

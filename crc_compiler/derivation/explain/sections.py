@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.api.consequences import evidence
-from crc_compiler.api.document import Display, Explanation, Section, as_latex
-from crc_compiler.api.measurement import measurement_section
-from crc_compiler.frontend.chain import Chain
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
-from crc_compiler.frontend.survey import survey
+from crc_compiler.derivation.chain import Chain
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.explain.consequences import evidence
+from crc_compiler.derivation.explain.document import Display, Explanation, Section, as_latex
+from crc_compiler.derivation.explain.measured import measurement_section
+from crc_compiler.derivation.validity import survey
+from crc_compiler.language.binding import Values
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.canonical.cone_form import ConeForm, Kind

@@ -9,11 +9,12 @@ from typing import Any
 
 import sympy as sp
 
+from crc_compiler.derivation import feature_space
 from crc_compiler.errors import did_you_mean
-from crc_compiler.frontend import kernels
-from crc_compiler.frontend.declarations import Declarations, prelude
-from crc_compiler.frontend.elaborate import Elaborator, parameter_symbol
-from crc_compiler.frontend.parameters import Parameter
+from crc_compiler.language.binding import Parameter
+from crc_compiler.language.declarations import Declarations, prelude
+from crc_compiler.language.elaborate import Elaborator, parameter_symbol
+from crc_compiler.language.syntax import tree
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
@@ -28,7 +29,6 @@ from crc_compiler.symbolic.atoms.symbols import (
     variable,
 )
 from crc_compiler.symbolic.risk.laws import LAWS, Law
-from crc_compiler.syntax import tree
 
 _MEASURED = ("measured x", "measured y")
 
@@ -216,9 +216,9 @@ class Statements:
             raise law.place.error("a target has one variance; declare its error bar 'nonnegative per row'")
         return variance
 
-    def _kernel(self, statement: tree.Choice) -> kernels.Kernel:
-        name, nodes = self._option(statement.body, "kernel", kernels.KERNELS)
-        slots = kernels.KERNELS[name]
+    def _kernel(self, statement: tree.Choice) -> feature_space.Kernel:
+        name, nodes = self._option(statement.body, "kernel", feature_space.KERNELS)
+        slots = feature_space.KERNELS[name]
         if len(nodes) > len(slots):
             raise statement.body.place.error(
                 f"write this kernel as {name}" + f"({', '.join(s[0] for s in slots)})" * bool(slots)
@@ -230,4 +230,4 @@ class Statements:
                 f"no discount in input space can be carried through a {name} kernel; "
                 "add 'in feature space', or use rbf or laplacian"
             )
-        return kernels.Kernel(name, arguments, statement.in_feature_space)
+        return feature_space.Kernel(name, arguments, statement.in_feature_space)

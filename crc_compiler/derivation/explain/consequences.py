@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import sympy as sp
 
-from crc_compiler.analysis.theory import Slopes, ellipsoidal_profile, inverse_formula
-from crc_compiler.api.document import Display, Section
-from crc_compiler.frontend.chain import Chain
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.derivation.chain import Chain
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.explain.document import Display, Section
+from crc_compiler.derivation.theory import Slopes, ellipsoidal_profile, inverse_formula
+from crc_compiler.language.binding import Values
 from crc_compiler.symbolic.atoms.symbols import variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.calculus.budget import within_budget

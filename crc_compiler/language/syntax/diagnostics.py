@@ -7,7 +7,7 @@ import re
 from lark import UnexpectedCharacters, UnexpectedToken
 
 from crc_compiler.errors import SpecError, did_you_mean
-from crc_compiler.syntax.tree import Place, Source
+from crc_compiler.language.syntax.tree import Place, Source
 
 FORMS = {
     "param": "param NAME: TYPE = VALUE",

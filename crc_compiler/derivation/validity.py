@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler.frontend import trials
-from crc_compiler.frontend.cases import Bound, Cases
-from crc_compiler.frontend.demands import Unmet
-from crc_compiler.frontend.model import Model
-from crc_compiler.frontend.parameters import Values
+from crc_compiler.derivation import example_values
+from crc_compiler.derivation.cases import Bound, Cases
+from crc_compiler.derivation.derivations import Model
+from crc_compiler.language.binding import Values
+from crc_compiler.language.preconditions import Unmet
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.calculus.assumptions import Condition
@@ -151,13 +151,15 @@ def _sorted_draws(
         s.name for s in cases.inputs if s.name in model.parameters and s.name not in fixed and len(s.dims) < 2
     ]
     ranges = {name: model.ranges[name] for name in varied if not _is_distribution(model, name)}
-    ordinary = (trials.drawn(ranges, seed) for seed in range(_DRAWS if ranges else 0))
+    ordinary = (example_values.drawn(ranges, seed) for seed in range(_DRAWS if ranges else 0))
     for trial in _admitted(model, bound.values, ordinary):
         sorts.setdefault(broken_by(trial), []).append(trial)
     for condition in stated:
         named = {s.name for s in symbols(condition.left - condition.right)} & ranges.keys()
         if not any(condition in broken for broken in sorts):
-            remote = _admitted(model, bound.values, trials.remote({n: ranges[n] for n in sorted(named)}))
+            remote = _admitted(
+                model, bound.values, example_values.remote({n: ranges[n] for n in sorted(named)})
+            )
             for trial in islice((t for t in remote if condition in broken_by(t)), 1):
                 sorts[broken_by(trial)] = [trial]
     return sorts
@@ -200,7 +202,7 @@ def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condi
     return found + list(reversed(distinct.values()))
 
 
-def _admitted(model: Model, values: Values, draws: Iterable[trials.Numbers]) -> Iterator[Values]:
+def _admitted(model: Model, values: Values, draws: Iterable[example_values.Numbers]) -> Iterator[Values]:
     """The values with each draw in its place, wherever that meets the spec's demands."""
     named = model.named
     for numbers in draws:

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from crc_compiler.errors import did_you_mean
-from crc_compiler.frontend import builtins
-from crc_compiler.frontend.builtins import BUILTINS, CONSTANTS
-from crc_compiler.syntax import limits, tree
-from crc_compiler.syntax.parser import parse_spec
+from crc_compiler.language import builtins
+from crc_compiler.language.builtins import BUILTINS, CONSTANTS
+from crc_compiler.language.syntax import limits, tree
+from crc_compiler.language.syntax.parser import parse_spec
 
 TYPES = ("real", "positive", "nonnegative", "probability", "vector", "matrix", "covariance")
 FIELDS = {"data": ("rows", "features", "std", "cov"), "row": ("x", "cov")}

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.frontend.demands import Demands, Unmet
-from crc_compiler.frontend.elaborate import DATA
-from crc_compiler.frontend.parameters import Parameter, Values
+from crc_compiler.language.binding import Parameter, Values
+from crc_compiler.language.elaborate import DATA
+from crc_compiler.language.preconditions import Demands, Unmet
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length, is_random, symbols, variable
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator

@@ -1,0 +1,1 @@
+"""From a checked spec to formulas, where they hold, and their explanation."""

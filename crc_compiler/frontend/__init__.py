@@ -1,1 +1,0 @@
-"""A syntax tree to a checked model: names, shapes, parameters and derivations."""
