@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from crc_compiler.api.measure import RiskMeasure
     from crc_compiler.api.predictor import emit_predictor
     from crc_compiler.api.spec import Spec, compile, load
+    from crc_compiler.data.replicates import pool_replicates
+    from crc_compiler.data.tables import read_table
     from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
-    from crc_compiler.measurement.replicates import pool_replicates
-    from crc_compiler.tables import read_table
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,9 +12,9 @@ from support import PAPER, blobs, fit, line, minimum, posed, table
 
 import crc_compiler as crc
 from crc_compiler.conic import cone_solver as cone_solving
-from crc_compiler.solvers import certificate as certifying
-from crc_compiler.solvers.certificate import Certificate
-from crc_compiler.solvers.newton import Newton
+from crc_compiler.solvers.certificate import duality_gap as certifying
+from crc_compiler.solvers.certificate.duality_gap import Certificate
+from crc_compiler.solvers.newton.primal import Newton
 
 LOSSES = {"hinge": lambda m: np.maximum(1 - m, 0), "logistic": lambda m: np.logaddexp(0, -m)}
 BALL = "discount f(d) = indicator(norm(d) <= 0.1)\n"

@@ -306,7 +306,7 @@ def test_a_kernel_model_has_no_coefficients(run):
 
 
 def test_a_sparse_table_stays_sparse(run, monkeypatch):
-    monkeypatch.setattr("crc_compiler.tables.table.Table.stays_sparse", True)
+    monkeypatch.setattr("crc_compiler.data.tables.table.Table.stays_sparse", True)
     result = run("fit paper.crc one-based.libsvm --json --cv 2 --out m")
     assert result.json["objective"] == pytest.approx(estimator().fit(X, Y).objective_)
     assert not hasattr(crc.load_model("m"), "feature_names_in_")

@@ -10,7 +10,7 @@ import pytest
 from support import PAPER, blobs, fit, line, quiet
 
 import crc_compiler as crc
-from crc_compiler.solvers.rows import DaskRows
+from crc_compiler.data.rows import DaskRows
 
 dask, da, dd = map(pytest.importorskip, ["dask", "dask.array", "dask.dataframe"])
 

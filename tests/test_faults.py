@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
 
 import crc_compiler as crc
-from crc_compiler.measurement.names import bars_among
-from crc_compiler.measurement.suspects import fill_values
-from crc_compiler.tables import ReadOptions, load_table
+from crc_compiler.data.bar_names import bars_among
+from crc_compiler.data.suspects import fill_values
+from crc_compiler.data.tables import ReadOptions, load_table
 
 FAULTS = Path(__file__).parent / "data" / "faults"
 FORGOT = pd.read_csv(FAULTS / "forgot.csv")

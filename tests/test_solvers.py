@@ -15,17 +15,17 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 from support import blobs, fit, line, minimum, posed
 
-from crc_compiler.solvers import linear
-from crc_compiler.solvers.basis import accurate_product
-from crc_compiler.solvers.certificate import Certificate
+from crc_compiler.solvers import linalg
+from crc_compiler.solvers.certificate.duality_gap import Certificate
 from crc_compiler.solvers.choice import Options, solvers_for
-from crc_compiler.solvers.direct import Direct
-from crc_compiler.solvers.hessian import Hessian
-from crc_compiler.solvers.kernel import KernelNewton
-from crc_compiler.solvers.line_search import CURVATURE, Trial, line_search
-from crc_compiler.solvers.maximum import project_on_simplex
-from crc_compiler.solvers.newton import Features, Newton
-from crc_compiler.solvers.screened import Screened
+from crc_compiler.solvers.direct.one_program import Direct
+from crc_compiler.solvers.functions.maximum import project_on_simplex
+from crc_compiler.solvers.newton.hessian import Hessian
+from crc_compiler.solvers.newton.kernel_span import KernelNewton
+from crc_compiler.solvers.newton.line_search import CURVATURE, Trial, line_search
+from crc_compiler.solvers.newton.primal import Features, Newton
+from crc_compiler.solvers.objective.basis import accurate_product
+from crc_compiler.solvers.screening.screened import Screened
 
 BARS = "param sd: vector per row = 0.1 * abs(row.x)\n"
 WIDER = BARS.replace("x)", "x) + 0.05")
@@ -183,6 +183,6 @@ def test_an_accurate_product_survives_cancellation():
 
 
 def test_a_factor_by_panels_is_choleskys(monkeypatch):
-    monkeypatch.setattr(linear, "_PANEL", 8)
+    monkeypatch.setattr(linalg, "_PANEL", 8)
     A = np.random.default_rng(0).normal(size=(60, 29))
-    assert np.tril(linear.cholesky(A.T @ A)) == pytest.approx(np.linalg.cholesky(A.T @ A))
+    assert np.tril(linalg.cholesky(A.T @ A)) == pytest.approx(np.linalg.cholesky(A.T @ A))

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from crc_compiler.data.tables import ReadOptions, Roles, load_table, read_table, training_data
 from crc_compiler.errors import CRCWarning, DataError
-from crc_compiler.tables import ReadOptions, Roles, load_table, read_table, training_data
 
 WILD = Path(__file__).parent / "data" / "wild"
 CLEAN = pd.read_csv(WILD / "clean.csv")

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crc_compiler import tables
+from crc_compiler.data import tables
+from crc_compiler.data.tables import Roles, layout_for, load_table, matching_data, training_data
 from crc_compiler.errors import DataError
-from crc_compiler.tables import Roles, layout_for, load_table, matching_data, training_data
 
 STUDY = """id,a,a err,site,w,y,y err
 01,1,0.1,north,1,+1,9

@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from crc_compiler.errors import CRCWarning, DataError
-from crc_compiler.tables import (
+from crc_compiler.data.tables import (
     ReadOptions,
     Roles,
     folder_data,
@@ -24,6 +23,7 @@ from crc_compiler.tables import (
     read_table,
     training_data,
 )
+from crc_compiler.errors import CRCWarning, DataError
 
 WAITS = np.array([69, 76, 60, 84])
 Y = 2.0 * WAITS + 1

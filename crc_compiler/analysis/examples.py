@@ -11,8 +11,8 @@ from scipy import sparse
 from sklearn import model_selection
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.data import inputs
 from crc_compiler.errors import DataError
-from crc_compiler.estimators import inputs
 from crc_compiler.estimators.error_bars import row_values
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.predicting import read_new

@@ -10,8 +10,8 @@ from sklearn.metrics import confusion_matrix
 from crc_compiler.analysis.plots import BLUE, GREY, ORANGE, axes, label_text, legend, names_of
 from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.arrays import Array, filled
+from crc_compiler.data.inputs import require_level
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.inputs import require_level
 
 MOST_POINTS = 1000
 _MOST_WRITTEN = 8  # classes whose counts fit into the cells

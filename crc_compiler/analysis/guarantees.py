@@ -12,12 +12,12 @@ from scipy import special
 from crc_compiler import arrays
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.data.inputs import require_level
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.derivation.theory import ellipsoidal_profile, inverse_values
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.estimators.inputs import require_level
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import symbols, variable
 from crc_compiler.symbolic.calculus.patterns import dual_gauge

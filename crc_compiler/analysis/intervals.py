@@ -26,11 +26,11 @@ from crc_compiler.analysis.plots import names_of
 from crc_compiler.analysis.sample import Sample, require_fitted
 from crc_compiler.analysis.sensitivity import Training
 from crc_compiler.arrays import Array, filled, spectrum
+from crc_compiler.data.inputs import require_counts, require_level
+from crc_compiler.data.rows import Block, Rows, moments
 from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
-from crc_compiler.estimators.inputs import require_counts, require_level
 from crc_compiler.estimators.measuring import MOST_FEATURES
-from crc_compiler.solvers.rows import Block, Rows, moments
 
 INTERCEPT = "(intercept)"
 DRAWS = 200

@@ -15,12 +15,12 @@ from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.cone_solver import ConeSolver
 from crc_compiler.conic.program import Kind
 from crc_compiler.errors import SolveError
-from crc_compiler.solvers.certificate import nearby
-from crc_compiler.solvers.conic import ConeModel
-from crc_compiler.solvers.function import Jacobian
-from crc_compiler.solvers.lagrangian import RowState
-from crc_compiler.solvers.passes import Position, quadratic
-from crc_compiler.solvers.problem import Point, Problem
+from crc_compiler.solvers.certificate.duality_gap import nearby
+from crc_compiler.solvers.direct.cone_program import ConeModel
+from crc_compiler.solvers.functions.function import Jacobian
+from crc_compiler.solvers.newton.lagrangian import RowState
+from crc_compiler.solvers.objective.problem import Point, Problem
+from crc_compiler.solvers.screening.passes import Position, quadratic
 
 _SHARP = 1e-100  # a width at which no kink is rounded
 _NEAR = 3e-3  # typical errors: about how far a fit within its gap may be from the optimum

@@ -18,10 +18,10 @@ from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.sensitivity import OtherRows, Training, influential_rows, read_ids
 from crc_compiler.analysis.stressing import stress
 from crc_compiler.analysis.typesetting import highlighted, mathml, sentence
+from crc_compiler.data.rows import moments
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.files import StrPath, check_writable, replacing
-from crc_compiler.solvers.rows import moments
 
 _DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
 _MOST_COEFFICIENTS = 500

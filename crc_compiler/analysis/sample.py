@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import filled
+from crc_compiler.data import inputs
 from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import DataError, did_you_mean
-from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.predicting import TrueRows

@@ -15,6 +15,7 @@ from scipy import linalg
 from crc_compiler.analysis.linearised import Linearised
 from crc_compiler.analysis.sample import Sample, read_rows
 from crc_compiler.arrays import filled
+from crc_compiler.data.rows import Rows
 from crc_compiler.derivation.derivations import SCALE, blaming_values
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
 from crc_compiler.estimators.features import factorise
@@ -22,9 +23,8 @@ from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.problem.build import build
 from crc_compiler.resources import require_memory
-from crc_compiler.solvers.certificate import nearby
-from crc_compiler.solvers.problem import Point, Problem
-from crc_compiler.solvers.rows import Rows
+from crc_compiler.solvers.certificate.duality_gap import nearby
+from crc_compiler.solvers.objective.problem import Point, Problem
 from crc_compiler.symbolic.evaluation.evaluator import Array
 
 _HESSIAN_COPIES = 4

@@ -61,7 +61,7 @@ class Sources:
 
 
 def _write_table(results: dict[str, Any], ids: Any, rows: Any, out: str | None) -> None:
-    from crc_compiler.tables import write_csv
+    from crc_compiler.data.tables import write_csv
 
     if ids is not None:
         name = rows.layout["id"].lstrip("\0")
@@ -93,7 +93,7 @@ def predict(
 
     Example: crc predict cells.crcmodel new.csv --id sample --confidence
     """
-    from crc_compiler.tables import spell_labels
+    from crc_compiler.data.tables import spell_labels
 
     if noise and not confidence:
         raise WrongCall("--noise is the law that --confidence assumes; add --confidence")

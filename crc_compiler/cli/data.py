@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from crc_compiler import tables
 from crc_compiler.analysis.examples import Examples
 from crc_compiler.api.spec import Spec
 from crc_compiler.cli import console, error_bars, roles, settings
 from crc_compiler.cli.options import Columns, Missing, Reading, Training, WrongCall, given
+from crc_compiler.data import tables
+from crc_compiler.data.tables import Dataset
+from crc_compiler.data.tables.cells import listed, shown
+from crc_compiler.data.tables.extraction import Need
+from crc_compiler.data.tables.layout import MissingBars
+from crc_compiler.data.tables.matching import NAMED_NOW
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import BadValue, CRCError, DataError
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.tables import Dataset
-from crc_compiler.tables.dataset import Need
-from crc_compiler.tables.layout import MissingBars
-from crc_compiler.tables.matching import NAMED_NOW
-from crc_compiler.tables.spelling import listed, shown
 
 
 def for_training(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from crc_compiler.data.bar_names import EXACT, Bar, bars_among
+from crc_compiler.data.tables import Layout, Table
+from crc_compiler.data.tables.cells import listed
 from crc_compiler.derivation.derivations import Model
-from crc_compiler.measurement.names import EXACT, Bar, bars_among
-from crc_compiler.tables import Layout, Table
-from crc_compiler.tables.spelling import listed
 
 _MOST_NAMES = 50
 

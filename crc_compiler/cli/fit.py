@@ -60,8 +60,8 @@ def fit(
     settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
     from crc_compiler.cli import data, scores, summary
     from crc_compiler.cli.scoring import Scoring
-    from crc_compiler.estimators.inputs import require_level
-    from crc_compiler.tables import is_folder
+    from crc_compiler.data.inputs import require_level
+    from crc_compiler.data.tables import is_folder
 
     in_parts = is_folder(source)
     if cv == 1 or (cv and in_parts):

@@ -6,14 +6,14 @@ from typing import Any
 
 from crc_compiler.cli import settings
 from crc_compiler.cli.options import Columns, WrongCall, given
+from crc_compiler.data.bar_names import EXACT
+from crc_compiler.data.per_row import columns_for
+from crc_compiler.data.replicates import ERROR
+from crc_compiler.data.tables import Layout, Roles, Table
+from crc_compiler.data.tables.cells import listed
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.columns import columns_for
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.measurement.names import EXACT
-from crc_compiler.measurement.replicates import ERROR
-from crc_compiler.tables import Layout, Roles, Table
-from crc_compiler.tables.spelling import listed
 
 
 def as_given(model: Model, columns: Columns) -> Roles:

@@ -13,9 +13,9 @@ from crc_compiler.analysis.scoring import COVERAGE, baseline, default_scoring, q
 from crc_compiler.cli import console
 from crc_compiler.cli.data import by_line, examples
 from crc_compiler.cli.scores import Line
+from crc_compiler.data.inputs import is_dask
+from crc_compiler.data.tables import Dataset
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.estimators.inputs import is_dask
-from crc_compiler.tables import Dataset
 
 
 class Scoring:

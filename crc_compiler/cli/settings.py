@@ -54,7 +54,7 @@ def value(model: Model, name: str, text: str, features: Sequence[str] | None = N
         if os.path.isfile(text) and os.path.splitext(text)[1][1:].isalpha():
             raise WrongCall(f"to read '{name}' from a file, write {name}=@{text}")
         return text
-    from crc_compiler.tables import load_table, read_parameter
+    from crc_compiler.data.tables import load_table, read_parameter
 
     parameter, path = model.parameters[name], os.path.expanduser(text[1:])
     if parameter.per == "class":

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.cli import console
+from crc_compiler.data.tables import Dataset, spell_labels
 from crc_compiler.derivation.explain.document import as_text
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.language.preconditions import Unmet
-from crc_compiler.tables import Dataset, spell_labels
 
 MOST_COEFFICIENTS = 40
 

@@ -14,10 +14,10 @@ from crc_compiler.codegen.quantity import Quantity
 from crc_compiler.codegen.spelling import Use, spelled
 from crc_compiler.codegen.training import Hedge, Training, no_cone_form, rising_sides
 from crc_compiler.codegen.translation import translate
+from crc_compiler.data.rows import Block, distinct
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.derivation.derivations import SCALE
 from crc_compiler.problem.task import Task, is_even
-from crc_compiler.solvers.rows import Block, distinct
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex
 

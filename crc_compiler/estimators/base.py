@@ -15,21 +15,21 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from crc_compiler.derivation.derivations import blaming_values
-from crc_compiler.errors import CRCNote, CRCWarning, DataError
-from crc_compiler.estimators import inputs
-from crc_compiler.estimators.binding import numbering_rows, prepare
-from crc_compiler.estimators.columns import (
+from crc_compiler.data import inputs
+from crc_compiler.data.dataset import Data, read_data
+from crc_compiler.data.order import require_same_rows
+from crc_compiler.data.per_row import (
     feature_labels,
     in_feature_order,
     require_rows_in_order,
     without_parameters,
 )
-from crc_compiler.estimators.data import Data, read_data
+from crc_compiler.derivation.derivations import blaming_values
+from crc_compiler.errors import CRCNote, CRCWarning, DataError
+from crc_compiler.estimators.binding import numbering_rows, prepare
 from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.expansion import expand, train_in_span
 from crc_compiler.estimators.features import Gram
-from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.parameters import SpecParameters
 from crc_compiler.estimators.plan import Plan, make_plan

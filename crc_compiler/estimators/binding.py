@@ -13,14 +13,14 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import filled
+from crc_compiler.data.dataset import STAND_INS, Data
+from crc_compiler.data.inputs import as_numbers, in_memory
+from crc_compiler.data.rows import Block, Rows
 from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import BadValue, CRCWarning, DataError
-from crc_compiler.estimators.data import STAND_INS, Data
 from crc_compiler.estimators.error_bars import needs_array
-from crc_compiler.estimators.inputs import as_numbers, in_memory
 from crc_compiler.estimators.measuring import Measured
 from crc_compiler.language.binding import Setting, Values
-from crc_compiler.solvers.rows import Block, Rows
 from crc_compiler.symbolic.evaluation.evaluator import Array
 from crc_compiler.symbolic.risk.laws import Samples
 

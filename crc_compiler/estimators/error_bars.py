@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.data.inputs import column_name, is_dask
 from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import BadValue, DataError
-from crc_compiler.estimators.inputs import column_name, is_dask
 from crc_compiler.language.binding import Parameter, Setting, Values
 from crc_compiler.language.elaborate import DATA
 from crc_compiler.language.preconditions import range_fault

@@ -11,7 +11,7 @@ from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.training import Fit, train
 from crc_compiler.problem.build import build
 from crc_compiler.resources import seconds_left, until
-from crc_compiler.solvers.certificate import Certificate
+from crc_compiler.solvers.certificate.duality_gap import Certificate
 from crc_compiler.solvers.choice import NoSolver, Options
 
 _NUDGE = 1e-3  # typical errors

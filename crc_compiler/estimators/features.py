@@ -14,7 +14,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from crc_compiler.arrays import Array, filled
 from crc_compiler.errors import DataError
 from crc_compiler.resources import check_time, require_memory
-from crc_compiler.solvers.span import KernelMatrix
+from crc_compiler.solvers.objective.span import KernelMatrix
 
 MOST_EXACT_ROWS = 20_000
 _CELLS_AT_ONCE = 1 << 21

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.dataset import Data
+from crc_compiler.data.order import by_feature
+from crc_compiler.data.per_row import feature_labels, require_rows_in_order
 from crc_compiler.derivation.derivations import Model, blaming_values
-from crc_compiler.estimators.columns import feature_labels, require_rows_in_order
-from crc_compiler.estimators.data import Data
 from crc_compiler.estimators.error_bars import without_void_bars
 from crc_compiler.estimators.features import Gram
-from crc_compiler.estimators.labels import by_feature
 from crc_compiler.estimators.measuring import Effort, Measurement
 from crc_compiler.estimators.plan import Plan
 from crc_compiler.estimators.predicting import TrueRows, read_new, true_rows

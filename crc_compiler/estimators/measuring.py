@@ -13,18 +13,18 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.data.inputs import column_name
+from crc_compiler.data.rows import Block, Rows
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.estimators.error_bars import Given, Variance
-from crc_compiler.estimators.inputs import column_name
 from crc_compiler.language.binding import Values
 from crc_compiler.measurement.conditioning import Population, Readings
 from crc_compiler.measurement.population import Iteration, Scales
 from crc_compiler.measurement.scatter import Scatter
 from crc_compiler.measurement.survey import Survey, sampled
 from crc_compiler.resources import require_memory
-from crc_compiler.solvers.linear import serial
-from crc_compiler.solvers.rows import Block, Rows
+from crc_compiler.solvers.linalg import serial
 
 MOST_FEATURES = 2000
 _COVARIANCE_COPIES = 6  # of row.cov, at the peak of taking its roots

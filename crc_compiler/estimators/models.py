@@ -10,8 +10,8 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from crc_compiler.data import inputs
 from crc_compiler.errors import DataError
-from crc_compiler.estimators import inputs
 from crc_compiler.estimators.base import CRCEstimator
 from crc_compiler.estimators.measuring import MOST_FEATURES
 from crc_compiler.estimators.predicting import TrueRows

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.data.rows import Rows
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.derivation.feature_space import UNITS
 from crc_compiler.errors import DataError
@@ -15,8 +16,7 @@ from crc_compiler.estimators.binding import Prepared
 from crc_compiler.measurement.scatter import Weighting
 from crc_compiler.problem.task import Task
 from crc_compiler.resources import OutOfTime, until
-from crc_compiler.solvers.rows import Rows
-from crc_compiler.solvers.span import KernelRows
+from crc_compiler.solvers.objective.span import KernelRows
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.data import inputs
+from crc_compiler.data.order import require_same_rows
+from crc_compiler.data.per_row import columns_for, without_parameters
 from crc_compiler.errors import DataError
-from crc_compiler.estimators import inputs
-from crc_compiler.estimators.columns import columns_for, without_parameters
 from crc_compiler.estimators.error_bars import Given, Variance, row_values
-from crc_compiler.estimators.labels import require_same_rows
 from crc_compiler.estimators.measuring import covariances
 from crc_compiler.language.preconditions import Unmet
 from crc_compiler.measurement.conditioning import Population, Readings
-from crc_compiler.solvers.linear import serial
+from crc_compiler.solvers.linalg import serial
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from crc_compiler.solvers.certificate import Progress
+from crc_compiler.solvers.certificate.duality_gap import Progress
 
 _QUIET_SECONDS = 2.0
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Rows
 from crc_compiler.problem.build import build
 from crc_compiler.problem.empty_columns import without_empty_columns
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.choice import Options, Result, solve
-from crc_compiler.solvers.problem import Problem
-from crc_compiler.solvers.rows import Rows
+from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.solver import Start
 from crc_compiler.symbolic.evaluation.probing import sample
 

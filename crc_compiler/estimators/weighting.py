@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block, Rows, moments
 from crc_compiler.derivation.derivations import SCALE
 from crc_compiler.errors import CRCWarning
 from crc_compiler.estimators.measuring import MOST_FEATURES, Measured
@@ -20,8 +21,7 @@ from crc_compiler.measurement.scatter import Forecast, Scatter, Weighting, inver
 from crc_compiler.measurement.survey import sampled
 from crc_compiler.problem.task import Task
 from crc_compiler.solvers.choice import Options
-from crc_compiler.solvers.linear import serial
-from crc_compiler.solvers.rows import Block, Rows, moments
+from crc_compiler.solvers.linalg import serial
 
 _KNOWN = "known variance"  # the key of a block's values, which no parameter can have
 _MOST_ROUNDS = 10

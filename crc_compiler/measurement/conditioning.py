@@ -18,8 +18,8 @@ import numpy as np
 from scipy import linalg
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.rows import distinct
 from crc_compiler.measurement.roots import Root, root_of
-from crc_compiler.solvers.rows import distinct
 
 _BATCH_CELLS = 1_600_000  # of W, so that it stays in the cache
 _MOST_BATCHED = 64  # features; past that, LAPACK on one row at a time is quicker

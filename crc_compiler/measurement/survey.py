@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers.rows import Block, Rows, join
+from crc_compiler.data.rows import Block, Rows, join
 
 _FEWEST_SAMPLED = 2000
 _CHEAP_WORK = 500_000  # rows × (features² + 20), below which a step costs too little to sample for

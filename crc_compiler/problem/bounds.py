@@ -12,11 +12,11 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block, Rows
 from crc_compiler.problem.formulas import Symbolic, with_rows
 from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.problem.structure import ByEntry, Recipe, form_of
-from crc_compiler.solvers.hedge import Hoisted, Mix, Shared
-from crc_compiler.solvers.rows import Block, Rows
+from crc_compiler.solvers.objective.regularizer import Hoisted, Mix, Shared
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Var
 from crc_compiler.symbolic.canonical.implicit import Solving

@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from crc_compiler.data.rows import Block, Rows
 from crc_compiler.problem.hedges import Regularizer
 from crc_compiler.problem.losses import loss_of
 from crc_compiler.problem.penalties import largest_weights, penalties_of
 from crc_compiler.problem.task import Task
-from crc_compiler.solvers.basis import conditioned
-from crc_compiler.solvers.hedge import Hedge
-from crc_compiler.solvers.problem import Objective, Problem
-from crc_compiler.solvers.rows import Block, Rows
-from crc_compiler.solvers.span import in_span
+from crc_compiler.solvers.objective.basis import conditioned
+from crc_compiler.solvers.objective.problem import Objective, Problem
+from crc_compiler.solvers.objective.regularizer import Hedge
+from crc_compiler.solvers.objective.span import in_span
 from crc_compiler.symbolic.atoms.symbols import symbols
 
 _SAMPLED_ROWS = 2000

@@ -13,9 +13,9 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block, Rows
 from crc_compiler.problem.structure import ByEntry, form_of, grouped
 from crc_compiler.problem.task import Task
-from crc_compiler.solvers.rows import Block, Rows
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     Literal,

@@ -18,14 +18,14 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block, Rows, distinct
 from crc_compiler.errors import CRCWarning
 from crc_compiler.problem.bounds import bounds_apart
 from crc_compiler.problem.formulas import Symbolic, with_rows
 from crc_compiler.problem.structure import Recipe, factors, separately
 from crc_compiler.problem.task import Task, is_even
-from crc_compiler.solvers.function import Function
-from crc_compiler.solvers.hedge import ByRow, Hedge, Hoisted, Mix, Shared, Weighted
-from crc_compiler.solvers.rows import Block, Rows, distinct
+from crc_compiler.solvers.functions.function import Function
+from crc_compiler.solvers.objective.regularizer import ByRow, Hedge, Hoisted, Mix, Shared, Weighted
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, symbols
 from crc_compiler.symbolic.canonical.implicit import Solving

@@ -8,13 +8,13 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 import sympy as sp
 
+from crc_compiler.data.rows import Block
 from crc_compiler.derivation.derivations import SCALE
 from crc_compiler.problem.formulas import Compiled, Symbolic, by_definition, with_rows
 from crc_compiler.problem.scalars import Layout, layout_of
 from crc_compiler.problem.task import Task
-from crc_compiler.solvers.loss import Loss
-from crc_compiler.solvers.rows import Block
-from crc_compiler.solvers.scalar import Piecewise
+from crc_compiler.solvers.functions.scalar import Piecewise
+from crc_compiler.solvers.objective.datafit import Loss
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.symbolic.canonical.implicit import Solving

@@ -13,7 +13,7 @@ from crc_compiler.errors import SolveError
 from crc_compiler.problem.formulas import Symbolic
 from crc_compiler.problem.structure import Recipe, form_of, separately
 from crc_compiler.problem.task import Task
-from crc_compiler.solvers.function import Function
+from crc_compiler.solvers.functions.function import Function
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.canonical.cone_form import ConeForm

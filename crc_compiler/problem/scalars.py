@@ -11,8 +11,8 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers.pieces import Piece
-from crc_compiler.solvers.scalar import Piecewise
+from crc_compiler.solvers.functions.branches import Piece
+from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Term, Var, shape, symbols, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Condition, Undecided

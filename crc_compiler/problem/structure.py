@@ -15,11 +15,11 @@ from crc_compiler import arrays
 from crc_compiler.arrays import Array
 from crc_compiler.problem.formulas import Compiled, Symbolic
 from crc_compiler.problem.scalars import Layout, layout_of
-from crc_compiler.solvers.bundle import General
-from crc_compiler.solvers.function import Function
-from crc_compiler.solvers.radial import DiagonalMetric, FullMetric, Radial
-from crc_compiler.solvers.separable import Separable
-from crc_compiler.solvers.tabulated import Tabulated
+from crc_compiler.solvers.functions.bundle import General
+from crc_compiler.solvers.functions.function import Function
+from crc_compiler.solvers.functions.radial import DiagonalMetric, FullMetric, Radial
+from crc_compiler.solvers.functions.separable import Separable
+from crc_compiler.solvers.functions.tabulated import Tabulated
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.symbolic.calculus import patterns

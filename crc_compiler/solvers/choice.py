@@ -11,13 +11,13 @@ import numpy as np
 
 from crc_compiler.errors import DataError, SolveError
 from crc_compiler.resources import OutOfTime, check_time, until
-from crc_compiler.solvers.certificate import Certificate, Progress
-from crc_compiler.solvers.direct import Direct, falls_without_limit
-from crc_compiler.solvers.kernel import KernelNewton
-from crc_compiler.solvers.linear import serial
-from crc_compiler.solvers.newton import Newton
-from crc_compiler.solvers.problem import Problem
-from crc_compiler.solvers.screened import MOST_FEATURES, Screened
+from crc_compiler.solvers.certificate.duality_gap import Certificate, Progress
+from crc_compiler.solvers.direct.one_program import Direct, falls_without_limit
+from crc_compiler.solvers.linalg import serial
+from crc_compiler.solvers.newton.kernel_span import KernelNewton
+from crc_compiler.solvers.newton.primal import Newton
+from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.screening.screened import MOST_FEATURES, Screened
 from crc_compiler.solvers.solver import Solver, Start
 
 METHODS = ("auto", "direct", "screened", "newton")

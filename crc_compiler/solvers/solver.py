@@ -12,9 +12,9 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.resources import seconds_left
-from crc_compiler.solvers.certificate import Certificate
-from crc_compiler.solvers.dual import Dual
-from crc_compiler.solvers.problem import Problem
+from crc_compiler.solvers.certificate.dual_point import Dual
+from crc_compiler.solvers.certificate.duality_gap import Certificate
+from crc_compiler.solvers.objective.problem import Problem
 
 _OFFER_INTERVAL = 0.25  # seconds, after which even a rough iterate is offered if progress is shown
 _PROMISING = 1.5  # times the tolerance

@@ -1,0 +1,1 @@
+"""Training data: one `Dataset`, in memory or on Dask."""

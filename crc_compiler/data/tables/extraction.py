@@ -1,0 +1,247 @@
+"""The arrays that a model is trained on, or applied to."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from crc_compiler.data.suspects import summary_row
+from crc_compiler.data.tables.cells import ZERO_FRACTION, folded, listed, plain_number, shown
+from crc_compiler.data.tables.columns import Columns
+from crc_compiler.data.tables.layout import Layout, Roles, plan
+from crc_compiler.data.tables.matching import locate, with_training_units
+from crc_compiler.data.tables.pooling import pool
+from crc_compiler.data.tables.table import Table
+from crc_compiler.errors import DataError
+
+Need = Literal["required", "optional", "ignored"]
+MOST_LEVELS = 1000
+_NONE_LEFT = "every row has a missing value; leave out the emptiest columns with --ignore"
+
+
+@dataclass
+class Dataset:
+    """Arrays with one entry a row: numpy's, or Dask's for a folder. A part that was not asked for is None."""
+
+    X: Any  # float64; a CSR matrix for a large sparse LIBSVM file
+    feature_names: list[str]
+    y: Any  # labels that are all numbers are numbers here, so that they sort as such; see `spell_labels`
+    weights: Any
+    groups: Any
+    ids: Any
+    per_row: dict[str, Any]  # of shape (rows,) or (rows, features)
+    lines: Any
+    notes: list[str]
+    layout: dict[str, Any]
+    origins: dict[int, str]  # from each file's first row on, what precedes a line's number in a message
+
+
+def training_data(table: Table, roles: Roles) -> Dataset:
+    layout = plan(table, roles)
+    rows = Rows(table, layout, {name: name for name in layout.used})
+    _mention_totals(rows)
+    return rows.encode(learn(rows.layout, [rows.summary()], table))
+
+
+def _mention_totals(rows: "Rows") -> None:
+    """A spreadsheet's last rows often sum up the others, and would count as data."""
+    if found := summary_row([rows.numbers[name] for name in rows.layout.features if name in rows.numbers]):
+        where = f"{rows.table.unit} {rows.lines[found[0]]}"
+        rows.table.note(f"{where} is the {found[1]} of the rows above it; if it is no data, remove it")
+
+
+def matching_data(
+    table: Table,
+    layout: Mapping[str, Any],
+    roles: Roles | None = None,
+    *,
+    target: Need = "ignored",
+    per_row: Need = "ignored",
+) -> Dataset:
+    """A new table, read as the training table was. `roles` adds to the stored layout, or overrides it."""
+    stored = Layout(**layout)
+    table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
+    wanted, where = locate(table, stored, roles or Roles(), {"target": target, "per_row": per_row})
+    if table.blank_lines and wanted.missing == "keep" and not (wanted.target or wanted.replicates):
+        table.note(f"{table.unit} {listed(table.blank_lines)} has only empty cells, and counts as a row")
+        table = table.with_blank_rows()
+    elif skipped := [line for line in table.blank_lines if line < table.lines[-1]]:
+        table.note(f"skipped {table.unit} {listed(skipped)}, which has only empty cells")
+    if not len((rows := Rows(table, wanted, where)).lines):
+        raise table.error(_NONE_LEFT)
+    return rows.encode(wanted)
+
+
+class Summary(NamedTuple):
+    """What training needs to know of one part of the data; parts add up."""
+
+    rows: int
+    levels: dict[str, dict[str, float]]  # column -> spelling -> weight
+    moments: dict[str, tuple[float, float, float]]  # column -> weight, mean, variance
+
+
+class Rows:
+    """The rows of a table that are used, and their arrays."""
+
+    def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):
+        table = with_training_units(table, layout, where)
+        columns = Columns.read(table, layout, where)
+        if layout.pooled:
+            columns, layout = pool(columns, layout)
+        columns = columns.complete(layout)
+        self.table, self.layout, self.where = table, layout, where
+        self.numbers, self.texts = columns.numbers, columns.texts
+        self.kept, self.lines = columns.rows, columns.lines
+
+    def summary(self) -> Summary:
+        weights = self.numbers[self.layout.weight] if self.layout.weight else np.ones(len(self.lines))
+        levels = {
+            c: pd.Series(weights).groupby(self.texts[c], observed=True).sum().to_dict()
+            for c in self.layout.coded
+        }
+        moments = {}
+        for name in self.numbers.keys() & self.layout.features if self.layout.missing == "mean" else ():
+            present = ~np.isnan(self.numbers[name])
+            values, share = self.numbers[name][present], weights[present]
+            if share.sum() > 0:
+                mean = np.average(values, weights=share)
+                moments[name] = (share.sum(), mean, np.average((values - mean) ** 2, weights=share))
+        return Summary(len(self.lines), levels, moments)
+
+    def encode(self, layout: Layout) -> Dataset:
+        """`layout` is this object's own, with levels, labels and means filled in."""
+        table = self.table
+        if table.stays_sparse:
+            indices = [table.columns[self.where[name]] for name in layout.features]
+            X = table.sparse[:, indices].tocsr()[self.kept]
+        else:
+            X = _side_by_side([column for name in layout.features for column in self._feature(name, layout)])
+        per_row = {
+            name: self._by_row(used) if isinstance(used, str) else self._error_bars(used, layout)
+            for name, used in layout.per_row.items()
+        }
+        return Dataset(
+            X=X,
+            feature_names=layout.feature_names,
+            y=self._target(layout.target, layout.labels) if layout.target else None,
+            weights=self.numbers[layout.weight] if layout.weight else None,
+            groups=np.asarray(self.texts[layout.group], object) if layout.group else None,
+            ids=np.asarray(table.spelled(self.where[layout.id]))[self.kept] if layout.id else None,
+            per_row=per_row,
+            lines=self.lines,
+            notes=table.notes,
+            layout=dict(vars(layout)),
+            origins={0: f"{table.source}, {table.unit}"},
+        )
+
+    def _feature(self, name: str, layout: Layout) -> list[np.ndarray]:
+        if name not in layout.categories:
+            values = self.numbers[name]
+            mean = layout.means.get(name)
+            return [values if mean is None else np.where(np.isnan(values), mean, values)]
+        levels, text = layout.categories[name], self.texts[name]
+        codes = np.append(self._positions(name, levels, "so all of its levels are 0 there"), -1)[text.codes]
+        shares = layout.means.get(name, [np.nan] * len(levels))
+        return [np.where(text.isna(), share, codes == j) for j, share in enumerate(shares)]
+
+    def _by_row(self, name: str) -> np.ndarray:
+        """A gap that is left belongs to a row with no values, where it makes no difference."""
+        return np.where(np.isnan(self.numbers[name]), 0.0, self.numbers[name])
+
+    def _error_bars(self, columns: Mapping[str, str], layout: Layout) -> np.ndarray:
+        bars = []
+        for name in layout.features:
+            if name in layout.categories:
+                bars += [np.zeros(len(self.lines))] * len(layout.categories[name])
+            else:
+                bar = self.numbers[columns[name]] if name in columns else 0.0
+                is_gap = np.isnan(bar) | np.isnan(self.numbers[name])
+                bars.append(np.where(is_gap, layout.deviations.get(name, 0), bar))
+        return _side_by_side(bars)
+
+    def _target(self, name: str, labels: Mapping[str, Any] | None) -> np.ndarray:
+        if labels is None:
+            return self.numbers[name]
+        positions, text = self._positions(name, list(labels), None), self.texts[name]
+        return np.array(list(labels.values()))[positions[text.codes]]
+
+    def _positions(self, name: str, known: Sequence[str], if_new: str | None) -> np.ndarray:
+        """Where each spelling of a column stands in `known`. A new one is -1, or refused without `if_new`."""
+        text = self.texts[name]
+        position = {_identity(level): j for j, level in enumerate(known)}
+        position |= {level: j for j, level in enumerate(known)}
+        found = np.array([position.get(s, position.get(_identity(s), -1)) for s in text.categories], int)
+        if (new := np.append(found < 0, False)[text.codes]).any():
+            place = self.table.place(np.searchsorted(self.table.lines, self.lines[new][0]), self.where[name])
+            message = f"{place}: training saw no {listed(text[new].unique())}, only {listed(known)}"
+            if if_new is None:
+                raise DataError(f"{message}; correct it, or drop such rows with --na and --missing drop")
+            self.table.notes.append(f"{message}, {if_new}")
+        return found
+
+
+def _side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
+    matrix = np.empty((len(columns[0]), len(columns)))
+    for start in range(0, len(matrix), 4096):  # blocks that fit the cache are several times faster
+        matrix[start : start + 4096] = np.array([column[start : start + 4096] for column in columns]).T
+    return matrix
+
+
+def _identity(spelling: str) -> int | float | str:
+    number = plain_number(spelling.replace("−", "-"))
+    spelling = re.sub(ZERO_FRACTION, r"\1\2\3", spelling)
+    return folded(spelling).rstrip(".") if number is None else number
+
+
+def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
+    """The layout with the levels, labels and means of all parts. Notes go to `table`."""
+    if not sum(part.rows for part in parts):
+        raise table.error(_NONE_LEFT)
+    layout = replace(layout, categories={}, means={}, deviations={})
+    for name in parts[0].levels:
+        weights = _merged_levels(name, (part.levels[name] for part in parts), table)
+        if name == layout.target:
+            numeric = not any(isinstance(_identity(level), str) for level in weights)
+            layout.labels = {level: _identity(level) if numeric else level for level in weights}
+            lone = [level for level, weight in weights.items() if weight == 1 and not layout.weight]
+            if 0 < len(lone) < len(weights) - 1:
+                table.note(f"the label {listed(lone)} is in one row only; if it is mistyped, correct it")
+            continue
+        if not 0 < len(weights) <= MOST_LEVELS:
+            raise table.error(f"column {shown(name)} has {len(weights)} categories; use --ignore")
+        layout.categories[name] = list(weights)
+        if layout.missing == "mean":
+            layout.means[name] = [weight / (sum(weights.values()) or 1) for weight in weights.values()]
+    for name in layout.features if layout.missing == "mean" and not table.stays_sparse else ():
+        if moments := [part.moments[name] for part in parts if name in part.moments]:
+            shares, means, variances = np.array(moments).T
+            layout.means[name] = mean = float(np.average(means, weights=shares))
+            variance = np.average(variances + (means - mean) ** 2, weights=shares)
+            layout.deviations[name] = math.sqrt(variance)
+        elif name not in layout.categories:
+            raise DataError(f"{table.source}: column {shown(name)} has no values, so no mean; use --ignore")
+    return layout
+
+
+def _merged_levels(name: str, parts: Iterable[Mapping[str, float]], table: Table) -> dict[str, float]:
+    """Levels in order, with their weights. 1 and 1.0 are one level; Aa and aa may well be two."""
+    weights: Counter[str] = Counter()
+    for part in parts:
+        weights.update(part)
+    alike: dict[Any, list[str]] = {}
+    for spelling, _ in weights.most_common():
+        alike.setdefault(_identity(spelling), []).append(spelling)
+    for identity, spellings in alike.items():
+        these = f"in column {shown(name)}, {listed(spellings)}"
+        if len(spellings) > 1 and isinstance(identity, str):
+            table.note(f"{these} count as different; if not, spell them alike")
+        elif len(spellings) > 1:
+            table.note(f"{these} are one number, and count as the same")
+            weights[spellings[0]] += sum(weights.pop(other) for other in spellings[1:])
+    numeric = not any(isinstance(identity, str) for identity in alike)
+    return {level: float(weights[level]) for level in sorted(weights, key=_identity if numeric else str)}

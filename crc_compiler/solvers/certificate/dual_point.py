@@ -1,0 +1,145 @@
+"""A dual point: a line under each part of the objective.
+
+Row i's weighted loss is at least αᵢ + Σ aᵢ·t over its ends t, and each value of g or r is at least
+β + δ·w. For the tightest such lines α = −c·L*(a/c) and β = −f(δ), with the conjugates L* and f = g*. Put
+together, they give one affine function under the whole objective, and one pass adds it up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block
+from crc_compiler.solvers.functions.function import Function, Minorant
+from crc_compiler.solvers.objective.datafit import LossMinorant
+from crc_compiler.solvers.objective.problem import Objective
+from crc_compiler.solvers.objective.regularizer import Terms
+
+
+@dataclass(frozen=True)
+class Line:
+    """value + in_unknowns·x + in_weights·w + in_hoisted·v, under a function that is at least `floor`."""
+
+    value: float
+    floor: float
+    in_unknowns: Any = 0.0
+    in_weights: Any = 0.0
+    in_hoisted: Any = 0.0
+
+    def __add__(self, other: Line) -> Line:
+        return Line(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def at(self, x: Array, model: Array) -> float:
+        """Its value, but for the hoisted terms."""
+        return float(self.value + np.sum(self.in_unknowns * x) + np.sum(self.in_weights * model[:-1]))
+
+    def scaled(self, share: float) -> Line:
+        """Its mixture with the floor."""
+        slopes = (share * slope for slope in (self.in_unknowns, self.in_weights, self.in_hoisted))
+        return Line(self.floor + share * (self.value - self.floor), self.floor, *slopes)
+
+
+Lines = tuple[Line, Line, Line]  # of the rows that pull the score up, those that pull it down, and the walls
+
+
+@dataclass(frozen=True)
+class RowDual:
+    """The lines under a block's losses, under its rows' own terms, and under their walls."""
+
+    block: Block
+    terms: Terms
+    floors: Array  # of each row's weighted loss
+    loss: LossMinorant
+    own: list[Minorant]
+    walls: list[Minorant]
+
+    @property
+    def in_score(self) -> Array:
+        return -self.block.sign * self.loss.in_error
+
+    def scaled(self, shares: Array) -> RowDual:
+        return replace(self, loss=self.loss.scaled(shares, self.floors))
+
+    def lines(self) -> Lines:
+        """The sums. They are kept apart by the sign of the pull, so that one side can be scaled down."""
+        in_score, in_hedge, found = self.in_score, self.loss.in_hedge, []
+        intercepts = self.loss.intercept + self.loss.in_error * self.block.offset
+        up = (in_score < 0).astype(float)
+        for group in (up, 1 - up):
+            weights = self.terms.weights({side: group * slopes for side, slopes in in_hedge.items()})
+            hoisted, own = weights[: len(self.terms.hoisted)], weights[len(self.terms.hoisted) :]
+            slope = self.block.pull(group * in_score)
+            line = Line(group @ intercepts, group @ self.floors, slope, 0.0, np.concatenate([[], *hoisted]))
+            found.append(sum(map(weighted, self.own, own), line))
+        walls = sum((weighted(wall, np.ones(len(wall.intercept))) for wall in self.walls), Line(0.0, 0.0))
+        return found[0], found[1], walls
+
+
+def weighted(minorant: Minorant, weights: Array) -> Line:
+    """The weighted sum of a minorant's lines, in the weights."""
+    return Line(float((weights * minorant.intercept).sum()), 0.0, in_weights=minorant.jacobian.pull(weights))
+
+
+@dataclass(frozen=True)
+class Dual:
+    """A dual point, and the unknowns x near which its lines touch.
+
+    `total` adds up some work over the `RowDual` of every block. `allowance` is subtracted from any bound.
+    """
+
+    x: Array
+    lines: Lines
+    total: Callable[[Callable[[RowDual], Any]], Any]
+    hoisted: list[Minorant]
+    additive: list[tuple[Function, Minorant]]  # the penalties, and the walls of hoisted terms
+    allowance: float = 0.0
+
+
+@dataclass(frozen=True)
+class Part:
+    """A function with its weights in the objective, and the line under it: value + slope·model."""
+
+    function: Function
+    weights: Array
+    value: float
+    slope: Array
+    additive: bool
+
+    @classmethod
+    def of(cls, function: Function, minorant: Minorant, weights: Array | None, size: int) -> Part:
+        own = np.ones(len(minorant.intercept)) if weights is None else np.maximum(weights, 0)
+        line, slope = weighted(minorant, own), np.zeros(size)
+        slope[function.columns] = line.in_weights
+        return cls(function, own, line.value, slope, weights is None)
+
+    @property
+    def line(self) -> Line:
+        """In the weights alone. The floor of a hoisted part is counted with the rows'."""
+        return Line(self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[:-1])
+
+    def at(self, model: Array) -> float:
+        return float(self.value + self.slope @ model)
+
+
+def parts_of(dual: Dual, objective: Objective, rows: Line) -> list[Part]:
+    """The additive parts, and then the hoisted ones with the weights that the rows put on them."""
+    size, hedge = len(objective.basis.fixed), objective.hedge
+    weights = hedge.separate(rows.in_hoisted + np.zeros(hedge.count))
+    additive = [Part.of(function, minorant, None, size) for function, minorant in dual.additive]
+    hoisted = zip(hedge.hoisted, dual.hoisted, weights, strict=True)
+    return additive + [Part.of(term.function, minorant, own, size) for term, minorant, own in hoisted]
+
+
+def estimate(dual: Dual, objective: Objective) -> float:
+    """The affine function at the dual point's own x. No bound from this point can be much higher."""
+    rows, model = sum(dual.lines[1:], dual.lines[0]), objective.basis.model(dual.x)
+    return (
+        rows.at(dual.x, model)
+        + sum(part.at(model) for part in parts_of(dual, objective, rows))
+        - dual.allowance
+    )

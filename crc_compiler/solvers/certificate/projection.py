@@ -1,0 +1,181 @@
+"""A lower bound for when no part's conjugate can take the slope that a dual point leaves, as with no penalty.
+
+Row i's line has the slope Jᵢ, and stays under its loss when it is mixed with the floor. So it is scaled by
+1 − εᵢ, where ε is the least solution of Jᵀε = slope, and then all by the largest of those factors. What slope
+is still left is measured in orthogonalised columns, as the ‖ε‖ that would remove it, and paid for.
+
+Along a direction that moves the score of no row with a multiplier, no scaling can remove the slope. There
+alone, the optimum is assumed to lie within `REACH`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import added
+from crc_compiler.resources import check_time
+from crc_compiler.solvers.certificate.dual_point import Dual, Line, Lines, Part, RowDual, parts_of
+from crc_compiler.solvers.functions.function import Minorant
+from crc_compiler.solvers.objective.basis import Basis
+from crc_compiler.solvers.objective.problem import Objective
+
+REACH = 1e3  # times an unknown's own size plus a typical one
+RANK_TOLERANCE = 1e-13  # a smaller singular value of the normalised columns counts as 0
+_PROJECTIONS = 6
+
+
+def _triangle(A: Array) -> Array:
+    """R with RᵀR = AᵀA."""
+    return np.asarray(np.linalg.qr(A, mode="r")) if len(A) > A.shape[1] else A
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """The rows' lines after scaling. Those of two blocks add up, the triangles as in a tall and skinny QR."""
+
+    lines: Lines
+    of_scores: Array  # R of the slopes through the score alone
+    of_slopes: Array  # R of J
+    largest: float  # of the factors
+    mass: float  # Σ |line − floor| at x
+
+    def __add__(self, other: Scaled) -> Scaled:
+        return Scaled(
+            added(self.lines, other.lines),
+            _triangle(np.vstack([self.of_scores, other.of_scores])),
+            _triangle(np.vstack([self.of_slopes, other.of_slopes])),
+            max(self.largest, other.largest),
+            self.mass + other.mass,
+        )
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The projections so far, each as the q with ε = Jq. No factor may exceed 1 + `excess`."""
+
+    basis: Basis
+    x: Array
+    hoisted: list[Minorant]
+    excess: float
+    steps: tuple[Array, ...] = ()
+
+    def __call__(self, dual: RowDual) -> Scaled:
+        rows = np.flatnonzero(np.any([slope != 0 for slope in dual.loss.slopes.values()], axis=0))
+        scores, slopes, values = self._lines(dual, rows)
+        factors = np.ones(len(rows))
+        for step in self.steps:
+            factors = np.clip(factors * (1 - factors * (slopes @ step)), 0, 1 + self.excess)
+        every = np.ones(len(dual.block))
+        every[rows] = factors
+        of_scores = _triangle(factors[:, None] * scores)
+        of_slopes = of_scores if slopes is scores else _triangle(factors[:, None] * slopes)
+        return Scaled(
+            dual.scaled(every).lines(), of_scores, of_slopes, factors.max(initial=1), factors @ np.abs(values)
+        )
+
+    def _lines(self, dual: RowDual, rows: Array) -> tuple[Array, Array, Array]:
+        """These rows' slopes through the score alone and in all, and their heights above the floor at x."""
+        block, in_hedge = dual.block, dual.loss.in_hedge
+        scores = dual.in_score[rows, None] * np.column_stack([block.dense(rows), np.ones(len(rows))])
+        values = (dual.loss.intercept + dual.loss.in_error * block.offset - dual.floors)[
+            rows
+        ] + scores @ self.x
+        if not dual.terms.mixes:
+            return scores, scores, values
+        in_model = np.zeros(scores.shape)
+        for mixes, minorant in zip(dual.terms.mixes, [*self.hoisted, *dual.own], strict=True):
+            for side, mix in mixes.items():
+                in_model[:, :-1] += in_hedge[side][rows, None] * mix.times(minorant.jacobian, rows)
+                values += (in_hedge[side] * mix.apply(minorant.intercept))[rows]
+        return (
+            scores,
+            scores + self.basis.slope_in_unknowns(in_model),
+            values + in_model @ self.basis.model(self.x),
+        )
+
+
+class Projection(NamedTuple):
+    step: Array  # q
+    distance: float  # ‖ε‖
+    beyond: Array  # the slope that no ε removes
+
+
+def _projection(scaled: Scaled, slope: Array, free: Array) -> Projection:
+    """The least ε that removes the slope along all directions that move a score."""
+    lengths = np.linalg.norm(scaled.of_scores, axis=0) * free
+    moved = lengths > 0
+    if not moved.any():
+        return Projection(0 * slope, 0.0, slope * free)
+    _, singular, right = np.linalg.svd(scaled.of_scores[:, moved] / lengths[moved], full_matrices=False)
+    rank = np.count_nonzero(singular > RANK_TOLERANCE * singular[0])
+    directions = np.zeros((len(slope), rank))
+    directions[moved] = right[:rank].T / lengths[moved, None]
+    left, singular, right = np.linalg.svd(scaled.of_slopes @ directions, full_matrices=False)
+    singular = np.maximum(singular, 1e-50)
+    coordinates = right @ (slope @ directions) / singular
+    beyond = (slope - scaled.of_slopes.T @ (left @ coordinates)) * free * (rank < free.sum())
+    return Projection(
+        directions @ (right.T @ (coordinates / singular)), float(np.linalg.norm(coordinates)), beyond
+    )
+
+
+def _slope(rows: Line, parts: list[Part], basis: Basis) -> Array:
+    """Of all lines together, in the unknowns."""
+    in_model = np.sum([part.slope for part in parts], axis=0)
+    in_model[:-1] += rows.in_weights
+    return rows.in_unknowns + basis.slope_in_unknowns(in_model)
+
+
+def _retilted(parts: list[Part], slope: Array, basis: Basis, model: Array, price: float) -> list[Part]:
+    """The parts, where the penalty has taken over the slope in each weight for which that costs little."""
+    penalty, columns = parts[0], parts[0].function.columns
+    wanted = penalty.slope - basis.slope_in_model(slope)
+    found = penalty.function.tilted_line(penalty.slope[columns], wanted[columns], model[columns], price)
+    if found is None:
+        return parts
+    own = penalty.slope.copy()
+    value, own[columns] = found
+    return [replace(penalty, value=value, slope=own), *parts[1:]]
+
+
+def by_projecting(dual: Dual, objective: Objective, accuracy: float) -> float:
+    """The bound after scaling each row's line, which may cost this relative accuracy."""
+    basis, best = objective.basis, -np.inf
+    free, model = basis.sizes > 0, basis.model(dual.x)
+    reach = REACH * (np.abs(dual.x) + basis.sizes)
+    scaling = Scaling(basis, dual.x, dual.hoisted, accuracy / 4)
+    for _ in range(_PROJECTIONS):
+        check_time()
+        scaled: Scaled = dual.total(scaling)
+        rows = sum(scaled.lines[1:], scaled.lines[0])
+        parts = parts_of(dual, objective, rows)
+        budget = accuracy * abs(rows.at(dual.x, model) + sum(part.at(model) for part in parts)) / 10
+        parts = _retilted(parts, _slope(rows, parts, basis), basis, model, budget)
+        slope, value = (
+            _slope(rows, parts, basis),
+            rows.at(dual.x, model) + sum(part.at(model) for part in parts),
+        )
+        if not np.isfinite(value + slope.sum() + scaled.of_slopes.sum()):
+            break
+        step, distance, beyond = _projection(scaled, slope, free)
+        # The scaled lines lie under the losses only once everything is divided by the largest factor.
+        shrinkage = 1 - 1 / (scaled.largest * (1 + distance))
+        floor = rows.floor + sum(_floor(part, model, basis, reach) for part in parts if part.additive)
+        price = distance * scaled.mass + shrinkage * abs(value - floor)
+        if distance < 1:
+            best = max(best, value - price - np.abs(beyond) @ reach - dual.allowance)
+        if distance * scaled.mass <= budget:
+            break
+        scaling = replace(scaling, steps=(*scaling.steps, step))
+    return float(best)
+
+
+def _floor(part: Part, model: Array, basis: Basis, reach: Array) -> float:
+    """A penalty's floor; if it has none, the least that its line comes to within reach."""
+    if part.function.floor > -np.inf:
+        return part.function.floor
+    return part.at(model) - np.abs(basis.slope_in_unknowns(part.slope)) @ reach

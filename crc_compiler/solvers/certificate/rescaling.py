@@ -1,0 +1,77 @@
+"""A lower bound from the conjugate of one part of the objective, most often the penalty.
+
+A dual point gives an affine function, value + slope·w, under the rest of the objective (see `dual`). With the
+part h put back,
+
+    optimum ≥ value − h*(−slope).
+
+A line stays under a function when it is mixed with that function's floor. So first the rows that pull the
+harder way are scaled down until the intercept's slope is 0, and then all until h* is finite at −slope.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from crc_compiler.solvers.certificate.dual_point import Dual, Line, Lines, Part, parts_of
+from crc_compiler.solvers.objective.basis import Basis
+from crc_compiler.solvers.objective.problem import Objective
+
+
+def by_absorbing(dual: Dual, objective: Objective, enough: float) -> float:
+    """The best such bound; the search through the parts ends at a bound of `enough`."""
+    basis = objective.basis
+    rows = _balanced(dual.lines, basis)
+    parts = parts_of(dual, objective, rows)
+    slope = basis.slope_in_model(rows.in_unknowns)
+    common = Line(
+        rows.value - slope[-1] * basis.level - dual.allowance,
+        rows.floor,
+        in_weights=slope[:-1] + rows.in_weights,
+    )
+    intercept = len(slope) - 1
+    if basis.sizes[-1] and basis.origin is not None:  # a penalty on b must take b's slope
+        on_b = next((part for part in parts if part.function.columns.start == intercept), None)
+        cost = on_b.function.conjugate_value(-slope[None, -1:]) if on_b else None
+        if on_b is None or cost is None:
+            return -np.inf
+        common += Line(-cost.item(), on_b.function.floor)
+        parts = [part for part in parts if part is not on_b]
+    best = -np.inf
+    for part in parts:
+        if part.function.columns == slice(0, intercept) and best < enough:
+            rest = sum((other.line for other in parts if other is not part), common)
+            # Any slope will do for a weight that is held at 0.
+            rest = replace(rest, in_weights=np.where(basis.fixed[:-1], -part.slope[:-1], rest.in_weights))
+            best = max(best, _absorbed(part, rest))
+    return best
+
+
+def _balanced(lines: Lines, basis: Basis) -> Line:
+    up, down, walls = lines
+    if not basis.sizes[-1] or basis.origin is not None:
+        return up + down + walls
+    upward, downward = -up.in_unknowns[-1], down.in_unknowns[-1]
+    if upward > downward:
+        up = up.scaled(downward / upward)
+    elif downward > upward:
+        down = down.scaled(upward / downward)
+    total = up + down + walls
+    total.in_unknowns[-1] = 0.0  # it is so but for rounding
+    return total
+
+
+def _absorbed(part: Part, rest: Line) -> float:
+    """The least of the part plus the line `rest`."""
+    function, y = part.function, -rest.in_weights[None]
+    if not (function.by_entry or len(part.weights) == 1) or not part.weights.all():
+        return -np.inf
+    # A hoisted part's weights would be scaled with the rows, which gains nothing.
+    share = function.admissible_share(y) if part.additive and rest.floor > -np.inf else 1.0
+    cost = function.conjugate_value(share * y / part.weights)
+    if cost is None:
+        return -np.inf
+    bound = (rest.value if share == 1 else rest.scaled(share).value) - part.weights @ cost
+    return -np.inf if np.isnan(bound) else float(bound)

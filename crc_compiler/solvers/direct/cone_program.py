@@ -1,0 +1,224 @@
+"""A problem as a cone program, and the dual point that its multipliers propose.
+
+The cone solver only proposes. Each function's argument is tied to unknowns of its own by an equation, whose
+multipliers are that function's slopes: a for the loss, and δ for g or r. The lines with those slopes get
+their heights from the compiler's conjugates. A conjugate with no formula, or one whose domain is too thin
+to hold a rounded slope, is read off its dual cone form instead, and the program's residual is paid for.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.arrays import Array
+from crc_compiler.conic.affine import Affine
+from crc_compiler.conic.cone_solver import Solution
+from crc_compiler.conic.program import Constraint, Kind, Program
+from crc_compiler.data.rows import Block
+from crc_compiler.solvers.certificate.dual_point import Dual, RowDual
+from crc_compiler.solvers.functions.function import Formula, Function, Jacobian, Minorant
+from crc_compiler.solvers.objective.datafit import LossMinorant
+from crc_compiler.solvers.objective.problem import Problem
+
+_FAR = 1e9  # typical errors, at which the loss's slope has reached its limit
+_NO_WEIGHT, _TINY = 1e-100, 1e-300
+_SHRINKAGES = (0, 1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.3)
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A function in the program: its argument, the equation that ties that, and its values."""
+
+    function: Function
+    argument: Affine
+    tie: Constraint | None
+    value: Affine
+    squares: list[Affine]
+
+
+class ConeModel:
+    """A problem as a cone program. Its first unknowns are the step from `origin` in (x, v), over `steps`.
+
+    Only a `tied` program has a dual point.
+    """
+
+    def __init__(self, problem: Problem, origin: Array, steps: Array, tied: bool = False):
+        self.problem, self.origin, self.steps, self.tied = problem, origin, steps, tied
+        objective, self.size = problem.objective, problem.features + 1
+        self.program = program = Program()
+        scaled = program.variable(1, len(origin))
+        program.require(Kind.ZERO, scaled[:, steps == 0])
+        self.unknowns = scaled * steps + origin
+        self.x = self.unknowns[:, : self.size]
+        self.model = self.x.transform(objective.basis.matrix()) + objective.basis.model(np.zeros(self.size))
+        self.penalties = [self._place(r) for r in objective.penalties]
+        program.linear += [placed.value for placed in self.penalties]
+        self.hoisted = [self._place(term.function) for term in objective.hedge.hoisted]
+        self.v = objective.hedge.separate(self.unknowns[:, self.size :])
+        for v, placed in zip(self.v, self.hoisted, strict=True):
+            program.require(Kind.NONNEGATIVE, v - placed.value.reshape(1, -1))
+        if background := problem.background:
+            value, gradient = background.tangent(origin)
+            program.linear.append(((self.unknowns - origin) * gradient).sum() + value)
+            program.hessian = background.hessian * np.outer(steps, steps)
+
+    @classmethod
+    def around(cls, problem: Problem, x: Array, hoisted: list[Array], tied: bool = False) -> ConeModel:
+        """With each unknown scaled to a typical size."""
+        origin = np.nan_to_num(np.concatenate([x, *hoisted]), posinf=0.0)
+        objective = problem.objective
+        return cls(
+            problem,
+            origin,
+            np.append(objective.basis.sizes, np.full(len(origin) - len(x), objective.unit)),
+            tied,
+        )
+
+    def _tie(self, argument: Affine, size: Array | float) -> tuple[Affine, Constraint]:
+        own = self.program.variable(*argument.shape) * size + argument.constant
+        return own, self.program.constrain(Kind.ZERO, own - argument)
+
+    def _place(self, function: Function) -> _Placed:
+        argument, tie = self.model[:, function.columns], None
+        if self.tied:
+            argument, tie = self._tie(argument.broadcast((function.rows, 1)), function.sizes)
+        before = len(self.program.squares)
+        value = function.epigraph(self.program, argument)
+        if function.formula.needs_cuts and function.floor > -np.inf:  # the first tangents do not bound it
+            self.program.require(Kind.NONNEGATIVE, value - function.floor)
+        return _Placed(function, argument, tie, value, self.program.squares[before:])
+
+    def add_rows(self, block: Block) -> None:
+        """Add these rows' losses exactly. They are the last of the program's linear parts."""
+        program, objective, self.block = self.program, self.problem.objective, block
+        self.terms, formula = objective.terms(block), objective.loss.formula(block)
+        self.own = [self._place(function) for function, _ in self.terms.own]
+        design = sparse.hstack([sparse.csr_array(block.X), np.ones((len(block), 1))], format="csr")
+        errors = self.x.transform(design).reshape(-1, 1) * -block.sign[:, None] + block.offset[:, None]
+        if len(objective.loss.sides) > 1 or not self.tied:  # so that a dense row appears once
+            errors = self._tie(errors, objective.unit)[0]
+        self.ends, losses = {}, []
+        for side in objective.loss.sides:
+            end = errors
+            for mixes, values in zip(
+                self.terms.mixes, [*self.v, *(own.value for own in self.own)], strict=True
+            ):
+                end = end + mixes[side].affine(values) * side if side in mixes else end
+            if self.tied:
+                end, self.ends[side] = self._tie(end, objective.unit)
+            losses.append(formula.epigraph(program, end))
+        self.shares = []
+        if len(losses) > 1:
+            worst = program.variable(len(block)) * objective.loss.height
+            self.shares = [program.constrain(Kind.NONNEGATIVE, worst - loss) for loss in losses]
+            losses = [worst]
+        program.linear.append(losses[0] * block.weight[:, None])
+
+    def at(self, solution: Array) -> Array:
+        """(x, v) at a solution."""
+        return self.origin + self.steps * solution[: len(self.origin)]
+
+    def dual(self, solution: Solution) -> Dual:
+        """The dual point that a solution's multipliers propose."""
+        z, objective, block = solution.multipliers, self.problem.objective, self.problem.rows.whole
+        assert z is not None
+        if len(block):
+            loss, terms, own = self._loss_minorant(z), self.terms, self.own
+        else:
+            loss = LossMinorant(np.zeros(0), dict.fromkeys(objective.loss.sides, np.zeros(0)))
+            terms, own = objective.terms(block), []
+        by_form: list[bool] = []
+
+        def lines(functions: list[_Placed], weights: list[Array]) -> list[Minorant]:
+            found = [_minorant(*pair, solution) for pair in zip(functions, weights, strict=True)]
+            by_form.extend(flag for _, flag in found)
+            return [minorant for minorant, _ in found]
+
+        weights, count = terms.weights(loss.in_hedge), len(self.hoisted)
+        if background := self.problem.background:  # the rows that were left out weigh on them too
+            slopes = objective.hedge.separate(background.tangent(self.at(solution.x))[1][self.size :])
+            weights[:count] = map(np.add, weights[:count], slopes)
+        hoisted, by_row = lines(self.hoisted, weights[:count]), lines(own, weights[count:])
+        penalties = lines(self.penalties, [np.ones(1)] * len(self.penalties))
+        rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, by_row, [])
+        return Dual(
+            x=self.at(solution.x)[: self.size],
+            lines=rows.lines(),
+            total=lambda work: work(rows),
+            hoisted=hoisted,
+            additive=list(zip(objective.penalties, penalties, strict=True)),
+            allowance=abs(solution.value - solution.bound) if any(by_form) else 0.0,
+        )
+
+    def _loss_minorant(self, z: Array) -> LossMinorant:
+        """Each end's line a·t − θ·c·L*(a / θc), where the shares θ of a row's ends add up to 1."""
+        block, objective = self.block, self.problem.objective
+        loss, formula = objective.loss, objective.loss.formula(block)
+        conjugate = loss.pieces(block).conjugate if loss.pieces else formula.conjugate_value
+        least, most = (_limiting_slope(formula, sign * _FAR * objective.unit) for sign in (-1, 1))
+        shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [block.weight], _TINY)
+        weights = block.weight * shares / shares.sum(axis=0)
+        intercept, slopes = np.zeros(len(block)), {side: np.zeros(len(block)) for side in self.ends}
+        for (side, tie), weight in zip(self.ends.items(), weights, strict=True):
+            slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, _TINY), least, most)
+            if objective.hedge and len(self.ends) == 1:  # the loss rises toward this end alone
+                slope = side * np.maximum(side * slope, 0)
+            costs = conjugate(slope[:, None])
+            assert costs is not None
+            finite = np.isfinite(costs[:, 0])
+            intercept += weight * np.where(finite, -costs[:, 0], loss.floor)
+            slope = weight * np.where(finite, slope, 0)
+            # Where the ends meet, a line may come with either. It belongs to the one toward which it rises.
+            for end in slopes:
+                slopes[end] += slope if len(slopes) == 1 else slope * (end * slope > 0)
+        return LossMinorant(intercept, slopes)
+
+
+def _limiting_slope(loss: Formula, far: float) -> Array:
+    """Each row's slope at a remote error; infinite if the loss is not finite there."""
+    value, slope = loss.gradient(np.full((1, 1), far))
+    return np.where(np.isfinite(value + slope), slope, far * np.inf)[:, 0]
+
+
+def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:
+    """A function's lines, and whether they were read off its dual cone form."""
+    function = placed.function
+    assert placed.tie and solution.multipliers is not None
+    forces = placed.tie.multipliers(solution.multipliers)
+    divisors = _by_value(function, np.where(weights > _NO_WEIGHT, weights, np.inf))
+    slopes = function.admitted(forces / divisors)
+    shares, costs = _admissible(function, slopes, len(weights))
+    known = costs < np.inf
+    if function.has_prox or known[weights > _NO_WEIGHT].all():
+        jacobian = Jacobian.of(slopes * _by_value(function, shares * known), function.by_entry)
+        return Minorant(np.where(known, -costs, function.floor), jacobian), False
+    argument = placed.argument.at(solution.x)
+    rises = (slopes * argument)[0] if function.by_entry else (slopes * argument).sum(axis=1)
+    squares = sum((square.at(solution.x) ** 2).sum() for square in placed.squares)
+    # Under a large factor, the solver's tolerance may leave the cones' value well above the function's.
+    value = np.minimum(placed.value.at(solution.x).ravel() + squares, function.value(argument[0]))
+    return Minorant(value - rises, Jacobian.of(slopes, function.by_entry)), True
+
+
+def _by_value(function: Function, numbers: Array) -> Array:
+    """One number for each value, ready to broadcast against the slopes."""
+    return numbers[None] if function.by_entry else numbers[:, None]
+
+
+def _admissible(function: Function, slopes: Array, count: int) -> tuple[Array, Array]:
+    """Shares of the slopes at which the conjugate is finite, and its values there; ∞ if none is known.
+
+    A rounded slope may lie just outside the conjugate's domain, so it is shrunk toward 0.
+    """
+    shares, costs = np.zeros(count), np.full(count, np.inf)
+    for share in 1 - np.array(_SHRINKAGES):
+        found = function.conjugate_value(share * slopes)
+        if found is None:
+            break
+        shares, costs = np.where(costs < np.inf, (shares, costs), (np.full(count, share), found))
+        if (costs < np.inf).all():
+            break
+    return shares, costs

@@ -1,0 +1,1 @@
+"""Convex functions as solvers know them: values, smoothings and conjugates."""

@@ -1,0 +1,248 @@
+"""The Newton system of the augmented Lagrangian, and three ways to solve it.
+
+    H = AᵀA + Σ curvatures of g and r + the background's + damping,
+
+where A has a row for each bend of the loss: with a piecewise linear loss, only the rows within a rounded
+kink. With k such rows and n unknowns, the cheapest of these is used:
+
+- Cholesky's factor of H, in k·n² + n³/3 operations;
+- conjugate gradients, preconditioned by Woodbury's identity for the diagonal plus AᵀA, in k²·n + k³/3;
+- conjugate gradients, preconditioned by the diagonal, in a few reads of those rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block
+from crc_compiler.resources import usable_memory
+from crc_compiler.solvers import linalg
+from crc_compiler.solvers.functions.function import Curvature, Jacobian
+from crc_compiler.solvers.newton.lagrangian import RowState, State
+from crc_compiler.solvers.objective.basis import Basis
+from crc_compiler.solvers.objective.datafit import Bends
+
+_FEWEST_ITERATIONS = 15  # of conjugate gradients; a factor that costs less is taken at once
+_MOST_ITERATIONS = 2000
+_WOODBURY_ITERATIONS = 6  # typically, for the terms of low rank that it leaves out
+_ALWAYS_FACTORED = 500  # unknowns, if they are sheared; the diagonal is a poor preconditioner then
+_BYTES_A_CELL = 24
+_WORTH_GATHERING = 0.75  # the share of bent rows below which a copy of them pays
+_FORCING = 0.03  # the relative residual at which conjugate gradients stop
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The unknowns that a step may change, of which the intercept is the last, and the rows on them."""
+
+    basis: Basis
+    index: Array
+    block: Block
+    known: list[Any] = field(default_factory=list)  # the last bends on them, and their AᵀA
+
+    @classmethod
+    def of(cls, basis: Basis, block: Block, free: Array) -> Columns:
+        chosen = np.flatnonzero(free[:-1])
+        if not free[:-1].all():
+            X = block.X[:, chosen] if sparse.issparse(block.X) else block.X.take(chosen, axis=1)
+            block = replace(block, X=X)
+        return cls(basis, np.append(chosen, len(free) - 1), block)
+
+    def embedded(self, step: Array) -> Array:
+        full = np.zeros(len(self.basis.sizes))
+        full[self.index] = step
+        return full
+
+    def chained(self, slopes: Array, columns: slice) -> Array:
+        """Slopes in some of the model's entries (the last axis), as slopes in these unknowns."""
+        if len(self.index) < len(self.basis.sizes) and self.basis.keeps_weights and not columns.start:
+            found = slopes.take(self.index, axis=-1, mode="clip")
+            found[..., self.index >= slopes.shape[-1]] = 0
+            return found
+        full = np.zeros((*slopes.shape[:-1], len(self.basis.sizes)))
+        full[..., columns] = slopes
+        full = full if self.basis.keeps_weights else self.basis.slope_in_unknowns(full)
+        return full if len(self.index) == full.shape[-1] else full[..., self.index]
+
+    def matrix(self, curvature: Curvature, columns: slice) -> Array:
+        """A function's curvature in these unknowns."""
+        diagonal = curvature.diagonal * np.ones(columns.stop - columns.start)
+        if self.basis.keeps_weights:
+            found = np.diag(self.chained(diagonal, columns))
+        else:
+            found = self.chained(self.chained(np.diag(diagonal), columns).T, columns)
+        if curvature.dense is not None:
+            found += self.chained(self.chained(curvature.dense, columns).T, columns)
+        for jacobian, heights in curvature.outer:
+            if len(heights) == 1:
+                normal = self.chained(jacobian.rows(slice(None)), columns)
+                found += normal.T * (heights * normal)
+                continue
+            for sign in (1, -1):
+                if len(rows := np.flatnonzero(sign * heights > 0)):
+                    roots = replace(jacobian, left=jacobian.left * np.sqrt(np.abs(heights)))
+                    found += sign * linalg.gram(self.chained(roots.merged(rows), columns))
+        return found
+
+
+def bent_rows(rows: RowState, bends: Bends, columns: Columns, jacobians: list[Jacobian | None]) -> Array:
+    """A, in the unknowns. It goes through each term of the regularizer that is given a Jacobian."""
+    block, in_score = columns.block, -rows.block.sign[bends.rows] * sum(bends.coefficients.values())
+    A = np.empty((len(bends.rows), len(columns.index)))
+    every_row = len(bends.rows) == len(block) and len(bends.coefficients) == 1
+    np.multiply(block.dense(slice(None) if every_row else bends.rows), in_score[:, None], out=A[:, :-1])
+    A[:, -1] = in_score
+    weights = slice(0, len(columns.basis.sizes) - 1)
+    for mixes, jacobian in zip(rows.part.terms.mixes, jacobians, strict=True):
+        if jacobian is None or not jacobian.left.any():
+            continue
+        for side, mix in mixes.items():
+            slopes = columns.chained(mix.times(jacobian, bends.rows), weights)
+            A += side * bends.coefficients[side][:, None] * slopes
+    return A
+
+
+class Hessian:
+    """H at one state, on some columns. `damping` is added to its diagonal."""
+
+    def __init__(self, state: State, columns: Columns, damping: Array):
+        self.state, self.columns, self.damping = state, columns, damping
+        self.bends = state.rows.loss.bends()
+        self.curvatures = [(part.curvature, part.function.columns) for part in state.parts]
+        self.jacobians = [expansion.jacobian for expansion in (*state.hoisted, *state.rows.own)]
+
+    def solve(self, b: Array, try_iterating: bool) -> tuple[Array, bool]:
+        """H⁻¹·b, and whether plain conjugate gradients are still worth trying."""
+        n, k, block = len(b), len(self.bends.rows), self.columns.block
+        sheared = not self.columns.basis.keeps_weights and n <= _ALWAYS_FACTORED
+        if self.state.lagrangian.background or sheared:
+            return self._by_cholesky(b), try_iterating
+
+        cells = block.X.size * k / max(len(block), 1)
+        iteration = linalg.CALL + cells * linalg.CELL * (5 if sparse.issparse(block.X) else 1.5)
+        terms = 0 if self._gram_is_known else k
+        terms += sum(int(np.count_nonzero(h)) for curvature, _ in self.curvatures for _, h in curvature.outer)
+        method, seconds, stored = self._by_cholesky, linalg.factoring_seconds(n, terms), n * (k + n)
+        woodbury = linalg.factoring_seconds(k, n) + 3 * _WOODBURY_ITERATIONS * iteration
+        if 0 < k < n and woodbury < seconds and np.all(self._own_diagonal[:-1] > 0):
+            method, seconds, stored = self._by_woodbury, woodbury, n * k
+
+        # Iterate for as long as a factor would take.
+        limit = int(min(seconds / iteration, _MOST_ITERATIONS))
+        must_iterate = limit == _MOST_ITERATIONS or _BYTES_A_CELL * stored > usable_memory()
+        if must_iterate or (try_iterating and limit > _FEWEST_ITERATIONS):
+            found, reached = linalg.conjugate_gradients(self.times, b, self._diagonal, _FORCING, limit)
+            if reached or must_iterate:
+                return found, True
+            try_iterating = False
+        return method(b), try_iterating
+
+    def _by_cholesky(self, b: Array) -> Array:
+        matrix = self._gram().copy()
+        for curvature, columns in self.curvatures:
+            matrix += self.columns.matrix(curvature, columns)
+        if background := self.state.lagrangian.background:
+            weights = slice(0, len(self.state.x) - 1)
+            hoisted = [
+                self.columns.chained(e.jacobian.rows(slice(None)), weights) for e in self.state.hoisted
+            ]
+            chain = np.vstack([np.eye(len(self.state.x))[:, self.columns.index], *hoisted])
+            matrix += chain.T @ background.hessian @ chain
+        matrix.flat[:: len(matrix) + 1] += self.damping
+        if not self.columns.basis.sizes[-1]:
+            matrix[-1], matrix[:, -1], matrix[-1, -1] = 0, 0, 1
+        return linalg.inverse(matrix)(b)
+
+    def _by_woodbury(self, b: Array) -> Array:
+        base = self._own_diagonal + self.damping
+        base[-1] = np.median(base * self.columns.basis.model_sizes[self.columns.index] ** 2)
+        base[-1] /= self.columns.basis.model_sizes[-1] ** 2
+        scale, A = base**-0.5, self._dense_rows()
+        A[:, -1] *= bool(self.columns.basis.sizes[-1])
+        A *= scale
+        small = linalg.gram(A.T)
+        small[np.diag_indices_from(small)] += 1
+        solve = linalg.inverse(small)
+
+        def preconditioner(v: Array) -> Array:
+            return scale * (scale * v - solve(A @ (scale * v)) @ A)
+
+        return linalg.conjugate_gradients(self.times, b, base, _FORCING**2, 100, preconditioner)[0]
+
+    def _gram(self) -> Array:
+        """AᵀA, which stays the same from step to step under a squared loss with no regularizer."""
+        if not self._gram_is_known:
+            self.columns.known[:] = self.bends, linalg.gram(self._dense_rows())
+        return self.columns.known[1]
+
+    @cached_property
+    def _gram_is_known(self) -> bool:
+        known, bends = self.columns.known, self.bends
+        if not known or self.jacobians or not np.array_equal(known[0].rows, bends.rows):
+            return False
+        return np.array_equal(known[0].coefficients[1], bends.coefficients[1])
+
+    def _dense_rows(self) -> Array:
+        return bent_rows(self.state.rows, self.bends, self.columns, list(self.jacobians))
+
+    @cached_property
+    def _rows(self) -> tuple[Any, Array, Array]:
+        """A table of features, the bends' places in it, and their coefficients in the score."""
+        block, rows = self.columns.block, self.bends.rows
+        in_score = -block.sign[rows] * sum(self.bends.coefficients.values())
+        if len(rows) > _WORTH_GATHERING * len(block):
+            return block.X, rows, in_score
+        return block.X[rows], np.arange(len(rows)), in_score
+
+    @cached_property
+    def _transposed(self) -> Any:
+        return self._rows[0].T
+
+    @cached_property
+    def _own_diagonal(self) -> Array:
+        """Of the curvatures of g and r, less their terms of low rank."""
+        full = np.zeros(len(self.state.x))
+        for curvature, columns in self.curvatures:
+            full[columns] += curvature.diagonal + (
+                0 if curvature.dense is None else curvature.dense.diagonal()
+            )
+        return full[self.columns.index]
+
+    @property
+    def _diagonal(self) -> Array:
+        X, places, in_score = self._rows
+        squares = np.bincount(places, in_score**2, X.shape[0])
+        in_weights = squares @ X.power(2) if sparse.issparse(X) else np.einsum("i,ij,ij->j", squares, X, X)
+        return np.append(in_weights, squares.sum()) + self._own_diagonal + self.damping
+
+    def times(self, step: Array) -> Array:
+        """H·step, without the background."""
+        (X, places, in_score), columns, bends = self._rows, self.columns, self.bends
+        move = columns.embedded(step)
+        move = move if columns.basis.keeps_weights else columns.basis.step(move)
+        bent = in_score * ((X @ step[:-1])[places] + step[-1])
+        terms = [
+            (mix, jacobian, side * bends.coefficients[side])
+            for mixes, jacobian in zip(self.state.rows.part.terms.mixes, self.jacobians, strict=True)
+            for side, mix in mixes.items()
+            if jacobian.left.any()
+        ]
+        for mix, jacobian, coefficients in terms:
+            bent += coefficients * mix.apply_to(bends.rows, jacobian.push(move[:-1]))
+        in_model = np.zeros(len(move))
+        for mix, jacobian, coefficients in terms:
+            in_model[:-1] += jacobian.pull(
+                mix.adjoint_of(bends.rows, coefficients * bent, len(columns.block))
+            )
+        for curvature, own in self.curvatures:
+            in_model[own] += curvature.times(move[own])
+        pulls = np.bincount(places, in_score * bent, X.shape[0])
+        product = np.append(self._transposed @ pulls, pulls.sum()) + columns.chained(in_model, slice(None))
+        product[-1] *= bool(columns.basis.sizes[-1])
+        return product + self.damping * step

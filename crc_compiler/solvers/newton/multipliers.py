@@ -1,0 +1,159 @@
+"""The method of multipliers, with semismooth Newton steps (as in Li, Sun and Toh's SSNAL).
+
+Each round minimises the augmented Lagrangian (see `lagrangian`), takes its shares and forces as the next
+multipliers, and narrows the rounding. The multipliers carry the kinks, so the width need not go to 0, and
+they are the dual point. A `Space` says how the unknowns are held, and on which part of them a round works.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from crc_compiler.arrays import Array
+from crc_compiler.resources import check_time, seconds_left
+from crc_compiler.solvers.newton.lagrangian import Multipliers, State
+from crc_compiler.solvers.newton.line_search import Trial, line_search
+from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.solver import Iterate
+
+COLD_WIDTH = 1.0  # typical errors
+_LEAST_WIDTH = 1e-13
+_ROUNDS, _STEPS = 200, 100
+_IDLE_STEPS, _ROUNDING = 3, 1e-15
+_IDLE_ROUNDS = 8  # without halving the slack
+_CLIMB = 0.01
+_LOOSE = 0.02  # of the slack: a smaller Newton decrement ends a round that is not the last
+_TIGHT = 0.1  # of the accuracy: what the gradient may cost the bound
+_EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding
+_SETTLED = 0.3  # the share by which the working set may still grow once the rounding narrows
+_NEGLIGIBLE = 1e-14  # times the height of the problem
+_RUNAWAY = 1e30  # times the height of the problem
+
+
+@dataclass(frozen=True)
+class Step:
+    """A Newton step, in the unknowns and in the scores. `slope` is the derivative along it."""
+
+    x: Array
+    scores: Array
+    slope: float
+
+
+class Space(ABC):
+    """The unknowns of a problem, and the working set among them."""
+
+    growing_width = 0.15  # while the working set grows
+    growing_steps = 4  # in such a round, whose solution will soon be out of date
+
+    def __init__(self, problem: Problem):
+        self.problem = problem
+
+    @abstractmethod
+    def begin(self, x: Array, multipliers: Multipliers, width: float) -> State:
+        """The state with which the first round starts."""
+
+    @abstractmethod
+    def residual(self, state: State) -> float:
+        """What the gradient would cost a bound; ∞ unless the penalty is strongly convex."""
+
+    def mismatch(self, state: State) -> float:
+        """What it would cost a bound that a bundle's lines lack the slope of its quadratic term."""
+        return 0.0
+
+    @abstractmethod
+    def newton_step(self, state: State) -> Step: ...
+
+    @abstractmethod
+    def trial(self, state: State, step: Step, length: float) -> Trial[State]:
+        """The state and the slope some way along a step."""
+
+    @abstractmethod
+    def pending(self, state: State) -> float:
+        """The rows or columns that should join the working set, as a share of it."""
+
+    @abstractmethod
+    def iterate(self, state: State, error: float) -> Iterate: ...
+
+    @abstractmethod
+    def advance(self, state: State, width: float) -> State:
+        """The state with which the next round starts: new multipliers, and a new working set."""
+
+    def search(self, state: State, step: Step) -> Trial[State]:
+        """A good point along a step."""
+        return line_search(partial(self.trial, state, step), Trial(0.0, state.value, step.slope, state))
+
+    def narrowing(self, steps: int) -> float:
+        """By what to divide the width after a round of so many steps."""
+        return 5.0 if steps <= 4 else 3.0 if steps <= 10 else 2.0
+
+
+def _minimise(
+    space: Space, state: State, accuracy: float, least: float, most_steps: int
+) -> tuple[State, int]:
+    """Newton's method at fixed multipliers. Values below `least` count as that large."""
+    smallest, idle = np.inf, 0
+    for steps in range(most_steps):
+        check_time()
+        size = max(state.size, least)
+        if steps and space.residual(state) <= _TIGHT * max(accuracy * size, state.rows.loss.slack):
+            break
+        step = space.newton_step(state)
+        decrement = -step.slope
+        if not decrement > _EXHAUSTED * size:
+            break
+        found = space.search(state, step)
+        # Where rounding hides the fall of the value, only a falling decrement shows progress.
+        idle = 0 if decrement < smallest / 4 or found.value < state.value - _ROUNDING * size else idle + 1
+        state, smallest = found.state, min(smallest, decrement)
+        if idle == _IDLE_STEPS:
+            break
+        gain = decrement * max(found.length, 1)
+        if not found.length or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
+            break
+        if gain < size and state.rough_slack > accuracy * size and gain <= _LOOSE * state.rough_slack:
+            break
+    return state, steps + 1
+
+
+def method_of_multipliers(
+    space: Space, x: Array, multipliers: Multipliers, width: float, accuracy: float
+) -> Iterator[Iterate]:
+    """One iterate a round, for as long as rounds gain anything."""
+    least, lowest, idle, before = _NEGLIGIBLE * space.problem.height, np.inf, 0, np.inf
+    last_size = np.inf
+    with np.errstate(all="ignore"):
+        state = space.begin(x, multipliers, width)
+        growing = space.pending(state) >= _SETTLED
+    for _ in range(_ROUNDS):
+        with np.errstate(all="ignore"):  # a trial may leave a domain, or overflow
+            state, steps = _minimise(
+                space, state, accuracy, least, space.growing_steps if growing else _STEPS
+            )
+            size, pending = max(state.size, least), space.pending(state)
+            slack = state.slack / size
+            error = slack + space.mismatch(state) / size
+            if not np.isfinite(error):
+                return
+            iterate = space.iterate(state, max(error, min(pending, 1) + 10 * accuracy) if pending else error)
+        yield iterate
+        # The error may rise for some rounds while a soft wall pushes the objective up to its level.
+        climbing, last_size = size > (1 + _CLIMB) * last_size, size
+        idle = 0 if pending or climbing or error < lowest / 2 else idle + 1 + 2 * (error < accuracy / 100)
+        lowest = error if pending else min(lowest, error)
+        if idle >= _IDLE_ROUNDS or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
+            return
+        # A needlessly narrow width costs steps, and the multipliers their digits.
+        growing = pending >= _SETTLED
+        waiting = growing and width <= space.growing_width
+        enough = slack <= accuracy / 100 or slack <= min(accuracy, error / 2)
+        falling_anyway = slack <= min(before / 100, 100 * accuracy)
+        if not (waiting or enough or falling_anyway):
+            width = max(width / space.narrowing(steps), _LEAST_WIDTH)
+        before = slack
+        with np.errstate(all="ignore"):
+            state = space.advance(state, width)

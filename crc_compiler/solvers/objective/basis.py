@@ -1,0 +1,294 @@
+"""Coordinates in which the table is well conditioned.
+
+Solvers work with unknowns x, and columns Z with Z·x = X·w + b. The two are tied by *shears*: a shear
+subtracts from some columns a combination of others, as a step of Gram–Schmidt does, and its inverse is exact.
+
+    Z[:, targets] = X[:, targets] − X[:, sources]·C,        x[sources] = w[sources] + C·w[targets].
+
+The first takes a large offset out of a column; later ones take nearly collinear columns apart. Those
+products cancel, so they are computed in more than double precision (by Ozaki's splitting), and each cell of Z
+is right to its own last digits. The intercept is the last entry, with a column of ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from scipy import linalg, sparse
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block, Rows
+
+_SAMPLED_CELLS = 50_000
+_LARGE_OFFSET = 30.0  # spreads
+_TAIL = 30.0  # the most spreads that all but a few cells of a column may reach
+_COLLINEAR = 1e-3  # the share of a column that the others do not explain
+_MOST_SHEARED = 400  # columns; past it, looking for collinear ones costs as much as a fit
+_MOST_SHEARS = 4
+_ROUNDING = 16 * np.finfo(float).eps
+_LEADING_BITS = 20  # so that products of the leading parts add up exactly
+
+
+def accurate_product(A: Array, B: Array) -> Array:
+    """A·B, with about six more digits than a plain product keeps through cancellation."""
+    balance = _power_of_two(np.abs(B).max(axis=1, keepdims=True, initial=0))
+    A, B = A * balance.T, B / balance
+    lead_A, lead_B = _leading(A, axis=1), _leading(B, axis=0)
+    return lead_A @ lead_B + (lead_A @ (B - lead_B) + (A - lead_A) @ B)
+
+
+def _power_of_two(x: Array) -> Array:
+    return np.ldexp(1.0, np.frexp(x)[1])
+
+
+def _leading(A: Array, axis: int) -> Array:
+    grid = np.ldexp(_power_of_two(np.abs(A).max(axis=axis, keepdims=True, initial=0)), -_LEADING_BITS)
+    return np.round(A / grid) * grid
+
+
+@dataclass(frozen=True)
+class Shear:
+    """`noise` is, for each target, the rounding in its typical cell."""
+
+    sources: Array
+    targets: Array
+    coefficients: Array
+    noise: Any = 0.0
+
+    def applied(self, X: Array) -> Array:
+        """The sheared columns. A cell that cancels to within the rounding of its terms is 0."""
+        Z = X.copy()
+        if self.sources.tolist() == [X.shape[1]]:
+            Z[:, self.targets] -= self.coefficients
+            return Z
+        terms = np.column_stack([X, np.ones(len(X))])[:, np.append(self.sources, self.targets)]
+        combination = np.vstack([-self.coefficients, np.eye(len(self.targets))])
+        cells = accurate_product(terms, combination)
+        noise = _ROUNDING * np.abs(terms) @ np.abs(combination) + self.noise
+        Z[:, self.targets] = np.where(np.abs(cells) > noise, cells, 0.0)
+        return Z
+
+    def unknowns(self, w: Array) -> Array:
+        combination = np.hstack([np.eye(len(self.sources)), self.coefficients])
+        x = w.copy()
+        x[self.sources] = accurate_product(combination, w[np.append(self.sources, self.targets), None])[:, 0]
+        return x
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The map between unknowns x and the *model* (w, b′), on which the regularizer and the penalty act.
+
+    `level` was taken from the targets. b′ = b + origin·w is the score at the row that `standardize` centres
+    on. `sizes` and `model_sizes` are those of typical entries; an unknown of size 0 is fixed at 0.
+    """
+
+    sizes: Array
+    model_sizes: Array
+    shears: tuple[Shear, ...] = ()
+    level: float = 0.0
+    origin: Array | None = None  # None unless the penalty uses b
+
+    @cached_property
+    def keeps_weights(self) -> bool:
+        """Whether x's entries are the weights themselves, and no function uses the intercept."""
+        intercept = len(self.sizes) - 1
+        return self.origin is None and all(shear.sources.tolist() == [intercept] for shear in self.shears)
+
+    @property
+    def fixed(self) -> Array:
+        """Which of the functions' arguments are held at 0."""
+        return self.sizes == 0
+
+    @property
+    def argument_sizes(self) -> Array:
+        return self.model_sizes
+
+    def within(self, largest: Array) -> Basis:
+        """The same, with no weight's size above what the penalty lets it be."""
+        limits = np.append(largest, np.inf)
+        return replace(
+            self, sizes=np.minimum(self.sizes, limits), model_sizes=np.minimum(self.model_sizes, limits)
+        )
+
+    def arguments(self, model: Array) -> Array:
+        """What the regularizer and the penalty are functions of."""
+        return model
+
+    def matrix(self) -> Any:
+        """T, sparse."""
+        size = len(self.sizes)
+        T = sparse.eye_array(size, format="csr")
+        for shear in self.shears:
+            cells = np.repeat(shear.sources, len(shear.targets)), np.tile(shear.targets, len(shear.sources))
+            T = T - T @ sparse.csr_array((shear.coefficients.ravel(), cells), (size, size))
+        if self.origin is not None:
+            T = sparse.vstack([T[:-1], sparse.csr_array(np.append(self.origin, 1)[None]) @ T], format="csr")
+        return T
+
+    def model(self, x: Array) -> Array:
+        model = self.step(x)
+        model[-1] += self.level
+        return model
+
+    def step(self, x: Array) -> Array:
+        """T·x, the change in the model for a change in x. The last axis is the entries."""
+        model = x.copy()
+        for shear in reversed(self.shears):
+            model[..., shear.sources] -= model[..., shear.targets] @ shear.coefficients.T
+        if self.origin is not None:
+            model[..., -1] += model[..., :-1] @ self.origin
+        return model
+
+    def slope_in_unknowns(self, y: Array) -> Array:
+        """Tᵀ·y. The last axis is the entries."""
+        y = y.copy()
+        if self.origin is not None:
+            y[..., :-1] += y[..., -1:] * self.origin
+        for shear in self.shears:
+            y[..., shear.targets] -= y[..., shear.sources] @ shear.coefficients
+        return y
+
+    def slope_in_model(self, y: Array) -> Array:
+        """T⁻ᵀ·y."""
+        y = y.copy()
+        for shear in reversed(self.shears):
+            y[shear.targets] += y[shear.sources] @ shear.coefficients
+        if self.origin is not None:
+            y[:-1] -= y[-1] * self.origin
+        return y
+
+    def intercept(self, model: Array) -> float:
+        """b, as the user gets it."""
+        return float(model[-1] if self.origin is None else model[-1] - self.origin @ model[:-1])
+
+    def model_of(self, w: Array, b: float) -> Array:
+        return np.append(w, b if self.origin is None else b + self.origin @ w)
+
+    def unknowns(self, model: Array) -> Array:
+        """The x whose scores are exactly those of the model that the user gets."""
+        x = np.append(model[:-1], self.intercept(model) - self.level)
+        for shear in self.shears:
+            x = shear.unknowns(x)
+        return x
+
+    def columns(self, X: Array) -> Array:
+        """Z, for dense rows."""
+        for shear in self.shears:
+            X = shear.applied(X)
+        return X
+
+
+def spreads(X: Any, centred: bool) -> tuple[Array, Array]:
+    """Each column's centre and spread, such that a few huge cells change neither; 0 if it has none."""
+    count, width = X.shape
+    if sparse.issparse(X):
+        return np.zeros(width), _sparse_spreads(X)
+    centre = np.sort(X, axis=0)[count // 2] if centred else np.zeros(width)
+    deviations = np.sort(np.abs(X - centre), axis=0)
+    differing = np.count_nonzero(deviations, axis=0)
+    typical = deviations[count - 1 - differing // 2, np.arange(width)]
+    # Where most cells are tiny, as in probabilities or a kernel's factor, the others set the weight's size.
+    large = deviations[count - 1 - np.minimum(differing // 2, _few(count)), np.arange(width)]
+    return centre, np.maximum(1.5 * typical, large / _TAIL) * np.sqrt(differing / count)
+
+
+def _sparse_spreads(X: Any) -> Array:
+    """The geometric mean stands for the median, which would take a sort."""
+    (count, width), cells = X.shape, np.abs(X.data)
+    stored = np.bincount(X.indices, cells > 0, width)
+    logs = np.bincount(X.indices, np.log(np.where(cells > 0, cells, 1)), width)
+    typical = np.exp(logs / np.maximum(stored, 1))
+    is_far = cells > _TAIL * typical[X.indices]
+    if is_far.any():
+        columns, far = X.indices[is_far], cells[is_far]
+        counts, rank = np.bincount(columns, minlength=width), np.minimum(stored // 2, _few(count)).astype(int)
+        many = np.flatnonzero(counts > rank)
+        typical[many] = far[np.lexsort((far, columns))][(np.cumsum(counts) - 1 - rank)[many]] / _TAIL
+    return typical * np.sqrt(stored / count)
+
+
+def _few(count: int) -> int:
+    """How many cells of a column may be huge without setting its size."""
+    return max(2, count // 50)
+
+
+def _filled(spread: Array) -> Array:
+    return np.where(spread > 0, spread, np.median(spread[spread > 0]) if spread.any() else 1.0)
+
+
+def _explained(A: Array, target: Array) -> Array:
+    """Least squares on the columns that explain more than is left over.
+
+    A coefficient that only fits noise would carry its column's huge cells into the target.
+    """
+    rough = np.linalg.lstsq(A, target)[0]
+    left = max(float(np.linalg.norm(target - A @ rough)), _COLLINEAR**4 * float(np.linalg.norm(target)))
+    used = np.abs(rough) * np.linalg.norm(A, axis=0) > left
+    found = np.zeros(len(rough))
+    for _ in range(2):  # the second refines the first
+        found[used] += np.linalg.lstsq(A[:, used], target - A @ found)[0]
+    return found
+
+
+def _collinear(X: Array, spread: Array, usable: Array) -> Shear | None:
+    """The shear that takes from each nearly dependent column what the independent ones explain."""
+    columns = np.flatnonzero(usable)
+    A = np.column_stack([X / spread, np.ones(len(X))])[:, columns]
+    A /= np.maximum(np.abs(A).max(axis=1, keepdims=True, initial=0), 1)  # a huge cell counts as one row
+    lengths = np.linalg.norm(A, axis=0)
+    columns, A, lengths = columns[lengths > 0], A[:, lengths > 0], lengths[lengths > 0]
+    if not 1 < len(columns) < len(A):
+        return None
+    gram = A.T @ A / np.outer(lengths, lengths)
+    if np.linalg.eigvalsh(gram)[0] > _COLLINEAR**2:
+        return None
+    first = np.where(columns == X.shape[1], 2.0, 1.0)  # the intercept's column is never a target
+    R, order = linalg.qr(A / lengths * first, mode="r", pivoting=True)
+    rank = int(np.count_nonzero(np.abs(R.diagonal()) > _COLLINEAR))
+    if rank == len(columns):
+        return None
+    sources, targets = order[:rank], order[rank:]
+    C = np.column_stack([_explained(A[:, sources], A[:, target]) for target in targets])
+    scale = np.append(spread, 1.0)[columns]
+    C = C * scale[targets] / scale[sources, None]
+    return Shear(columns[sources], columns[targets], C, _ROUNDING * scale[targets])
+
+
+def _sheared(shears: tuple[Shear, ...], level: float, block: Block) -> Block:
+    X = Basis(np.zeros(0), np.zeros(0), shears).columns(block.X)
+    return replace(block, X=X, offset=block.offset - level if level else block.offset)
+
+
+def conditioned(rows: Rows, level: float | None, unit: float, fixed: Array) -> tuple[Rows, Basis]:
+    """The rows in good coordinates. `level` is None without an intercept; `fixed` marks weights held at 0."""
+    n, free = rows.features, level is not None
+    X = rows.sample(max(_SAMPLED_CELLS // n, 32 if n > _MOST_SHEARED else 3 * n)).X
+    shear = not sparse.issparse(X)
+    if not shear:
+        X = rows.sample(_SAMPLED_CELLS).X
+    centre, spread = spreads(X, free)
+    usable = np.append(~fixed, free)
+    model_sizes = unit / np.append(_filled(spread), 1.0)
+    shears = []
+    if shear and len(offset := np.flatnonzero(np.abs(centre) > _LARGE_OFFSET * spread)):
+        shears.append(Shear(np.array([n]), offset, centre[None, offset]))
+        X = shears[0].applied(X)
+    spread = _filled(spread)
+    while (
+        shear
+        and n <= _MOST_SHEARED
+        and len(shears) < _MOST_SHEARS
+        and (found := _collinear(X, spread, usable))
+    ):
+        shears.append(found)
+        X = found.applied(X)
+        left = spreads(X, free)[1]
+        spread = np.where(left > 0, left, spread)
+    taken = (level or 0.0) * shear
+    if shears or taken:
+        rows = rows.changed(partial(_sheared, tuple(shears), taken))
+    return rows, Basis(usable * unit / np.append(spread, 1.0), model_sizes, tuple(shears), taken)

@@ -1,0 +1,178 @@
+"""One training problem in numbers.
+
+    minimise  Σ penalties(w, b)  +  Σᵢ cᵢ·max( L(eᵢ + gᵢ(sᵢw)), L(eᵢ − gᵢ(−sᵢw)) ),
+
+where eᵢ = oᵢ − sᵢ·(w·xᵢ + b) is the row's error, and cᵢ is C times its weight. A classifier has o = 0 and the
+label as s; a regression has the target as o, and s = 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import BLOCK_ROWS, Block, Rows
+from crc_compiler.solvers.functions.function import Function
+from crc_compiler.solvers.objective.basis import Basis
+from crc_compiler.solvers.objective.datafit import Loss
+from crc_compiler.solvers.objective.regularizer import Hedge, Terms
+
+_MOST_FACTORED, _MOST_CELLS = 3000, 30_000_000
+
+
+@dataclass(frozen=True)
+class Point:
+    """A model (w, b′), with its unknowns, its hoisted values and its penalty."""
+
+    model: Array
+    x: Array
+    hoisted: list[Array]
+    penalty: float
+
+    @property
+    def w(self) -> Array:
+        return self.model[:-1]
+
+    @property
+    def allowed(self) -> bool:
+        return bool(np.isfinite(self.penalty) and all(np.isfinite(v).all() for v in self.hoisted))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Everything but the rows, so that it is light enough to send to a worker."""
+
+    loss: Loss
+    hedge: Hedge
+    penalties: tuple[Function, ...]
+    basis: Basis
+    unit: float  # a typical error
+
+    def point(self, model: Array) -> Point:
+        arguments = self.basis.arguments(model)
+        hoisted = [term.function.value(arguments[:-1]) for term in self.hedge.hoisted]
+        penalty = sum(float(r.value(arguments[r.columns]).sum()) for r in self.penalties)
+        return Point(model, self.basis.unknowns(model), hoisted, penalty)
+
+    def terms(self, block: Block) -> Terms:
+        return self.hedge.on(block, self.loss.sides)
+
+    def ends(self, block: Block, scores: Array, terms: Terms, values: list[Array]) -> dict[int, Array]:
+        """The ends of each row's interval, from the values of the regularizer's terms."""
+        errors = block.offset - block.sign * scores
+        return {side: errors + side * terms.moves(values, side) for side in self.loss.sides}
+
+    def losses(self, block: Block, point: Point, terms: Terms | None = None, scores: Any = None) -> Array:
+        """Each row's worst loss, from the formulas as the user wrote them."""
+        terms = terms or self.terms(block)
+        scores = block.scores(point.x) if scores is None else scores
+        values = [*point.hoisted, *(function.value(point.w) for function, _ in terms.own)]
+        with np.errstate(invalid="ignore"):
+            ends = self.ends(block, scores, terms, values)
+            return self.loss.value(block, list(ends.values()))
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """Rows that were left out, as a quadratic function of the unknowns and the hoisted values."""
+
+    at: Array
+    value: float
+    gradient: Array
+    hessian: Array
+
+    def __add__(self, other: Quadratic) -> Quadratic:
+        sums = self.value + other.value, self.gradient + other.gradient, self.hessian + other.hessian
+        return Quadratic(self.at, *sums)
+
+    def tangent(self, at: Array) -> tuple[float, Array]:
+        """The value and the gradient."""
+        step = at - self.at
+        gradient = self.gradient + self.hessian @ step
+        return self.value + float((self.gradient + gradient) @ step) / 2, gradient
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An objective on rows. `background` stands for rows that were left out."""
+
+    objective: Objective
+    rows: Rows
+    total_weight: float
+    background: Quadratic | None = None
+
+    @property
+    def features(self) -> int:
+        return len(self.objective.basis.sizes) - 1
+
+    @property
+    def floor(self) -> float:
+        """No objective is below it."""
+        return self.objective.loss.floor * self.total_weight + sum(r.floor for r in self.objective.penalties)
+
+    @property
+    def height(self) -> float:
+        """What typical errors cost on all rows."""
+        return self.objective.loss.height * self.total_weight
+
+    @cached_property
+    def zero(self) -> Point:
+        """The constant model at a typical target."""
+        basis = self.objective.basis
+        return self.objective.point(basis.model(np.zeros(self.features + 1)))
+
+    @property
+    def shared_functions(self) -> list[Function]:
+        """The penalties and the regularizer's hoisted terms."""
+        return [*self.objective.penalties, *(term.function for term in self.objective.hedge.hoisted)]
+
+    @cached_property
+    def own_functions(self) -> list[Function]:
+        """The regularizer's terms that go by row, on a few rows."""
+        if not self.objective.hedge.by_row or not self.rows.count:
+            return []
+        return [function for function, _ in self.objective.terms(self.rows.sample(2)).own]
+
+    @property
+    def expands(self) -> bool:
+        """Whether every part has an augmented Lagrangian."""
+        functions = [*self.shared_functions, *self.own_functions]
+        return self.objective.loss.pieces is not None and all(f.expands for f in functions)
+
+    @property
+    def can_project(self) -> bool:
+        """Whether the rows' slopes can be factored, as a bound by projecting needs."""
+        cells = min(self.rows.count, BLOCK_ROWS) * self.features
+        return (
+            self.rows.explicit
+            and min(self.features, self.rows.count) <= _MOST_FACTORED
+            and cells <= _MOST_CELLS
+        )
+
+    def value(self, point: Point) -> float:
+        """The objective: one pass."""
+        if not point.allowed:
+            return np.inf
+        objective = self.objective
+        return point.penalty + self.rows.total(
+            lambda block: float(block.weight @ objective.losses(block, point))
+        )
+
+    def on(self, block: Block, background: Quadratic | None = None) -> Problem:
+        """The same objective on other rows."""
+        return replace(self, rows=Rows(block), background=background)
+
+    @cached_property
+    def sampled(self) -> Problem:
+        """The problem on a sample of its rows; itself, if they are few and at hand."""
+        rows = self.rows
+        return self.on(rows.sample(rows.enough)) if rows.distributed or rows.count > 2 * rows.enough else self
+
+    def score_size(self, x: Array) -> float:
+        """About how far these weights move a typical score, in typical errors."""
+        sizes = self.objective.basis.sizes[:-1]
+        return float(np.linalg.norm(x[:-1][sizes > 0] / sizes[sizes > 0]))

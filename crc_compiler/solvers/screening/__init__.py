@@ -1,0 +1,1 @@
+"""Screening: many rows in a few passes."""

@@ -1,0 +1,320 @@
+"""Many rows, in a few passes: sequential quadratic programming with a working set of rows.
+
+At the optimum few rows sit on a kink of the loss, and the rest matter only through their slopes. So each pass
+keeps the rows nearest a kink as they are, once they fit a budget. It rounds the kinks of all others, and adds
+them up into one quadratic function of (x, v) (see `passes`).
+
+Another solver then solves that *reduced problem*, with the exact g and r. The rounding narrows as the steps
+shorten; once every rounded row is kept, the reduced problem agrees with the whole one near the optimum.
+
+If a *crowd* of rows sits on a kink, as when the best model is a constant, it cannot be kept. A sample then
+gives the model, and Newton steps at one narrow rounding give the crowd's multipliers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import added, join
+from crc_compiler.resources import seconds_left
+from crc_compiler.solvers.certificate.dual_point import Dual, Lines, RowDual
+from crc_compiler.solvers.certificate.duality_gap import FLAT, Certificate, nearby
+from crc_compiler.solvers.direct.one_program import Direct
+from crc_compiler.solvers.newton.primal import Newton
+from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.screening import passes
+from crc_compiler.solvers.screening.passes import Position, Screen, Survey
+from crc_compiler.solvers.solver import Iterate, IterativeSolver, Solver, Start
+
+MOST_FEATURES = 2000  # the quadratic function holds their square
+_PASSES = 40
+_MOST_KEPT_CELLS = 20_000_000
+_ROUGH = 5e-3  # the accuracy of the solution on a sample
+_CROWD = 0.15  # the share of rows on a kink that makes one
+_CROWD_WIDTH = 1e-4  # its rounding
+_CROWD_STEPS = 6  # at one rounding, before that narrows
+_REHEARSALS = 3
+_PROXIMAL = 1e-7  # of the problem's height; it keeps the reduced problem bounded
+_LEAST_WIDTH = 1e-9
+_STANDSTILL = 1e-14  # typical errors
+_PATIENCE = 3  # steps that should have been the last, before dearer bounds are tried
+_SHORT = 3.0  # radii
+_NONE = np.zeros(0, dtype=int)
+
+
+@dataclass(frozen=True)
+class Screened(Solver):
+    """Passes over rows in memory or on Dask, around a solver for the reduced problems."""
+
+    direct: Direct
+    name = "screened"
+
+    def accepts(self, problem: Problem) -> bool:
+        in_pieces = problem.objective.loss.pieces is not None and all(
+            f.expands for f in problem.own_functions
+        )
+        too_wide = problem.rows.distributed and problem.features > MOST_FEATURES
+        return problem.rows.explicit and in_pieces and not too_wide
+
+    def inner(self, problem: Problem) -> IterativeSolver:
+        """The solver of the reduced problems."""
+        return Newton() if self.direct.is_default and Newton.suits(problem) else self.direct
+
+    def budget(self, problem: Problem) -> int:
+        """How many rows to keep at first."""
+        size = problem.features + 1
+        if self.inner(problem) is self.direct:
+            return 6 * size + 100
+        return max(80 * size, min(problem.rows.count // 16, 60_000), 1000)
+
+    def keeps_all(self, problem: Problem) -> bool:
+        rows = problem.rows
+        return not rows.distributed and (
+            rows.count <= 3 * self.budget(problem) or problem.features > MOST_FEATURES
+        )
+
+    def cost(self, problem: Problem) -> float:
+        if problem.rows.distributed:
+            return 0.0  # no other solver applies
+        if not all(f.rounds_well(by_row=True) for f in problem.own_functions):
+            return 2 * self.direct.cost(problem)  # a quadratic function is a poor model of such rows
+        share = 1.01 if self.keeps_all(problem) else 3 * self.budget(problem) / problem.rows.count
+        return share * self.inner(problem).cost(problem)
+
+    def may_follow(self, problem: Problem, affordable: float) -> bool:
+        return not self.keeps_all(problem) and super().may_follow(problem, affordable)
+
+    def solve(self, problem: Problem, certificate: Certificate, start: Start | None) -> None:
+        inner = self.inner(problem)
+        if self.keeps_all(problem):
+            inner.solve(problem, certificate, start)
+            return
+        run = _Run(problem, inner, self.budget(problem), certificate.tol)
+        run.begin(start)
+        for _ in range(_PASSES):
+            survey = run.survey(certificate)
+            if certificate.finished or not run.step(survey):
+                break
+            run.offer_if_exact(certificate, survey)
+            if certificate.finished:
+                break
+
+
+class _Run:
+    """The state of one solve."""
+
+    def __init__(self, problem: Problem, inner: IterativeSolver, budget: int, tol: float):
+        self.problem, self.objective = problem, problem.objective
+        self.inner, self.budget, self.tol = inner, budget, tol
+        self.memory: dict[Any, Any] = {}  # the inner solver's
+        self.accepted: Position | None = None  # the last position that was no worse than those before
+        self.ceiling = np.inf  # its merit, with the doubt added
+        self.harmed = False  # whether the last step went above that
+        self.exact_steps = 0
+        self.crowd_steps = 0
+        self.crowd_model = False  # whether the start is likely to be the best model
+
+    def move_to(self, x: Array, width: float) -> None:
+        """Go to a point that has no dual point."""
+        self.model = self.objective.basis.model(x)
+        hoisted = [np.nan_to_num(v, posinf=0.0) for v in self.objective.point(self.model).hoisted]
+        self.at = self.before = Position(x, hoisted, width)
+        self.iterate: Iterate | None = None  # the last reduced problem's solution, if the run is at it
+        self.kept = _NONE
+
+    # The start
+
+    def begin(self, start: Start | None) -> None:
+        """Start from the solution on a sample, unless a start is given."""
+        problem = self.problem
+        if start:
+            self.move_to(start.x, start.distance)
+            if not self.crowded(start.distance / 2):
+                return
+        by_newton = isinstance(self.inner, Newton)
+        sample = problem.sampled if by_newton else problem.on(problem.rows.sample(2 * self.budget))
+        width = 2 * np.sqrt((problem.features + 1) / sample.rows.count)  # about the sampling error
+        self.move_to(problem.zero.x, 1.0)
+        for found in self.inner.iterates(sample, None, self.tol / 100):
+            self.move_to(found.x, width)
+            self.model, self.memory = found.model, found.memory
+            if found.error <= _ROUGH and not self.crowded(
+                np.clip(100 * found.error, _CROWD_WIDTH / 10, 0.05)
+            ):
+                return
+            if found.error <= self.tol / 4 and self.crowded(_CROWD_WIDTH / 10):
+                break
+        if self.crowded(_CROWD_WIDTH / 10):
+            self.rehearse()
+
+    def rehearse(self) -> None:
+        """Find the crowd's multipliers on the sample, where a pass costs little."""
+        run = _Run(self.problem.sampled, self.inner, 0, self.tol)
+        x = self.at.x
+        if self.problem.score_size(x) < FLAT:  # beside the tip of a norm, and not in it, Newton steps wander
+            x = np.append(0 * x[:-1], x[-1])
+        run.move_to(x, _CROWD_WIDTH)
+        for _ in range(_REHEARSALS):
+            if not run.step(run.survey(None)) or run.distance(run.before.x) < 0.05 * _CROWD_WIDTH:
+                break
+        self.at, self.memory, self.crowd_model = replace(run.at, width=_CROWD_WIDTH), run.memory, True
+
+    # What the sample says of all rows
+
+    def nearness(self) -> tuple[Array, Array]:
+        """The sample's distances from a kink, in order, and the share of all rows within each."""
+        sample = self.problem.sampled.rows.whole
+        distances = self.at.state(self.objective, sample).margin * self.at.width
+        order = np.argsort(distances)
+        return distances[order], np.cumsum(sample.weight[order]) / sample.weight.sum()
+
+    def crowded(self, width: float) -> bool:
+        sample = self.problem.sampled.rows.whole
+        within = replace(self.at, width=width).state(self.objective, sample).margin < 1
+        return bool(sample.weight @ within > _CROWD * sample.weight.sum())
+
+    def radius(self) -> float:
+        """Within what distance of a kink to keep rows; 0 if the rounded rows would exceed the budget."""
+        wanted = self.budget / self.problem.rows.count
+        if not 0 < wanted < 1:
+            return np.inf if wanted else 0.0
+        distances, shares = self.nearness()
+        # The sample cannot resolve a tiny share, but near a kink the rows are spread evenly.
+        rank = min(max(int(np.searchsorted(shares, wanted)), 100), len(shares) - 1)
+        radius = distances[rank] * min(wanted / shares[rank], 1)
+        return float(radius) if radius >= self.at.width else 0.0
+
+    def distance(self, x: Array) -> float:
+        """How far a typical row's score has moved since x, in typical errors."""
+        moves = self.problem.sampled.rows.whole.scores(self.at.x - x)
+        return float(np.quantile(np.abs(moves), 0.7)) / self.objective.unit
+
+    # Passes and offers
+
+    def screen(self) -> Screen:
+        """After a short step with kept rows, outliers are found by that step, stretched to the radius."""
+        radius, moved = self.radius(), self.distance(self.before.x) if len(self.kept) else 0.0
+        if not 0 < moved < _SHORT * radius < np.inf:
+            return Screen(radius, self.kept)
+        step = (self.at.x - self.before.x) / self.objective.unit
+        return Screen(radius, self.kept, step * max(radius / moved, 1))
+
+    def survey(self, certificate: Certificate | None) -> Survey:
+        """One pass, whose model and dual point are offered."""
+        point = None
+        # A start has no dual point, so its objective matters only if the run may be cut short.
+        if certificate and (self.iterate or self.accepted or self.crowd_model or seconds_left() < np.inf):
+            point = next(nearby(self.objective, self.model, certificate.interior), None)
+        if point and np.allclose(
+            point.x, self.at.x, rtol=_STANDSTILL, atol=0
+        ):  # then they share their scores
+            self.at = replace(self.at, x=point.x)
+        survey = self.problem.rows.total(
+            partial(passes.survey, self.objective, self.at, point, self.screen())
+        )
+        if not certificate:
+            return survey
+        if point:
+            certificate.record(point, point.penalty + survey.losses)
+        else:
+            certificate.passes += 1
+        if self.iterate:
+            near = join(survey.near)
+            newly_near = self.at.state(self.objective, near).dual(~passes.among(near.index, self.kept))
+            lines = added(survey.lines, newly_near.lines()) if len(near) else survey.lines
+            certificate.offer_dual(self.dual(self.at, lines), thorough=self.exact_steps > _PATIENCE)
+            if self.exact_steps >= _PATIENCE and certificate.gap < 1e3 * self.tol:
+                certificate.polish()
+        return survey
+
+    def offer_if_exact(self, certificate: Certificate, survey: Survey) -> None:
+        """If the rest had no curvature, its old tangents complete the dual point without a survey."""
+        certificate.rows_kept = len(self.kept)
+        if self.iterate and not survey.rest.hessian.any() and not self.problem.rows.distributed:
+            certificate.offer_model(self.model)
+            certificate.offer_dual(self.dual(self.before, survey.lines))
+
+    def dual(self, at: Position, lines: Lines) -> Dual:
+        """The reduced problem's dual point, with the tangents of the other rows at some position."""
+        assert self.iterate
+        reduced, on_rest = self.iterate.dual(), partial(passes.on_rest, self.objective, at, self.kept)
+
+        def total(work: Callable[[RowDual], Any]) -> Any:
+            return added(reduced.total(work), self.problem.rows.total(partial(on_rest, work)))
+
+        return replace(reduced, lines=added(reduced.lines, lines), total=total)
+
+    # Steps
+
+    def step(self, survey: Survey) -> bool:
+        """Solve the reduced problem, or go back if the last step did harm. Say whether to go on."""
+        if not self.accept(survey):
+            return self.retreat()
+        at, reduced = self.at, self.reduced(survey)
+        near = reduced.rows.whole
+        accuracy = self.tol / 4 if len(near) else max(self.tol / 10, 0.1 * min(at.width, 0.1) ** 2)
+        found = self.inner.solution(reduced, Start(at.x, at.width, self.memory), accuracy)
+        if found is None:
+            return self.retreat()
+        self.before, self.at = at, Position(found.x, found.hoisted, at.width)
+        self.iterate, self.model, self.memory = found, found.model, found.memory
+        self.kept = np.sort(near.index)
+        moved = self.distance(at.x)
+        # A crowd's multipliers settle only while its rounding stays.
+        crowd = at.width <= _CROWD_WIDTH and not len(near) and self.crowded(at.width)
+        self.crowd_steps += crowd
+        if crowd and self.crowd_steps % _CROWD_STEPS:
+            return True
+        self.at = replace(
+            self.at, width=float(np.clip(moved / 4, max(at.width / 10, _LEAST_WIDTH), at.width))
+        )
+        self.exact_steps += _PATIENCE if crowd else bool(len(near)) or at.width <= _CROWD_WIDTH
+        if self.exact_steps >= _PATIENCE:
+            self.widen()
+        return moved > _STANDSTILL or self.exact_steps < 2 * _PATIENCE
+
+    def accept(self, survey: Survey) -> bool:
+        """Whether to step on from here.
+
+        A short step that did harm is mended by keeping more rows, unless curvature may be at fault.
+        """
+        model = self.iterate.model if self.iterate else self.objective.basis.model(self.at.x)
+        penalty = self.objective.point(model).penalty
+        merit = survey.merit + (penalty if penalty < np.inf else 0.0)
+        if merit - survey.slack <= self.ceiling + 1e-9 * abs(merit):
+            self.accepted, self.harmed = self.at, False
+            self.ceiling = merit + survey.slack if penalty < np.inf else np.inf
+            return True
+        again, self.harmed = self.harmed and survey.rest.hessian.any(), True
+        more_kept = sum(map(len, survey.near)) > len(self.kept) > 0
+        return bool(more_kept and not again and self.distance(self.before.x) < 1)
+
+    def reduced(self, survey: Survey) -> Problem:
+        sizes = self.objective.basis.sizes
+        proximal = _PROXIMAL * self.problem.height / np.where(sizes > 0, sizes, np.inf) ** 2
+        if any(map(len, survey.near)):  # then it would spoil what may be the last dual point
+            proximal[:-1] *= not np.all(self.objective.penalties[0].modulus)
+        hessian = survey.rest.hessian + np.diag(np.pad(proximal, (0, len(survey.rest.at) - len(sizes))))
+        return self.problem.on(join(survey.near), replace(survey.rest, hessian=hessian))
+
+    def retreat(self) -> bool:
+        """Go most of the way back to the accepted position, with a wider rounding."""
+        if (accepted := self.accepted) is None:
+            return False
+        moved = self.distance(accepted.x)
+        share = min(0.3, 1 / max(moved, _STANDSTILL))
+        width = float(np.clip(share * moved, accepted.width, 1))
+        self.move_to(accepted.x + share * (self.at.x - accepted.x), width)
+        self.widen()
+        return True
+
+    def widen(self) -> None:
+        self.budget = min(2 * self.budget, _MOST_KEPT_CELLS // (self.problem.features + 1))
+        if len(self.kept) > 2 * self.budget:
+            self.iterate, self.kept = None, _NONE
