@@ -6,8 +6,6 @@ Names load on first use, so that importing the package costs nothing.
 from __future__ import annotations
 
 import importlib
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, SpecError
@@ -16,11 +14,11 @@ if TYPE_CHECKING:
     from crc_compiler.api.expression import conjugate, divergence, risk
     from crc_compiler.api.functions import ConvexFunction
     from crc_compiler.api.measure import RiskMeasure
-    from crc_compiler.api.predictor import emit_predictor
     from crc_compiler.api.spec import Spec, compile, load
     from crc_compiler.data.replicates import pool_replicates
     from crc_compiler.data.tables import read_table
     from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
+    from crc_compiler.modelling.emit.predictor import emit_predictor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,9 +30,9 @@ __all__ = [
 _HOMES = {
     "Spec": "api.spec", "compile": "api.spec", "load": "api.spec", "conjugate": "api.expression",
     "ConvexFunction": "api.functions", "CRCClassifier": "estimators", "CRCRegressor": "estimators",
-    "load_model": "estimators", "read_table": "tables", "risk": "api.expression",
-    "divergence": "api.expression", "RiskMeasure": "api.measure", "pool_replicates": "measurement.replicates",
-    "emit_predictor": "api.predictor",
+    "load_model": "estimators", "read_table": "data.tables", "risk": "api.expression",
+    "divergence": "api.expression", "RiskMeasure": "api.measure", "pool_replicates": "data.replicates",
+    "emit_predictor": "modelling.emit.predictor",
 }  # fmt: skip
 
 
@@ -46,17 +44,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the subpackage `risk` would otherwise hide the function of that name.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # joblib and Dask pickle the modules that a function names, and know only the plain module type.
-        return importlib.import_module, (self.__name__,)
-
-
-sys.modules[__name__].__class__ = _Package

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import crc_compiler as crc
-from crc_compiler.problem.build import build
+from crc_compiler.training.formulation.build import build
 
 ROOT = Path(__file__).parent.parent
 PAPER = """

@@ -7,18 +7,18 @@ import sympy
 from scipy import stats
 from support import minimum
 
-from crc_compiler.codegen.constants import Printer
-from crc_compiler.codegen.helpers import formulas
-from crc_compiler.codegen.objects import Objects
-from crc_compiler.codegen.quantity import Quantity
-from crc_compiler.codegen.source import Source
-from crc_compiler.codegen.spelling import Use, spelled
-from crc_compiler.codegen.translation import translate
 from crc_compiler.conic import to_cvxpy
 from crc_compiler.conic.program import Program
 from crc_compiler.language.declarations import Declarations, prelude
 from crc_compiler.language.elaborate import Elaborator
 from crc_compiler.language.syntax.parser import parse_expression
+from crc_compiler.modelling.emit.constants import Printer
+from crc_compiler.modelling.emit.source import Source
+from crc_compiler.modelling.native import Use, spelled
+from crc_compiler.modelling.objects import Objects
+from crc_compiler.modelling.quantity import Quantity
+from crc_compiler.modelling.runtime import operations
+from crc_compiler.modelling.translation import translate
 from crc_compiler.symbolic import atoms, printing
 from crc_compiler.symbolic.atoms import intervals
 from crc_compiler.symbolic.atoms.symbols import shape, variable
@@ -104,7 +104,7 @@ def test_value_derivative_and_text(call):
 @pytest.mark.parametrize("call", [call for call in CALLS if "mahalanobis" not in call])  # which is only cones
 @pytest.mark.parametrize("by_row", [False, True])
 def test_emitted_source(call, by_row):
-    names = vars(formulas) | {"stats": stats, "v": np.array([V, V]) if by_row else V}
+    names = vars(operations) | {"stats": stats, "v": np.array([V, V]) if by_row else V}
     found = eval(str(Printer(lambda _: Quantity(Source("v"), 1, by_row))(term_of(call)).code), names)
     assert found == pytest.approx(np.array([CALLS[call]] * 2) if by_row else CALLS[call])
 

@@ -34,8 +34,8 @@ from sklearn.preprocessing import FunctionTransformer
 import crc_compiler as crc
 from crc_compiler.errors import CRCNote
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.measurement.conditioning import Population, Readings
-from crc_compiler.measurement.probabilities import mean_logistic
+from crc_compiler.training.measurement.conditioning import Population, Readings
+from crc_compiler.training.measurement.probabilities import mean_logistic
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from crc_compiler.analysis.fit_plot import plot_fit
     from crc_compiler.analysis.guarantees import Guarantee, guarantee
     from crc_compiler.analysis.intervals import coefficients
-    from crc_compiler.analysis.page import report
     from crc_compiler.analysis.plots import (
         plot_coefficients,
         plot_discount,
@@ -25,14 +24,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Guarantee", "Stress", "coefficients", "guarantee", "influence", "influential_rows", "plot_coefficients",
     "plot_discount", "plot_fit", "plot_guarantee", "plot_influence", "plot_percentiles", "plot_regularizer",
-    "plot_stress", "report", "stress",
+    "plot_stress", "stress",
 ]  # fmt: skip
 _HOMES = {
     "guarantee": "guarantees",
     "stress": "stressing",
     "influence": "sensitivity",
     "influential_rows": "sensitivity",
-    "report": "page",
     "coefficients": "intervals",
     "plot_fit": "fit_plot",
 }

@@ -13,9 +13,9 @@ from sklearn import model_selection
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data import inputs
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.error_bars import row_values
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.estimators.predicting import read_new
+from crc_compiler.training.measurement.error_bars import row_values
+from crc_compiler.training.new_rows import read_new
 
 Fold = tuple[Array, Array]  # the rows that are kept for training, and those that are held out
 

@@ -30,7 +30,7 @@ from crc_compiler.data.inputs import require_counts, require_level
 from crc_compiler.data.rows import Block, Rows, moments
 from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
-from crc_compiler.estimators.measuring import MOST_FEATURES
+from crc_compiler.training.measurement.measuring import MOST_FEATURES
 
 INTERCEPT = "(intercept)"
 DRAWS = 200

@@ -13,15 +13,15 @@ from crc_compiler.arrays import filled
 from crc_compiler.data import inputs
 from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import DataError, did_you_mean
-from crc_compiler.estimators.base import CRCEstimator
+from crc_compiler.estimators.estimator import CRCEstimator
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.estimators.predicting import TrueRows
 from crc_compiler.language.binding import Setting, Values
 from crc_compiler.language.elaborate import ROW_FIELDS
 from crc_compiler.language.preconditions import Unmet
-from crc_compiler.problem.task import Task
 from crc_compiler.symbolic.atoms.symbols import Var
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.formulation.task import Task
+from crc_compiler.training.new_rows import TrueRows
 
 
 def require_fitted(model: Any) -> None:

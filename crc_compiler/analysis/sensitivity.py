@@ -18,14 +18,14 @@ from crc_compiler.arrays import filled
 from crc_compiler.data.rows import Rows
 from crc_compiler.derivation.derivations import SCALE, blaming_values
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
-from crc_compiler.estimators.features import factorise
 from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.estimators.plan import Plan
-from crc_compiler.problem.build import build
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate.duality_gap import nearby
 from crc_compiler.solvers.objective.problem import Point, Problem
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.formulation.build import build
+from crc_compiler.training.kernels.gram import factorise
+from crc_compiler.training.plan import Plan
 
 _HESSIAN_COPIES = 4
 

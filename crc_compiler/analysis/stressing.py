@@ -13,9 +13,9 @@ from crc_compiler.analysis.sample import Sample, decided
 from crc_compiler.arrays import filled
 from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.estimators.base import NEVER
-from crc_compiler.problem.task import Task
+from crc_compiler.estimators.estimator import NEVER
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.formulation.task import Task
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from crc_compiler.analysis.page import report
+from crc_compiler.analysis.report.page import report
 from crc_compiler.analysis.sample import require_fitted
 from crc_compiler.api.spec import Spec
 from crc_compiler.derivation.explain.document import Explanation

@@ -26,8 +26,8 @@ from crc_compiler.symbolic.conjugate.values import value_at
 from crc_compiler.symbolic.evaluation.evaluator import Unbracketed
 
 if TYPE_CHECKING:
-    from crc_compiler.api.modelling import Embedding, Instance
-    from crc_compiler.codegen.quantity import Quantity
+    from crc_compiler.modelling.embedding import Embedding, Instance
+    from crc_compiler.modelling.quantity import Quantity
 
 # A public call and its arguments, which make an object again. Derivations hold locks and closures, and
 # number their variables by process, so copies and pickles keep this instead.
@@ -279,11 +279,11 @@ class ConvexFunction:
         >>> print(round(cp.Problem(cp.Minimize(value + scale), constraints).solve("CLARABEL"), 4))
         6.0
         """
-        from crc_compiler.api import modelling
-        from crc_compiler.codegen.quantity import Quantity
+        from crc_compiler.modelling import embedding
+        from crc_compiler.modelling.quantity import Quantity
 
-        point, scale = self._point(x), modelling.expression(scale, "the scale")
-        modelling.require_affine(scale, "the scale", "pass a variable, and bound that by a constraint")
+        point, scale = self._point(x), embedding.expression(scale, "the scale")
+        embedding.require_affine(scale, "the scale", "pass a variable, and bound that by a constraint")
         if scale.size != 1 and not (point.by_row and scale.shape == point.code.shape[:1]):
             raise DataError(
                 f"the scale must be one number, or a vector with one for each row of a matrix, but has shape "
@@ -299,9 +299,9 @@ class ConvexFunction:
         return value, constraints if scale.is_nonneg() else [*constraints, scale >= 0]
 
     def _point(self, x: Any) -> Quantity:
-        from crc_compiler.api import modelling
+        from crc_compiler.modelling import embedding
 
-        modelling.require_affine(x := modelling.expression(x, "the point"), "the point")
+        embedding.require_affine(x := embedding.expression(x, "the point"), "the point")
         return self._laid_out(x)
 
     def _possible(self, x: Quantity, values: dict[str, Any]) -> tuple[Quantity, dict[str, Any]]:
@@ -309,7 +309,7 @@ class ConvexFunction:
         return x, values
 
     def _laid_out(self, x: Any) -> Quantity:
-        from crc_compiler.codegen.quantity import Quantity
+        from crc_compiler.modelling.quantity import Quantity
 
         if not self._model.fear.x.dims:
             if x.ndim == 2 and x.shape[1] == 1:
@@ -322,7 +322,7 @@ class ConvexFunction:
         return Quantity(x if x.ndim else x.reshape((1,), order="C"), 1, x.ndim == 2)
 
     def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:
-        from crc_compiler.api.modelling import Embedding
+        from crc_compiler.modelling.embedding import Embedding
 
         setting = Setting(x.code.shape[-1] if x.rank else 1, rows=x.code.shape[0] if x.by_row else None)
         for name, parameter in self._model.parameters.items() if x.by_row else ():
@@ -335,7 +335,7 @@ class ConvexFunction:
         return Embedding(self._model, partial(self._at, setting), values)
 
     def _at(self, setting: Setting, values: dict[str, Any]) -> Instance:
-        from crc_compiler.api.modelling import Instance
+        from crc_compiler.modelling.embedding import Instance
 
         bound, by_row = self._bound(setting, values)
         function, evaluator = self._instance(bound, setting.features or 1, values)

@@ -25,8 +25,8 @@ from crc_compiler.symbolic.printing.forms import Signed
 from crc_compiler.symbolic.risk import measures
 
 if TYPE_CHECKING:
-    from crc_compiler.api.modelling import Embedding, Instance
-    from crc_compiler.codegen.quantity import Quantity
+    from crc_compiler.modelling.embedding import Embedding, Instance
+    from crc_compiler.modelling.quantity import Quantity
 
 
 class RandomFunction(ConvexFunction):
@@ -49,7 +49,7 @@ class RandomFunction(ConvexFunction):
 
     def _at(self, setting: Setting, values: dict[str, Any]) -> Instance:
         """A cp.Parameter may move a probability to 0, so its outcome stays in the formula."""
-        from crc_compiler.api.modelling import Instance
+        from crc_compiler.modelling.embedding import Instance
 
         bound, by_row = self._bound(setting, values)
         random, parameters = self._pick(bound.derived), bound.evaluator().parameters
@@ -76,7 +76,7 @@ class RandomFunction(ConvexFunction):
         """The risk of convex losses ℓ is the least ρ(u) with u ≥ ℓ, if ρ is monotone."""
         import cvxpy as cp
 
-        from crc_compiler.api.modelling import curvature, expression
+        from crc_compiler.modelling.embedding import curvature, expression
 
         x = self._laid_out(losses := expression(losses, "the losses"))
         if not losses.is_convex():

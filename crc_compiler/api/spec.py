@@ -190,7 +190,7 @@ class Spec:
         >>> module["fit"]([[-1], [1]], [0, 1]).w.round(2).tolist()
         [2.0]
         """
-        from crc_compiler.codegen.module import emit
+        from crc_compiler.modelling.emit.module import emit
 
         with blaming_values():
             return emit(self.compiled, values)
@@ -341,8 +341,8 @@ class Spec:
         >>> round(float(problem.solve("CLARABEL")), 2)  # w²/2, at w = 2
         2.0
         """
-        from crc_compiler.codegen.program import program
         from crc_compiler.estimators.fitted import Fitted
+        from crc_compiler.modelling.training_problem import program
 
         plan = Fitted(self.estimator(**values)).plan(X, y, sample_weight, {}, refit=True)
         if len(plan.positives) > 1 or plan.rows.distributed:

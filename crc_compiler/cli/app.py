@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from crc_compiler import __version__
-from crc_compiler.cli import applying, console, fit, specs, tune
+from crc_compiler.cli import applying, console, fitting, specs, tuning
 from crc_compiler.cli.options import WrongCall, option, with_groups
 from crc_compiler.errors import CRCError
 
@@ -23,7 +23,7 @@ app = typer.Typer(
 _DASHES_ARE_TEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 for command in (
     specs.init, specs.check, specs.explain, specs.conjugate, specs.dual, specs.emit,
-    fit.fit, applying.predict, tune.tune, applying.influence, applying.report,
+    fitting.fit, applying.predict, tuning.tune, applying.influence, applying.report,
 ):  # fmt: skip
     summary, _, example = (command.__doc__ or "").partition("Example: ")
     app.command(

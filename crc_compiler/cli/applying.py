@@ -39,7 +39,7 @@ class Sources:
 
         Rows that are not `hedged` need only the error bars of `measured x`.
         """
-        from crc_compiler.cli import data
+        from crc_compiler.cli import training_data
         from crc_compiler.estimators.fitted import Fitted
 
         model = crc.load_model(self.model_path)
@@ -48,16 +48,18 @@ class Sources:
         for name in (name for name in texts if spec.parameters[name].per != "row"):
             raise WrongCall(f"--set: '{name}' is part of the fitted model; to change it, fit again")
         settings.check_output(out, self.model_path, self.source, *settings.files_in(texts.values()))
-        layout = data.layout_of(model)
+        layout = training_data.layout_of(model)
         bars, wanted = Fitted(model).needs, layout["per_row"].keys() - texts.keys()
         if "target" not in needs:
             wanted &= (wanted - spec.of_errors_alone if hedged else set()) | set(bars)
         layout["per_row"] = {name: used for name, used in layout["per_row"].items() if name in wanted}
-        rows = data.as_in_training(spec, layout, self.source, columns, reading, per_row="required", **needs)
-        rows, values = data.with_values(spec, rows, texts)
+        rows = training_data.as_in_training(
+            spec, layout, self.source, columns, reading, per_row="required", **needs
+        )
+        rows, values = training_data.with_values(spec, rows, texts)
         rows.per_row |= values
-        with data.by_line(rows):
-            yield data.for_rows(model, rows), rows, data.features(rows, model)
+        with training_data.by_line(rows):
+            yield training_data.for_rows(model, rows), rows, training_data.features(rows, model)
 
 
 def _write_table(results: dict[str, Any], ids: Any, rows: Any, out: str | None) -> None:
@@ -179,10 +181,10 @@ def report(
 
     Example: crc report cells.crcmodel cells.csv --out report.html
     """
-    from crc_compiler.analysis.page import Choices, write_page
+    from crc_compiler.analysis.report.page import Choices, write_page
     from crc_compiler.analysis.scoring import default_scoring, score
     from crc_compiler.api.evidence import explanation_of
-    from crc_compiler.cli import data
+    from crc_compiler.cli import training_data
     from crc_compiler.estimators.fitted import Fitted
 
     settings.check_output(out, test)
@@ -190,14 +192,14 @@ def report(
         ids = [f"line {line}" for line in rows.lines] if rows.ids is None else rows.ids
         choices = Choices(ids, rows.feature_names, columns.target, noise, wording=console.in_flags)
         if test:
-            spec, layout = Fitted(model).spec, data.layout_of(model)
+            spec, layout = Fitted(model).spec, training_data.layout_of(model)
             testing = replace(reading, sheet=test_sheet)
-            held_out = data.held_out(
+            held_out = training_data.held_out(
                 spec, replace(rows, layout=layout), test, replace(columns, id=None), testing
             )
-            test_rows = data.examples(held_out, model)
+            test_rows = training_data.examples(held_out, model)
             choices = replace(choices, test=test_rows)
-            with data.by_line(held_out):  # a bad value shows now, by its own file
+            with training_data.by_line(held_out):  # a bad value shows now, by its own file
                 score(model, test_rows, default_scoring(spec.regression))
-        write_page(model, data.examples(rows, model), out, explanation_of(model), choices)
+        write_page(model, training_data.examples(rows, model), out, explanation_of(model), choices)
     console.say("note", f"wrote {out}")

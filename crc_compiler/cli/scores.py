@@ -10,8 +10,8 @@ from sklearn import metrics
 from crc_compiler.analysis.comparison import Comparison, Score
 from crc_compiler.analysis.scoring import COVERAGE, LOSS, default_scoring
 from crc_compiler.cli import console
+from crc_compiler.cli.grid_search import Candidate
 from crc_compiler.cli.options import WrongCall
-from crc_compiler.cli.search import Candidate
 from crc_compiler.errors import did_you_mean
 
 _ROWS = {

@@ -17,11 +17,11 @@ from crc_compiler.data.order import require_same_rows
 from crc_compiler.data.rows import Block, DaskRows, Ranked, Rows, moments
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.error_bars import Given, row_values
-from crc_compiler.estimators.measuring import Effort, Measured, measure
 from crc_compiler.language.binding import Values, stays_sparse
 from crc_compiler.resources import require_memory
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.measurement.error_bars import Given, row_values
+from crc_compiler.training.measurement.measuring import Effort, Measured, measure
 
 STAND_INS = 64
 _COVARIANCE_COPIES = 6  # at the peak of taking its root

@@ -18,14 +18,14 @@ from crc_compiler.data.dataset import Data
 from crc_compiler.data.order import by_feature
 from crc_compiler.data.per_row import feature_labels, require_rows_in_order
 from crc_compiler.derivation.derivations import Model, blaming_values
-from crc_compiler.estimators.error_bars import without_void_bars
-from crc_compiler.estimators.features import Gram
-from crc_compiler.estimators.measuring import Effort, Measurement
-from crc_compiler.estimators.plan import Plan
-from crc_compiler.estimators.predicting import TrueRows, read_new, true_rows
-from crc_compiler.estimators.training import Fit, train
 from crc_compiler.language.binding import Setting, Values
 from crc_compiler.solvers.choice import Options
+from crc_compiler.training.kernels.gram import Gram
+from crc_compiler.training.measurement.error_bars import without_void_bars
+from crc_compiler.training.measurement.measuring import Effort, Measurement
+from crc_compiler.training.new_rows import TrueRows, read_new, true_rows
+from crc_compiler.training.plan import Plan
+from crc_compiler.training.subproblem import Fit, train
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.errors import DataError, SpecError
-from crc_compiler.estimators.base import CRCEstimator
-from crc_compiler.estimators.features import Gram
-from crc_compiler.estimators.measuring import Measurement
+from crc_compiler.estimators.estimator import CRCEstimator
 from crc_compiler.estimators.models import CRCClassifier, CRCRegressor
-from crc_compiler.estimators.storage import FITTED, FORMAT, is_whole
+from crc_compiler.estimators.saving import FITTED, FORMAT, is_whole
 from crc_compiler.files import StrPath
-from crc_compiler.measurement.conditioning import Population
-from crc_compiler.measurement.scatter import Forecast, Scatter, Weighting
+from crc_compiler.training.kernels.gram import Gram
+from crc_compiler.training.measurement.conditioning import Population
+from crc_compiler.training.measurement.measuring import Measurement
+from crc_compiler.training.measurement.scatter import Forecast, Scatter, Weighting
 
 _FREE_BYTES, _MOST_GROWTH = 16_000_000, 10  # a file may unpack to the first, plus so many times its size
 _KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}

@@ -12,12 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from crc_compiler.data import inputs
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.base import CRCEstimator
-from crc_compiler.estimators.measuring import MOST_FEATURES
-from crc_compiler.estimators.predicting import TrueRows
-from crc_compiler.measurement.probabilities import mean_logistic
+from crc_compiler.estimators.estimator import CRCEstimator
 from crc_compiler.symbolic.atoms.symbols import symbols
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
+from crc_compiler.training.measurement.measuring import MOST_FEATURES
+from crc_compiler.training.measurement.probabilities import mean_logistic
+from crc_compiler.training.new_rows import TrueRows
 
 
 class CRCRegressor(RegressorMixin, CRCEstimator):

@@ -1,0 +1,238 @@
+"""The report: one HTML page that needs no network and runs no script."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.analysis import plots
+from crc_compiler.analysis.examples import Examples
+from crc_compiler.analysis.fit_plot import MOST_POINTS, plot_fit
+from crc_compiler.analysis.guarantees import guarantee
+from crc_compiler.analysis.report import overview
+from crc_compiler.analysis.report.parts import Part, new_part, number
+from crc_compiler.analysis.report.typesetting import highlighted, mathml, sentence
+from crc_compiler.analysis.sample import Sample
+from crc_compiler.analysis.sensitivity import OtherRows, Training, influential_rows, read_ids
+from crc_compiler.analysis.stressing import stress
+from crc_compiler.data.rows import moments
+from crc_compiler.errors import CRCError, DataError
+from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.files import StrPath, check_writable, replacing
+
+_DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
+_MOST_COEFFICIENTS = 500
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a caller may say of a report, beyond its rows."""
+
+    ids: Any = None
+    feature_names: Any = None
+    target_name: str | None = None
+    noise: Any = None
+    test: Examples | None = None
+    wording: Callable[[str], str] = str  # of the notes, whose advice is in Python's terms
+
+
+def report(
+    model: Any, X: Any, y: Any, path: StrPath, explanation: Any, ids: Any = None, sample_weight: Any = None,
+    *, feature_names: Any = None, noise: Any = None, groups: Any = None, **per_row: Any,
+) -> None:  # fmt: skip
+    """Write one HTML page on a fitted model, with a derivation of your choice.
+
+    Parameters
+    ----------
+    model, X, y, path, ids, sample_weight, feature_names, noise, groups, **per_row
+        As for `crc_compiler.api.evidence.write_report`, which finds the derivation by itself.
+    explanation : Explanation
+        From `Spec.explain`.
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, the rows or an option are faulty, or the file cannot be written.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> import crc_compiler as crc
+    >>> from crc_compiler.analysis import report
+    >>> spec, X, y = crc.compile("regress squared"), [[0], [1], [2], [3]], [1, 3, 5, 8]
+    >>> report(spec.estimator().fit(X, y), X, y, "report.html", spec.explain())
+    >>> "Held-out score" in Path("report.html").read_text(encoding="utf-8")
+    True
+    """
+    check_writable(path)
+    if y is None:
+        raise DataError("a report needs the rows' targets; pass y")
+    Sample.read(model, X, y, sample_weight, per_row)  # for its checks
+    Fitted(model).require_rows_in_order({"X": X, "y": y, "ids": ids, "groups": groups}, per_row)
+    choices = Choices(ids, feature_names, getattr(y, "name", None), noise)
+    write_page(model, Examples.of(model, X, y, sample_weight, per_row, groups), path, explanation, choices)
+
+
+def write_page(model: Any, rows: Examples, path: StrPath, explanation: Any, choices: Choices) -> None:
+    """On rows that are not the fit's, the page goes without the plain model and the influence."""
+    import jinja2
+
+    page = _Page(model, rows, choices)
+    parts, fitted = page.parts(explanation), Fitted(model)
+    facts = {"rows": f"{len(rows):,}", "features": f"{len(page.names):,}"}
+    facts |= {"objective": number(model.objective_), "gap": f"{model.gap_:.1e}"}
+    facts |= {"scatter": number(model.scatter_)} if hasattr(model, "scatter_") else {}
+    source = Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8")
+    html = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        kind="regressor" if fitted.regression else "classifier",
+        question=overview.question(model, page.target, page.names),
+        facts=[*facts.items(), *((name, number(value)) for name, value in fitted.numbers().items())],
+        spec=highlighted(fitted.spec.text),
+        parts=parts,
+        sections=explanation.sections,
+        math=mathml,
+        sentence=sentence,
+        wording=choices.wording,
+    )
+    with replacing(path) as stream:
+        stream.write(html.encode("utf-8", "replace"))
+
+
+class _Page:
+    def __init__(self, model: Any, rows: Examples, choices: Choices):
+        self.model, self.rows, self.choices, self.fitted = model, rows, choices, Fitted(model)
+        self.sample = Sample.read(model, rows.X, rows.y, rows.weights, rows.per_row)
+        self.names, self.ids = plots.names_of(model, choices.feature_names), read_ids(choices.ids, len(rows))
+        self.target = str(getattr(model, "layout_", {}).get("target") or choices.target_name or "the target")
+        self.hedged = self.fitted.spec.fear.term != 0
+        self.spread = self.order = None
+        if hasattr(model, "coef_"):
+            data = self.fitted.data(rows.X, rows.y, rows.weights, rows.per_row)
+            self.spread = np.sqrt(moments(data.rows)[2])
+            self.order = np.argsort(
+                -np.abs(np.atleast_2d(model.coef_) * self.spread).max(axis=0), kind="stable"
+            )
+
+    def parts(self, explanation: Any) -> list[Part]:
+        parts: list[Part] = []
+        spec, rows = self.fitted.spec, self.rows
+        with new_part(parts, "Held-out score") as part:
+            overview.held_out(part, self.model, rows, self._is_training(), self.choices.test, self.target)
+        with new_part(parts, "Formula") as part:
+            part.lines, part.lead = overview.formulas(self.model, self.target, self.names, self.order)
+            part.sections = [s for s in explanation.sections if s.key == "regularizer" and self.hedged]
+        with new_part(parts, "Fit", "The model among these rows. Its own training rows flatter it.") as part:
+            self._fit(part)
+        if self.hedged:
+            lead = (
+                "How much each disturbance is discounted, and the room that each row must leave for the rest."
+            )
+            with new_part(parts, "Discount and regularizer", lead) as part:
+                self._functions(part)
+        if self.order is not None:
+            with new_part(parts, "Coefficients", "The features that move the score most come first.") as part:
+                self._coefficients(part, self.order[:_MOST_COEFFICIENTS])
+        if self.hedged or self.choices.noise is not None or spec.law:
+            _under_noise(parts, self.sample, (rows.X, rows.y, rows.weights), self.choices.noise, rows.per_row)
+        lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
+        with new_part(parts, "Most influential rows", lead) as part:
+            self._influence(part)
+        return parts
+
+    def _is_training(self) -> bool:
+        try:
+            Training.of(self.model, self.rows.X, self.rows.y, self.rows.weights, self.rows.per_row)
+        except OtherRows:
+            return False
+        return True
+
+    def _fit(self, part: Part) -> None:
+        rows, names = self.rows, {"feature_names": self.names, "target_name": self.target}
+        part.draw("The fit", plot_fit, self.model, rows.X, rows.y, **names, **rows.per_row)
+        if self.fitted.regression and len(rows) > MOST_POINTS:
+            part.notes.append(f"The picture shows {MOST_POINTS:,} of {len(rows):,} rows, evenly spread.")
+
+    def _functions(self, part: Part) -> None:
+        for title, plot in (
+            ("The discount", plots.plot_discount),
+            ("The regularizer", plots.plot_regularizer),
+        ):
+            part.draw(title, plot, self.model, self.rows.X, self.rows.y, **self.rows.per_row)
+        if any(len(value) > 1 for value in self.sample.values.values()):
+            part.notes.append("Rows have their own values; these are the first row's.")
+
+    def _coefficients(self, part: Part, order: np.ndarray) -> None:
+        model, names, coef = self.model, self.names, np.atleast_2d(self.model.coef_)
+        part.draw(
+            "The largest coefficients",
+            plots.plot_coefficients,
+            model,
+            feature_names=names,
+            spread=self.spread,
+        )
+        head = ["feature", *(self.fitted.class_names if len(coef) > 1 else ["coefficient"])]
+        table = [head, *([names[j], *map(number, coef[:, j])] for j in order)]
+        part.tables.append([*table, ["(intercept)", *map(number, np.atleast_1d(model.intercept_))]])
+        if len(order) < len(names):
+            part.notes.append(f"The table shows {len(order)} of {len(names):,} features.")
+
+    def _influence(self, part: Part) -> None:
+        rows = self.rows
+        head = influential_rows(self.model, rows.X, rows.y, self.ids, rows.weights, **rows.per_row).head(15)
+        if head["influence"].any():  # otherwise a warning says why, and nothing is shown
+            part.draw("The most influential rows", plots.plot_influence, head)
+            which = "id" if "id" in head else "row"
+            cells = zip(map(str, head[which]), map(number, head["influence"]), strict=True)
+            part.tables.append([["row" if which == "id" else "row, from 0", "influence"], *map(list, cells)])
+            part.notes.append("This is a derivative: deleting a whole row may do less or more.")
+
+
+def _under_noise(
+    parts: list[Part], sample: Sample, rows: tuple[Any, Any, Any], noise: Any, per_row: dict[str, Any]
+) -> None:
+    """The guarantee and the stress test."""
+    model, hedged, options = sample.model, sample.spec.fear.term != 0, {"noise": noise, **per_row}
+    draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * model.n_features_in_), 10, 100))
+    lead = "A violation is how far noise pushes a row's score past the room that the fit left for it."
+    with new_part(parts, "Guarantee", lead) as part:
+        bounds = guarantee(model, *rows, **options)
+        part.draw("Bounds on each size of violation", plots.plot_guarantee, bounds, draws=draws)
+        part.tables, part.notes = [_summary(bounds, sample.weight)], list(bounds.notes)
+
+    with new_part(
+        parts, "Stress test", f"Each row is disturbed {draws} times, at each scale of the noise."
+    ) as part:
+        results = {"this model": (own := stress(model, *rows, draws=draws, **options))}
+        part.notes.append(f"The noise is {own.noise}. Rows that a model was fitted on flatter it.")
+        if own.tolerance is not None:
+            part.notes.append(f"A prediction within {number(own.tolerance)} of its target counts as correct.")
+        try:
+            if hedged:
+                plain = Fitted(model).without_discount(Training.of(model, *rows, per_row).plan)
+                results["without the discount" if sample.spec.measured else "plain model"] = stress(
+                    plain, *rows, draws=draws, **options
+                )
+        except CRCError as error:
+            part.notes.append(f"The plain model is not shown: {error}.")
+        part.draw("Error against the scale of the noise", plots.plot_stress, results)
+        part.draw("Percentile performance", plots.plot_percentiles, results)
+
+
+def _summary(bounds: Any, weight: np.ndarray) -> list[list[str]]:
+    def mean(values: np.ndarray) -> float:
+        return float(np.average(values[weight > 0], weights=weight[weight > 0]))
+
+    table = [["", "Gaussian", "any noise"]]
+    if bounds.confidence is None:
+        widths = (mean(np.diff(both)[:, 0]) for both in (bounds.interval, bounds.interval_any))
+        return [*table, ["mean width of the 95% interval", *map(number, widths)]]
+    both = (bounds.confidence, bounds.confidence_any)
+    table.append(["mean chance of keeping the label", *(f"{mean(c):.1%}" for c in both)])
+    return table + [
+        [f"rows at least {level:.0%} sure to keep it", *(f"{mean(c >= level):.1%}" for c in both)]
+        for level in (0.75, 0.9, 0.99)
+    ]

@@ -1,0 +1,77 @@
+"""The scores of `crc fit`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.analysis import validation
+from crc_compiler.analysis.comparison import Score, constant_described
+from crc_compiler.analysis.examples import Fold
+from crc_compiler.analysis.scoring import COVERAGE, baseline, default_scoring, quantile_level, score
+from crc_compiler.cli import console
+from crc_compiler.cli.scores import Line
+from crc_compiler.cli.training_data import by_line, examples
+from crc_compiler.data.inputs import is_dask
+from crc_compiler.data.tables import Dataset
+from crc_compiler.estimators.fitted import Fitted
+
+
+class Scoring:
+    def __init__(self, model: Any, training: Dataset):
+        self.model, self.training, self.rows = model, training, examples(training, model)
+        self.name = default_scoring(Fitted(model).regression)
+        self.quantile = quantile_level(model, self.rows)
+        self.extras = [COVERAGE] if self.quantile else []
+
+    @cached_property
+    def constant(self) -> Any:
+        return baseline(self.model, self.rows, self.name)
+
+    @property
+    def described(self) -> str:
+        return constant_described(self.model, self.constant)
+
+    def on_training(self) -> list[Line]:
+        # A pass over a folder is costly, and only the coverage is worth one.
+        return self._lines("training", self.training, [self.name] * (not is_dask(self.rows.X)) + self.extras)
+
+    def on_test(self, test: Dataset) -> list[Line]:
+        return self._lines("test", test, [self.name, *self.extras])
+
+    def _lines(self, where: str, data: Dataset, names: Sequence[str]) -> list[Line]:
+        def whole(name: str, constant: Any = None) -> Score:
+            rows = examples(data, self.model)
+            return Score(name, score(self.model, rows, name, constant), np.empty(0), len(rows))
+
+        with by_line(data):
+            return [Line(where, whole(n), whole(n, self.constant) if n == self.name else None) for n in names]
+
+    def default_folds(self, seed: int) -> list[Fold]:
+        """None where they would take long."""
+        if is_dask(self.rows.X):
+            console.say("note", "no cross-validation: a folder is scored by --test FILE")
+        elif not validation.is_small(self.model, self.rows):
+            console.say(
+                "note", f"no cross-validation: the table is large; --cv {validation.FOLDS} asks for it"
+            )
+        else:
+            return self.rows.folds(validation.FOLDS, seed, not Fitted(self.model).regression)
+        return []
+
+    def by_folds(self, folds: Sequence[Fold]) -> list[Line]:
+        if not folds:
+            return []
+        names = [self.name, *self.extras]
+        with by_line(self.training):
+            outcomes = validation.run(
+                [validation.Trial(self.model, self.rows, f, names, True) for f in folds]
+            )
+        validation.pass_on_remarks(outcomes, "in cross-validation")
+        trivial = Score.mean_of(self.name, [outcome.baseline for outcome in outcomes], len(self.rows))
+        means = (
+            Score.mean_of(name, [outcome.scores[name] for outcome in outcomes], len(self.rows))
+            for name in names
+        )
+        return [Line("cross_validated", mean, trivial if mean.name == self.name else None) for mean in means]

@@ -1,1 +1,0 @@
-"""Formulas as idiomatic cvxpy: one translation, into live objects or into source."""

@@ -1,1 +1,0 @@
-"""From observed rows to the true rows' means and covariances; variance weights; replicates."""

@@ -1,0 +1,1 @@
+"""The cvxpy back end: formulas as live cvxpy objects."""

@@ -1,0 +1,1 @@
+"""The same translation, written as Python source."""

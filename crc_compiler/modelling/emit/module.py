@@ -1,0 +1,223 @@
+"""A spec as a Python module that needs only numpy, scipy and cvxpy."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import Model, compile_model
+from crc_compiler.errors import SolveError
+from crc_compiler.language.binding import Values
+from crc_compiler.modelling.emit import bundling
+from crc_compiler.modelling.emit.assumed import require
+from crc_compiler.modelling.emit.constants import Unprintable
+from crc_compiler.modelling.emit.guards import Checks
+from crc_compiler.modelling.emit.parameter_table import Table
+from crc_compiler.modelling.emit.script import VALUES, Script
+from crc_compiler.modelling.emit.source import Source, comment, source
+from crc_compiler.modelling.native import Spelled, Use, spelled
+from crc_compiler.modelling.quantity import Quantity
+from crc_compiler.modelling.translation import translate
+from crc_compiler.modelling.worst_loss import Hedge, Training, no_cone_form, rising_sides
+from crc_compiler.symbolic.atoms.symbols import DIMENSION, Var, symbols
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.risk.laws import Student
+from crc_compiler.training.formulation.task import Task, is_even
+
+_DOCSTRING = '"""Emitted by crc-compiler from the spec below. It needs only numpy, scipy and cvxpy."""'
+_READ = "values = read_rows(PARAMETERS, params, X, y, sample_weight)"
+_ORDINARY = 0.7  # stands for a per-row value whose default is 0
+
+
+def emit(spec: Model, given: Mapping[str, Any]) -> str:
+    """The module's source. `given` holds its defaults, which also choose the case of the derivation."""
+    if spec.measured:
+        raise SolveError(
+            "'measured' estimates the true rows before any program is posed, so it cannot be written as a "
+            "stand-alone program; fit it, and emit the model"
+        )
+    # A cached model also holds the conditions of whatever else was derived from it.
+    model = compile_model.__wrapped__(spec.text, spec.file)
+    try:
+        return _Module(model, given).source()
+    except Unprintable as fault:
+        raise SolveError(
+            f"{text(fault.args[0])} has no formula in numpy, so it cannot be written as a stand-alone "
+            "program; use spec.estimator().fit or crc fit"
+        ) from None
+
+
+class _Module:
+    def __init__(self, model: Model, given: Mapping[str, Any]):
+        self.model, self.table = model, Table(model, given)
+        self.values = self._widest(dict(model.derivable(given)))
+        task = Task(model, self.values, {}, lifted=False if model.lifts_discount else None)
+        self.g, self.of_g = task.regularizer(id)
+        self.by_row = any(symbol.name in self.table.by_row for symbol in symbols(self.g.term))
+        self.takes_rows = self.by_row and not (model.regression or is_even(self.g))  # of g's argument
+        self.spelled_g = self._spelled("regularizer", self.g, self.of_g, self.by_row)
+        self.checks = Checks(self.table)
+
+    def _widest(self, values: Values) -> Values:
+        """What differs by row gets the widest case, not that of one row."""
+        for symbol in (s for s in self.model.inputs if s.name in self.model.varying):
+            if symbol.name == "row.x":
+                values[symbol.name] = values[symbol.name] * np.resize([-1, 1], values[symbol.name].shape)
+            elif not symbol.dims and values[symbol.name].item() == 0:
+                values[symbol.name] = np.full((1, 1), _ORDINARY)
+        return values
+
+    def source(self) -> str:
+        g, is_constrained = self._g()
+        functions = [
+            g,
+            self._build(is_constrained),
+            *self._embedding(),
+            self._regularizer(is_constrained),
+            self._fit(),
+        ]
+        return bundling.assembled(_DOCSTRING, self.model.text, "\n\n\n".join(functions), self.table.source())
+
+    def _script(self, rows: Source, width: Source) -> Script:
+        def length_of(symbol: Var) -> Source | None:
+            return width if symbol == DIMENSION else self.table.length_of(symbol)
+
+        return Script(length_of, self.table.by_row, rows)
+
+    def _spelled(self, role: str, function: Convex, bound: Bound[Any], by_row: bool) -> Spelled:
+        use = Use(self.table.by_row, by_row, other_values=True)
+        if (found := spelled(function, bound.evaluator(), use)) is None:
+            raise no_cone_form(role, function)
+        return found
+
+    # The functions
+
+    def _g(self) -> tuple[str, bool]:
+        """Its source, and whether it has constraints."""
+        g, s, model = self.g, Source("s"), self.model
+        script, found = self._script(Source("rows"), s.shape[-1]), self.spelled_g
+        value = translate(found, {g.x: Quantity(s, 1, self.takes_rows)}, script, self.by_row)
+        chain = model.derive(model.chains, self.values).derived
+        checks = list(self.checks.of_case(script.printer, self.of_g, found, model.chains.inputs))
+        if not chain.under_law:
+            checks += self.checks.at_zero(script, chain.regularizer)
+        elif isinstance(law := chain.under_law.law, Student):
+            least = max(chain.under_law.growth, 1)
+            checks.append(require(script.printer(law.order).code > least, f"{text(law.order)} > {least:g}"))
+        summary = "The regularizer: how far a disturbance can push a score" + ", for each row" * self.by_row
+        head = f"g(s, values{', constraints' * script.is_constrained})"
+        opening = comment(f"g({g.x.name}) = {text(g.term)}")
+        if re.search(r"\brows\b", " ".join([*script.lines, str(value.code)])):
+            opening.append("rows = np.count_nonzero(values.kept)")
+        written = script.function(head, summary + ".", opening, checks, source(value.code))
+        return written, script.is_constrained
+
+    def _build(self, is_constrained: bool) -> str:
+        model, (X, y, weight) = self.model, map(Source, ("X", "y", "weight"))
+        script = self._script(Source("len(y)"), X.shape[1])
+        losses, penalties = (model.derive(cases, self.values) for cases in (model.losses, model.penalties))
+        of_loss = self._spelled("loss", losses.derived, losses, True)
+        of_penalty = self._spelled("penalty", penalties.derived, penalties, False)
+
+        def hedge(w: Source, signs: Source | None) -> Source:
+            s = w if signs is None else signs[:, None] @ w[None]
+            return Source("g")(s, VALUES, *[script.constraints] * is_constrained)
+
+        def loss(x: Source) -> Any:
+            function = losses.derived
+            script.remark(
+                f"L({function.x.name}) = {text(function.term)}" + ", at the worse end" * (self.g.term != 0)
+            )
+            return translate(of_loss, {function.x: Quantity(x, 0, True)}, script, True).code
+
+        def penalty(w: Source, b: Source) -> Any:
+            function = penalties.derived
+            script.remark(f"r({function.x.name}, {model.b.name}) = {text(function.term)}")
+            point = {function.x: Quantity(w, 1), model.b: Quantity(b)}
+            return translate(of_penalty, point, script, False).code
+
+        sides = rising_sides(losses.derived, losses.evaluator())
+        is_hedged = self.g.term != 0 or model.chains.inputs  # a g of 0 still checks that it is 0
+        hedged = Hedge(hedge, is_even(self.g), self.by_row, sides) if is_hedged else None
+        training = Training(script, model.regression, model.intercept, hedged, loss, penalty)
+        result = training.program(X, y, weight, VALUES["C"])
+        checks = [
+            *self.checks.of_case(script.printer, penalties, of_penalty, model.penalties.inputs),
+            *self.checks.of_case(script.printer, losses, of_loss, model.inputs),
+            *(self.checks.of_sides(script, losses.derived, sides) if self.g.term != 0 else ()),
+        ]
+        labels = "targets" if model.regression else "signs"
+        features = "embed(values)(values.X)" if not model.is_linear else "values.X"
+        opening = [
+            *self._without_bars(),
+            _READ,
+            f"X, y, weight, constraints = {features}, {labels}(values.y), values.weight, []",
+        ]
+        summary = "The cvxpy problem, w and b." + " Here w multiplies a factor of K." * (not model.is_linear)
+        return script.function(
+            "build(X, y, sample_weight=None, **params)", summary, opening, checks, ", ".join(map(str, result))
+        )
+
+    def _without_bars(self) -> list[str]:
+        patterns = self.table.patterns
+        fixed = {
+            name: self.table.value_of(name) for name in patterns if self.table.given.get(name) is not None
+        }
+        params = f"{source(fixed)} | params" if fixed else "params"
+        return [f"X, params = without_bars(X, {params}, {source(patterns)})"] * bool(patterns)
+
+    def _embedding(self) -> list[str]:
+        if self.model.is_linear or not (kernel := self.model.kernel):
+            return []
+        script = self._script(Source("1"), VALUES.features)
+        arguments = [script.printer(term).code for term in kernel.arguments.values()]
+        A, B = Source("rows"), Source("X")
+        call = (
+            Source(kernel.name)(A, VALUES.kept)
+            if kernel.name == "precomputed"
+            else Source(kernel.name)(A, B, *arguments)
+        )
+        result = f"embedding(lambda rows, X: {call}, values.X)"
+        return [
+            script.function("embed(values)", "The map from rows to the kernel's features.", [], [], result)
+        ]
+
+    def _regularizer(self, is_constrained: bool) -> str:
+        value = Source("g")(
+            Source("s[None]" if self.takes_rows else "s"), VALUES, *[Source("constraints")] * is_constrained
+        )
+        value = Source("cp").sum(value) if self.by_row or self.g.term == 0 else value
+        return "\n    ".join([
+            "def regularizer(s, /, **params):",
+            '"""An expression and constraints whose least value is g at the affine cvxpy vector s."""',
+            's = s if isinstance(s, cp.Expression) else cp.Constant(floats(s, "s"))',
+            'check(s.is_affine() and s.size == max(s.shape, default=1), "s must be an affine vector")',
+            's, values, constraints = cp.vec(s, order="C"), Values(PARAMETERS, params, features=s.size), []',
+            *["constraints.append(s == (s := cp.Variable(s.size)))"] * self.spelled_g.needs_variable,
+            f"return {value}, constraints",
+        ])  # fmt: skip
+
+    def _fit(self) -> str:
+        model, rows = self.model, "read_features(X, values.names)"
+        predict = "score" if model.regression else "lambda X: fit.classes[1 * (score(X) > 0)]"
+        fields = f"w=w.value, b={'float(b.value)' if model.intercept else 0.0}, objective=problem.value"
+        return "\n    ".join([
+            'def fit(X, y, sample_weight=None, solver="CLARABEL", **params):',
+            "problem, w, b = build(X, y, sample_weight, **params)",
+            "problem.solve(solver=solver)",
+            "if problem.status != cp.OPTIMAL:",
+            '    raise RuntimeError(f"the solver ended as {problem.status}; try scaling the features")',
+            *self._without_bars(),
+            _READ,
+            *["features = embed(values)"] * (not model.is_linear),
+            f"fit = SimpleNamespace({fields}, "
+            f"classes={'None' if model.regression else 'np.unique(values.y)'})",
+            f"score = lambda X: {rows if model.is_linear else f'features({rows})'} @ fit.w + fit.b",
+            f"fit.decision_function, fit.predict = score, {predict}",
+            "return fit",
+        ])  # fmt: skip

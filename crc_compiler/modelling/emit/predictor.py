@@ -1,0 +1,226 @@
+"""A fitted model as a Python module that needs only numpy."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.analysis.sample import require_fitted
+from crc_compiler.arrays import filled
+from crc_compiler.errors import DataError, SolveError
+from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.modelling.emit import bundling
+from crc_compiler.modelling.emit.constants import Unprintable
+from crc_compiler.modelling.emit.parameter_table import Table
+from crc_compiler.modelling.emit.source import source
+from crc_compiler.symbolic.printing import text
+
+MOST_NUMBERS = 2_000_000
+_DOCSTRING = '"""A model that crc-compiler fitted with the spec below. It needs only numpy."""'
+_WIDTH = 110
+
+
+def emit_predictor(model: Any) -> str:
+    """A Python module that predicts as a fitted model does, with only numpy.
+
+    Parameters
+    ----------
+    model : CRCClassifier or CRCRegressor
+
+    Returns
+    -------
+    str
+        The source. It has `predict`, and those of `decision_function`, `predict_proba`, `predict_interval`
+        and `true_values` that apply to the model.
+
+    Raises
+    ------
+    DataError
+        If the model is not fitted, holds more than 2,000,000 numbers, or has labels that are neither text nor
+        numbers.
+    SolveError
+        If the errors of `measured x` have no formula in numpy.
+
+    Examples
+    --------
+    >>> import crc_compiler as crc
+    >>> model = crc.CRCClassifier().fit([[0], [1], [3], [4]], ["low", "low", "high", "high"])
+    >>> module = {}
+    >>> exec(crc.emit_predictor(model), module)
+    >>> module["predict"]([[3.5]]).tolist()
+    ['high']
+    """
+    require_fitted(model)
+    try:
+        return _Predictor(model).source()
+    except Unprintable as fault:
+        raise SolveError(f"{text(fault.args[0])} has no formula in numpy; use crc predict") from None
+
+
+def _function(head: str, summary: str, *body: str) -> str:
+    return "\n    ".join([f"def {head}:", f'"""{summary}"""', *body])
+
+
+def _literal(value: Any) -> str:
+    """Arrays of numbers are filled into lines. Text is not, since a line could end inside it."""
+    if not isinstance(value, np.ndarray):
+        return str(source(value))
+    if value.dtype.kind != "f":
+        return f"np.array({source(value)}{', dtype=object' * (value.dtype == object)})"
+    lines = textwrap.fill(
+        str(source(value))[1:-1],
+        _WIDTH,
+        initial_indent="    ",
+        subsequent_indent="    ",
+        break_on_hyphens=False,
+    )
+    if not value.size:
+        return f"np.zeros({value.shape})"
+    return f"np.array([\n{lines}\n])" if len(lines) > _WIDTH - 30 else f"np.array([{lines.strip()}])"
+
+
+class _Predictor:
+    def __init__(self, model: Any):
+        self.model, self.fitted = model, Fitted(model)
+        self.spec, self.measurement = self.fitted.spec, self.fitted.measurement
+        self.population = self.measurement.population if self.measurement else None
+        self.numbers: dict[str, Any] = {
+            "FEATURES": [str(name) for name in getattr(model, "feature_names_in_", ())],
+            "WIDTH": model.n_features_in_,
+        }
+        self.arguments = "X, **params" if self.population else "X"
+        self.tables: list[str] = []
+
+    def source(self) -> str:
+        functions = [*self._public(), self._scores(), self._rows()]
+        if (
+            count := sum(np.prod(np.shape(value), dtype=int) for value in self.numbers.values())
+        ) > MOST_NUMBERS:
+            raise DataError(
+                f"this model holds {count:,} numbers, and a module takes {MOST_NUMBERS:,} at most; fit it "
+                "with fewer features or n_components, or use crc predict"
+            )
+        numbers = "\n".join(f"{name} = {_literal(filled(value))}" for name, value in self.numbers.items())
+        tables = "\n\n".join([*self.tables, numbers])
+        return bundling.assembled(_DOCSTRING, self.spec.text, "\n\n\n".join(functions), tables)
+
+    def _public(self) -> list[str]:
+        arguments, model = self.arguments, self.model
+        scores = f"scores_of(rows_of({arguments})[0])"
+        found = []
+        if self.fitted.regression:
+            found.append(_function(f"predict({arguments})", "Each row's target.", f"return {scores}[:, 0]"))
+            found += self._interval()
+        else:
+            if (classes := model.classes_).dtype.kind not in "biufUO":
+                raise DataError(
+                    f"labels of type {classes.dtype} cannot be written out; fit with text or numbers"
+                )
+            self.numbers["CLASSES"], is_binary = classes, len(classes) == 2
+            pick = (
+                f"1 * (decision_function({arguments}) > 0)"
+                if is_binary
+                else f"decision_function({arguments}).argmax(axis=1)"
+            )
+            summary = (
+                "Scores, which are positive for CLASSES[1]."
+                if is_binary
+                else "Scores, with a column a class."
+            )
+            found.append(_function(f"predict({arguments})", "Each row's label.", f"return CLASSES[{pick}]"))
+            found.append(
+                _function(
+                    f"decision_function({arguments})", summary, f"return {scores}{'[:, 0]' * is_binary}"
+                )
+            )
+        if hasattr(model, "predict_proba"):
+            body = f"rows, unknown = rows_of({arguments})", "return probabilities(scores_of(rows), unknown)"
+            found.append(_function(f"predict_proba({arguments})", "Each class's probability.", *body))
+        if self.population:
+            found.append(
+                _function(
+                    f"true_values({arguments})", "Each true row's mean.", f"return rows_of({arguments})[0]"
+                )
+            )
+        return found
+
+    def _interval(self) -> list[str]:
+        if not (
+            self.measurement and self.measurement.scatter and (forecast := self.measurement.scatter.forecast)
+        ):
+            return []
+        self.numbers |= {"CENTRE": forecast.centre, "SPREAD": forecast.root}
+        return [
+            _function(
+                f"predict_interval(X, level=0.95{', **params' * bool(self.population)})",
+                "The lower and the upper ends of an interval for each row's true target.",
+                f"rows, unknown = rows_of({self.arguments})",
+                "of_fit = ((rows @ SPREAD - CENTRE @ SPREAD) ** 2).sum(axis=1) + "
+                f"{source(float(forecast.at_centre))}",
+                f"variance = {source(float(forecast.variance))} + unknown[:, 0] + of_fit",
+                f"half = student_width(level, {source(float(forecast.freedom))}) * np.sqrt(variance)",
+                "return scores_of(rows)[:, 0] - half, scores_of(rows)[:, 0] + half",
+            )
+        ]
+
+    def _scores(self) -> str:
+        model, kernel, lines = self.model, self.fitted.kernel, []
+        self.numbers["INTERCEPT"] = np.atleast_1d(model.intercept_)
+        self.numbers["COEF"] = np.atleast_2d(model.dual_coef_ if kernel else model.coef_)
+        features = "rows"
+        if kernel and kernel.name == "precomputed":
+            self.numbers["SUPPORT"], features = model.support_, "rows[:, SUPPORT]"
+        elif kernel:
+            self.numbers["SUPPORT_VECTORS"], lines = (
+                model.support_vectors_,
+                ['A, B = floats(rows, "X"), SUPPORT_VECTORS'],
+            )
+            if kernel.scaling:
+                self.numbers |= {"ORIGIN": kernel.scaling[0], "UNITS": kernel.scaling[1]}
+                lines.append("A, B = (A - ORIGIN) / UNITS, (B - ORIGIN) / UNITS")
+            features = (
+                f"{kernel.name}(A, B, {', '.join(f'{k}={source(v)}' for k, v in kernel.arguments.items())})"
+            )
+        return _function(
+            "scores_of(rows)",
+            "One column for each binary problem.",
+            *lines,
+            f"return {features} @ COEF.T + INTERCEPT",
+        )
+
+    def _rows(self) -> str:
+        summary = "The rows to score, and the variance that their errors give each score."
+        if not (self.measurement and (population := self.population)):
+            body = (
+                "rows = of_width(read_features(X, FEATURES), WIDTH)",
+                "return rows, np.zeros((rows.shape[0], 1))",
+            )
+            return _function("rows_of(X)", summary, *body)
+        self.numbers |= {"TRUE_MEAN": population.mean, "TRUE_COVARIANCE": population.covariance}
+        statistics = {
+            name: f"{'covariance' if name != 'data.rows' else 'number'}, {source(value[0])}"
+            for name, value in self.measurement.statistics.items()
+        }
+        statistics["row.x"] = "lambda value, name, values: np.nan_to_num(value), lambda values: values.X"
+        table = Table(self.spec, self.fitted.values(), statistics, self.measurement.needs)
+        variance = table.printer.compact(self.spec.measured["x"])
+        names = [
+            name
+            for name in table.parameters
+            if name in self.spec.error_names["x"] or name not in self.spec.parameters
+        ]
+        self.tables.append(table.source(names))
+        patterns = {
+            n: p for n, p in table.patterns.items() if n in names and self.fitted.values().get(n) is None
+        }
+        return _function(
+            "rows_of(X, **params)",
+            summary,
+            *[f"params = bars_in(X, params, {source(patterns)}, FEATURES)"] * bool(patterns),
+            "values = readings(PARAMETERS, params, X, FEATURES, WIDTH)",
+            f"variances = {variance.code if variance.by_row else f'[{variance.code}] * len(values.X)'}",
+            f"weights = {'np.zeros((1, WIDTH))' if self.fitted.kernel else 'COEF'}",
+            "return conditioned(values.X, variances, TRUE_MEAN, TRUE_COVARIANCE, weights)",
+        )

@@ -1,0 +1,69 @@
+"""A task and its rows as a live cvxpy problem."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from crc_compiler.arrays import Array, filled
+from crc_compiler.data.rows import Block, distinct
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import SCALE
+from crc_compiler.modelling.native import Use, spelled
+from crc_compiler.modelling.objects import Objects, reserve_ids
+from crc_compiler.modelling.quantity import Quantity
+from crc_compiler.modelling.translation import translate
+from crc_compiler.modelling.worst_loss import Hedge, Training, no_cone_form, rising_sides
+from crc_compiler.symbolic.atoms.symbols import Var, symbols
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.training.formulation.task import Task, is_even
+
+
+def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
+    """The problem, w and b."""
+    model, own = task.model, {name: filled(block.values[name]) for name in task.per}
+    losses = model.derive(model.scaled_losses if SCALE.name in own else model.losses, task.values)
+    penalties, (g, of_g) = model.derive(model.penalties, task.values), task.regularizer(id)
+    target = Objects(losses.evaluator(own), len(block), frozenset(own))
+
+    def value(
+        role: str, function: Convex, bound: Bound[Any], point: dict[Var, Quantity], rows: Array | None
+    ) -> Any:
+        """`rows` are those that it has a value for, unless it is one for all."""
+        evaluator = bound.evaluator({} if rows is None else {name: own[name][rows] for name in own})
+        if (found := spelled(function, evaluator, Use(frozenset(own), rows is not None))) is None:
+            raise no_cone_form(role, function)
+        part = replace(target, evaluator=evaluator, rows=1 if rows is None else len(rows))
+        return translate(found, point, part, rows is not None).code
+
+    def loss(x: Any) -> Any:
+        function = losses.derived
+        return value("loss", function, losses, {function.x: Quantity(x, 0, True)}, np.arange(len(block)))
+
+    def penalty(w: Any, b: Any) -> Any:
+        if task.scaling:  # it is on the model of the standardised features
+            w, b = cp.multiply(task.scaling[1], w), b + task.scaling[0] @ w
+        point = {penalties.derived.x: Quantity(w, 1), model.b: Quantity(b)}
+        return value("penalty", penalties.derived, penalties, point, None)
+
+    varying = [own[s.name] for s in sorted(symbols(g.term), key=str) if s.name in own]
+
+    def hedge(w: Any, signs: Array | None) -> Any:
+        if not varying:
+            return value("regularizer", g, of_g, {g.x: Quantity(w, 1)}, None)
+        first, group = distinct(
+            varying if signs is None else [signs, *varying]
+        )  # equal rows share their cones
+        s = Quantity(w, 1) if signs is None else Quantity(signs[first, None] @ w[None], 1, True)
+        return cp.Expression.cast_to_const(value("regularizer", g, of_g, {g.x: s}, first))[group]
+
+    sides = rising_sides(losses.derived, target.evaluator)
+    hedged = Hedge(hedge, is_even(g), bool(varying), sides) if g.term != 0 else None
+    training = Training(target, model.regression, model.intercept, hedged, loss, penalty)
+    y = block.offset if model.regression else block.sign
+    problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
+    reserve_ids(problem.objective.expr, problem.constraints)
+    return problem, w, b

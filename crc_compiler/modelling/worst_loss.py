@@ -1,0 +1,100 @@
+"""The training program: each row pays its worst loss on the interval [z − g(w), z + g(−w)] about its score z.
+
+A margin y·z then moves down by g(y·w) and up by g(−y·w), and a residual y − z up by g(w) and down by g(−w).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from crc_compiler.errors import SolveError
+from crc_compiler.modelling.translation import Target
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.printing import text
+
+FAR = (1e9, 1e150)  # two arguments between which a loss shows whether it rises in the end
+
+
+def no_cone_form(role: str, function: Convex) -> SolveError:
+    return SolveError(
+        f"the {role} {text(function.term)} has no cone form and needs cuts, so no finite cone program is "
+        "exact; use spec.estimator().fit or crc fit"
+    )
+
+
+def rising_sides(loss: Convex, evaluator: Evaluator) -> list[int]:
+    """The directions in which a loss grows in the end. The other end of an interval is not imposed."""
+
+    def rises(side: int) -> bool:
+        near, far = (evaluator.value(loss.term, {loss.x: np.full((1, 1), side * size)}) for size in FAR)
+        return not np.all((far <= near) & (far < np.inf))
+
+    return [side for side in (1, -1) if rises(side)] or [-1]
+
+
+@dataclass(frozen=True)
+class Hedge:
+    """`at(w, signs)` is g(w), or for each row g(sign·w); only a g that goes `by_row` is given signs."""
+
+    at: Callable[[Any, Any], Any]
+    even: bool
+    by_row: bool
+    sides: list[int]
+
+
+@dataclass(frozen=True)
+class Training:
+    """The parts of the program, as objects or as source. A classifier's labels are −1 and 1."""
+
+    target: Target
+    regression: bool
+    intercept: bool
+    hedge: Hedge | None
+    loss: Callable[[Any], Any]  # by row
+    penalty: Callable[[Any, Any], Any]
+
+    def program(self, X: Any, y: Any, weight: Any, C: Any) -> tuple[Any, Any, Any]:
+        """The problem, w and b."""
+        target, cp = self.target, self.target.cp
+        w, b = target.variable("w", (X.shape[1],)), target.variable("b", ())
+        if not self.intercept:
+            target.require(b == 0)
+        if self.regression:
+            observed = target.named("residual", y - (X @ w + b))
+        else:
+            observed = target.named("margin", cp.multiply(y, X @ w + b))
+        ends = [self.loss(end) for end in self._ends(observed, y, w)]
+        loss = target.named("loss", cp.maximum(*ends) if len(ends) > 1 else ends[0])
+        penalty = target.named("penalty", self.penalty(w, b))
+        return cp.Problem(cp.Minimize(penalty + C * (weight @ loss)), target.constraints), w, b
+
+    def _ends(self, observed: Any, y: Any, w: Any) -> list[Any]:
+        if (hedge := self.hedge) is None:
+            return [observed]
+        known: dict[int, Any] = {}
+
+        def along(sign: int) -> Any:
+            """g(sign·w)."""
+            if (sign := 1 if hedge.even else sign) not in known:
+                known[sign] = self._reach(hedge.at(w if sign > 0 else -w, None), hedge.by_row)
+            return known[sign]
+
+        def reach(side: int) -> Any:
+            if self.regression or hedge.even:
+                return along(side)
+            if hedge.by_row:
+                return self._reach(hedge.at(w, y if side < 0 else -y), True)
+            return along(-side) * (y > 0) + along(side) * (y < 0)
+
+        return [observed + reach(side) if side > 0 else observed - reach(side) for side in hedge.sides]
+
+    def _reach(self, g: Any, by_row: bool) -> Any:
+        """A variable above g. The worst loss only grows with it, so at the optimum it may as well equal g."""
+        reach = self.target.variable("reach", (self.target.rows,) * by_row)
+        self.target.require(g <= reach)
+        return reach

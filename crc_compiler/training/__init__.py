@@ -1,0 +1,1 @@
+"""From a spec and a dataset to a fitted model."""

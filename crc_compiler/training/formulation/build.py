@@ -1,0 +1,63 @@
+"""A task and its rows, made into a problem in numbers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from crc_compiler.data.rows import Block, Rows
+from crc_compiler.solvers.objective.basis import conditioned
+from crc_compiler.solvers.objective.problem import Objective, Problem
+from crc_compiler.solvers.objective.regularizer import Hedge
+from crc_compiler.solvers.objective.span import in_span
+from crc_compiler.symbolic.atoms.symbols import symbols
+from crc_compiler.training.formulation.losses import loss_of
+from crc_compiler.training.formulation.penalties import largest_weights, penalties_of
+from crc_compiler.training.formulation.regularizers import Regularizer
+from crc_compiler.training.formulation.task import Task
+
+_SAMPLED_ROWS = 2000
+
+
+def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
+    """The problem that a task poses on these rows.
+
+    Parameters
+    ----------
+    own_cones : bool
+        Describe g by its cones, even where cuts would be quicker.
+    """
+    model = task.model
+    sample = rows.sample(_SAMPLED_ROWS) if rows.distributed else rows.whole
+    targets = sample.offset[:: max(len(sample) // _SAMPLED_ROWS, 1)]
+    level = float(np.median(targets)) if model.intercept else None
+    deviations = np.abs(targets - (level or 0))
+    unit = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
+
+    features = rows.features if rows.explicit else 1
+    rows, regularizer = Regularizer.of(task, rows, features)
+    loss = loss_of(task, unit, hedged=regularizer is not None)
+    C = float(task.values["C"].item())
+    total_weight = C * float(sample.weight.sum())
+    if rows.explicit:
+        fixed = regularizer.fixed if regularizer else np.zeros(features, dtype=bool)
+        rows, basis = conditioned(rows, level, unit, fixed)
+        sizes = np.maximum(basis.sizes, basis.model_sizes)[:-1]
+        basis = basis.within(largest_weights(task, sizes, loss.height * total_weight))
+    else:
+        rows, basis = in_span(rows, level, unit)
+    if model.b in symbols(model.penalty.term):
+        basis = replace(basis, origin=task.scaling[0] if task.scaling else np.zeros(rows.features))
+
+    sizes, hedge = basis.argument_sizes, Hedge()
+    if regularizer:
+        rows, hedge = regularizer.hedge(rows, loss.sides, sizes[:-1], unit, exact=own_cones)
+    penalties = penalties_of(task, sizes, loss.height * total_weight)
+    rows = rows if C == 1 else rows.changed(partial(_weighted, C))
+    return Problem(Objective(loss, hedge, penalties, basis, unit), rows, total_weight)
+
+
+def _weighted(C: float, block: Block) -> Block:
+    return replace(block, weight=C * block.weight)

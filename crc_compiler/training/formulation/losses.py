@@ -1,0 +1,120 @@
+"""A spec's loss, as a function of a row's error."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+import sympy as sp
+
+from crc_compiler.data.rows import Block
+from crc_compiler.derivation.derivations import SCALE
+from crc_compiler.solvers.functions.scalar import Piecewise
+from crc_compiler.solvers.objective.datafit import Loss
+from crc_compiler.symbolic import atoms
+from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
+from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.lowering import lower
+from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.symbolic.evaluation import scalar_search
+from crc_compiler.symbolic.expressions.algebra import degree, rewrite
+from crc_compiler.symbolic.expressions.recognise import recognise
+from crc_compiler.training.formulation.formulas import Compiled, Symbolic, by_definition, with_rows
+from crc_compiler.training.formulation.scalars import Layout, layout_of
+from crc_compiler.training.formulation.task import Task
+
+UNIT = Var("unit'", positive=True)
+
+
+@lru_cache(maxsize=128)
+def _in_error(loss: Convex, regression: bool) -> Symbolic:
+    """The loss in the error e, with its cone form in e / unit."""
+    e = variable("e")
+    term = recognise(loss.term.xreplace({loss.x: e if regression else -e}))
+    loss.assume.give(UNIT, np.ones((1, 1)))
+    scaled = rewrite(recognise(term.xreplace({e: UNIT * e})), _in_units) if regression else term
+    before = dict(loss.assume.conditions)
+    form = (
+        lower(scaled, loss.assume)
+        or lower(scaled, loss.assume, tangents=True)
+        or Convex(scaled, e, loss.assume).as_one_curve
+    )
+    # A condition that is about the unit holds at unit 1, and so at any other.
+    for condition in loss.assume.conditions.keys() - before.keys():
+        del loss.assume.conditions[condition]
+        loss.assume.compare(*(side.xreplace({UNIT: sp.S.One}) for side in (condition.left, condition.right)))
+    return Symbolic(term, (e,), form, by_definition(term, e))
+
+
+def _in_units(node: Term) -> Term:
+    """Take the unit out of a maximum, so that the solver's unknown for it is about 1."""
+    if isinstance(node, atoms.Extreme) and degree(node.args[0], frozenset([UNIT])) != 0:
+        return UNIT * node.func(*(sp.expand_mul(part / UNIT) for part in node.args))
+    return node
+
+
+@dataclass(frozen=True)
+class _ForBlocks:
+    """The loss for any block of rows, which may have parameters of their own."""
+
+    shared: Compiled
+    layout: Layout | None
+    by_row: bool
+
+    def formula(self, block: Block) -> Compiled:
+        evaluator = with_rows(self.shared.evaluator, block.values) if self.by_row else self.shared.evaluator
+        return replace(self.shared, evaluator=evaluator, cuts={})
+
+    def pieces(self, block: Block) -> Piecewise:
+        assert self.layout
+        if self.by_row and len(block):
+            return self.layout.in_numbers(self.formula(block).evaluator, self.shared.unit)
+        return self._shared_pieces
+
+    @cached_property
+    def _shared_pieces(self) -> Piecewise:
+        assert self.layout
+        return self.layout.in_numbers(self.shared.evaluator, self.shared.unit)
+
+
+def loss_of(task: Task, unit: float, hedged: bool) -> Loss:
+    """The task's loss, for errors of about this unit."""
+    losses = task.model.scaled_losses if SCALE.name in task.per else task.model.losses
+    in_error = partial(_in_error, regression=task.model.regression)
+    bound = task.model.derive(losses, task.values, in_error)
+    symbolic = in_error(bound.derived)
+    evaluator = Solving({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
+    formula = Compiled(symbolic, evaluator, unit=unit)
+    ends = formula.value(np.array([[-1e150, -1e9 * unit, 1e9 * unit, 1e150]]))
+    rises = [
+        (~(ends[:, far] <= ends[:, near] + 1e-9) | np.isinf(ends[:, far])).any()
+        for far, near in ((3, 2), (0, 1))
+    ]
+    sides = tuple(side for side, rising in zip((1, -1), rises, strict=True) if rising) or (1,)
+    with np.errstate(all="ignore"):
+        lowest = scalar_search.minimise(formula.gradient, False).best
+        floor = float(min(formula.value(lowest).min(), ends.min()))
+        flat = np.diff(formula.value(-sides[0] * unit * np.array([[10.0, 20.0]]))) >= 0
+    layout = layout_of(symbolic.term, symbolic.arguments[0], evaluator)
+    by_row = any(symbol.name in task.per for symbol in symbols(symbolic.term))
+    blocks = _ForBlocks(formula.rows(np.arange(1)), layout, by_row)
+    return Loss(
+        formula=blocks.formula,
+        pieces=blocks.pieces if layout and not layout.has_walls else None,
+        sides=sides if hedged else (1,),
+        floor=floor,
+        attained=len(sides) == 2 or bool(flat.all()),
+        height=_height(formula, unit),
+    )
+
+
+def _height(formula: Compiled, unit: float) -> float:
+    """What the first typical error that costs anything adds to the loss."""
+    for multiple in (1, 10, 1000):
+        left, middle, right = formula.value(multiple * unit * np.array([[-1.0, 0.0, 1.0]])).T
+        with np.errstate(invalid="ignore"):
+            rise = float(np.mean(np.maximum(left, right) - middle)) / multiple
+        if 0 < rise < np.inf:
+            return rise
+    return unit

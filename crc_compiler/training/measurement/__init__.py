@@ -1,0 +1,1 @@
+"""Measurement error: observed rows to estimates of the true rows."""

@@ -1,0 +1,137 @@
+"""The spec's values for some data: shared ones, and those that go with each row."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from crc_compiler.arrays import filled
+from crc_compiler.data.dataset import STAND_INS, Data
+from crc_compiler.data.inputs import as_numbers, in_memory
+from crc_compiler.data.rows import Block, Rows
+from crc_compiler.derivation.derivations import Model, blaming_values
+from crc_compiler.errors import BadValue, CRCWarning, DataError
+from crc_compiler.language.binding import Setting, Values
+from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.symbolic.risk.laws import Samples
+from crc_compiler.training.measurement.error_bars import needs_array
+from crc_compiler.training.measurement.measuring import Measured
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The data's rows that count, each with its own values, and the spec's values for them."""
+
+    rows: Rows
+    classes: Array | None
+    counted: Array  # the positions of the classes that have any weight
+    values: Values
+    per: dict[str, str]  # the values that go by row or by class
+    statistics: Values
+    measured: Measured | None
+
+
+def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
+    rows, labels = data.rows, None if data.classes is None else data.classes.tolist()
+    given = {name: in_memory(as_numbers(v, f"'{name}'")) for name, v in (given | data.stand_ins).items()}
+    kinds = np.arange(STAND_INS) % len(labels or [0]) if rows.distributed else rows.whole.kind
+    with numbering_rows(rows, data.stand_ins), blaming_values():
+        binder = model.binder(
+            given, Setting(rows.features, data.names, len(kinds), labels, data.statistic, kinds)
+        )
+        values = binder.bind(model.inputs)
+        _mention_mean(model, values)
+    for name in [*model.noise_statistics, *["data.std"] * standardize]:
+        data.statistic(name)
+    per = {name: how for name, how in binder.per.items() if name in {symbol.name for symbol in model.inputs}}
+    own = {
+        name: ("class", binder.by_class[name]) if name in binder.by_class else ("row", values[name])
+        for name in per.keys() - data.stand_ins.keys()
+    }
+    fields = data.row_fields if rows.distributed else {}
+    for name in (name for name, (how, _) in own.items() if rows.distributed and how == "row"):
+        if name not in fields:
+            raise needs_array(name)
+    if (data.class_factors != 1).any():
+        rows = rows.changed(partial(_weighted_by_class, data.class_factors))
+    rows = rows.changed(partial(_attached, own, fields))
+    if not rows.distributed:
+        values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
+    values = {name: value for name, value in values.items() if not sparse.issparse(value)}
+    return Prepared(rows, data.classes, data.counted, values, per, dict(data.statistics), data.measured)
+
+
+@contextmanager
+def numbering_rows(rows: Rows, values: Values) -> Iterator[None]:
+    """A bad value is found among some of the rows, or their stand-ins. This gives it its row in the data."""
+    try:
+        yield
+    except BadValue as bad:
+        own: Any = values.get(bad.name or "")
+        if rows.distributed:
+            is_known = isinstance(own, np.ndarray) and own.ndim == 2 and bad.entry is not None
+            found = rows.total(partial(_rows_like, bad, own)) if is_known else []
+        else:
+            is_one_a_row = np.shape(own)[:1] in ((), (rows.count,))
+            found = rows.whole.index[bad.row : bad.row + 1].tolist() if is_one_a_row else []
+        raise bad.in_row(min(found)) if found else DataError(bad.problem) from None
+
+
+def _rows_like(bad: BadValue, stand_ins: Array, block: Block) -> list[int]:
+    """The block's first row that holds the bad value."""
+    if bad.name not in block.values:
+        return []
+    same = np.isclose(block.values[bad.name][:, bad.entry], stand_ins[bad.row, bad.entry], 0, 0, True)
+    return block.index[same][:1].tolist()
+
+
+def _examples(by_row: dict[str, Any]) -> Values:
+    """The rows' values; if any are sparse, only one row and the extremes, which are enough to derive with."""
+    if not any(map(sparse.issparse, by_row.values())):
+        return by_row
+
+    def few(value: Any) -> Array:
+        ends = [filled(end).reshape(1, *value.shape[1:]) for end in (value.min(axis=0), value.max(axis=0))]
+        return np.concatenate([filled(value[:1]), *ends])
+
+    return {name: few(value) for name, value in by_row.items()}
+
+
+def _weighted_by_class(factors: Array, block: Block) -> Block:
+    return replace(block, weight=block.weight * factors[block.kind])
+
+
+def _attached(own: dict[str, tuple[str, Array]], fields: dict[str, Any], block: Block) -> Block:
+    """The block with its rows' own values, less the rows of weight 0, which impose nothing."""
+    values = {
+        name: fields[name](block) if name in fields else value[block.kind] if how == "class" else value
+        for name, (how, value) in own.items()
+    }
+    block = replace(block, values=block.values | values)
+    return block if block.weight.all() else block[block.weight > 0]
+
+
+def _mention_mean(model: Model, values: Values) -> None:
+    if not isinstance(model.law, Samples) or model.fear.keyword not in ("risk", "divergence"):
+        return
+    bound = model.derive(model.laws, values)
+    evaluator, law = bound.evaluator(), bound.derived
+    draws, chances = evaluator.value(law.arguments[0]), evaluator.value(law.probabilities)[:, :, None]
+    mean = (chances * draws).sum(axis=1)
+    spread = np.sqrt((chances * (draws - mean[:, None]) ** 2).sum(axis=1))
+    excess = np.abs(mean) - 0.1 * spread - 1e-12
+    if (excess > 0).any():
+        row, feature = np.unravel_index(excess.argmax(), excess.shape)
+        message = (
+            f"the noise samples were centred: feature {feature} had the mean {mean[row, feature]:.3g}, "
+            f"against a spread of {spread[row, feature]:.3g}; "
+            "if that is a real bias, subtract it from the data"
+        )
+        warnings.warn(message, CRCWarning, stacklevel=2)
