@@ -7,7 +7,7 @@ from pathlib import Path
 
 import crc_compiler as crc
 
-CASES = Path(__file__).parent.parent / "tests/data/cases"
+CASES = Path(__file__).parent.parent / "tests/fixtures/cases"
 
 
 def formula(case: dict) -> str:

@@ -22,7 +22,7 @@ discount f(d) = alpha * size(d) if size(d) <= 1 else inf
 
 
 def cases(name):
-    return json.loads((ROOT / "tests/data/cases" / f"{name}.json").read_text(encoding="utf-8"))
+    return json.loads((ROOT / "tests/fixtures/cases" / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def table(name):

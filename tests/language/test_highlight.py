@@ -7,7 +7,7 @@ from pygments.token import Comment, Error, Keyword, Name, Number, String
 
 from crc_compiler.language.syntax.highlight import CrcLexer
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def tokens(text):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from crc_compiler.data.tables import ReadOptions, Roles, load_table, read_table, training_data
 from crc_compiler.errors import CRCWarning, DataError
 
-WILD = Path(__file__).parent / "data" / "wild"
+WILD = Path(__file__).parents[1] / "fixtures" / "wild"
 CLEAN = pd.read_csv(WILD / "clean.csv")
 X = CLEAN.iloc[:, :4].to_numpy()
 TEXT = (WILD / "clean.csv").read_text()

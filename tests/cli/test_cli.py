@@ -15,9 +15,9 @@ from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
 
 import crc_compiler as crc
 
-ROOT = Path(__file__).parents[1]
-CLEAN = pd.read_csv(ROOT / "tests/data/wild/clean.csv")
-BARS = pd.read_csv(ROOT / "tests/data/wild/error-bars.csv", dtype={"sample": str})
+ROOT = Path(__file__).parents[2]
+CLEAN = pd.read_csv(ROOT / "tests/fixtures/wild/clean.csv")
+BARS = pd.read_csv(ROOT / "tests/fixtures/wild/error-bars.csv", dtype={"sample": str})
 X, Y = CLEAN.drop(columns="diagnosis"), CLEAN["diagnosis"]
 SD = BARS[[f"{name} error" for name in X]].to_numpy()
 FIT, TUNE = (f"{command} paper.crc clean.csv --target diagnosis" for command in ("fit", "tune"))
@@ -46,7 +46,7 @@ COMMANDS = [
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests/data/wild", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/fixtures/wild", tmp_path, dirs_exist_ok=True)
     shutil.copy(ROOT / "examples/paper.crc", tmp_path)
     for name, text in SPECS.items():
         (tmp_path / f"{name}.crc").write_text(text)

@@ -16,7 +16,7 @@ from crc_compiler.data.bar_names import bars_among
 from crc_compiler.data.suspects import fill_values
 from crc_compiler.data.tables import ReadOptions, load_table
 
-FAULTS = Path(__file__).parent / "data" / "faults"
+FAULTS = Path(__file__).parents[1] / "fixtures" / "faults"
 FORGOT = pd.read_csv(FAULTS / "forgot.csv")
 X, SD, Y = FORGOT[["a", "b"]], FORGOT[["a error", "b error"]], FORGOT["y"]
 VALUES = FORGOT[["a", "b", "y"]].to_numpy()

@@ -17,7 +17,7 @@ from sklearn.exceptions import NotFittedError
 import crc_compiler as crc
 from crc_compiler.cli import main
 
-MODELS = Path(__file__).parent / "data" / "models"
+MODELS = Path(__file__).parents[1] / "fixtures" / "models"
 EXPECTED = json.loads((MODELS / "expected.json").read_text())
 BALL = "param r: vector = 0.1\ndiscount f(d) = indicator(norm(d / r) <= 1)\n"
 X = np.random.default_rng(0).normal(size=(30, 3))

@@ -17,8 +17,8 @@ from scipy import sparse
 
 import crc_compiler as crc
 
-ROOT = Path(__file__).parents[1]
-CASES = json.loads((ROOT / "tests/data/cases/conjugates.json").read_text(encoding="utf-8"))
+ROOT = Path(__file__).parents[2]
+CASES = json.loads((ROOT / "tests/fixtures/cases/conjugates.json").read_text(encoding="utf-8"))
 PAPER = (ROOT / "examples/paper.crc").read_text(encoding="utf-8")
 
 random = np.random.default_rng(0)

@@ -14,7 +14,7 @@ import pytest
 import crc_compiler as crc
 from crc_compiler.cli import main
 
-MODELS = Path(__file__).parent / "data" / "models"
+MODELS = Path(__file__).parents[1] / "fixtures" / "models"
 SPECS = [
     "param a: nonnegative = 0.2\nparam S: covariance = (0.5 * data.std)^2\nlet size(d) = mahalanobis(d, S)\n"
     "discount f(d) = a * size(d) if size(d) <= 1 else inf",

@@ -14,7 +14,7 @@ from support import ROOT, minimum
 
 import crc_compiler as crc
 
-CASES = json.loads((ROOT / "tests/data/cases/published.json").read_text(encoding="utf-8"))
+CASES = json.loads((ROOT / "tests/fixtures/cases/published.json").read_text(encoding="utf-8"))
 CONJUGATES = [case for case in CASES if case["kind"] == "conjugate"][::3]
 POINTS = np.random.default_rng(0).normal(size=(4, 3))
 SOFT = "a * norm(d / sd) + indicator(norm(d / sd) <= c)"
