@@ -6,9 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from crc_compiler.analysis.bootstrap import coefficients
     from crc_compiler.analysis.fit_plot import plot_fit
     from crc_compiler.analysis.guarantees import Guarantee, guarantee
-    from crc_compiler.analysis.intervals import coefficients
     from crc_compiler.analysis.plots import (
         plot_coefficients,
         plot_discount,
@@ -31,7 +31,7 @@ _HOMES = {
     "stress": "stressing",
     "influence": "sensitivity",
     "influential_rows": "sensitivity",
-    "coefficients": "intervals",
+    "coefficients": "bootstrap",
     "plot_fit": "fit_plot",
 }
 

@@ -114,7 +114,7 @@ def fit(
 
 
 def _intervals(model: Any, rows: Any, level: float, counts: bool, seed: int, seconds_a_fit: float) -> Any:
-    from crc_compiler.analysis.intervals import DRAWS, coefficients
+    from crc_compiler.analysis.bootstrap import DRAWS, coefficients
     from crc_compiler.cli.training_data import features
 
     if seconds_a_fit > _SLOW_SECONDS:

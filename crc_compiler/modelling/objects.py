@@ -15,6 +15,7 @@ from cvxpy.lin_ops.lin_utils import ID_COUNTER
 from crc_compiler.arrays import dense
 from crc_compiler.errors import DataError
 from crc_compiler.modelling.quantity import Quantity
+from crc_compiler.modelling.runtime import operations
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.symbolic.printing import text
@@ -99,7 +100,7 @@ class Objects:
 
     cp: Any = cvxpy
     np: Any = numpy
-    helpers: Any = formulas
+    helpers: Any = operations
 
     def _is_by_row(self, term: Term) -> bool:
         return any(symbol.name in self.by_row for symbol in symbols(term))
