@@ -324,12 +324,12 @@ def letters():
         return
     table = pd.read_csv(SETTINGS.tables / "letter.csv.gz")
     X, y = table.iloc[:, :-1].to_numpy(float), table.label.to_numpy(str)
-    peer, hedged = (
+    peer, robust = (
         svm.SVC(gamma=0.1, tol=1e-6),
         BALL.replace("0.1", "0.01") + "kernel rbf(0.1) in feature space",
     )
     for work, spec, rows, labels, other in (
-        ("RBF, 10,000 letters", hedged, 10_000, y < "N", peer),
+        ("RBF, 10,000 letters", robust, 10_000, y < "N", peer),
         ("RBF, 2,000 letters in 26 classes", "kernel rbf(0.1)", 2000, y, OneVsRestClassifier(peer)),
     ):
         data = scale(X[:rows]), labels[:rows]

@@ -85,9 +85,9 @@ class Table:
         ends = [y - z if "regress" in loss else cp.multiply(y, z) for z in (scores - g, scores + g)]
         weight = self.C * self.weight[rows]
         value = PENALTIES[penalty][0](T @ u) + weight @ cp.maximum(*map(LOSSES[loss][0], ends))
-        hedged = g >= DISCOUNTS[discount][0](cp.multiply(self.sd, T @ u))
+        robust = g >= DISCOUNTS[discount][0](cp.multiply(self.sd, T @ u))
         try:
-            cp.Problem(cp.Minimize(value / weight.mean()), [hedged]).solve(solver="CLARABEL")
+            cp.Problem(cp.Minimize(value / weight.mean()), [robust]).solve(solver="CLARABEL")
         except cp.SolverError:
             return None
         return None if u.value is None else (T @ u.value, c.value - centre @ (T @ u.value))

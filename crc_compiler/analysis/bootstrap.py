@@ -24,7 +24,7 @@ from sklearn.exceptions import ConvergenceWarning
 from crc_compiler.analysis.guarantees import generator
 from crc_compiler.analysis.plots import names_of
 from crc_compiler.analysis.sample import Sample, require_fitted
-from crc_compiler.analysis.sensitivity import Training
+from crc_compiler.analysis.sensitivity import SolvedProblems
 from crc_compiler.arrays import Array, filled, spectrum
 from crc_compiler.data.inputs import require_counts, require_level
 from crc_compiler.data.rows import Block, Rows, moments
@@ -105,7 +105,7 @@ def coefficients(
         raise CRCError("a kernel model has no coefficients by feature; leave out the kernel")
     if model.n_features_in_ > MOST_FEATURES:
         raise DataError(f"intervals are for {MOST_FEATURES:,} features at most; use fewer")
-    training = Training.of(model, X, y, sample_weight, per_row)
+    training = SolvedProblems.of(model, X, y, sample_weight, per_row)
     sample, names = training.sample, np.array([*names_of(model, None), INTERCEPT])
     sample.fitted.require_rows_in_order({"X": X, "y": y, "groups": groups}, per_row)
     rank, undetermined = _rank(sample)
@@ -212,13 +212,13 @@ def _rank(sample: Sample) -> tuple[int, Array]:
     return int((values > 0).sum()) + intercept, np.append((np.abs(null) > _INVOLVED).any(axis=1), shifts)
 
 
-def _biases(training: Training) -> list[str]:
+def _biases(training: SolvedProblems) -> list[str]:
     task = training.plan.task
     with blaming_values():
         penalised = task.model.derive(task.model.penalties, task.values).derived.term != 0
-        hedged = task.regularizer(id)[0].term != 0
+        robust = task.regularizer(id)[0].term != 0
     causes = {"penalty": "raise C, or write 'penalty r(w) = 0'"} if penalised else {}
-    causes |= {"discount": "fit without it"} if hedged else {}
+    causes |= {"discount": "fit without it"} if robust else {}
     return [
         f"the {cause} biases the coefficients, as a rule toward 0: the intervals show how this fit varies, "
         f"and may miss the true values; to estimate those, {fix}"

@@ -29,7 +29,7 @@ from crc_compiler.derivation.derivations import compile_model
 from crc_compiler.errors import CRCWarning, SolveError, SpecError
 from crc_compiler.estimators.fitted import Fitted
 
-_ON_NOISE = ("fear", "noise", "measured x", "measured y")
+_ON_NOISE = ("uncertainty", "noise", "measured x", "measured y")
 _OF_LABELS = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "jaccard", "matthews")
 _MEANS = ("accuracy", LOSS)
 _BATCHES = 20
@@ -82,7 +82,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ScoreComparison:
     model: Score
     baseline: Score
     plain: Score | None = None
@@ -114,7 +114,7 @@ def plain_model(estimator: Any) -> Any:
     spec = Fitted(estimator).spec
     declared = spec.declarations
     dropped = [statement.place for slot, statement in declared.statements.items() if slot in _ON_NOISE]
-    if spec.fear.term == 0 and not spec.measured:
+    if spec.uncertainty.term == 0 and not spec.measured:
         return None
     every = (*declared.params.values(), *declared.lets.values(), *declared.statements.values())
     lines = dropped[0].source.text.split("\n")
@@ -128,11 +128,11 @@ def plain_model(estimator: Any) -> Any:
         return None
 
 
-def by_folds(estimator: Any, rows: Examples, folds: Sequence[Fold], name: str) -> Comparison:
+def by_folds(estimator: Any, rows: Examples, folds: Sequence[Fold], name: str) -> ScoreComparison:
     """Each model is fitted anew without each fold, and scored on it."""
     plain = plain_model(estimator)
-    trials = [validation.Trial(estimator, rows, fold, [name], in_full=True) for fold in folds]
-    trials += [validation.Trial(plain, rows, fold, [name]) for fold in folds if plain is not None]
+    trials = [validation.FoldTrial(estimator, rows, fold, [name], in_full=True) for fold in folds]
+    trials += [validation.FoldTrial(plain, rows, fold, [name]) for fold in folds if plain is not None]
     outcomes = validation.run(trials, jobs=1)
     own, others = outcomes[: len(folds)], outcomes[len(folds) :]
     validation.pass_on_remarks(own, "in cross-validation")
@@ -140,7 +140,7 @@ def by_folds(estimator: Any, rows: Examples, folds: Sequence[Fold], name: str) -
     predictions = [outcome.predictions for outcome in own if outcome.predictions is not None]
     if len(predictions) < len(folds):
         raise SolveError("the model could not be fitted without one of the folds")
-    return Comparison(
+    return ScoreComparison(
         Score.mean_of(name, [outcome.scores[name] for outcome in own], len(rows)),
         Score.mean_of(name, [outcome.baseline for outcome in own], len(rows)),
         Score.mean_of(name, [outcome.scores[name] for outcome in others], len(rows)) if others else None,
@@ -156,7 +156,7 @@ def on_test(
     test: Examples,
     name: str,
     scored_at: Mapping[str, Any] | None = None,
-) -> Comparison:
+) -> ScoreComparison:
     """`model` was fitted on `training`. The `plain` estimator, unless it is None, is fitted here.
 
     `scored_at` holds parameter values for the loss.
@@ -183,10 +183,12 @@ def on_test(
             warnings.simplefilter("always", UserWarning)
             of_plain = scored(kept.train(clone(plain)).set_params(**scored_at or {}), held)
         validation.pass_on_remarks(
-            [validation.Outcome({}, [str(w.message) for w in caught])], "in the plain model"
+            [validation.FoldOutcome({}, [str(w.message) for w in caught])], "in the plain model"
         )
     trivial = scored(model, test, baseline(model, training, name))
-    return Comparison(own, trivial, of_plain, np.arange(len(test)), model.predict(test.X, **test.per_row))
+    return ScoreComparison(
+        own, trivial, of_plain, np.arange(len(test)), model.predict(test.X, **test.per_row)
+    )
 
 
 def constant_described(model: Any, constant: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.analysis.optimality import Optimum, Unsettled
+from crc_compiler.analysis.optimality import KKTPoint, Unsettled
 from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.cone_solver import ConeSolver
@@ -34,12 +34,12 @@ class Linearised:
     def __init__(self, problem: Problem, start: Point):
         self.problem, self.objective = problem, problem.objective
         self.block, self.size = problem.rows.whole, problem.features + 1
-        # A step of 1 in an unknown must be no larger than the weights, or a cone would look like its tip.
+        # A step of 1 in an unknown must be no larger than the weights, or a cone would look like its apex.
         sizes = self.objective.basis.sizes
         largest = max(np.abs(start.x[:-1]).max(), sizes[:-1][sizes[:-1] > 0].min(initial=1e300))
-        hoisted = np.full(self.objective.hedge.count, self.objective.unit)
+        hoisted = np.full(self.objective.regularizer.count, self.objective.unit)
         self.steps = np.concatenate([np.minimum(sizes[:-1], largest), sizes[-1:], hoisted])
-        self.smooth_rows = self.objective.loss.pieces is not None and not self.objective.hedge.by_row
+        self.smooth_rows = self.objective.loss.pieces is not None and not self.objective.regularizer.by_row
         losses = self.objective.losses(self.block, problem.zero) - self.objective.loss.floor
         usual = self.block.weight.mean() * (np.median(losses[losses > 0]) if (losses > 0).any() else 1.0)
         self.scale = float(np.clip(problem.value(start) / len(self.block), 1e-6 * usual, usual))
@@ -101,11 +101,11 @@ class Linearised:
                 raise Unsettled
             x, z = solution.x, solution.multipliers / self.scale
             self.vector = self.unknowns.at(x)
-        self.optimum = Optimum(program, objective, x, z, len(steps))
+        self.optimum = KKTPoint(program, objective, x, z, len(steps))
         self.vector = self.unknowns.at(self.optimum.x)
 
     def _position(self, vector: Array) -> Position:
-        return Position(vector[: self.size], self.objective.hedge.separate(vector[self.size :]), _SHARP)
+        return Position(vector[: self.size], self.objective.regularizer.separate(vector[self.size :]), _SHARP)
 
     def _state(self, vector: Array, rows: Any = slice(None)) -> RowState:
         return self._position(vector).state(self.objective, self.block[rows])
@@ -143,9 +143,9 @@ class Linearised:
         n, parts = len(self.optimum.x), [self.exact_losses]
         if not self.exact.all():
             state = self._state(self.vector, ~self.exact)
-            block, slopes, rows = state.block, state.loss.minorant.in_hedge, np.arange(len(state.block))
+            block, slopes, rows = state.block, state.loss.minorant.in_regularizer, np.arange(len(state.block))
             gradients = [state.in_score[:, None] * np.column_stack([block.dense(), np.ones(len(block))])]
-            for term, mixes in zip(self.objective.hedge.hoisted, state.part.terms.hoisted, strict=True):
+            for term, mixes in zip(self.objective.regularizer.hoisted, state.part.terms.hoisted, strict=True):
                 identity = Jacobian(np.ones(term.count))
                 gradients.append(
                     sum(slopes[side][:, None] * mix.times(identity, rows) for side, mix in mixes.items())

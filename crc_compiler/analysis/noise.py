@@ -50,7 +50,7 @@ class Noise:
     def of(cls, sample: Sample, chosen: Any = None) -> Noise:
         """`chosen` is a law in the spec's language, or the covariance of a Gaussian."""
         spec = sample.spec
-        if chosen is None and spec.law is None and spec.fear.term == 0 and "x" in spec.measured:
+        if chosen is None and spec.law is None and spec.uncertainty.term == 0 and "x" in spec.measured:
             chosen = "gaussian(row.cov)"  # what is still unknown of each true row
         if isinstance(chosen, str):
             line = f"noise ~ {chosen}"
@@ -93,14 +93,17 @@ def _evaluator(values: Values, *terms: Term) -> Evaluator:
 
 def _implied(sample: Sample) -> Noise:
     """Gaussian noise whose covariance is the Σ of the stated discount or regularizer."""
-    spec, fear = sample.spec, sample.spec.fear
-    found = ellipsoidal_profile(fear.term, fear.x)
+    spec, uncertainty = sample.spec, sample.spec.uncertainty
+    found = ellipsoidal_profile(uncertainty.term, uncertainty.x)
     if found is None or (spec.kernel and spec.kernel.in_feature_space and spec.kernel.name != "linear"):
         raise CRCError(
             f"the spec states no noise, and has no discount that implies a covariance; {_STATE_IT}"
         )
-    gauge, of_discount = found.gauge, fear.keyword == "discount"
-    scale, evaluator = split_factor(gauge.args[0], frozenset([fear.x]))[0], _evaluator(sample.values, gauge)
+    gauge, of_discount = found.gauge, uncertainty.keyword == "discount"
+    scale, evaluator = (
+        split_factor(gauge.args[0], frozenset([uncertainty.x]))[0],
+        _evaluator(sample.values, gauge),
+    )
     covariance = np.ones((1, sample.model.n_features_in_))
     if isinstance(gauge, atoms.Ellipsoidal):
         covariance = evaluator.matrix(gauge.args[1])

@@ -1,6 +1,6 @@
 """A cone program's optimality conditions, solved to rounding, and their derivative.
 
-Away from its tip, each cone is one smooth inequality. At its tip it is a set of equations. Every kink of a
+Away from its apex, each cone is one smooth inequality. At its apex it is a set of equations. Every kink of a
 loss, a penalty or a regularizer is a place where such constraints meet, so one mechanism serves them all.
 """
 
@@ -16,13 +16,13 @@ from scipy import linalg, optimize, sparse
 from scipy.sparse.linalg import splu
 
 from crc_compiler.conic.affine import Affine, side_by_side
-from crc_compiler.conic.program import Block, Program
+from crc_compiler.conic.program import ConeBlock, ConeProgram
 from crc_compiler.symbolic.canonical.cone_form import Kind
 from crc_compiler.symbolic.canonical.tangents import Tangents
 from crc_compiler.symbolic.evaluation.evaluator import Array
 
 _ON = 1e-8  # a slack or a multiplier below this is 0; the program is scaled so that both are about 1
-_TIP = 1e-6
+_APEX = 1e-6
 _RIDGE = 1e-11  # lets repeated rows and idle auxiliary unknowns through the factorisation
 
 Objective = Callable[[Array], tuple[Array, Any]]  # a point to the gradient and the sparse Hessian
@@ -78,7 +78,7 @@ def _curve(s: Array, tangents: Tangents, rows: int) -> tuple[Array, ...]:
     return s[:, 0] - value.ravel(), gradient, 0 * s, bend.ravel().clip(0), 0 * s + [0, 1]
 
 
-def _slack_of(block: Block, rows: Array) -> tuple[Any, int]:
+def _slack_of(block: ConeBlock, rows: Array) -> tuple[Any, int]:
     """The slack of these cones, and the entry whose multiplier is the slack's."""
     if block.kind is Kind.EXPONENTIAL:
         return partial(_perspective, curve=lambda x: (np.exp(x),) * 3, order=[0, 1, 2]), 2
@@ -88,7 +88,7 @@ def _slack_of(block: Block, rows: Array) -> tuple[Any, int]:
     return _norm if block.kind is Kind.NORM else _linear, 0
 
 
-def _inside_dual(block: Block, rows: Array, z: Array) -> bool:
+def _inside_dual(block: ConeBlock, rows: Array, z: Array) -> bool:
     if block.kind is Kind.EXPONENTIAL:
         z = np.column_stack([z[:, 0] - z[:, 1], -z[:, 0], z[:, 2]])
     elif block.alpha is not None:
@@ -122,7 +122,7 @@ class _Family:
         return slack, combined(gradient), sum(M.T @ sparse.diags_array(d) @ M for M, d in parts)
 
 
-def _families(program: Program, x: Array, z: Array, gradient: Array) -> list[_Family]:
+def _families(program: ConeProgram, x: Array, z: Array, gradient: Array) -> list[_Family]:
     families, used = [], 0
     for block in program.blocks:
         entries = block.entries
@@ -132,16 +132,16 @@ def _families(program: Program, x: Array, z: Array, gradient: Array) -> list[_Fa
         )
         gradient = gradient - entries.matrix(len(x)).T @ own.ravel()
         size = np.abs(entries.at(x)).max(axis=1)
-        tip = (size < np.minimum(_TIP, np.abs(own).max(axis=1))) & (entries.shape[1] > 1)
-        if tip.any():
-            inside = partial(_inside_dual, block, tip)
+        apex = (size < np.minimum(_APEX, np.abs(own).max(axis=1))) & (entries.shape[1] > 1)
+        if apex.any():
+            inside = partial(_inside_dual, block, apex)
             check = partial(
                 lambda z, test, width: test(z.reshape(-1, width)), test=inside, width=entries.shape[1]
             )
-            families.append(_Family(entries[tip].reshape(-1, 1), _linear, own[tip].ravel(), True, check))
-        if not tip.all():
-            slack, main = _slack_of(block, ~tip)
-            families.append(_Family(entries[~tip], slack, own[~tip, main], block.kind is Kind.ZERO))
+            families.append(_Family(entries[apex].reshape(-1, 1), _linear, own[apex].ravel(), True, check))
+        if not apex.all():
+            slack, main = _slack_of(block, ~apex)
+            families.append(_Family(entries[~apex], slack, own[~apex, main], block.kind is Kind.ZERO))
     for tangents, above, argument in program.curves:
         if not (isinstance(tangents, Tangents) and tangents.by_entry):
             raise Unsettled
@@ -185,18 +185,20 @@ def _largest(matrix: Any, axis: int, least: float) -> Array:
     return np.where(sizes > least, sizes, 1.0)
 
 
-class Optimum:
+class KKTPoint:
     """A program's exact solution `x`, and how its leading unknowns answer a change in the objective."""
 
-    def __init__(self, program: Program, objective: Objective, x: Array, z: Array, leading: int):
+    def __init__(self, program: ConeProgram, objective: Objective, x: Array, z: Array, leading: int):
         self.leading, self.x = leading, x
         with np.errstate(all="ignore"):
             families = _families(program, x, z, objective(x)[0])
             hessian, jacobian, columns, firm, loose = self._polish(families, objective, bool(program.curves))
         self._factors = _Factors(hessian, jacobian[firm], columns, leading)
         # A constraint that holds with multiplier 0 binds in one direction only.
-        self._walls = (jacobian[loose] / _largest(jacobian[loose] * columns, 1, 1e-12)[:, None]).toarray()
-        self._yielding = self._inverse(self._walls.T)
+        self._boundaries = (
+            jacobian[loose] / _largest(jacobian[loose] * columns, 1, 1e-12)[:, None]
+        ).toarray()
+        self._yielding = self._inverse(self._boundaries.T)
 
     def _polish(self, families: list[_Family], objective: Objective, inexact: bool) -> tuple[Any, ...]:
         """Newton's method on the constraints that bind, which are chosen anew at each step."""
@@ -255,8 +257,8 @@ class Optimum:
         moves = np.hstack([-self._inverse(forces.T), self._yielding])
         if moves.shape[1] == 1:
             return moves[:, 0]
-        # The dual: the least force in the hull of these, plus any that the walls can supply.
-        gram = np.vstack([-forces, self._walls]) @ moves
+        # The dual: the least force in the hull of these, plus any that the boundaries can supply.
+        gram = np.vstack([-forces, self._boundaries]) @ moves
         sizes = np.sqrt(gram.diagonal().clip(0))
         sizes[: len(forces)] = sizes[: len(forces)].max() or 1
         sizes = np.where(sizes > 1e-7, sizes, np.maximum(sizes.max(), 1))

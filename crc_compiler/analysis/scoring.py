@@ -152,7 +152,7 @@ def _best_among_targets(model: Any, training: Examples, name: str) -> float:
 
 
 def _least_loss(model: Any, training: Examples) -> list[float]:
-    """Where the slope of the mean loss changes its sign, and just to either side, in case that is a wall.
+    """Where the slope of the mean loss changes its sign, and to either side, in case its domain ends there.
 
     A loss may be least at any residual, so the bracket grows beyond the targets as far as it must.
     """

@@ -31,7 +31,7 @@ _HESSIAN_COPIES = 4
 
 
 @dataclass(frozen=True)
-class Training:
+class SolvedProblems:
     """The problems that a fit solved, and its answers to them."""
 
     sample: Sample
@@ -40,7 +40,7 @@ class Training:
     solved: list[tuple[Problem, Point]]
 
     @classmethod
-    def of(cls, model: Any, X: Any, y: Any, weights: Any, per_row: Any, extra: Any = None) -> Training:
+    def of(cls, model: Any, X: Any, y: Any, weights: Any, per_row: Any, extra: Any = None) -> SolvedProblems:
         """Raises DataError for any rows but the fit's own. A kernel's features also span the `extra` rows."""
         if y is None:
             raise DataError("this analysis needs the targets of the training rows; pass y")
@@ -139,7 +139,7 @@ def influence(
     [2.0, 2.0, 2.0, 2.0]
     """
     target = _read_toward(model, toward, per_row)
-    training = Training.of(model, X, y, sample_weight, per_row, target.X)
+    training = SolvedProblems.of(model, X, y, sample_weight, per_row, target.X)
     sample, block = training.sample, training.plan.prepared.rows.whole
     weight = target.weight / target.weight.sum() * sample.weight.sum() * sample.values["C"].item()
     if not Fitted(model).regression:  # a class's weight is part of its loss
@@ -252,7 +252,7 @@ def influential_rows(
     0    3       0.50
     1    2       0.44
     """
-    training = Training.of(model, X, y, sample_weight, per_row)
+    training = SolvedProblems.of(model, X, y, sample_weight, per_row)
     sample, block = training.sample, training.plan.rows.whole
     sample.fitted.require_rows_in_order({"X": X, "y": y, "ids": ids}, per_row)
     ids = read_ids(ids, len(sample))

@@ -42,7 +42,7 @@ def prepared(estimator: Any, training: Examples, held: Examples) -> tuple[Exampl
 
 
 @dataclass
-class Outcome:
+class FoldOutcome:
     scores: dict[str, float]  # NaN when the solve failed
     remarks: list[str]  # warnings, which a worker process cannot show
     baseline: float = np.nan  # by the first scoring
@@ -50,7 +50,7 @@ class Outcome:
 
 
 @dataclass
-class Trial:
+class FoldTrial:
     estimator: Any
     rows: Examples
     fold: Fold
@@ -59,7 +59,7 @@ class Trial:
     noise: Array | None = None  # for each of `rows`, when it is held out
     scored_at: dict[str, Any] = field(default_factory=dict)  # parameter values for the loss
 
-    def run(self) -> Outcome:
+    def run(self) -> FoldOutcome:
         kept, held = self.sets()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -67,7 +67,7 @@ class Trial:
             try:
                 model = kept.train(clone(self.estimator).set_params(verbose=False))
             except SolveError as error:
-                return Outcome(dict.fromkeys(self.scorings, np.nan), [str(error)])
+                return FoldOutcome(dict.fromkeys(self.scorings, np.nan), [str(error)])
             except BadValue as bad:
                 raise bad.in_row(self.fold[0][bad.row]) from None
             try:
@@ -86,18 +86,18 @@ class Trial:
             kept, held = kept.against(self.fold[0]), held.against(self.fold[0])
         return prepared(self.estimator, kept, held)
 
-    def _scored(self, model: Any, kept: Examples, held: Examples) -> Outcome:
-        outcome = Outcome({name: score(model, held, name) for name in self.scorings}, [])
+    def _scored(self, model: Any, kept: Examples, held: Examples) -> FoldOutcome:
+        outcome = FoldOutcome({name: score(model, held, name) for name in self.scorings}, [])
         if self.in_full:
             outcome.baseline = score(model, held, self.scorings[0], baseline(model, kept, self.scorings[0]))
             outcome.predictions = model.predict(held.X, **held.per_row)
         return outcome
 
 
-def run(trials: Sequence[Trial], jobs: int | None = None) -> list[Outcome]:
+def run(trials: Sequence[FoldTrial], jobs: int | None = None) -> list[FoldOutcome]:
     """The outcomes in order, with a progress bar on a terminal. They do not depend on `jobs`."""
 
-    def outcomes() -> Iterator[Outcome]:
+    def outcomes() -> Iterator[FoldOutcome]:
         pending = iter(trials)
         for left in range(len(trials) - 1, -1, -1) if jobs is None else ():
             started = time.monotonic()
@@ -115,7 +115,7 @@ def run(trials: Sequence[Trial], jobs: int | None = None) -> list[Outcome]:
     )
 
 
-def pass_on_remarks(outcomes: Iterable[Outcome], where: str) -> None:
+def pass_on_remarks(outcomes: Iterable[FoldOutcome], where: str) -> None:
     """Remarks that differ only in their numbers are shown once."""
     alike = {re.sub(r"\d[-+.\de]*", "", remark): remark for outcome in outcomes for remark in outcome.remarks}
     for remark in alike.values():

@@ -13,14 +13,14 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.derivation.cases import Bound, Cases
-from crc_compiler.derivation.chain import Chain
+from crc_compiler.derivation.chain import DualityChain
 from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.derivation.validity import Pick, Shown, survey
 from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.language.binding import Setting
 from crc_compiler.symbolic import printing
 from crc_compiler.symbolic.atoms.symbols import Term
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.conjugate.values import value_at
 from crc_compiler.symbolic.evaluation.evaluator import Unbracketed
@@ -77,12 +77,12 @@ class ConvexFunction:
     def _bound(self, setting: Setting, values: dict[str, Any]) -> tuple[Bound[Any], frozenset[str]]:
         """The derivation at these values, and the names of those that go by row."""
         model = self._model
-        if not model.fear.x.dims:
+        if not model.uncertainty.x.dims:
             if setting.features != 1:
                 raise DataError(
                     f"this is a function of one number, but is given {setting.features}; for a sum by entry, "
-                    f"use sum(…), and otherwise give '{model.fear.x.name}' the type 'vector'. In cvxpy, a "
-                    "column such as x[:, None] gives a value for each entry"
+                    f"use sum(…), and otherwise give '{model.uncertainty.x.name}' the type 'vector'. "
+                    "In cvxpy, a column such as x[:, None] gives a value for each entry"
                 )
             setting = replace(setting, features=None)
         with blaming_values():
@@ -91,7 +91,9 @@ class ConvexFunction:
                 binder.per
             )
 
-    def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
+    def _instance(
+        self, bound: Bound[Any], size: int, values: dict[str, Any]
+    ) -> tuple[Convex, ConicEvaluator]:
         """The function of a vector of this size, and the evaluator that holds its parameters."""
         return self._pick(bound.derived), bound.evaluator()
 
@@ -101,7 +103,7 @@ class ConvexFunction:
         bound, _ = self._bound(Setting(array.size, names), values)
         function, evaluator = self._instance(bound, array.size, values)
         value, slope = value_at(function, evaluator, array)
-        if isinstance(chain := bound.derived, Chain) and chain.under_law:
+        if isinstance(chain := bound.derived, DualityChain) and chain.under_law:
             chain.under_law.require_accurate(array if function is chain.regularizer else slope, evaluator)
         return float(value[0, 0]) + 0.0, slope[0] + 0.0 if np.ndim(point) or names else float(slope[0, 0])
 
@@ -311,7 +313,7 @@ class ConvexFunction:
     def _laid_out(self, x: Any) -> Quantity:
         from crc_compiler.modelling.quantity import Quantity
 
-        if not self._model.fear.x.dims:
+        if not self._model.uncertainty.x.dims:
             if x.ndim == 2 and x.shape[1] == 1:
                 return Quantity(x[:, 0], 0, True)
             return Quantity(x.sum() if x.ndim else x) if x.size == 1 else Quantity(x, 1, x.ndim == 2)

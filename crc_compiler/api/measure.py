@@ -18,10 +18,10 @@ from crc_compiler.language.binding import Setting
 from crc_compiler.language.preconditions import RANGES
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing import text
-from crc_compiler.symbolic.printing.forms import Signed
+from crc_compiler.symbolic.printing.forms import SignedForm
 from crc_compiler.symbolic.risk import measures
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class RandomFunction(ConvexFunction):
             return self._model.derive(self._cases, bound_values, self._pick), frozenset()
 
     def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:
-        if self._model.fear.term.has(atoms.Quantile):
+        if self._model.uncertainty.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so no convex program can hold it; use cvar")
         return super()._embedding(x, values)
 
@@ -60,7 +60,7 @@ class RandomFunction(ConvexFunction):
                 "probabilities, or give them as numbers and not as a cp.Parameter"
             )
         function = measures.on_outcomes(random, parameters, chances, keep_impossible=True)
-        return Instance(function, Solving(function.assume.values), bound, by_row)
+        return Instance(function, ConicEvaluator(function.assume.values), bound, by_row)
 
     def _possible(self, x: Quantity, values: dict[str, Any]) -> tuple[Quantity, dict[str, Any]]:
         """Without the outcomes that are known to have probability 0."""
@@ -99,23 +99,25 @@ class RandomFunction(ConvexFunction):
         value, constraints = embedding.form(replace(x, code=above))
         return value, [x.code <= above, *constraints]
 
-    def _instance(self, bound: Bound[Any], size: int, values: dict[str, Any]) -> tuple[Convex, Solving]:
+    def _instance(
+        self, bound: Bound[Any], size: int, values: dict[str, Any]
+    ) -> tuple[Convex, ConicEvaluator]:
         chances = _chances(values.get("probabilities"), size)
         random = self._pick(bound.derived)
         function = measures.on_outcomes(random, bound.evaluator().parameters, chances)
         if not self._is_dual(random):
-            return function, Solving(function.assume.values)
+            return function, ConicEvaluator(function.assume.values)
         # A density is about 1, and is often a subgradient, which lies on its constraints up to a rounding.
-        return function, Solving(function.assume.values, slack=1e-9)
+        return function, ConicEvaluator(function.assume.values, slack=1e-9)
 
     def _is_dual(self, function: Convex) -> bool:
-        return (function.source is None) == (self._model.fear.keyword == "divergence")
+        return (function.source is None) == (self._model.uncertainty.keyword == "divergence")
 
     def _formula(self) -> Term:
         function = self._shown.function
         if not self._is_dual(function):
             return self._shown.formula
-        signed = [Signed(function.x)] * measures.is_signed(function)
+        signed = [SignedForm(function.x)] * measures.is_signed(function)
         return self._shown.restricted(measures.without_densities(function.term, function.x), *signed)
 
 
@@ -198,7 +200,7 @@ class RiskMeasure:
         >>> print(crc.risk("cvar(X, p)").dual)
         indicator(Q <= 1/(1 - p))
         """
-        if self._model.fear.term.has(atoms.Quantile):
+        if self._model.uncertainty.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
         recipe = (getattr, (self, "dual"))
         return RandomFunction(recipe, self._model, self._model.measures, lambda measure: measure.dual)

@@ -211,7 +211,7 @@ class Spec:
         >>> print(spec.risk_measure.dual)
         E[xlogx(Q)]
         """
-        if self.compiled.fear.keyword not in ("risk", "divergence"):
+        if self.compiled.uncertainty.keyword not in ("risk", "divergence"):
             raise CRCError(
                 "this spec states no risk or divergence; the one that a discount implies depends on the "
                 "disturbance behind each outcome, and explain() shows it"

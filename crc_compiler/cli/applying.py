@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import crc_compiler as crc
 from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
-    Columns,
+    ColumnRoles,
     Counts,
     DataPath,
     Level,
@@ -33,11 +33,11 @@ class Sources:
 
     @contextmanager
     def open(
-        self, columns: Columns, reading: Reading, out: str | None, hedged: bool = True, **needs: Any
+        self, columns: ColumnRoles, reading: Reading, out: str | None, robust: bool = True, **needs: Any
     ) -> Iterator[tuple[Any, Any, Any]]:
         """The model, the table's rows, and their features as the model takes them.
 
-        Rows that are not `hedged` need only the error bars of `measured x`.
+        Rows that are not `robust` need only the error bars of `measured x`.
         """
         from crc_compiler.cli import training_data
         from crc_compiler.estimators.fitted import Fitted
@@ -51,7 +51,7 @@ class Sources:
         layout = training_data.layout_of(model)
         bars, wanted = Fitted(model).needs, layout["per_row"].keys() - texts.keys()
         if "target" not in needs:
-            wanted &= (wanted - spec.of_errors_alone if hedged else set()) | set(bars)
+            wanted &= (wanted - spec.of_errors_alone if robust else set()) | set(bars)
         layout["per_row"] = {name: used for name, used in layout["per_row"].items() if name in wanted}
         rows = training_data.as_in_training(
             spec, layout, self.source, columns, reading, per_row="required", **needs
@@ -74,7 +74,7 @@ def _write_table(results: dict[str, Any], ids: Any, rows: Any, out: str | None) 
 
 def predict(
     sources: Sources,
-    columns: Columns,
+    columns: ColumnRoles,
     reading: Reading,
     scores: Annotated[bool, option("", "Add a classifier's scores.", "--scores")] = False,
     probabilities: Annotated[
@@ -103,7 +103,7 @@ def predict(
         raise WrongCall("--counts says what the fit's weights mean for --interval; add --interval")
     if interval and confidence:
         raise WrongCall("--interval bounds the target, and --confidence only the score; choose one")
-    with sources.open(columns, reading, out, hedged=confidence) as (model, rows, X):
+    with sources.open(columns, reading, out, robust=confidence) as (model, rows, X):
         classes = spell_labels(getattr(model, "classes_", []), rows.layout)
         if scores and not classes:
             raise WrongCall("--scores is for classifiers; a regression's score is its prediction")
@@ -150,7 +150,7 @@ def _under_noise(model: Any, X: Any, level: float, noise: str | None, per_row: A
 
 def influence(
     sources: Sources,
-    columns: Columns,
+    columns: ColumnRoles,
     reading: Reading,
     top: Annotated[int | None, option("N", "Only the N most influential rows.", min=1)] = None,
     out: OutFile = None,
@@ -170,7 +170,7 @@ def influence(
 
 def report(
     sources: Sources,
-    columns: Columns,
+    columns: ColumnRoles,
     reading: Reading,
     out: Annotated[str, option("FILE", "The page to write.")] = "report.html",
     test: Annotated[str | None, option("FILE", "Score on this table, in place of cross-validating.")] = None,

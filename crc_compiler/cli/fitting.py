@@ -10,7 +10,7 @@ import crc_compiler as crc
 from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     AsJson,
-    Columns,
+    ColumnRoles,
     Counts,
     Level,
     OutModel,
@@ -20,8 +20,8 @@ from crc_compiler.cli.options import (
     SpecPath,
     TestFile,
     TestSheet,
-    Training,
     TrainingColumns,
+    TrainingFlags,
     WrongCall,
     option,
 )
@@ -33,7 +33,7 @@ def fit(
     spec_path: SpecPath,
     source: Annotated[str, typer.Argument(metavar="DATA", help="A table, or a folder or glob of tables.")],
     columns: TrainingColumns,
-    training: Training,
+    training: TrainingFlags,
     reading: Reading,
     set: Settings = None,
     out: OutModel = None,
@@ -79,7 +79,7 @@ def fit(
         )
         testing = replace(reading, sheet=test_sheet)
         held_out = (
-            training_data.held_out(spec.compiled, rows, test, Columns(missing=columns.missing), testing)
+            training_data.held_out(spec.compiled, rows, test, ColumnRoles(missing=columns.missing), testing)
             if test
             else None
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crc_compiler.analysis import validation
-from crc_compiler.analysis.comparison import Comparison, Score, plain_model
+from crc_compiler.analysis.comparison import Score, ScoreComparison, plain_model
 from crc_compiler.analysis.examples import Examples, Fold
 from crc_compiler.analysis.scoring import merit
 from crc_compiler.cli.summary import spelled
@@ -62,7 +62,7 @@ class Search:
     def run(self, folds: Sequence[Fold], aloud: bool = True) -> tuple[list[Score], Score]:
         """Each candidate's score on these folds, and the baseline's."""
         trials = [
-            validation.Trial(
+            validation.FoldTrial(
                 c.estimator, c.rows, fold, [self.name], aloud, self.noise, dict(self.scored_at or {})
             )
             for c in self.candidates
@@ -90,7 +90,9 @@ class Search:
         scored = (i for i in among if not math.isnan(scores[i].value))
         return max(scored, key=lambda i: merit(self.name, round(scores[i].value, 14)), default=None)
 
-    def nested(self, inner: Sequence[Sequence[Fold]], scores: Sequence[Score], baseline: Score) -> Comparison:
+    def nested(
+        self, inner: Sequence[Sequence[Fold]], scores: Sequence[Score], baseline: Score
+    ) -> ScoreComparison:
         """Each outer fold scores the winners of a search on the other rows. `scores` are the outer folds'."""
         own, plain = [], []
         for k, folds in enumerate(inner):
@@ -99,4 +101,4 @@ class Search:
             if (i := self.best_plain(found)) is not None:
                 plain.append(scores[i].parts[k])
         of_plain = Score.mean_of(self.name, plain, self.rows) if len(plain) == len(own) else None
-        return Comparison(Score.mean_of(self.name, own, self.rows), baseline, of_plain)
+        return ScoreComparison(Score.mean_of(self.name, own, self.rows), baseline, of_plain)

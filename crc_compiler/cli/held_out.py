@@ -11,7 +11,7 @@ from crc_compiler.analysis.comparison import Score, constant_described
 from crc_compiler.analysis.examples import Fold
 from crc_compiler.analysis.scoring import COVERAGE, baseline, default_scoring, quantile_level, score
 from crc_compiler.cli import console
-from crc_compiler.cli.scores import Line
+from crc_compiler.cli.scores import ScoreLine
 from crc_compiler.cli.training_data import by_line, examples
 from crc_compiler.data.inputs import is_dask
 from crc_compiler.data.tables import Dataset
@@ -33,20 +33,22 @@ class Scoring:
     def described(self) -> str:
         return constant_described(self.model, self.constant)
 
-    def on_training(self) -> list[Line]:
+    def on_training(self) -> list[ScoreLine]:
         # A pass over a folder is costly, and only the coverage is worth one.
         return self._lines("training", self.training, [self.name] * (not is_dask(self.rows.X)) + self.extras)
 
-    def on_test(self, test: Dataset) -> list[Line]:
+    def on_test(self, test: Dataset) -> list[ScoreLine]:
         return self._lines("test", test, [self.name, *self.extras])
 
-    def _lines(self, where: str, data: Dataset, names: Sequence[str]) -> list[Line]:
+    def _lines(self, where: str, data: Dataset, names: Sequence[str]) -> list[ScoreLine]:
         def whole(name: str, constant: Any = None) -> Score:
             rows = examples(data, self.model)
             return Score(name, score(self.model, rows, name, constant), np.empty(0), len(rows))
 
         with by_line(data):
-            return [Line(where, whole(n), whole(n, self.constant) if n == self.name else None) for n in names]
+            return [
+                ScoreLine(where, whole(n), whole(n, self.constant) if n == self.name else None) for n in names
+            ]
 
     def default_folds(self, seed: int) -> list[Fold]:
         """None where they would take long."""
@@ -60,13 +62,13 @@ class Scoring:
             return self.rows.folds(validation.FOLDS, seed, not Fitted(self.model).regression)
         return []
 
-    def by_folds(self, folds: Sequence[Fold]) -> list[Line]:
+    def by_folds(self, folds: Sequence[Fold]) -> list[ScoreLine]:
         if not folds:
             return []
         names = [self.name, *self.extras]
         with by_line(self.training):
             outcomes = validation.run(
-                [validation.Trial(self.model, self.rows, f, names, True) for f in folds]
+                [validation.FoldTrial(self.model, self.rows, f, names, True) for f in folds]
             )
         validation.pass_on_remarks(outcomes, "in cross-validation")
         trivial = Score.mean_of(self.name, [outcome.baseline for outcome in outcomes], len(self.rows))
@@ -74,4 +76,6 @@ class Scoring:
             Score.mean_of(name, [outcome.scores[name] for outcome in outcomes], len(self.rows))
             for name in names
         )
-        return [Line("cross_validated", mean, trivial if mean.name == self.name else None) for mean in means]
+        return [
+            ScoreLine("cross_validated", mean, trivial if mean.name == self.name else None) for mean in means
+        ]

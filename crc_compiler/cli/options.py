@@ -88,7 +88,7 @@ class Reading:
 
 
 @dataclass
-class Columns:
+class ColumnRoles:
     """The roles that can be given for any table."""
 
     target: Annotated[str | None, _column("COLUMN", "What to predict.")] = None
@@ -105,7 +105,7 @@ class Columns:
 
 
 @dataclass
-class TrainingColumns(Columns):
+class TrainingColumns(ColumnRoles):
     features: Annotated[list[str] | None, _column("COLUMNS", "The features; by default, all the rest.")] = (
         None
     )
@@ -114,7 +114,7 @@ class TrainingColumns(Columns):
 
 
 @dataclass
-class Training:
+class TrainingFlags:
     standardize: Annotated[bool, _training("", "Scale features and noise together.", "--standardize")] = False
     class_weight: Annotated[str | None, _training("WEIGHTS", "balanced, or LABEL=NUMBER,…")] = None
     n_components: Annotated[int | None, _training("N", "Rows in a Nyström kernel model.", min=1)] = None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from crc_compiler.cli import settings
-from crc_compiler.cli.options import Columns, WrongCall, given
+from crc_compiler.cli.options import ColumnRoles, WrongCall, given
 from crc_compiler.data.bar_names import EXACT
 from crc_compiler.data.per_row import columns_for
 from crc_compiler.data.replicates import ERROR
@@ -16,7 +16,7 @@ from crc_compiler.errors import DataError
 from crc_compiler.estimators.fitted import Fitted
 
 
-def as_given(model: Model, columns: Columns) -> Roles:
+def as_given(model: Model, columns: ColumnRoles) -> Roles:
     """By the flags alone."""
     if columns.missing == "keep" and "x" not in model.measured:
         raise WrongCall("--missing keep needs a line 'measured x' in the spec, which estimates the values")
@@ -24,7 +24,7 @@ def as_given(model: Model, columns: Columns) -> Roles:
     return Roles(**given(replace(columns, columns=entries)), labels=not model.regression)
 
 
-def for_training(model: Model, columns: Columns, valued: Collection[str]) -> Roles:
+def for_training(model: Model, columns: ColumnRoles, valued: Collection[str]) -> Roles:
     """A value goes before `--columns`, that before the bars of `--replicates`, and those before `from`."""
     declared = {name: p.columns for name, p in model.parameters.items() if p.columns}
     flagged = _patterns(model, columns)
@@ -34,7 +34,7 @@ def for_training(model: Model, columns: Columns, valued: Collection[str]) -> Rol
     return replace(roles, missing=roles.missing or "keep") if "x" in model.measured else roles
 
 
-def set_aside(table: Table, columns: Columns) -> list[str]:
+def set_aside(table: Table, columns: ColumnRoles) -> list[str]:
     """The columns to which the flags give a part that takes no error bar."""
     flags = given(columns)
     singles = (flags[part] for part in ("weight", "group", "id", "replicates") if part in flags)
@@ -45,7 +45,7 @@ def _entries(patterns: dict[str, str]) -> list[str]:
     return [f"{name}={pattern}" for name, pattern in patterns.items()]
 
 
-def _patterns(model: Model, columns: Columns) -> dict[str, str]:
+def _patterns(model: Model, columns: ColumnRoles) -> dict[str, str]:
     patterns = settings.assignments(columns.columns, "--columns", list(model.parameters))
     for name in (name for name in patterns if model.parameters[name].per != "row"):
         raise DataError(f"--columns: '{name}' is one value for all rows; declare it 'per row', or use --set")

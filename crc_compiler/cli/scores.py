@@ -7,7 +7,7 @@ from typing import Any
 
 from sklearn import metrics
 
-from crc_compiler.analysis.comparison import Comparison, Score
+from crc_compiler.analysis.comparison import Score, ScoreComparison
 from crc_compiler.analysis.scoring import COVERAGE, LOSS, default_scoring
 from crc_compiler.cli import console
 from crc_compiler.cli.grid_search import Candidate
@@ -36,7 +36,7 @@ def scoring_name(chosen: str | None, regression: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Line:
+class ScoreLine:
     """One score of `crc fit`. `where` is its key in JSON."""
 
     where: str
@@ -44,7 +44,7 @@ class Line:
     baseline: Score | None = None
 
 
-def fit_facts(lines: Sequence[Line]) -> dict[str, Any]:
+def fit_facts(lines: Sequence[ScoreLine]) -> dict[str, Any]:
     facts: dict[str, Any] = {"training": {}, "baseline": {}}
     for line in lines:
         facts.setdefault(line.where, {})[line.score.name] = line.score.value
@@ -55,7 +55,7 @@ def fit_facts(lines: Sequence[Line]) -> dict[str, Any]:
     return facts
 
 
-def show_fit(lines: Sequence[Line], constant: str, quantile: float | None) -> None:
+def show_fit(lines: Sequence[ScoreLine], constant: str, quantile: float | None) -> None:
     rows = []
     for line in lines:
         beside = f"baseline {line.baseline.spelled()}" if line.baseline else f"aim {quantile:.2%}"
@@ -85,7 +85,7 @@ def score_facts(score: Score, plain: Score | None = None) -> dict[str, Any]:
     return facts | {"difference": (score - plain).value, "difference_standard_error": (score - plain).error}
 
 
-def comparison_facts(found: Comparison) -> dict[str, Any]:
+def comparison_facts(found: ScoreComparison) -> dict[str, Any]:
     plain = found.plain
     return score_facts(found.model, plain) | {
         "baseline": score_facts(found.baseline),
@@ -95,7 +95,11 @@ def comparison_facts(found: Comparison) -> dict[str, Any]:
 
 
 def search_facts(
-    candidates: Sequence[Candidate], scores: Sequence[Score], best: int, plain: int | None, found: Comparison
+    candidates: Sequence[Candidate],
+    scores: Sequence[Score],
+    best: int,
+    plain: int | None,
+    found: ScoreComparison,
 ) -> dict[str, Any]:
     facts = comparison_facts(found)
     if plain is not None:
@@ -106,8 +110,8 @@ def search_facts(
 
 
 def show_search(
-    candidates: Sequence[Candidate], scores: Sequence[Score], best: int, found: Comparison, how: str,
-    unseen: Mapping[str, Comparison],
+    candidates: Sequence[Candidate], scores: Sequence[Score], best: int, found: ScoreComparison, how: str,
+    unseen: Mapping[str, ScoreComparison],
 ) -> None:  # fmt: skip
     """`unseen` holds the comparisons on rows that the search did not see, by their keys in JSON."""
     _show_grid(candidates, scores, best, found, how)
@@ -126,7 +130,7 @@ def show_search(
 
 
 def _show_grid(
-    candidates: Sequence[Candidate], scores: Sequence[Score], best: int, found: Comparison, how: str
+    candidates: Sequence[Candidate], scores: Sequence[Score], best: int, found: ScoreComparison, how: str
 ) -> None:
     axes, plain = list(candidates[0].values), found.plain
     rows = [
@@ -149,7 +153,7 @@ def _show_grid(
     console.section(f"Cross-validation, on held-out rows ({how})", rows)
 
 
-def _show_comparison(title: str, found: Comparison) -> None:
+def _show_comparison(title: str, found: ScoreComparison) -> None:
     rows = [
         ["", f"{found.model.name} ± standard error", "tuned model's paired difference"],
         ["tuned model", found.model.spelled(), ""],

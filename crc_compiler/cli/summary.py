@@ -54,7 +54,7 @@ def show_model(
     model: Any, data: Dataset, texts: Mapping[str, str], intervals: Any = None, level: float = 0.95
 ) -> None:
     spec = Fitted(model).spec
-    if spec.fear.term != 0 or not spec.measured:
+    if spec.uncertainty.term != 0 or not spec.measured:
         console.section("Regularizer", [[_regularizer(model)]])
         console.show()
     default = "" if "penalty" in spec.declarations.statements else " (default)"

@@ -13,7 +13,7 @@ import pandas as pd
 from crc_compiler.analysis.examples import Examples
 from crc_compiler.api.spec import Spec
 from crc_compiler.cli import advice, console, roles, settings
-from crc_compiler.cli.options import Columns, Missing, Reading, Training, WrongCall, given
+from crc_compiler.cli.options import ColumnRoles, Missing, Reading, TrainingFlags, WrongCall, given
 from crc_compiler.data import tables
 from crc_compiler.data.tables import Dataset
 from crc_compiler.data.tables.cells import listed, shown
@@ -26,7 +26,7 @@ from crc_compiler.estimators.fitted import Fitted
 
 
 def for_training(
-    spec: Spec, source: str, columns: Columns, reading: Reading, valued: Collection[str]
+    spec: Spec, source: str, columns: ColumnRoles, reading: Reading, valued: Collection[str]
 ) -> Dataset:
     """`valued` names the parameters that have a value from elsewhere."""
     options = tables.ReadOptions(**given(reading))
@@ -51,7 +51,7 @@ def for_training(
     return data
 
 
-def _from_file(model: Model, table: tables.Table, columns: Columns, valued: Collection[str]) -> Dataset:
+def _from_file(model: Model, table: tables.Table, columns: ColumnRoles, valued: Collection[str]) -> Dataset:
     try:
         if columns.target is None and table.sparse is None:
             raise WrongCall(
@@ -72,7 +72,7 @@ def _from_file(model: Model, table: tables.Table, columns: Columns, valued: Coll
 
 
 def as_in_training(
-    model: Model, layout: Mapping[str, Any], source: str, columns: Columns, reading: Reading,
+    model: Model, layout: Mapping[str, Any], source: str, columns: ColumnRoles, reading: Reading,
     again: bool = False, **needs: Need,
 ) -> Dataset:  # fmt: skip
     """With `again`, this is the training table, so its identifier and dropped rows are as they were."""
@@ -119,7 +119,7 @@ def examples(data: Dataset, model: Any = None) -> Examples:
     return Examples(features(data, model), data.y, data.weights, data.per_row, data.groups)
 
 
-def held_out(model: Model, training: Dataset, source: str, columns: Columns, reading: Reading) -> Dataset:
+def held_out(model: Model, training: Dataset, source: str, columns: ColumnRoles, reading: Reading) -> Dataset:
     """The table of --test."""
     layout = training.layout
     test = as_in_training(model, layout, source, columns, reading, target="required", per_row="optional")
@@ -143,7 +143,7 @@ def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[
     return replace(data, per_row=own), shared
 
 
-def estimator(spec: Spec, data: Dataset, training: Training, seed: int) -> Any:
+def estimator(spec: Spec, data: Dataset, training: TrainingFlags, seed: int) -> Any:
     options: dict[str, Any] = given(training) | {"verbose": training.verbose or None, "random_state": seed}
     if training.class_weight and spec.compiled.regression:
         raise WrongCall("a regression has no classes; leave out --class-weight, or use --weight COLUMN")

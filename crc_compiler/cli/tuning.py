@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from crc_compiler.cli import console, settings
 from crc_compiler.cli.options import (
     AsJson,
-    Columns,
+    ColumnRoles,
     DataPath,
     NoiseLaw,
     OutModel,
@@ -19,8 +19,8 @@ from crc_compiler.cli.options import (
     SpecPath,
     TestFile,
     TestSheet,
-    Training,
     TrainingColumns,
+    TrainingFlags,
     WrongCall,
     option,
     positive,
@@ -31,7 +31,7 @@ def tune(
     spec_path: SpecPath,
     source: DataPath,
     columns: TrainingColumns,
-    training: Training,
+    training: TrainingFlags,
     reading: Reading,
     grid: Annotated[list[str], option("NAME=V1,V2,…", "A parameter's values to try; may be repeated.")],
     set: Settings = None,
@@ -66,7 +66,7 @@ def tune(
     settings.check_output(out, spec_path, source, test, *files)
     from sklearn.base import clone
 
-    from crc_compiler.analysis.comparison import Comparison, on_test
+    from crc_compiler.analysis.comparison import ScoreComparison, on_test
     from crc_compiler.cli import scores, summary, training_data
     from crc_compiler.cli.grid_search import Candidate, Search, with_plain
 
@@ -75,7 +75,7 @@ def tune(
     table = training_data.for_training(spec, source, columns, reading, [*fixed, *axes])
     testing = replace(reading, sheet=test_sheet)
     held_out = (
-        training_data.held_out(spec.compiled, table, test, Columns(missing=columns.missing), testing)
+        training_data.held_out(spec.compiled, table, test, ColumnRoles(missing=columns.missing), testing)
         if test
         else None
     )
@@ -99,7 +99,7 @@ def tune(
         search = Search(with_plain(points), name, jobs, disturbance, defaults)
         results, baseline = search.run(folds)
         best, plain = search.best(results), search.best_plain(results)
-        found = Comparison(results[best], baseline, None if plain is None else results[plain])
+        found = ScoreComparison(results[best], baseline, None if plain is None else results[plain])
         unseen = {"nested": search.nested(inner, results, baseline)} if nested else {}
     model = training_data.train(points[best].estimator, datasets[best])
     if out:

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.conic import worker
-from crc_compiler.conic.program import Block, Kind
+from crc_compiler.conic.program import ConeBlock, Kind
 from crc_compiler.errors import SolveError
 from crc_compiler.resources import GRACE, seconds_left
 
@@ -41,20 +41,20 @@ class Outcome(Enum):
     UNBOUNDED = "unbounded"
 
 
-class Data(Protocol):
+class SolverInput(Protocol):
     """Minimise ½xᵀPx + qᵀx with b − Ax in the cones of `blocks`."""
 
     P: Any
     q: Array
     A: Any
     b: Array
-    blocks: list[Block]
+    blocks: list[ConeBlock]
 
 
 Answer = tuple[Any, ...]  # the outcome, x, the multipliers, and perhaps the slacks
 
 
-def run(backend: Callable[..., Answer], data: Data, *options: Any) -> Answer:
+def run(backend: Callable[..., Answer], data: SolverInput, *options: Any) -> Answer:
     """Call a backend, and raise OutOfTime if it overruns the deadline."""
     if data.A.nnz + data.P.nnz > _MOST_AT_HOME and worker.is_available():
         return worker.call(backend, data, *options)
@@ -66,14 +66,14 @@ def _time_limit() -> float:
     return max(0.85 * seconds_left(), 1e-3)
 
 
-def _factors_lightly(data: Data) -> bool:
+def _factors_lightly(data: SolverInput) -> bool:
     """Whether the factor's dense core is small. Clarabel's supernodal solver only loses time on those."""
     rows = np.sum(np.bincount(data.A.indices) > 4) + np.sum(np.diff(data.P.indptr) > 4)
     columns = np.sum(np.diff(data.A.indptr) + np.diff(data.P.indptr) > 4)
     return bool(min(rows, columns) <= 300 and data.A.nnz <= 300_000)
 
 
-def by_clarabel(data: Data, extra: dict[str, Any], tolerance: float) -> Answer:
+def by_clarabel(data: SolverInput, extra: dict[str, Any], tolerance: float) -> Answer:
     import clarabel
 
     settings = clarabel.DefaultSettings()
@@ -120,7 +120,7 @@ def _cvxpy_options(name: str, tolerance: float, is_quadratic: bool) -> dict[str,
     return options
 
 
-def by_cvxpy(data: Data, name: str, tolerance: float) -> Answer:
+def by_cvxpy(data: SolverInput, name: str, tolerance: float) -> Answer:
     import cvxpy as cp
 
     from crc_compiler.conic.to_cvxpy import constraint, multipliers

@@ -20,13 +20,13 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine, side_by_side
 from crc_compiler.conic.cone_solver import Solution
-from crc_compiler.conic.program import Block, Kind, Program
+from crc_compiler.conic.program import ConeBlock, ConeProgram, Kind
 
 _MOST_IMBALANCE = 1e8  # that one round removes; a larger ratio of dual variables may be noise
 _ESSENTIAL = 1e-3  # of the largest entry of a ray
 
 
-def balanced(program: Program, solution: Solution) -> Program:
+def balanced(program: ConeProgram, solution: Solution) -> ConeProgram:
     """Equations and linear inequalities, and so their dual variables, stay as they are."""
     found = program.copy()
     if np.isfinite(solution.value):
@@ -36,14 +36,14 @@ def balanced(program: Program, solution: Solution) -> Program:
     return found
 
 
-def rests_on_curved_cones(program: Program, solution: Solution) -> bool:
+def rests_on_curved_cones(program: ConeProgram, solution: Solution) -> bool:
     """Whether a solution's ray may show only that the feasible points are large."""
     assert solution.multipliers is not None
     least = _ESSENTIAL * np.abs(solution.multipliers).max()
     return any(np.abs(z).max() > least for _, _, z in _cones(program, solution))
 
 
-def _cones(program: Program, solution: Solution) -> Iterator[tuple[int, Block, Array]]:
+def _cones(program: ConeProgram, solution: Solution) -> Iterator[tuple[int, ConeBlock, Array]]:
     """The blocks that are not linear, with their positions and dual variables."""
     assert solution.multipliers is not None
     start = 0
@@ -65,7 +65,7 @@ def _imbalance(kind: Kind, z: Array) -> Array:
         return np.clip(numerator / denominator, 1 / _MOST_IMBALANCE, _MOST_IMBALANCE)
 
 
-def _turned(block: Block, imbalance: Array) -> Affine:
+def _turned(block: ConeBlock, imbalance: Array) -> Affine:
     entries, ratio = block.entries, imbalance[:, None]
     a, b, rest = entries[:, :1], entries[:, 1:2], entries[:, 2:]
     stretch = np.sqrt(ratio)

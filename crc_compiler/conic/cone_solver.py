@@ -11,7 +11,7 @@ from scipy import sparse
 
 from crc_compiler.conic.affine import Affine, side_by_side
 from crc_compiler.conic.backends import Outcome, by_clarabel, by_cvxpy, run
-from crc_compiler.conic.program import Block, Program
+from crc_compiler.conic.program import ConeBlock, ConeProgram
 from crc_compiler.resources import seconds_left
 
 _RAY_LENGTH = 1e6  # a ray must rule out every solution up to this size
@@ -43,7 +43,7 @@ class ConeSolver:
     tolerance: float = 1e-9
     stops_at_rays: bool = True  # a ray may show only that every solution is larger than about 1e8
 
-    def solve(self, program: Program, scale: float = 1.0, retry: bool = True) -> Solution:
+    def solve(self, program: ConeProgram, scale: float = 1.0, retry: bool = True) -> Solution:
         """Solve with the tangents found so far. `scale` is the expected size of the objective."""
         data = _StandardForm(program.with_tangents(), scale)
         if self.name.upper() != "CLARABEL":
@@ -59,7 +59,7 @@ class ConeSolver:
                 break
         return max(solutions, key=lambda solution: (solution.bound, -solution.value))
 
-    def solve_with_cuts(self, program: Program, scale: float = 1.0, rounds: int = 60) -> Solution:
+    def solve_with_cuts(self, program: ConeProgram, scale: float = 1.0, rounds: int = 60) -> Solution:
         """Solve, adding tangents until the curves are met."""
         values = [-np.inf] * 3
         for _ in range(rounds):
@@ -78,7 +78,7 @@ def _no_time_for_another(started: float) -> bool:
     return seconds_left() < time.monotonic() - started
 
 
-def refine(program: Program, solution: Solution, tolerance: float) -> bool:
+def refine(program: ConeProgram, solution: Solution, tolerance: float) -> bool:
     """Add tangents wherever the solution lies under a curve; say whether any was added."""
     added = [
         tangents.refine(argument.at(solution.x), above.at(solution.x), tolerance)
@@ -90,9 +90,9 @@ def refine(program: Program, solution: Solution, tolerance: float) -> bool:
 class _StandardForm:
     """Minimise ½xᵀPx + qᵀx + offset with b − Ax in the cones; the objective is divided by `scale`."""
 
-    def __init__(self, program: Program, scale: float):
+    def __init__(self, program: ConeProgram, scale: float):
         n, self.scale = program.unknowns, scale
-        self.blocks: list[Block] = program.blocks
+        self.blocks: list[ConeBlock] = program.blocks
         entries = _flat([block.entries for block in self.blocks])
         self.A = sparse.csc_array((-entries.weights, (entries.cells, entries.columns)), (entries.shape[1], n))
         self.A.eliminate_zeros()

@@ -49,7 +49,7 @@ class Constraint:
 
 
 @dataclass(frozen=True)
-class Block:
+class ConeBlock:
     """Each row of `entries` lies in one cone."""
 
     kind: Kind
@@ -58,20 +58,20 @@ class Block:
 
 
 @dataclass
-class Program:
+class ConeProgram:
     """Minimise Σ `linear` + Σ `squares`² + ½ xᵀ`hessian`x over the leading unknowns, under `blocks`."""
 
     unknowns: int = 0
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[ConeBlock] = field(default_factory=list)
     linear: list[Affine] = field(default_factory=list)
     squares: list[Affine] = field(default_factory=list)
     hessian: np.ndarray | None = None
     curves: list[tuple[CuttingPlanes, Affine, Affine]] = field(default_factory=list)
     sizes: Array | None = None  # of the unknowns at the solution, if they are known and far from 1
 
-    def copy(self) -> Program:
+    def copy(self) -> ConeProgram:
         lists = (list(self.blocks), list(self.linear), list(self.squares))
-        return Program(self.unknowns, *lists, self.hessian, list(self.curves), self.sizes)
+        return ConeProgram(self.unknowns, *lists, self.hessian, list(self.curves), self.sizes)
 
     def variable(self, rows: int = 1, width: int = 1) -> Affine:
         cells = np.arange(rows * width)
@@ -96,7 +96,7 @@ class Program:
             raise DataError("a formula is infinite or undefined at these parameter values; give finite ones")
         if entries.constant.size:
             entries = entries * (1 / entries.row_sizes())  # a cone is the same at any scale; a solver is not
-            self.blocks.append(Block(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
+            self.blocks.append(ConeBlock(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
 
     def constrain(self, kind: Kind, entries: Affine) -> Constraint:
         """Require finite entries to be 0, or non-negative, so that their multipliers can be read."""
@@ -104,7 +104,7 @@ class Program:
         self.require(kind, entries)
         return Constraint(start, entries.reshape(-1, 1).row_sizes().reshape(entries.shape))
 
-    def with_tangents(self) -> Program:
+    def with_tangents(self) -> ConeProgram:
         """The relaxation in which the tangents found so far stand for the curves."""
         relaxed = self.copy()
         for tangents, above, argument in self.curves:

@@ -8,7 +8,7 @@ import cvxpy as cp
 import numpy as np
 
 from crc_compiler.conic.affine import Affine
-from crc_compiler.conic.program import Block, Kind
+from crc_compiler.conic.program import ConeBlock, Kind
 
 
 def expression(affine: Affine, x: Any) -> Any:
@@ -16,7 +16,7 @@ def expression(affine: Affine, x: Any) -> Any:
     return affine.matrix(x.size) @ x + affine.constant.ravel()
 
 
-def constraint(block: Block, x: Any) -> Any:
+def constraint(block: ConeBlock, x: Any) -> Any:
     count, width = block.entries.shape
     if block.kind is Kind.NORM:
         rest = cp.reshape(expression(block.entries[:, 1:], x), (count, width - 1), order="C")
@@ -32,7 +32,7 @@ def constraint(block: Block, x: Any) -> Any:
     return cp.PowCone3D(*parts, block.alpha)
 
 
-def multipliers(block: Block, solved: Any) -> np.ndarray:
+def multipliers(block: ConeBlock, solved: Any) -> np.ndarray:
     """A solved constraint's dual point, in the order of the block's entries."""
     parts = solved.dual_value if isinstance(solved.dual_value, list) else [solved.dual_value]
     joined = np.hstack([np.reshape(part, (block.entries.shape[0], -1)) for part in parts]).ravel()

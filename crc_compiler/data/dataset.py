@@ -21,7 +21,7 @@ from crc_compiler.language.binding import Values, stays_sparse
 from crc_compiler.resources import require_memory
 from crc_compiler.symbolic.evaluation.evaluator import Array
 from crc_compiler.training.measurement.error_bars import Given, row_values
-from crc_compiler.training.measurement.measuring import Effort, Measured, measure
+from crc_compiler.training.measurement.measuring import Effort, MeasurementStage, measure
 
 STAND_INS = 64
 _COVARIANCE_COPIES = 6  # at the peak of taking its root
@@ -41,7 +41,7 @@ class Data:
     names: Any
     stand_ins: Values  # for each per-row Dask column: a few rows and its extremes, enough to derive with
     statistics: Values  # data.std and the like, as far as they were needed
-    measured: Measured | None = None  # then the rows are the true ones, as estimated
+    measured: MeasurementStage | None = None  # then the rows are the true ones, as estimated
     per_row: dict[str, Any] = field(default_factory=dict)  # as given, or as found in the frame
 
     @property

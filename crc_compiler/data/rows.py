@@ -53,7 +53,7 @@ class Block:
         """X·x, where the last entry of x is the intercept."""
         return self.X @ x[:-1] + x[-1] if x[:-1].any() else np.full(len(self), x[-1])
 
-    def pull(self, slopes: np.ndarray) -> np.ndarray:
+    def adjoint(self, slopes: np.ndarray) -> np.ndarray:
         """The gradient in x of slopes·scores."""
         return np.append(slopes @ self.X, slopes.sum())
 

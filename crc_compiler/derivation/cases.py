@@ -31,7 +31,7 @@ from crc_compiler.symbolic.atoms.symbols import (
     variables,
 )
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator, Point
 from crc_compiler.symbolic.expressions.algebra import rewrite
@@ -86,7 +86,7 @@ class Case(Assumptions):
 
     def _substituted(self, term: Term) -> Term:
         endless = {s: sp.oo for s, stand_in in self.substitution.items() if stand_in == sp.oo}
-        term = rewrite(term, partial(_as_wall, endless)) if endless else term
+        term = rewrite(term, partial(_as_constraint, endless)) if endless else term
         return recognise(self._settled(term.xreplace(self.substitution)))
 
     def _singular(self, term: Term) -> list[Var]:
@@ -148,8 +148,8 @@ class Bound(Generic[T]):
     case: Case
     values: Values
 
-    def evaluator(self, replaced: Values | None = None) -> Solving:
-        return Solving(self.case.point(self.values | (replaced or {})))
+    def evaluator(self, replaced: Values | None = None) -> ConicEvaluator:
+        return ConicEvaluator(self.case.point(self.values | (replaced or {})))
 
 
 @dataclass
@@ -158,7 +158,7 @@ class Cases(Generic[T]):
 
     terms: Iterable[Term]
     derive: Callable[[Case], T]
-    recheck: Callable[[T, Solving], bool]
+    recheck: Callable[[T, ConicEvaluator], bool]
     _known: list[tuple[Case, T]] = field(default_factory=list)
     _lock: Any = field(default_factory=threading.RLock)
 
@@ -214,7 +214,7 @@ def _is_sum_of_powers(term: Term) -> bool:
     return bool(core is not term and core.is_Pow and not core.exp.is_odd)
 
 
-def _as_wall(endless: dict[Var, Term], term: Term) -> Term:
+def _as_constraint(endless: dict[Var, Term], term: Term) -> Term:
     """|x|^∞ is the constraint |x| ≤ 1, whatever positive factor it has."""
     if term.is_Pow and variables(term.base) and term.exp.xreplace(endless) == sp.oo:
         return atoms.Indicator(atoms.AtMost(atoms.Abs(term.base), 1))
@@ -224,7 +224,7 @@ def _as_wall(endless: dict[Var, Term], term: Term) -> Term:
 
 def _heights(term: Term, stated: Term, case: Case) -> Array:
     """The term at a few ordinary points, which are the same for every term of one statement."""
-    evaluator, point = Solving(case.probe.parameters), {}
+    evaluator, point = ConicEvaluator(case.probe.parameters), {}
     for x in sorted(variables(stated), key=lambda v: v.serial):
         term, x = probing.equally_likely(term, x)
         point[x] = probing.sample(probing.width_of(x, evaluator), 12, 0.5)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Term, Var, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing.presentation import free_name
 from crc_compiler.symbolic.risk.laws import Law
@@ -17,7 +17,7 @@ from crc_compiler.symbolic.verify import checks
 
 
 @dataclass
-class Chain:
+class DualityChain:
     keyword: str
     stated: Convex
     under_law: UnderLaw | None = None
@@ -25,12 +25,12 @@ class Chain:
     from_law: Convex | None = None  # the regularizer that the law gives
 
     @classmethod
-    def derive(cls, keyword: str, term: Term, x: Var, law: Law | None, assume: Assumptions) -> Chain:
+    def derive(cls, keyword: str, term: Term, x: Var, law: Law | None, assume: Assumptions) -> DualityChain:
         stated = Convex(term, x, assume)
         if law is None:
             stated.require_convex()
             if keyword in ("discount", "regularizer"):
-                checks.require_least_at_zero(term, x, Solving(assume.values))
+                checks.require_least_at_zero(term, x, ConicEvaluator(assume.values))
             if keyword == "discount":
                 _ = stated.conjugate  # now, while the case still holds all the rows' values
             return cls(keyword, stated)
@@ -41,7 +41,7 @@ class Chain:
         )
         if term.has(atoms.Quantile):
             regularizer.require_convex()
-            checks.require_least_at_zero(regularizer.term, regularizer.x, Solving(assume.values))
+            checks.require_least_at_zero(regularizer.term, regularizer.x, ConicEvaluator(assume.values))
         return cls(keyword, measure.stated, under_law, measure, regularizer)
 
     @property
@@ -55,7 +55,7 @@ class Chain:
         is_stated = self.from_law is None and self.keyword != "regularizer"
         return self.stated if is_stated else self.regularizer.conjugate
 
-    def recheck(self, evaluator: Solving) -> bool:
+    def recheck(self, evaluator: ConicEvaluator) -> bool:
         """Whether the derivation holds at other values; raises if the statement is invalid there."""
         if self.under_law and self.measure:
             self.under_law.require_finite(evaluator)
@@ -65,6 +65,6 @@ class Chain:
         return recheck_function(self.stated, evaluator)
 
 
-def recheck_function(function: Convex, evaluator: Solving) -> bool:
+def recheck_function(function: Convex, evaluator: ConicEvaluator) -> bool:
     function.require_convex(evaluator.parameters)
     return function.conjugate_agrees(evaluator.parameters)

@@ -12,9 +12,9 @@ import sympy as sp
 
 from crc_compiler.derivation import example_values, feature_space
 from crc_compiler.derivation.cases import Bound, Case, Cases
-from crc_compiler.derivation.chain import Chain, recheck_function
+from crc_compiler.derivation.chain import DualityChain, recheck_function
 from crc_compiler.errors import BadValue, DataError, SpecError
-from crc_compiler.language.binding import Binder, Setting, Values, mapping_parameters
+from crc_compiler.language.binding import ParameterBinder, Setting, Values, mapping_parameters
 from crc_compiler.language.checked import Statements
 from crc_compiler.language.declarations import Declarations, prelude
 from crc_compiler.language.elaborate import ROW_FIELDS
@@ -28,7 +28,7 @@ from crc_compiler.symbolic.atoms.symbols import (
     symbols,
 )
 from crc_compiler.symbolic.calculus.budget import within_time
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.risk.laws import Law
 from crc_compiler.symbolic.risk.measures import Measure, on_densities
@@ -52,14 +52,17 @@ class Model(Statements):
     def __init__(self, text: str, declarations: Declarations, file: str, bare: bool = False):
         super().__init__(text, declarations, file, bare)
         noise = self.law.arguments if self.law else ()
-        by_law = noise if self.fear.keyword in ("risk", "divergence") else ()
-        self._stated = stated = self.fear.term
-        if self.fear.keyword == "divergence":
-            self._stated = stated = on_densities(stated, self.fear.x, self.fear.x in self.elaborator.signed)
-        self.chains = Cases([stated, *by_law], self._chain, Chain.recheck)
+        by_law = noise if self.uncertainty.keyword in ("risk", "divergence") else ()
+        self._stated = stated = self.uncertainty.term
+        if self.uncertainty.keyword == "divergence":
+            self._stated = stated = on_densities(
+                stated, self.uncertainty.x, self.uncertainty.x in self.elaborator.signed
+            )
+        self.chains = Cases([stated, *by_law], self._chain, DualityChain.recheck)
         self.measures = Cases([stated], self._measure, Measure.recheck)
         self.ranges = {
-            name: example_values.range_of(p, self.elaborator.demands) for name, p in self.parameters.items()
+            name: example_values.range_of(p, self.elaborator.preconditions)
+            for name, p in self.parameters.items()
         }
         self.losses, self.scaled_losses = (
             Cases([term], partial(self._convex_loss, term), recheck_function)
@@ -92,16 +95,20 @@ class Model(Statements):
     def _specific_law(self, case: Case) -> Law | None:
         return self.law and type(self.law)(tuple(map(case.specific, self.law.arguments)))
 
-    def _chain(self, case: Case) -> Chain:
-        law = self._specific_law(case) if self.fear.keyword in ("risk", "divergence") else None
-        chain = Chain.derive(self.fear.keyword, case.specific(self._stated), self.fear.x, law, case)
+    def _chain(self, case: Case) -> DualityChain:
+        law = self._specific_law(case) if self.uncertainty.keyword in ("risk", "divergence") else None
+        chain = DualityChain.derive(
+            self.uncertainty.keyword, case.specific(self._stated), self.uncertainty.x, law, case
+        )
         if self.kernel and self.kernel.in_feature_space:
             self._require_radial(chain.regularizer)
         return chain
 
     def _measure(self, case: Case) -> Measure:
         """The stated risk or divergence, apart from any law."""
-        return Measure.of(self.fear.keyword, Convex(case.specific(self._stated), self.fear.x, case))
+        return Measure.of(
+            self.uncertainty.keyword, Convex(case.specific(self._stated), self.uncertainty.x, case)
+        )
 
     def _lift(self, scaled: bool, case: Case) -> feature_space.Lifted:
         assert self.kernel
@@ -139,12 +146,12 @@ class Model(Statements):
             kernel
             and kernel.name in ("rbf", "laplacian")
             and not kernel.in_feature_space
-            and self.fear.term != 0
+            and self.uncertainty.term != 0
         )
 
     def derive(self, cases: Cases[Any], values: Values, need: Callable[[Any], Any] = id) -> Bound[Any]:
         """One statement's derivation at these values. Raises Unmet where it has none."""
-        formula = self.penalty if cases is self.penalties else self.fear
+        formula = self.penalty if cases is self.penalties else self.uncertainty
         if cases is self.losses or cases is self.scaled_losses:
             formula = self.loss
         try:
@@ -160,8 +167,8 @@ class Model(Statements):
 
     # Values
 
-    def binder(self, given: Mapping[str, Any], setting: Setting, invent: Any = None) -> Binder:
-        return Binder(
+    def binder(self, given: Mapping[str, Any], setting: Setting, invent: Any = None) -> ParameterBinder:
+        return ParameterBinder(
             self.parameters | mapping_parameters(self.elaborator), self.elaborator, given, setting, invent
         )
 
@@ -171,7 +178,7 @@ class Model(Statements):
         parts = (self.chains, self.losses, self.penalties)
         ranged = [
             s
-            for term, _ in self.elaborator.demands.ranges
+            for term, _ in self.elaborator.preconditions.ranges
             for s in symbols(term)
             if s.name in self.parameters
         ]
@@ -211,13 +218,13 @@ class Model(Statements):
             return binder.bind(self.named, assumptions)
 
         numbers, data = example_values.invented(self.ranges, attempt), {}
-        if self.elaborator.demands.assumed:
-            numbers = example_values.meeting(self.elaborator.demands, self.ranges, numbers, bind)
+        if self.elaborator.preconditions.assumed:
+            numbers = example_values.meeting(self.elaborator.preconditions, self.ranges, numbers, bind)
         values = bind(numbers)
-        if data := example_values.data_in_domain(self.fear.term, self.fear.x, values):
+        if data := example_values.data_in_domain(self.uncertainty.term, self.uncertainty.x, values):
             values = bind(numbers)
         try:
-            return bind(numbers, assumptions=True) if self.elaborator.demands.assumed else values
+            return bind(numbers, assumptions=True) if self.elaborator.preconditions.assumed else values
         except Unmet as fault:
             if given or all(p.default is not None for p in self.parameters.values()):
                 raise
@@ -243,7 +250,7 @@ class Model(Statements):
         faults = []
         parts: list[Cases[Any]] = [self.chains, self.losses, self.penalties]
         if self.bare:
-            parts = [self.measures if self.fear.keyword in ("risk", "divergence") else self.chains]
+            parts = [self.measures if self.uncertainty.keyword in ("risk", "divergence") else self.chains]
         parts += [self.lifts[False]] * self.lifts_discount
         open_ended = any(p.default is None and p.name not in given for p in self.parameters.values())
         attempts = range(_ATTEMPTS if open_ended else 1)
@@ -266,7 +273,7 @@ class Model(Statements):
     def seems_improper(self, values: Values) -> bool:
         lengths = {Var(name, positive=True): v for name, v in values.items() if is_length(name)}
         point = {symbol: values[symbol.name] for symbol in self.chains.inputs} | lengths
-        return checks.seems_improper(self.fear.term, self.fear.x, Solving(point))
+        return checks.seems_improper(self.uncertainty.term, self.uncertainty.x, ConicEvaluator(point))
 
     def generic(self, given: Mapping[str, Any]) -> Values:
         """Like `derivable`, but a default of 0 or inf gives way to an ordinary number, so that its

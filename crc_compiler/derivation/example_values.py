@@ -10,7 +10,7 @@ import numpy as np
 
 from crc_compiler.language.binding import Parameter, Values
 from crc_compiler.language.elaborate import DATA
-from crc_compiler.language.preconditions import Demands, Unmet
+from crc_compiler.language.preconditions import Preconditions, Unmet
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length, is_random, symbols, variable
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
@@ -26,10 +26,10 @@ _MARGIN = 0.2  # by which invented values keep inside an assumption, where they 
 _BOUNDS = {"probability": (1e-3, 1 - 1e-3), "positive": (1e-9, np.inf), "nonnegative": (1e-9, np.inf)}
 
 
-def range_of(parameter: Parameter, demands: Demands) -> str:
+def range_of(parameter: Parameter, preconditions: Preconditions) -> str:
     """The parameter's type, or the narrower range that its use demands."""
     for kind in ("probability", "positive", "nonnegative", "scale", "probabilities"):
-        if (parameter.symbol, kind) in demands.ranges and parameter.type != "probability":
+        if (parameter.symbol, kind) in preconditions.ranges and parameter.type != "probability":
             return kind if kind in _BOUNDS else "nonnegative"
     return "positive" if parameter.type == "covariance" else parameter.type
 
@@ -87,19 +87,22 @@ def data_in_domain(term: Term, x: Var, values: Values) -> Values:
 
 
 def meeting(
-    demands: Demands, ranges: Mapping[str, str], numbers: Numbers, bind: Callable[[Numbers], Values]
+    preconditions: Preconditions,
+    ranges: Mapping[str, str],
+    numbers: Numbers,
+    bind: Callable[[Numbers], Values],
 ) -> Numbers:
     """Numbers near these that meet the stated assumptions, if least squares finds any."""
     from scipy.optimize import least_squares
 
-    named = {symbol.name: symbol for condition in demands.assumed for symbol in condition.free_symbols}
+    named = {symbol.name: symbol for condition in preconditions.assumed for symbol in condition.free_symbols}
     free = [name for name in numbers if name in named]
 
     def shortfall(vector: np.ndarray, margin: float) -> np.ndarray:
         values = bind(numbers | dict(zip(free, vector, strict=True)))
         evaluator = Evaluator({symbol: values[name] for name, symbol in named.items() if name in values})
         parts = []
-        for condition in demands.assumed:
+        for condition in preconditions.assumed:
             excess = np.nan_to_num(evaluator.value(excess_of(condition)).ravel(), nan=1e6)
             parts.append(excess if isinstance(condition, atoms.Equal) else np.maximum(excess + margin, 0))
         return np.concatenate(parts)

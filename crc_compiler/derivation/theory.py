@@ -87,7 +87,7 @@ class Slopes:
             assume.compare(pieces.slope(a, 1), pieces.slope(b, 0))
             for a, b in zip(pieces.parts, pieces.parts[1:], strict=False)
         )
-        bends = [_largest_bend(pieces, piece) for piece in pieces.parts]
+        bends = [_largest_curvature(pieces, piece) for piece in pieces.parts]
         bend = None if None in bends else _larger(*bends)
         lipschitz = _larger(-left, right)
         pinball = len(bends) == 2 and bend == 0 and 0 not in (left, right) and lipschitz != sp.oo
@@ -99,7 +99,7 @@ def _larger(*terms: Term) -> Term:
     return sp.oo if sp.oo in terms else atoms.Max(*({t for t in terms if t != 0} or {sp.S.Zero}))
 
 
-def _largest_bend(pieces: Pieces, piece: Piece) -> Term | None:
+def _largest_curvature(pieces: Pieces, piece: Piece) -> Term | None:
     """Numbers suggest where the second derivative peaks, and the formula is taken there."""
     x, assume = pieces.x, pieces.assume
     bend = derivative(derivative(elementary(piece.body), x), x)

@@ -25,12 +25,12 @@ from crc_compiler.language.preconditions import Unmet
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.calculus.assumptions import Condition
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.conjugate.convexity_conditions import Curved, convexity_conditions
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
-from crc_compiler.symbolic.printing.forms import Provided
+from crc_compiler.symbolic.printing.forms import ProvidedForm
 from crc_compiler.symbolic.verify import fenchel
 
 _DRAWS = 48
@@ -65,7 +65,7 @@ class Shown:
 
     def restricted(self, term: Term, *provisos: Term) -> Term:
         provisos += (atoms.Both(*self.restrictions),) * bool(self.restrictions)
-        return Provided(term, *provisos) if provisos else term
+        return ProvidedForm(term, *provisos) if provisos else term
 
 
 def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None) -> Shown:
@@ -105,7 +105,7 @@ def _survey_at(
         verdict, trial = _Verdict.DIFFERENT, sorts[broken][0]
         if rank < _MOST_SORTS:
             # Within its own case, a formula that is dear to check gets one more draw, not two.
-            few = not broken and probing.is_dear(shown.function.term + model.fear.term)
+            few = not broken and probing.is_dear(shown.function.term + model.uncertainty.term)
             verdict, trial = _worst(model, cases, pick, shown, sorts[broken][: 1 if few else None])
         if verdict is _Verdict.UNTESTED:
             verdict = _Verdict.DIFFERENT if broken else _Verdict.SAME  # it was checked where it was derived
@@ -166,7 +166,7 @@ def _sorted_draws(
 
 
 def _is_distribution(model: Model, name: str) -> bool:
-    return (model.parameters[name].symbol, "probabilities") in model.elaborator.demands.ranges
+    return (model.parameters[name].symbol, "probabilities") in model.elaborator.preconditions.ranges
 
 
 def _worst(
@@ -210,14 +210,16 @@ def _admitted(model: Model, values: Values, draws: Iterable[example_values.Numbe
         for name, number in numbers.items():
             trial[name] = number * np.linspace(1, 0.7, values[name].shape[1])[None]
         with suppress(Unmet):
-            model.elaborator.demands.check(Evaluator({s: trial[s.name] for s in named if s.name in trial}))
+            model.elaborator.preconditions.check(
+                Evaluator({s: trial[s.name] for s in named if s.name in trial})
+            )
             yield trial
 
 
-def _evaluator(bound: Bound[Any], values: Values) -> Solving:
+def _evaluator(bound: Bound[Any], values: Values) -> ConicEvaluator:
     """The derivation's symbols at other values, whatever signs they were taken to have."""
     plain = {symbol: values[symbol.name] for symbol in bound.case.substitution}
-    return Solving(bound.case.point(values) | plain)
+    return ConicEvaluator(bound.case.point(values) | plain)
 
 
 def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: Values) -> _Verdict:

@@ -75,7 +75,7 @@ def _share_of_time(deadline: float, problems: int) -> float:
 
 def _require_accurate_risk(plan: Plan, fits: list[Fit]) -> None:
     model = plan.task.model
-    if model.fear.keyword in ("risk", "divergence") and plan.gram is None:
+    if model.uncertainty.keyword in ("risk", "divergence") and plan.gram is None:
         bound = model.derive(model.chains, plan.task.values)
         for fit in fits:
             # An error in the risk may be what made the model constant, and g(0) cannot show it.
@@ -86,7 +86,7 @@ def _require_accurate_risk(plan: Plan, fits: list[Fit]) -> None:
 def _hedges_by_row(plan: Plan) -> bool:
     task = plan.task
     by_row = any(task.per.get(symbol.name) == "row" for symbol in task.model.chains.inputs)
-    return by_row and task.hedged and task.regularizer(id)[0].term != 0
+    return by_row and task.robust and task.regularizer(id)[0].term != 0
 
 
 class CRCEstimator(SpecParameters):
@@ -273,7 +273,7 @@ class CRCEstimator(SpecParameters):
         self.objective_ = float(sum(fit.objective for fit in fits))
         self.gap_ = float(max(fit.gap for fit in fits))
         self.route_, self.n_passes_ = (
-            ", ".join(dict.fromkeys(fit.route for fit in fits)),
+            ", ".join(dict.fromkeys(fit.solver for fit in fits)),
             sum(fit.passes for fit in fits),
         )
 

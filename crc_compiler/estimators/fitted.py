@@ -138,5 +138,5 @@ class Fitted:
 
     def without_discount(self, plan: Plan) -> Any:
         """A new estimator: the same loss, penalty and kernel, fitted on a plan's rows with no discount."""
-        plain = replace(plan, task=replace(plan.task, hedged=False))
+        plain = replace(plan, task=replace(plan.task, robust=False))
         return copy.copy(self.estimator)._fit(plain, time.monotonic(), None)

@@ -89,7 +89,7 @@ def _compile(text: str, role: str, declared: tuple[tuple[str, str], ...], assume
     declarations.check_names(body, frozenset([subject]))
     is_vector = types[subject] == "vector" if types.get(subject) in ("vector", "real") else uses.get(subject)
     keyword = "scalar function" if role == "function" and not is_vector else role
-    declarations.statements["fear"] = tree.Definition(body.place, keyword, "f", (subject,), body)
+    declarations.statements["uncertainty"] = tree.Definition(body.place, keyword, "f", (subject,), body)
     return Model(text, declarations, "<expression>", bare=True).checked()
 
 
@@ -165,7 +165,7 @@ class _Uses:
                 ranks[i : i + 2] = MATRIX, VECTOR
         elif isinstance(node, tree.Chain) and self._is_array(node):
             return [_SUBJECT_ONLY] * len(parts)
-        elif isinstance(node, tree.Index | tree.Slice | tree.Field):
+        elif isinstance(node, tree.Index | tree.Slicing | tree.Field):
             return [MATRIX if isinstance(node, tree.Field) else VECTOR, NUMBER, NUMBER]
         return ranks
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from crc_compiler.arrays import filled
 from crc_compiler.errors import did_you_mean
 from crc_compiler.language.elaborate import DATA, ROW_FIELDS, Elaborator
-from crc_compiler.language.preconditions import Demands, Unmet, range_fault
+from crc_compiler.language.preconditions import Preconditions, Unmet, range_fault
 from crc_compiler.language.syntax import tree
 from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
@@ -51,7 +51,7 @@ class Setting:
 
 
 @dataclass
-class Binder:
+class ParameterBinder:
     """Finds the values for one use of a spec. `invent` supplies those that a mere check lacks."""
 
     parameters: dict[str, Parameter]
@@ -71,7 +71,9 @@ class Binder:
         for name in self.given.keys() - self.parameters.keys():
             hint = did_you_mean(name, self.parameters) or f"; the spec has {', '.join(self.parameters)}"
             raise Unmet(f"unknown parameter '{name}'{hint}", None)
-        for condition in self.elaborator.demands.assumed:  # it is enforced where any of its names is used
+        for (
+            condition
+        ) in self.elaborator.preconditions.assumed:  # it is enforced where any of its names is used
             if symbols(condition) & set(needed):
                 needed = [*needed, *(s for s in symbols(condition) if s.name in self.parameters)]
         if self.setting.features is not None:
@@ -79,15 +81,15 @@ class Binder:
         wanted = [self.parameters[symbol.name] for symbol in needed if symbol.name in self.parameters]
         for parameter in sorted(wanted, key=lambda p: not isinstance(p.default, tree.List | tree.Mapping)):
             self._value(parameter.symbol)
-        demands = self.elaborator.demands
-        dims = [s for pair in demands.equal for dim in pair for s in symbols(dim)]
+        preconditions = self.elaborator.preconditions
+        dims = [s for pair in preconditions.equal for dim in pair for s in symbols(dim)]
         dims += [
             s
             for symbol in needed
             for s in (symbol, *symbol.dims)
             if s.is_Symbol and s.name.startswith("len(")
         ]
-        self._lengths = demands.lengths(self._lengths, [*dims, DIMENSION])
+        self._lengths = preconditions.lengths(self._lengths, [*dims, DIMENSION])
         self.values |= {dim.name: np.full((1, 1), float(size)) for dim, size in self._lengths.items()}
         for symbol in needed:
             self.values[symbol.name] = self._filled(symbol)
@@ -97,7 +99,7 @@ class Binder:
             self.per = dict.fromkeys(self.per, "row")
         point = {symbol: self.values[symbol.name] for symbol in (*needed, *self._lengths)}
         try:
-            demands.check(Evaluator(point), assumptions)
+            preconditions.check(Evaluator(point), assumptions)
         except Unmet as fault:
             fault.cell = fault.cell if "row" in self.per.values() else None  # else its rows are classes
             raise
@@ -112,7 +114,9 @@ class Binder:
         return np.broadcast_to(value, (len(value), sizes[0]))
 
     def _features(self) -> int:
-        return self._lengths.get(FEATURES) or self.elaborator.demands.lengths(self._lengths, [])[FEATURES]
+        return (
+            self._lengths.get(FEATURES) or self.elaborator.preconditions.lengths(self._lengths, [])[FEATURES]
+        )
 
     def _value(self, symbol: Var) -> Array:
         name = symbol.name
@@ -197,15 +201,15 @@ class Binder:
         assert self.invent
         if (
             parameter.type == "vector"
-            and (parameter.symbol, "probabilities") in self.elaborator.demands.ranges
+            and (parameter.symbol, "probabilities") in self.elaborator.preconditions.ranges
         ):
-            size = self.elaborator.demands.lengths(self._lengths, [parameter.symbol.dims[0]])[
+            size = self.elaborator.preconditions.lengths(self._lengths, [parameter.symbol.dims[0]])[
                 parameter.symbol.dims[0]
             ]
             return np.full(size, 1 / size)
         if parameter.type != "matrix":
             return self.invent(parameter)
-        sizes = self.elaborator.demands.lengths(self._lengths, list(parameter.symbol.dims))
+        sizes = self.elaborator.preconditions.lengths(self._lengths, list(parameter.symbol.dims))
         rows, columns = (sizes[dim] for dim in parameter.symbol.dims)
         return np.eye(rows, columns) + 0.2  # positive definite where it is square
 
@@ -218,17 +222,17 @@ class Binder:
             return raw.entries
         if not isinstance(raw, tree.Node):
             return raw
-        own = Elaborator(self.elaborator.declarations, Demands())
+        own = Elaborator(self.elaborator.declarations, Preconditions())
         term = own.term(raw)
         self.parameters |= mapping_parameters(own)
-        evaluator = Evaluator({s: self._filled(s) for s in _inputs(term, own.demands)})
+        evaluator = Evaluator({s: self._filled(s) for s in _inputs(term, own.preconditions)})
         lengths = {
             dim: size
             for s, v in evaluator.parameters.items()
             for dim, size in zip(s.dims, v.shape[1:], strict=False)
         }
-        own.demands.lengths(lengths, [])
-        own.demands.check(evaluator)
+        own.preconditions.lengths(lengths, [])
+        own.preconditions.check(evaluator)
         evaluator.parameters |= {dim: np.full((1, 1), float(size)) for dim, size in lengths.items()}  # type: ignore[operator]
         kind = self.parameters[name].type
         value = {"covariance": evaluator.matrix, "vector": evaluator.thin}.get(kind, evaluator.value)(term)
@@ -329,8 +333,8 @@ def mapping_parameters(elaborator: Elaborator) -> dict[str, Parameter]:
     return {s.name: Parameter(s, "vector", None, node, node.place) for s, node in elaborator.mappings.items()}
 
 
-def _inputs(term: Term, demands: Demands) -> set[Var]:
-    terms = [term, *(ranged for ranged, _ in demands.ranges)]
+def _inputs(term: Term, preconditions: Preconditions) -> set[Var]:
+    terms = [term, *(ranged for ranged, _ in preconditions.ranges)]
     return {
         s for t in terms for s in symbols(t) if not isinstance(s, Literal) and not s.name.startswith("len(")
     }

@@ -34,7 +34,7 @@ _MEASURED = ("measured x", "measured y")
 
 
 @dataclass(frozen=True)
-class Formula:
+class StatedFunction:
     keyword: str
     term: Term
     x: Var
@@ -52,7 +52,7 @@ class Statements:
         statements: dict[str, Any] = declarations.statements
         self.law = self._law(statements["noise"]) if "noise" in statements else None
         self._in_kernel = "kernel" in statements and statements["kernel"]
-        self.fear = self._fear(statements.get("fear"))
+        self.uncertainty = self._uncertainty(statements.get("uncertainty"))
         self.regression = "classify" in statements and statements["classify"].keyword == "regress"
         self.loss = self._loss(statements.get("classify"))
         self.b = variable("b")
@@ -73,9 +73,9 @@ class Statements:
                 param.columns,
             )
 
-    def _fear(self, statement: tree.Definition | None) -> Formula:
+    def _uncertainty(self, statement: tree.Definition | None) -> StatedFunction:
         if statement is None:
-            return Formula("regularizer", sp.S.Zero, variable("s", (FEATURES,)), self._start)
+            return StatedFunction("regularizer", sp.S.Zero, variable("s", (FEATURES,)), self._start)
         random = statement.keyword in ("risk", "divergence")
         length = DIMENSION if self._in_kernel and self._in_kernel.in_feature_space else FEATURES
         if random and not self.law and not self.bare:
@@ -90,7 +90,7 @@ class Statements:
 
     def _formula(
         self, keyword: str, body: tree.Node, arguments: dict[str, Var], place: tree.Place
-    ) -> Formula:
+    ) -> StatedFunction:
         term = self.elaborator.term(body, arguments)
         if shape(term):
             wrap = "E[…]" if is_random(term) else "sum(…) or norm(…)"
@@ -102,9 +102,9 @@ class Statements:
             raise self.elaborator.signed[x].error(f"'{x.name}' may be negative already; remove this")
         if not x.dims and any(shape(part) and x in symbols(part) for part in subterms(term)):
             raise place.error(f"'{x.name}' is one number here, so it cannot be combined with a vector")
-        return Formula(keyword, term, x, place)
+        return StatedFunction(keyword, term, x, place)
 
-    def _loss(self, statement: tree.Choice | None) -> Formula:
+    def _loss(self, statement: tree.Choice | None) -> StatedFunction:
         body = statement.body if statement else tree.Name(self._start, "hinge")
         if not isinstance(body, tree.Name | tree.Call):
             raise body.place.error("name a loss here, such as 'hinge', or define your own with 'let'")
@@ -131,13 +131,15 @@ class Statements:
         call = tree.Call(body.place, name, (tree.Name(body.place, "loss argument"), *extra))
         (declarations if statement else prelude()).check_names(call, frozenset(["loss argument"]))
         if not statement:
-            return Formula("loss", Elaborator(prelude()).term(call, {"loss argument": x}), x, body.place)
+            return StatedFunction(
+                "loss", Elaborator(prelude()).term(call, {"loss argument": x}), x, body.place
+            )
         return self._formula("loss", call, {"loss argument": x}, body.place)
 
-    def _penalty(self, statement: tree.Definition | None) -> Formula:
+    def _penalty(self, statement: tree.Definition | None) -> StatedFunction:
         w = variable("w", (DIMENSION if self._in_kernel else FEATURES,))
         if statement is None:
-            return Formula("penalty", atoms.Norm(w, 2) ** 2 / 2, w, self._start)
+            return StatedFunction("penalty", atoms.Norm(w, 2) ** 2 / 2, w, self._start)
         return self._formula(
             "penalty",
             statement.body,
@@ -225,7 +227,11 @@ class Statements:
             )
         given = self._arguments(nodes, [kind for _, kind, _ in slots])
         arguments = {slot[0]: given[i] if i < len(given) else slot[2] for i, slot in enumerate(slots)}
-        if name in ("polynomial", "precomputed") and not statement.in_feature_space and self.fear.term != 0:
+        if (
+            name in ("polynomial", "precomputed")
+            and not statement.in_feature_space
+            and self.uncertainty.term != 0
+        ):
             raise statement.place.error(
                 f"no discount in input space can be carried through a {name} kernel; "
                 "add 'in feature space', or use rbf or laplacian"

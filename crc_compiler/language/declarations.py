@@ -20,7 +20,9 @@ OPTIONS = (
     "warm_start", "random_state",
 )  # fmt: skip
 _ARGUMENTS = ("X", "y", "self", "sample_weight", "groups", "probabilities")
-_SLOTS = dict.fromkeys(("discount", "regularizer", "risk", "divergence"), "fear") | {"regress": "classify"}
+_SLOTS = dict.fromkeys(("discount", "regularizer", "risk", "divergence"), "uncertainty") | {
+    "regress": "classify"
+}
 
 
 @dataclass

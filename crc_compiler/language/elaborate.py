@@ -12,7 +12,7 @@ import sympy as sp
 
 from crc_compiler.language.builtins import BUILTINS, CONSTANTS
 from crc_compiler.language.declarations import Declarations
-from crc_compiler.language.preconditions import RANGES, Demands
+from crc_compiler.language.preconditions import RANGES, Preconditions
 from crc_compiler.language.syntax import limits, tree
 from crc_compiler.language.syntax.tree import Place
 from crc_compiler.symbolic import atoms
@@ -73,7 +73,7 @@ def _size(term: Term) -> int:
 @dataclass
 class Elaborator:
     declarations: Declarations
-    demands: Demands = field(default_factory=Demands)
+    preconditions: Preconditions = field(default_factory=Preconditions)
     mappings: dict[Var, tree.Mapping] = field(default_factory=dict)  # those written inside formulas
     signed: dict[Var, Place] = field(default_factory=dict)  # the variables that are declared real
     _steps: int = 0
@@ -147,7 +147,7 @@ class Elaborator:
                 f"but depends on {min(v.name for v in variables(term))}"
             )
         if kind in RANGES:
-            self.demands.ranges.setdefault((term, kind), place)
+            self.preconditions.ranges.setdefault((term, kind), place)
         if kind == "covariance":
             self.agree([*shape(term)], place)
             self._error_bars(term, place, lambda power: power.exp == 2)
@@ -157,14 +157,14 @@ class Elaborator:
         """A negative error bar would pass unseen through a square or a quotient."""
         for power in term.atoms(sp.Pow):
             if counts(power) and power.base.is_Symbol and power.base.name in self.declarations.params:
-                self.demands.ranges.setdefault((power.base, "scale"), place)
+                self.preconditions.ranges.setdefault((power.base, "scale"), place)
 
     def agree(self, lengths: list[Term], place: Place) -> None:
         for length in lengths[1:]:
             if length != lengths[0]:
                 if OUTCOMES in (length, lengths[0]):
                     raise place.error("a random variable cannot be combined with a vector")
-                self.demands.equal.setdefault((lengths[0], length), place)
+                self.preconditions.equal.setdefault((lengths[0], length), place)
 
     def _by_entry(self, terms: list[Term], place: Place) -> None:
         shapes = [shape(term) for term in terms if shape(term)]
@@ -345,7 +345,7 @@ class Elaborator:
         need = position + extra if position >= 0 else -position
         if length.is_Integer and length < need:
             raise node.place.error(f"there are only {length} entries here; positions count from 0")
-        self.demands.at_least.setdefault((length, need), scope.caller or node.place)
+        self.preconditions.at_least.setdefault((length, need), scope.caller or node.place)
         return position if position >= 0 else length + position
 
     def _indexed(self, node: tree.Node, scope: Scope, place: Place) -> Term:
@@ -360,7 +360,7 @@ class Elaborator:
         owner = self._indexed(node.owner, scope, place)
         return atoms.Entry(owner, self._position(node.position, shape(owner)[0], scope, 1))
 
-    def _slice_node(self, node: tree.Slice, scope: Scope, place: Place) -> Term:
+    def _slicing_node(self, node: tree.Slicing, scope: Scope, place: Place) -> Term:
         length = shape(owner := self._indexed(node.owner, scope, place))[0]
         start = self._position(node.start, length, scope, 0) if node.start else sp.S.Zero
         stop = self._position(node.stop, length, scope, 0) if node.stop else length
@@ -428,7 +428,7 @@ class Elaborator:
         if holds == atoms.FALSE:
             raise where.error("this assumption never holds; correct or remove it")
         for condition in atoms.conjuncts(holds):
-            self.demands.assumed.setdefault(atoms.by_entry(condition), where)
+            self.preconditions.assumed.setdefault(atoms.by_entry(condition), where)
         return self._number(node.body, scope)
 
     def _where_node(self, node: tree.Where, scope: Scope, place: Place) -> Any:

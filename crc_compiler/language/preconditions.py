@@ -110,7 +110,7 @@ def _sole_row_value(term: Term, evaluator: Evaluator) -> str | None:
 
 
 @dataclass
-class Demands:
+class Preconditions:
     equal: dict[tuple[Term, Term], Place] = field(default_factory=dict)  # lengths
     at_least: dict[tuple[Term, Term], Place] = field(default_factory=dict)
     ranges: dict[tuple[Term, str], Place] = field(default_factory=dict)

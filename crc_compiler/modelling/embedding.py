@@ -21,7 +21,7 @@ from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable, variables
 from crc_compiler.symbolic.calculus.assumptions import Condition
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Point, Unbracketed
@@ -40,7 +40,7 @@ class Instance:
     """A function at some values. `by_row` names those that have an entry for each row."""
 
     function: Convex
-    evaluator: Solving
+    evaluator: ConicEvaluator
     bound: Bound[Any]
     by_row: frozenset[str]
 
@@ -91,7 +91,7 @@ class Embedding:
         self.parametric = self._following()
         self.instance = self._derived()
         function, evaluator = self.instance.function, self.instance.evaluator
-        self.formula = Formula(
+        self.formula = ParameterWatch(
             at, self.values, self.given, function.term, function.x, evaluator.parameters, evaluator.slack
         )
 
@@ -186,7 +186,10 @@ class Embedding:
 
     def _stand_in(self, name: str, invented: float, nudge: float | None) -> Any:
         own, declared = self.given[name], self.model.parameters.get(name)
-        if declared is None or (declared.symbol, "probabilities") in self.model.elaborator.demands.ranges:
+        if (
+            declared is None
+            or (declared.symbol, "probabilities") in self.model.elaborator.preconditions.ranges
+        ):
             return np.full(own.shape, 1 / own.size)
         if nudge and (value := own.value) is not None and np.isfinite(value).all() and np.all(value != 0):
             return value * nudge ** (1 + list(self.given).index(name))
@@ -196,7 +199,7 @@ class Embedding:
 
 
 @dataclass
-class Formula:
+class ParameterWatch:
     """What a problem keeps of an embedding, in order to follow its cp.Parameters.
 
     It holds no derivation and no closure, so a deep copy or a pickle of the problem takes it along, and then
@@ -232,7 +235,7 @@ class Formula:
             for check in self.checks:
                 check(now)
             known = now.bound.values | {s.name: value for s, value in now.evaluator.parameters.items()}
-            evaluator = Solving({symbol: known[symbol.name] for symbol in self.derived_at}, self.slack)
+            evaluator = ConicEvaluator({symbol: known[symbol.name] for symbol in self.derived_at}, self.slack)
             if not self._holds(now, evaluator):
                 at = ", ".join(f"{name} = {show(np.ravel(value))}" for name, value in numbers.items())
                 raise DataError(
@@ -242,7 +245,7 @@ class Formula:
             self._seen = (key, evaluator)
         return self._seen[1]
 
-    def _holds(self, now: Instance, evaluator: Solving) -> bool:
+    def _holds(self, now: Instance, evaluator: ConicEvaluator) -> bool:
         """On an edge, such as a weight of 0, the formula may still hold; it is compared with the edge's."""
         if not all(c.holds(evaluator) or replace(c, sign=0).holds(evaluator) for c in self.conditions):
             return False
@@ -264,7 +267,7 @@ class Formula:
         is_tested = np.isfinite(expected[points.any(axis=1)]).any()
         return bool(is_tested) and np.allclose(found, expected, rtol=1e-6, atol=1e-7)
 
-    def _heights(self, evaluator: Solving, points: Any) -> Any:
+    def _heights(self, evaluator: ConicEvaluator, points: Any) -> Any:
         return evaluator.gradient(self.term, {self.x: points}, self.x)[0]
 
 

@@ -39,7 +39,7 @@ _KEPT_CASES = 8
 
 
 @dataclass(frozen=True)
-class Call:
+class NativeCall:
     """`form(cp, *arguments, *settings)`, which is convex if its side is UP, and else concave."""
 
     form: Callable[..., Any]
@@ -54,7 +54,7 @@ class Spelled:
     """A cone form in which some unknowns stand for calls, and what it assumes of the parameters."""
 
     form: ConeForm
-    calls: dict[Var, Call]
+    calls: dict[Var, NativeCall]
     names: dict[Var, str]  # that the formula gives its own unknowns
     conditions: tuple[Condition, ...]
 
@@ -139,10 +139,10 @@ def _of_cvxpy(name: str, **options: Any) -> Callable[..., Any]:
 @dataclass
 class _Spelling(Lowering):
     use: Use = Use()
-    calls: dict[Var, Call] = field(default_factory=dict)
+    calls: dict[Var, NativeCall] = field(default_factory=dict)
     names: dict[Var, str] = field(default_factory=dict)
 
-    def _call(self, call: Call, reduces: bool = False, nonnegative: bool = False) -> Var:
+    def _call(self, call: NativeCall, reduces: bool = False, nonnegative: bool = False) -> Var:
         """`nonnegative` is what cvxpy can tell, which may be less than what is true."""
         dims = max(map(shape, call.arguments), key=len)
         if (reduces and not dims) or any(map(self._varies, call.settings)):
@@ -176,7 +176,7 @@ class _Spelling(Lowering):
         evident = (
             isinstance(term, atoms.Gauge | atoms.Abs | sp.exp) or getattr(term, "ramp", None) is not None
         )
-        call = Call(atom.cvxpy, side, arguments, given[len(arguments) :], bool(atom.domain(*term.args)))
+        call = NativeCall(atom.cvxpy, side, arguments, given[len(arguments) :], bool(atom.domain(*term.args)))
         return self._call(call, isinstance(term, atoms.Reduction), evident)
 
     def _argument(self, term: Term, slope: Slope, side: int) -> Term:
@@ -204,7 +204,9 @@ class _Spelling(Lowering):
             entries = self.magnitude(base.args[0])
         else:
             raise Undecided
-        return self._call(Call(_of_cvxpy("sum_squares"), UP, (entries,)), reduces=True, nonnegative=True)
+        return self._call(
+            NativeCall(_of_cvxpy("sum_squares"), UP, (entries,)), reduces=True, nonnegative=True
+        )
 
     def magnitude(self, term: Term) -> Term:
         factor, rest = split_factor(term, variables(term))
@@ -229,7 +231,7 @@ class _Spelling(Lowering):
         return bool(x.is_extended_nonnegative) and not self._varies(constant_part(x))
 
     def _ramp(self, x: Term) -> Term:
-        return self._call(Call(_of_cvxpy("pos"), UP, (x,)), nonnegative=True)
+        return self._call(NativeCall(_of_cvxpy("pos"), UP, (x,)), nonnegative=True)
 
     def _raised(self, x: Term, k: Term) -> Term:
         if self.use.homogeneous or not self._is_plain(k):
@@ -237,11 +239,11 @@ class _Spelling(Lowering):
         side = DOWN if self.compare(k, 0) > 0 > self.compare(k, 1) else UP
         of_size = self.compare(k, 1) > 0
         if of_size and k != 2 and not self._is_evident(x):
-            x = self._call(Call(_of_cvxpy("abs"), UP, (x,)), nonnegative=True)
+            x = self._call(NativeCall(_of_cvxpy("abs"), UP, (x,)), nonnegative=True)
         if k in _NAMED_POWERS:
-            call = Call(_of_cvxpy(_NAMED_POWERS[k]), side, (x,), has_domain=not of_size)
+            call = NativeCall(_of_cvxpy(_NAMED_POWERS[k]), side, (x,), has_domain=not of_size)
         else:
-            call = Call(_of_cvxpy("power", approx=False), side, (x,), (k,), has_domain=not of_size)
+            call = NativeCall(_of_cvxpy("power", approx=False), side, (x,), (k,), has_domain=not of_size)
         return self._call(call, nonnegative=side == UP)
 
     def _minimize(self, body: Term, bound: Var) -> Term:
@@ -270,7 +272,7 @@ class _Spelling(Lowering):
             raise Undecided
         if of_size and not self._is_evident(argument):
             argument = self._ramp(argument)
-        return a * self._call(Call(_of_cvxpy("huber"), UP, (argument,), (knot,)))
+        return a * self._call(NativeCall(_of_cvxpy("huber"), UP, (argument,), (knot,)))
 
 
 def _with_sums_apart(found: Spelled) -> Spelled:

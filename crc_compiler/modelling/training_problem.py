@@ -16,7 +16,7 @@ from crc_compiler.modelling.native import Use, spelled
 from crc_compiler.modelling.objects import Objects, reserve_ids
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
-from crc_compiler.modelling.worst_loss import Hedge, Training, no_cone_form, rising_sides
+from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, rising_sides
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.training.formulation.task import Task, is_even
@@ -61,8 +61,8 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
         return cp.Expression.cast_to_const(value("regularizer", g, of_g, {g.x: s}, first))[group]
 
     sides = rising_sides(losses.derived, target.evaluator)
-    hedged = Hedge(hedge, is_even(g), bool(varying), sides) if g.term != 0 else None
-    training = Training(target, model.regression, model.intercept, hedged, loss, penalty)
+    robust = RegularizerAt(hedge, is_even(g), bool(varying), sides) if g.term != 0 else None
+    training = TrainingTerms(target, model.regression, model.intercept, robust, loss, penalty)
     y = block.offset if model.regression else block.sign
     problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
     reserve_ids(problem.objective.expr, problem.constraints)

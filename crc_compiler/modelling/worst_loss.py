@@ -38,7 +38,7 @@ def rising_sides(loss: Convex, evaluator: Evaluator) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Hedge:
+class RegularizerAt:
     """`at(w, signs)` is g(w), or for each row g(sign·w); only a g that goes `by_row` is given signs."""
 
     at: Callable[[Any, Any], Any]
@@ -48,13 +48,13 @@ class Hedge:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingTerms:
     """The parts of the program, as objects or as source. A classifier's labels are −1 and 1."""
 
     target: Target
     regression: bool
     intercept: bool
-    hedge: Hedge | None
+    hedge: RegularizerAt | None
     loss: Callable[[Any], Any]  # by row
     penalty: Callable[[Any, Any], Any]
 

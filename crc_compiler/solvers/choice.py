@@ -47,7 +47,7 @@ class Result:
     """The certificate, the last solver that ran, and whether the model is a constant."""
 
     certificate: Certificate
-    route: str
+    solver: str
     constant: bool
 
 
@@ -79,7 +79,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     """
     first, *others = solvers_for(problem, options)
     certificate = Certificate(problem, options.tol, options.report)
-    route = first.name
+    last = first.name
     affordable = max(_MOST_FALLBACK_SECONDS, _MOST_FALLBACK_RATIO * first.cost(problem))
     with until(options.deadline), serial(), suppress(OutOfTime):
         check_time()
@@ -89,7 +89,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
         for solver in others:
             _require_bounded(certificate)
             if not certificate.finished and solver.may_follow(problem, affordable):
-                route = solver.name
+                last = solver.name
                 best = certificate.best if certificate.gap < _RESTART_DISTANCE else None
                 solver.solve(problem, certificate, Start(best.x, _RESTART_DISTANCE) if best else None)
     if certificate.gap > options.tol and problem.sampled is not problem:  # no worse than no fit at all
@@ -104,7 +104,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     _require_bounded(certificate)
     _require_attained(certificate)
     certificate.prefer_zeros()
-    return Result(certificate, route, certificate.prefer_constant())
+    return Result(certificate, last, certificate.prefer_constant())
 
 
 def _far_value(certificate: Certificate) -> float:

@@ -16,7 +16,7 @@ from crc_compiler.solvers.objective.span import KernelRows
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.training.formulation.task import Task
-from crc_compiler.training.kernels.gram import Factor, Gram, Space
+from crc_compiler.training.kernels.gram import Factor, FeatureSpace, Gram
 from crc_compiler.training.measurement.scatter import Weighting
 from crc_compiler.training.row_values import Prepared
 
@@ -26,7 +26,7 @@ class Plan:
     task: Task
     prepared: Prepared
     rows: Rows  # for a kernel, those of K's factor, or of K itself
-    space: Space | None = None
+    space: FeatureSpace | None = None
     factor: Factor | None = None
     weighting: Weighting | None = None  # by which a measured regression's residuals are scaled
 
@@ -102,7 +102,7 @@ def make_plan(estimator: Any, model: Model, prepared: Prepared, earlier: Plan | 
     block, components = rows.whole, estimator.n_components
     space = earlier.space if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
     X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
-    space = space or Space(gram, X, components, estimator._seed)
+    space = space or FeatureSpace(gram, X, components, estimator._seed)
     by_cones = estimator.method == "direct" or estimator.solver.upper() != "CLARABEL"
     if by_cones or (components or np.inf) < rows.count:
         return _factored(task, prepared, space)
@@ -114,7 +114,7 @@ def _with_dimension(task: Task, dimension: int) -> Task:
     return replace(task, values=task.values | {DIMENSION.name: np.full((1, 1), float(dimension))})
 
 
-def _factored(task: Task, prepared: Prepared, space: Space) -> Plan:
+def _factored(task: Task, prepared: Prepared, space: FeatureSpace) -> Plan:
     try:
         factor = space.factor
     except OutOfTime:  # no solver will run now, and one component holds the constant model

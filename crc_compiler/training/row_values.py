@@ -22,7 +22,7 @@ from crc_compiler.language.binding import Setting, Values
 from crc_compiler.symbolic.evaluation.evaluator import Array
 from crc_compiler.symbolic.risk.laws import Samples
 from crc_compiler.training.measurement.error_bars import needs_array
-from crc_compiler.training.measurement.measuring import Measured
+from crc_compiler.training.measurement.measuring import MeasurementStage
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Prepared:
     values: Values
     per: dict[str, str]  # the values that go by row or by class
     statistics: Values
-    measured: Measured | None
+    measured: MeasurementStage | None
 
 
 def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
@@ -119,7 +119,7 @@ def _attached(own: dict[str, tuple[str, Array]], fields: dict[str, Any], block: 
 
 
 def _mention_mean(model: Model, values: Values) -> None:
-    if not isinstance(model.law, Samples) or model.fear.keyword not in ("risk", "divergence"):
+    if not isinstance(model.law, Samples) or model.uncertainty.keyword not in ("risk", "divergence"):
         return
     bound = model.derive(model.laws, values)
     evaluator, law = bound.evaluator(), bound.derived

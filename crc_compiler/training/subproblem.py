@@ -30,7 +30,7 @@ class Fit:
     b: float
     objective: float
     gap: float
-    route: str
+    solver: str
     passes: int
     contradicted: bool = False
     constant_because: str | None = None
@@ -54,7 +54,7 @@ def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] |
         b=basis.intercept(best.model),
         objective=certificate.upper,
         gap=certificate.gap,
-        route=result.route,
+        solver=result.solver,
         passes=certificate.passes,
         contradicted=certificate.contradicted,
         constant_because=_why_constant(task, rows, result, options) if result.constant else None,
@@ -69,9 +69,9 @@ def _kinked_at_zero(problem: Problem, scale: float) -> tuple[bool, bool]:
     )
     steps = _PROBE * np.pad(directions, ((0, 0), (0, 1))) * objective.basis.model_sizes
     probes = [objective.point(zero.model + step) for step in steps]
-    hedged = any((v > _NOTHING * objective.unit).any() for probe in probes for v in probe.hoisted)
+    robust = any((v > _NOTHING * objective.unit).any() for probe in probes for v in probe.hoisted)
     rising = any(probe.penalty - zero.penalty > _NOTHING * scale for probe in probes)
-    return hedged or bool(objective.hedge.by_row), rising and not all(
+    return robust or bool(objective.regularizer.by_row), rising and not all(
         r.is_smooth for r in objective.penalties
     )
 
@@ -79,7 +79,7 @@ def _kinked_at_zero(problem: Problem, scale: float) -> tuple[bool, bool]:
 def _why_constant(task: Task, rows: Rows, result: Result, options: Options) -> str:
     by_discount, by_penalty = _kinked_at_zero(result.certificate.problem, result.certificate.scale)
     if by_discount and time.monotonic() < options.deadline:
-        plain = solve(build(replace(task, hedged=False), rows), replace(options, method="auto", report=None))
+        plain = solve(build(replace(task, robust=False), rows), replace(options, method="auto", report=None))
         if not plain.constant:
             return (
                 "the discount is so strict that any weight costs more than it gains; "

@@ -35,7 +35,7 @@ def fitted_values(estimator: Any, needed: Sequence[Var], given: dict[str, Any]) 
 
 def worst_case_weights(estimator: Any, given: dict[str, Any]) -> Array:
     model = estimator._model
-    if not isinstance(model.law, Samples) or model.fear.keyword not in ("risk", "divergence"):
+    if not isinstance(model.law, Samples) or model.uncertainty.keyword not in ("risk", "divergence"):
         raise DataError("only a risk or a divergence with 'noise ~ samples(…)' has samples to reweight")
     with blaming_values():
         bound = model.derive(model.chains, fitted_values(estimator, model.chains.inputs, given))

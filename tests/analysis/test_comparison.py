@@ -95,11 +95,11 @@ def test_tune_compares_with_a_plain_model_that_is_tuned_alike(run):
     line = "tune line.crc numbers.csv --target y --grid r=0,0.6 --grid C=0.01,5 --cv 3"
     found = run(f"{line} --json").json
     plain = -cross_val_score(Ridge(0.1), X, Y, cv=FOLDS, scoring=SQUARED)
-    hedged = -cross_val_score(crc.CRCRegressor(SPECS["line"], r=0.6, C=5), X, Y, cv=FOLDS, scoring=SQUARED)
+    robust = -cross_val_score(crc.CRCRegressor(SPECS["line"], r=0.6, C=5), X, Y, cv=FOLDS, scoring=SQUARED)
     assert found["plain"]["values"] == {"C": "5"} and found["plain"]["score"] == pytest.approx(
         plain.mean(), rel=1e-3
     )
-    assert difference(found["grid"][3]) == paired(hedged, plain)
+    assert difference(found["grid"][3]) == paired(robust, plain)
     assert found["within_noise"] and "the plain model is within the noise" in run(line).out
     assert "worse than the plain model" in run(line.replace("r=0,0.6", "r=3")).out
 
@@ -196,7 +196,7 @@ def test_the_error_of_r2_on_a_test_table_is_the_bootstrap_s(run):
 
 
 def test_a_radius_of_0_under_a_kernel_is_the_plain_model():
-    hedged, plain = (crc.CRCClassifier(text + "kernel rbf(0.5)") for text in (BALL, ""))
-    assert hedged.set_params(r=0).fit(X, KIND).objective_ == pytest.approx(
+    robust, plain = (crc.CRCClassifier(text + "kernel rbf(0.5)") for text in (BALL, ""))
+    assert robust.set_params(r=0).fit(X, KIND).objective_ == pytest.approx(
         plain.fit(X, KIND).objective_, rel=1e-5
     )

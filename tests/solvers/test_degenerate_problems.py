@@ -72,8 +72,8 @@ def test_a_wide_regression_is_certified_where_the_discount_is_flat():
     X, y = line(260, 200)
     model = fit(PAPER + "regress absolute", X, 0.01 * y)
     w, b, v = cp.Variable(200), cp.Variable(), cp.Variable(nonneg=True)
-    hedged = v >= cp.norm(cp.multiply(0.5 * X.std(axis=0), w)) - 0.2
-    expected = minimum(cp.sum_squares(w) / 2 + cp.norm1(0.01 * y - X @ w - b) + 260 * v, [hedged])
+    robust = v >= cp.norm(cp.multiply(0.5 * X.std(axis=0), w)) - 0.2
+    expected = minimum(cp.sum_squares(w) / 2 + cp.norm1(0.01 * y - X @ w - b) + 260 * v, [robust])
     assert (model.route_, model.objective_) == ("newton", pytest.approx(expected, rel=2e-6))
 
 

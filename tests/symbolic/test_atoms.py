@@ -8,12 +8,12 @@ from scipy import stats
 from support import minimum
 
 from crc_compiler.conic import to_cvxpy
-from crc_compiler.conic.program import Program
+from crc_compiler.conic.program import ConeProgram
 from crc_compiler.language.declarations import Declarations, prelude
 from crc_compiler.language.elaborate import Elaborator
 from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.modelling.emit.constants import Printer
-from crc_compiler.modelling.emit.source import Source
+from crc_compiler.modelling.emit.source import PythonSource
 from crc_compiler.modelling.native import Use, spelled
 from crc_compiler.modelling.objects import Objects
 from crc_compiler.modelling.quantity import Quantity
@@ -105,7 +105,7 @@ def test_value_derivative_and_text(call):
 @pytest.mark.parametrize("by_row", [False, True])
 def test_emitted_source(call, by_row):
     names = vars(operations) | {"stats": stats, "v": np.array([V, V]) if by_row else V}
-    found = eval(str(Printer(lambda _: Quantity(Source("v"), 1, by_row))(term_of(call)).code), names)
+    found = eval(str(Printer(lambda _: Quantity(PythonSource("v"), 1, by_row))(term_of(call)).code), names)
     assert found == pytest.approx(np.array([CALLS[call]] * 2) if by_row else CALLS[call])
 
 
@@ -137,7 +137,7 @@ def has(call, member):
 @pytest.mark.parametrize("call", [call for call in CALLS if has(call, "epigraph") or has(call, "hypograph")])
 def test_cone_form(call):
     sign = 1 if has(call, "epigraph") else -1
-    form, program = lower(sign * atoms.total(term_of(call)), Assumptions({})), Program()
+    form, program = lower(sign * atoms.total(term_of(call)), Assumptions({})), ConeProgram()
     program.linear.append(assemble(program, form, {v: program.variable(1, 3)}, NUMBERS))
     x = cp.Variable(program.unknowns)
     constraints = [x[:3] == V, *(to_cvxpy.constraint(block, x) for block in program.blocks)]

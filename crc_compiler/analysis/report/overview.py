@@ -9,10 +9,10 @@ from sklearn.base import clone
 from sklearn.metrics import confusion_matrix
 
 from crc_compiler.analysis import comparison, validation
-from crc_compiler.analysis.comparison import Comparison
+from crc_compiler.analysis.comparison import ScoreComparison
 from crc_compiler.analysis.examples import Examples
 from crc_compiler.analysis.fit_plot import plot_residuals
-from crc_compiler.analysis.report.parts import Part, number
+from crc_compiler.analysis.report.parts import ReportSection, number
 from crc_compiler.analysis.scoring import LOSS, baseline, default_scoring, quantile_level
 from crc_compiler.arrays import Array
 from crc_compiler.errors import DataError
@@ -40,7 +40,7 @@ def _joined(names: list[str], word: str) -> str:
 
 
 def held_out(
-    part: Part, model: Any, rows: Examples, trained_here: bool, test: Examples | None, target: str
+    part: ReportSection, model: Any, rows: Examples, trained_here: bool, test: Examples | None, target: str
 ) -> None:
     """Fill in the scores, and the confusion matrix or the residuals of the same predictions."""
     fitted = Fitted(model)
@@ -75,14 +75,14 @@ def held_out(
         part.notes.append(
             f"The plain model has the same loss and penalty, but takes the data as they are{gaps}."
         )
-    elif fitted.spec.fear.term == 0 and not fitted.spec.measured:
+    elif fitted.spec.uncertainty.term == 0 and not fitted.spec.measured:
         part.notes.append("The spec says nothing of noise, so this model is the plain one.")
     part.notes += [_TUNED] * (trained_here and test is None)
 
 
 def _compared(
     model: Any, rows: Examples, trained_here: bool, test: Examples | None, name: str
-) -> tuple[Comparison, Examples, str]:
+) -> tuple[ScoreComparison, Examples, str]:
     """The comparison, the rows that it is on, and how it was made."""
     if not trained_here:
         scored = test or rows
@@ -102,7 +102,7 @@ def _compared(
     if validation.is_small(model, rows):
         how = f"Cross-validated in {len(folds)} folds: each row is predicted by a fit that did not see it."
         return comparison.by_folds(model, rows, folds, name), rows, how
-    kept, held = validation.Trial(model, rows, folds[0], [name]).sets()
+    kept, held = validation.FoldTrial(model, rows, folds[0], [name]).sets()
     found = comparison.on_test(kept.train(clone(model)), comparison.plain_model(model), kept, held, name)
     return found, held, f"Scored on {len(held):,} rows that were held out from a new fit on the others."
 

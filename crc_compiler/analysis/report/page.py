@@ -14,10 +14,10 @@ from crc_compiler.analysis.examples import Examples
 from crc_compiler.analysis.fit_plot import MOST_POINTS, plot_fit
 from crc_compiler.analysis.guarantees import guarantee
 from crc_compiler.analysis.report import overview
-from crc_compiler.analysis.report.parts import Part, new_part, number
+from crc_compiler.analysis.report.parts import ReportSection, new_part, number
 from crc_compiler.analysis.report.typesetting import highlighted, mathml, sentence
 from crc_compiler.analysis.sample import Sample
-from crc_compiler.analysis.sensitivity import OtherRows, Training, influential_rows, read_ids
+from crc_compiler.analysis.sensitivity import OtherRows, SolvedProblems, influential_rows, read_ids
 from crc_compiler.analysis.stressing import stress
 from crc_compiler.data.rows import moments
 from crc_compiler.errors import CRCError, DataError
@@ -108,7 +108,7 @@ class _Page:
         self.sample = Sample.read(model, rows.X, rows.y, rows.weights, rows.per_row)
         self.names, self.ids = plots.names_of(model, choices.feature_names), read_ids(choices.ids, len(rows))
         self.target = str(getattr(model, "layout_", {}).get("target") or choices.target_name or "the target")
-        self.hedged = self.fitted.spec.fear.term != 0
+        self.robust = self.fitted.spec.uncertainty.term != 0
         self.spread = self.order = None
         if hasattr(model, "coef_"):
             data = self.fitted.data(rows.X, rows.y, rows.weights, rows.per_row)
@@ -117,17 +117,17 @@ class _Page:
                 -np.abs(np.atleast_2d(model.coef_) * self.spread).max(axis=0), kind="stable"
             )
 
-    def parts(self, explanation: Any) -> list[Part]:
-        parts: list[Part] = []
+    def parts(self, explanation: Any) -> list[ReportSection]:
+        parts: list[ReportSection] = []
         spec, rows = self.fitted.spec, self.rows
         with new_part(parts, "Held-out score") as part:
             overview.held_out(part, self.model, rows, self._is_training(), self.choices.test, self.target)
         with new_part(parts, "Formula") as part:
             part.lines, part.lead = overview.formulas(self.model, self.target, self.names, self.order)
-            part.sections = [s for s in explanation.sections if s.key == "regularizer" and self.hedged]
+            part.sections = [s for s in explanation.sections if s.key == "regularizer" and self.robust]
         with new_part(parts, "Fit", "The model among these rows. Its own training rows flatter it.") as part:
             self._fit(part)
-        if self.hedged:
+        if self.robust:
             lead = (
                 "How much each disturbance is discounted, and the room that each row must leave for the rest."
             )
@@ -136,7 +136,7 @@ class _Page:
         if self.order is not None:
             with new_part(parts, "Coefficients", "The features that move the score most come first.") as part:
                 self._coefficients(part, self.order[:_MOST_COEFFICIENTS])
-        if self.hedged or self.choices.noise is not None or spec.law:
+        if self.robust or self.choices.noise is not None or spec.law:
             _under_noise(parts, self.sample, (rows.X, rows.y, rows.weights), self.choices.noise, rows.per_row)
         lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
         with new_part(parts, "Most influential rows", lead) as part:
@@ -145,18 +145,18 @@ class _Page:
 
     def _is_training(self) -> bool:
         try:
-            Training.of(self.model, self.rows.X, self.rows.y, self.rows.weights, self.rows.per_row)
+            SolvedProblems.of(self.model, self.rows.X, self.rows.y, self.rows.weights, self.rows.per_row)
         except OtherRows:
             return False
         return True
 
-    def _fit(self, part: Part) -> None:
+    def _fit(self, part: ReportSection) -> None:
         rows, names = self.rows, {"feature_names": self.names, "target_name": self.target}
         part.draw("The fit", plot_fit, self.model, rows.X, rows.y, **names, **rows.per_row)
         if self.fitted.regression and len(rows) > MOST_POINTS:
             part.notes.append(f"The picture shows {MOST_POINTS:,} of {len(rows):,} rows, evenly spread.")
 
-    def _functions(self, part: Part) -> None:
+    def _functions(self, part: ReportSection) -> None:
         for title, plot in (
             ("The discount", plots.plot_discount),
             ("The regularizer", plots.plot_regularizer),
@@ -165,7 +165,7 @@ class _Page:
         if any(len(value) > 1 for value in self.sample.values.values()):
             part.notes.append("Rows have their own values; these are the first row's.")
 
-    def _coefficients(self, part: Part, order: np.ndarray) -> None:
+    def _coefficients(self, part: ReportSection, order: np.ndarray) -> None:
         model, names, coef = self.model, self.names, np.atleast_2d(self.model.coef_)
         part.draw(
             "The largest coefficients",
@@ -180,7 +180,7 @@ class _Page:
         if len(order) < len(names):
             part.notes.append(f"The table shows {len(order)} of {len(names):,} features.")
 
-    def _influence(self, part: Part) -> None:
+    def _influence(self, part: ReportSection) -> None:
         rows = self.rows
         head = influential_rows(self.model, rows.X, rows.y, self.ids, rows.weights, **rows.per_row).head(15)
         if head["influence"].any():  # otherwise a warning says why, and nothing is shown
@@ -192,10 +192,14 @@ class _Page:
 
 
 def _under_noise(
-    parts: list[Part], sample: Sample, rows: tuple[Any, Any, Any], noise: Any, per_row: dict[str, Any]
+    parts: list[ReportSection],
+    sample: Sample,
+    rows: tuple[Any, Any, Any],
+    noise: Any,
+    per_row: dict[str, Any],
 ) -> None:
     """The guarantee and the stress test."""
-    model, hedged, options = sample.model, sample.spec.fear.term != 0, {"noise": noise, **per_row}
+    model, robust, options = sample.model, sample.spec.uncertainty.term != 0, {"noise": noise, **per_row}
     draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * model.n_features_in_), 10, 100))
     lead = "A violation is how far noise pushes a row's score past the room that the fit left for it."
     with new_part(parts, "Guarantee", lead) as part:
@@ -211,8 +215,8 @@ def _under_noise(
         if own.tolerance is not None:
             part.notes.append(f"A prediction within {number(own.tolerance)} of its target counts as correct.")
         try:
-            if hedged:
-                plain = Fitted(model).without_discount(Training.of(model, *rows, per_row).plan)
+            if robust:
+                plain = Fitted(model).without_discount(SolvedProblems.of(model, *rows, per_row).plan)
                 results["without the discount" if sample.spec.measured else "plain model"] = stress(
                     plain, *rows, draws=draws, **options
                 )

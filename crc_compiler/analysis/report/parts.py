@@ -14,7 +14,7 @@ from crc_compiler.errors import BadValue, CRCError, CRCWarning
 
 
 @dataclass
-class Part:
+class ReportSection:
     title: str
     lead: str
     finding: str = ""
@@ -39,9 +39,9 @@ class Part:
 
 
 @contextmanager
-def new_part(parts: list[Part], title: str, lead: str = "") -> Iterator[Part]:
+def new_part(parts: list[ReportSection], title: str, lead: str = "") -> Iterator[ReportSection]:
     """What does not apply to this model is said on the page, as are warnings. A bad value stops it."""
-    parts.append(part := Part(title, lead))
+    parts.append(part := ReportSection(title, lead))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CRCWarning)
         try:

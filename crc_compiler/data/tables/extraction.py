@@ -43,12 +43,12 @@ class Dataset:
 
 def training_data(table: Table, roles: Roles) -> Dataset:
     layout = plan(table, roles)
-    rows = Rows(table, layout, {name: name for name in layout.used})
+    rows = UsedRows(table, layout, {name: name for name in layout.used})
     _mention_totals(rows)
     return rows.encode(learn(rows.layout, [rows.summary()], table))
 
 
-def _mention_totals(rows: "Rows") -> None:
+def _mention_totals(rows: "UsedRows") -> None:
     """A spreadsheet's last rows often sum up the others, and would count as data."""
     if found := summary_row([rows.numbers[name] for name in rows.layout.features if name in rows.numbers]):
         where = f"{rows.table.unit} {rows.lines[found[0]]}"
@@ -72,7 +72,7 @@ def matching_data(
         table = table.with_blank_rows()
     elif skipped := [line for line in table.blank_lines if line < table.lines[-1]]:
         table.note(f"skipped {table.unit} {listed(skipped)}, which has only empty cells")
-    if not len((rows := Rows(table, wanted, where)).lines):
+    if not len((rows := UsedRows(table, wanted, where)).lines):
         raise table.error(_NONE_LEFT)
     return rows.encode(wanted)
 
@@ -85,7 +85,7 @@ class Summary(NamedTuple):
     moments: dict[str, tuple[float, float, float]]  # column -> weight, mean, variance
 
 
-class Rows:
+class UsedRows:
     """The rows of a table that are used, and their arrays."""
 
     def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from crc_compiler.data.tables.cells import listed
-from crc_compiler.data.tables.extraction import Dataset, Rows, Summary, learn
+from crc_compiler.data.tables.extraction import Dataset, Summary, UsedRows, learn
 from crc_compiler.data.tables.formats import load_table, readable_as
 from crc_compiler.data.tables.layout import Layout, Roles, plan
 from crc_compiler.data.tables.matching import match_columns
@@ -96,12 +96,12 @@ def _parts(whole: Table) -> list[Part]:
     return parts
 
 
-def _rows(part: Part, options: ReadOptions, layout: Layout) -> Rows:
+def _rows(part: Part, options: ReadOptions, layout: Layout) -> UsedRows:
     table = load_table(part[0], options, part[1])
     where = match_columns(table, layout, set())
     if absent := [name for name in layout.used if name not in where]:
         raise DataError(f"{table.source} has no column {listed(absent)}; give every file the same columns")
-    return Rows(table, layout, where)
+    return UsedRows(table, layout, where)
 
 
 def _survey(part: Part, options: ReadOptions, layout: Layout) -> tuple[Summary, list[str]]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import sympy as sp
 
-from crc_compiler.derivation.chain import Chain
+from crc_compiler.derivation.chain import DualityChain
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.derivation.explain.document import Display, Section
 from crc_compiler.derivation.theory import Slopes, ellipsoidal_profile, inverse_formula
@@ -26,15 +26,15 @@ _CHANCES = (
 )
 
 
-def evidence(model: Model, chain: Chain, values: Values) -> list[Section]:
+def evidence(model: Model, chain: DualityChain, values: Values) -> list[Section]:
     loss = model.derive(model.losses, values)
     slopes, conditions = _attempt(lambda assume: Slopes.of(loss.derived, assume), loss.evaluator().parameters)
-    hedged, sections = chain.regularizer.term != 0, []
-    if hedged:
+    robust, sections = chain.regularizer.term != 0, []
+    if robust:
         sections.append(_guarantee(model, chain, values))
-    if hedged and model.regression and slopes and (shift := _quantile(slopes)):
+    if robust and model.regression and slopes and (shift := _quantile(slopes)):
         sections.append(shift)
-    return [*sections, Section("influence", "Influence", _influence(model, slopes, hedged) + conditions)]
+    return [*sections, Section("influence", "Influence", _influence(model, slopes, robust) + conditions)]
 
 
 def _attempt(work: Callable[[Assumptions], T], point: Any) -> tuple[T | None, list[Step]]:
@@ -48,7 +48,7 @@ def _attempt(work: Callable[[Assumptions], T], point: Any) -> tuple[T | None, li
     return found, [Step("This is for {}.", (condition.term(),)) for condition in conditions]
 
 
-def _guarantee(model: Model, chain: Chain, values: Values) -> Section:
+def _guarantee(model: Model, chain: DualityChain, values: Values) -> Section:
     f, fitted = chain.discount, "guarantee() gives the bound that a fitted w allows, for any discount."
     t = ellipsoidal_profile(f.term, f.x)
     if model.kernel and model.kernel.name != "linear":
@@ -110,7 +110,7 @@ def _quantile(slopes: Slopes) -> Section | None:
     return Section("quantile", "Quantile", steps)
 
 
-def _influence(model: Model, slopes: Slopes | None, hedged: bool) -> list[Step]:
+def _influence(model: Model, slopes: Slopes | None, robust: bool) -> list[Step]:
     if slopes is None:
         return [Step("No Lipschitz constant of the loss was derived, so influence may be unbounded.")]
     kernel = model.kernel.name if model.kernel else "linear"
@@ -150,6 +150,6 @@ def _influence(model: Model, slopes: Slopes | None, hedged: bool) -> list[Step]:
         else:
             need = " So C·Σ weight must be below {}; that is sufficient, not necessary." * bounded
             steps.append(Step(condition + ", here {}." + need, (slopes.bend, 1 / slopes.bend)[: 1 + bounded]))
-        if slopes.kinked or hedged:
+        if slopes.kinked or robust:
             steps.append(Step("Their formula leaves out kinks and discounts; influence() allows for both."))
     return steps

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.derivation.chain import Chain
+from crc_compiler.derivation.chain import DualityChain
 from crc_compiler.derivation.derivations import Model
 from crc_compiler.derivation.explain.consequences import evidence
 from crc_compiler.derivation.explain.document import Display, Explanation, Section, as_latex
@@ -19,17 +19,19 @@ from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.canonical.cone_form import ConeForm, Kind
 from crc_compiler.symbolic.canonical.lowering import lower
-from crc_compiler.symbolic.conjugate.convex import Convex, Route
+from crc_compiler.symbolic.conjugate.convex import Canonicalization, Convex
 from crc_compiler.symbolic.printing.forms import call
-from crc_compiler.symbolic.printing.steps import Log, Step
+from crc_compiler.symbolic.printing.steps import Step, StepLog
 from crc_compiler.symbolic.risk import measures
 from crc_compiler.symbolic.risk.measures import Measure
 from crc_compiler.symbolic.verify.convexity import Evidence
 
 _WAYS = {
-    Route.CLOSED_FORM: "closed form: g has a formula with a cone form.",
-    Route.DUALITY: "conic duality: g's cone form is the dual of the discount's.",
-    Route.CUTS: "cuts: neither g nor f has a cone form, so tangents of g are added until the gap closes.",
+    Canonicalization.CLOSED_FORM: "closed form: g has a formula with a cone form.",
+    Canonicalization.DUALITY: "conic duality: g's cone form is the dual of the discount's.",
+    Canonicalization.CUTS: (
+        "cuts: neither g nor f has a cone form, so tangents of g are added until the gap closes."
+    ),
 }
 _CONVEXITY = {
     Evidence.CONE_FORM: "Convexity is proved: it has a cone form.",
@@ -45,7 +47,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
     shown = survey(model, model.chains, lambda chain: chain.regularizer, given)
     values = shown.bound.values
     bound = model.derive(model.chains, values, lambda chain: (chain.discount, chain.regularizer.lowered))
-    chain: Chain = bound.derived
+    chain: DualityChain = bound.derived
     g, sections = chain.regularizer, []
     if chain.under_law and chain.measure:
         law = chain.under_law.law
@@ -63,7 +65,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
             Section(
                 "regularizer",
                 "Regularizer",
-                [Step("No disturbance is feared: this is the plain model.")],
+                [Step("No disturbance is modelled: this is the plain model.")],
                 regularizer.head,
                 g.term,
             )
@@ -85,7 +87,7 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
 
 
 def explain_measure(model: Model, given: dict[str, Any]) -> Explanation:
-    has_dual = not model.fear.term.has(atoms.Quantile)
+    has_dual = not model.uncertainty.term.has(atoms.Quantile)
     shown = survey(model, model.measures, lambda m: m.stated.conjugate if has_dual else m.stated, given)
     measure: Measure = shown.bound.derived
     *sections, derived = _measure_sections(measure)
@@ -145,7 +147,9 @@ def _implied_risk() -> Section:
 
 def _assumptions(model: Model, derived: Convex) -> list[Step]:
     case: Any = derived.assume
-    fixed = [Log.equation(symbol, value) for symbol, value in case.substitution.items() if value.is_number]
+    fixed = [
+        StepLog.equation(symbol, value) for symbol, value in case.substitution.items() if value.is_number
+    ]
     ranges = [
         s
         for s in case.substitution.values()
@@ -237,8 +241,8 @@ def _program(model: Model, g: Convex, values: Values) -> Section:
         Step(
             "The loss is {}, and the penalty {}.",
             (
-                Log.equation(call("L", loss.x), loss.term),
-                Log.equation(call("r", penalty.x, model.b), penalty.term),
+                StepLog.equation(call("L", loss.x), loss.term),
+                StepLog.equation(call("r", penalty.x, model.b), penalty.term),
             ),
         ),
     ]

@@ -195,8 +195,8 @@ class _Builder:
     def index(self, place: Place, owner: Any, position: Any) -> tree.Index:
         return tree.Index(place, owner, position)
 
-    def slice(self, place: Place, owner: Any, start: Any, stop: Any) -> tree.Slice:
-        return tree.Slice(place, owner, start, stop)
+    def slice(self, place: Place, owner: Any, start: Any, stop: Any) -> tree.Slicing:
+        return tree.Slicing(place, owner, start, stop)
 
     def field(self, place: Place, owner: Any, name: Token) -> tree.Field:
         return tree.Field(place, owner, self._name(name))

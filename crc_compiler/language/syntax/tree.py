@@ -73,7 +73,7 @@ class Index(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(Node):
+class Slicing(Node):
     owner: Node
     start: Node | None
     stop: Node | None

@@ -10,14 +10,14 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.modelling.emit.source import Binding, Source, source
+from crc_compiler.modelling.emit.source import Binding, PythonSource, source
 from crc_compiler.modelling.quantity import Quantity, by_entry
 from crc_compiler.modelling.translation import as_fraction, is_decimal, is_negated
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Literal, Term, Var, shape, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator, NotNumeric
 
-np = Source("np")
+np = PythonSource("np")
 _NAMED_NUMBERS = {sp.pi: np.pi, sp.E: np.e}
 
 
@@ -37,7 +37,7 @@ class Printer:
         if isinstance(term, Var):
             found = self.symbol(term)
             compact = found.rank == 2 and not found.by_row and term.dims[0] == term.dims[1]
-            return replace(found, code=Source("in_full")(found.code)) if compact else found
+            return replace(found, code=PythonSource("in_full")(found.code)) if compact else found
         if term.is_Atom:
             return Quantity(_number(term))
         if isinstance(term, atoms.Opaque | atoms.Binder | atoms.Generated):
@@ -50,7 +50,7 @@ class Printer:
         """A factor of a product, which may be sparse."""
         if isinstance(term, atoms.Root):
             inner = self.compact(term.args[0])
-            return replace(inner, code=Source("root")(inner.code))
+            return replace(inner, code=PythonSource("root")(inner.code))
         if isinstance(term, atoms.Transpose):
             inner = self.matrix(term.args[0])
             return replace(inner, code=inner.code.mT if inner.by_row else inner.code.T)
@@ -70,9 +70,9 @@ class Printer:
                 return by_entry(operator.mul, factor, self.compact(matrices[0]))
         return self(term)
 
-    def length(self, dim: Term) -> Source:
+    def length(self, dim: Term) -> PythonSource:
         code = self(dim).code
-        return code if dim.is_Integer or dim.is_Symbol else Source("round")(code)
+        return code if dim.is_Integer or dim.is_Symbol else PythonSource("round")(code)
 
     def _arithmetic(self, term: Term) -> Quantity:
         if term.is_Add:
@@ -95,7 +95,7 @@ class Printer:
             return self(atoms.Norm(atoms.Product(atoms.Root(term.args[1]), term.args[0]), 2))
         if isinstance(term, atoms.Root):
             inner = self(term.args[0])
-            return replace(inner, code=Source("root")(inner.code))
+            return replace(inner, code=PythonSource("root")(inner.code))
         if isinstance(term, atoms.Transpose):
             return self.matrix(term)
         if not isinstance(term, atoms.Linear | atoms.Diag):
@@ -114,7 +114,7 @@ class Printer:
         start, *rest = map(self.length, term.args[1:])
         if isinstance(term, atoms.Embed):
             entries = x + Quantity(np.zeros(rest[0] - start), 1)
-            return replace(entries, code=Source("embedded")(entries.code, start, rest[1]))
+            return replace(entries, code=PythonSource("embedded")(entries.code, start, rest[1]))
         return x.at(slice(start, *rest) if rest else start)
 
     def _called(self, term: Term) -> Quantity:
@@ -124,8 +124,8 @@ class Printer:
         is_infix = atom.numpy.startswith("{")
         binding = Binding.COMPARISON if is_infix else Binding.SIGN if atom.numpy[0] == "-" else Binding.ATOM
 
-        def call(*codes: Any) -> Source:
-            return Source(atom.source(*(source(code).within(is_infix) for code in codes)), binding)
+        def call(*codes: Any) -> PythonSource:
+            return PythonSource(atom.source(*(source(code).within(is_infix) for code in codes)), binding)
 
         if not hasattr(term, "dims"):
             return by_entry(call, *parts)
@@ -140,7 +140,7 @@ def _product(A: Quantity, x: Quantity) -> Quantity:
     return Quantity(code, x.rank, A.by_row or x.by_row)
 
 
-def _number(term: Term) -> Source:
+def _number(term: Term) -> PythonSource:
     if term.is_Integer:
         return source(int(term) if abs(term) < 2**53 else float(term))
     if term.is_Rational and not is_decimal(term) and max(abs(term.p), term.q) < 2**53:
@@ -148,7 +148,7 @@ def _number(term: Term) -> Source:
     return _NAMED_NUMBERS.get(term) or _evaluated(term)
 
 
-def _evaluated(term: Term) -> Source:
+def _evaluated(term: Term) -> PythonSource:
     if shape(term) or not all(isinstance(symbol, Literal) for symbol in symbols(term)):
         raise Unprintable(term)
     try:

@@ -13,9 +13,9 @@ import sympy as sp
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.modelling.emit.assumed import case_check, condition_check, range_check, require
 from crc_compiler.modelling.emit.constants import Printer, Unprintable
-from crc_compiler.modelling.emit.parameter_table import Table
+from crc_compiler.modelling.emit.parameter_table import ParameterTable
 from crc_compiler.modelling.emit.script import VALUES, Script
-from crc_compiler.modelling.emit.source import Source
+from crc_compiler.modelling.emit.source import PythonSource
 from crc_compiler.modelling.native import Spelled
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.worst_loss import FAR
@@ -27,20 +27,20 @@ from crc_compiler.symbolic.printing import text
 class Checks:
     """Each is written once. Those of g come first, since `build` runs them too."""
 
-    def __init__(self, table: Table):
+    def __init__(self, table: ParameterTable):
         self.table, self.model = table, table.model
         self.written: set[str] = set()
-        self.unchecked = dict(self.model.elaborator.demands.ranges)
+        self.unchecked = dict(self.model.elaborator.preconditions.ranges)
 
     def of_case(
         self, printer: Printer, bound: Bound[Any], found: Spelled, inputs: list[Var]
     ) -> Iterator[str]:
-        demands = self.model.elaborator.demands
+        preconditions = self.model.elaborator.preconditions
         checks = [*self._range_checks(printer, inputs), *self._length_checks(printer, inputs)]
         for symbol, stand_in in bound.case.substitution.items():
             if not is_length(symbol.name) and not symbol.name.startswith("data."):
                 checks.append(case_check(printer, symbol, stand_in))
-        for condition in (c for c in demands.assumed if self._settled_by(inputs, c)):
+        for condition in (c for c in preconditions.assumed if self._settled_by(inputs, c)):
             checks.append(require(printer(condition).code, text(condition)))
         checks += [condition_check(printer, c) for c in (*bound.case.conditions, *found.conditions)]
         fresh = [check for check in checks if check and check not in self.written]
@@ -63,7 +63,7 @@ class Checks:
         return all(isinstance(s, Literal) or s in known for s in needed)
 
     def _length_checks(self, printer: Printer, inputs: list[Var]) -> Iterator[str]:
-        demands, lengths = self.model.elaborator.demands, self.table.lengths
+        preconditions, lengths = self.model.elaborator.preconditions, self.table.lengths
         parameters = (self.table.parameters.get(symbol.name) for symbol in inputs)
         for matrix in (p.symbol for p in parameters if p and p.type == "matrix"):
             for axis, dim in enumerate(matrix.dims, -2):
@@ -71,14 +71,14 @@ class Checks:
                 if length != dim or self.table.owners.get(dim) != (matrix.name, axis):
                     holds = VALUES[matrix.name].shape[axis] == printer.length(length)
                     yield require(holds, f"{text(length)} {('rows', 'columns')[axis]} in {matrix.name}")
-        for sign, pairs in (("==", demands.equal), (">=", demands.at_least)):
+        for sign, pairs in (("==", preconditions.equal), (">=", preconditions.at_least)):
             for one, other in ([length.xreplace(lengths) for length in pair] for pair in pairs):
                 both = sp.Tuple(one, other)
                 if other not in (one, 0) and symbols(both) and self._settled_by(inputs, both):
                     holds = f"{printer(one).code} {sign} {printer(other).code}"
                     yield require(holds, f"{text(one)} {sign} {text(other)}")
 
-    def _at(self, script: Script, function: Convex, point: Quantity) -> Source:
+    def _at(self, script: Script, function: Convex, point: Quantity) -> PythonSource:
         """The function's value in numpy."""
         x = variable("point", function.x.dims)
         printer = replace(script.printer, symbol=lambda s: point if s == x else script.printer.symbol(s))
@@ -90,11 +90,13 @@ class Checks:
         for letter, function in (("f", g.source), ("g", g)):
             if function and symbols(function.term.xreplace({function.x: sp.S.Zero})):
                 with suppress(Unprintable):
-                    value = self._at(script, function, Quantity(Source("np.zeros(s.shape[-1])"), 1))
+                    value = self._at(script, function, Quantity(PythonSource("np.zeros(s.shape[-1])"), 1))
                     yield require(f"~(np.abs({value}) > 1e-9)", f"{letter}(0) = 0")
 
     def of_sides(self, script: Script, loss: Convex, sides: list[int]) -> Iterator[str]:
         """An end of the interval is left out only while the loss does not rise that way."""
         for side in {1, -1} - set(sides) if self.model.losses.inputs else ():
-            near, far = (self._at(script, loss, Quantity(Source("np").float64(side * size))) for size in FAR)
+            near, far = (
+                self._at(script, loss, Quantity(PythonSource("np").float64(side * size))) for size in FAR
+            )
             yield require(far <= near, f"a loss that does not rise towards {side * np.inf}")

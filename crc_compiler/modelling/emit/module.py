@@ -16,13 +16,13 @@ from crc_compiler.modelling.emit import bundling
 from crc_compiler.modelling.emit.assumed import require
 from crc_compiler.modelling.emit.constants import Unprintable
 from crc_compiler.modelling.emit.guards import Checks
-from crc_compiler.modelling.emit.parameter_table import Table
+from crc_compiler.modelling.emit.parameter_table import ParameterTable
 from crc_compiler.modelling.emit.script import VALUES, Script
-from crc_compiler.modelling.emit.source import Source, comment, source
+from crc_compiler.modelling.emit.source import PythonSource, comment, source
 from crc_compiler.modelling.native import Spelled, Use, spelled
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
-from crc_compiler.modelling.worst_loss import Hedge, Training, no_cone_form, rising_sides
+from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, rising_sides
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing import text
@@ -54,7 +54,7 @@ def emit(spec: Model, given: Mapping[str, Any]) -> str:
 
 class _Module:
     def __init__(self, model: Model, given: Mapping[str, Any]):
-        self.model, self.table = model, Table(model, given)
+        self.model, self.table = model, ParameterTable(model, given)
         self.values = self._widest(dict(model.derivable(given)))
         task = Task(model, self.values, {}, lifted=False if model.lifts_discount else None)
         self.g, self.of_g = task.regularizer(id)
@@ -83,8 +83,8 @@ class _Module:
         ]
         return bundling.assembled(_DOCSTRING, self.model.text, "\n\n\n".join(functions), self.table.source())
 
-    def _script(self, rows: Source, width: Source) -> Script:
-        def length_of(symbol: Var) -> Source | None:
+    def _script(self, rows: PythonSource, width: PythonSource) -> Script:
+        def length_of(symbol: Var) -> PythonSource | None:
             return width if symbol == DIMENSION else self.table.length_of(symbol)
 
         return Script(length_of, self.table.by_row, rows)
@@ -99,8 +99,8 @@ class _Module:
 
     def _g(self) -> tuple[str, bool]:
         """Its source, and whether it has constraints."""
-        g, s, model = self.g, Source("s"), self.model
-        script, found = self._script(Source("rows"), s.shape[-1]), self.spelled_g
+        g, s, model = self.g, PythonSource("s"), self.model
+        script, found = self._script(PythonSource("rows"), s.shape[-1]), self.spelled_g
         value = translate(found, {g.x: Quantity(s, 1, self.takes_rows)}, script, self.by_row)
         chain = model.derive(model.chains, self.values).derived
         checks = list(self.checks.of_case(script.printer, self.of_g, found, model.chains.inputs))
@@ -118,33 +118,33 @@ class _Module:
         return written, script.is_constrained
 
     def _build(self, is_constrained: bool) -> str:
-        model, (X, y, weight) = self.model, map(Source, ("X", "y", "weight"))
-        script = self._script(Source("len(y)"), X.shape[1])
+        model, (X, y, weight) = self.model, map(PythonSource, ("X", "y", "weight"))
+        script = self._script(PythonSource("len(y)"), X.shape[1])
         losses, penalties = (model.derive(cases, self.values) for cases in (model.losses, model.penalties))
         of_loss = self._spelled("loss", losses.derived, losses, True)
         of_penalty = self._spelled("penalty", penalties.derived, penalties, False)
 
-        def hedge(w: Source, signs: Source | None) -> Source:
+        def hedge(w: PythonSource, signs: PythonSource | None) -> PythonSource:
             s = w if signs is None else signs[:, None] @ w[None]
-            return Source("g")(s, VALUES, *[script.constraints] * is_constrained)
+            return PythonSource("g")(s, VALUES, *[script.constraints] * is_constrained)
 
-        def loss(x: Source) -> Any:
+        def loss(x: PythonSource) -> Any:
             function = losses.derived
             script.remark(
                 f"L({function.x.name}) = {text(function.term)}" + ", at the worse end" * (self.g.term != 0)
             )
             return translate(of_loss, {function.x: Quantity(x, 0, True)}, script, True).code
 
-        def penalty(w: Source, b: Source) -> Any:
+        def penalty(w: PythonSource, b: PythonSource) -> Any:
             function = penalties.derived
             script.remark(f"r({function.x.name}, {model.b.name}) = {text(function.term)}")
             point = {function.x: Quantity(w, 1), model.b: Quantity(b)}
             return translate(of_penalty, point, script, False).code
 
         sides = rising_sides(losses.derived, losses.evaluator())
-        is_hedged = self.g.term != 0 or model.chains.inputs  # a g of 0 still checks that it is 0
-        hedged = Hedge(hedge, is_even(self.g), self.by_row, sides) if is_hedged else None
-        training = Training(script, model.regression, model.intercept, hedged, loss, penalty)
+        is_robust = self.g.term != 0 or model.chains.inputs  # a g of 0 still checks that it is 0
+        robust = RegularizerAt(hedge, is_even(self.g), self.by_row, sides) if is_robust else None
+        training = TrainingTerms(script, model.regression, model.intercept, robust, loss, penalty)
         result = training.program(X, y, weight, VALUES["C"])
         checks = [
             *self.checks.of_case(script.printer, penalties, of_penalty, model.penalties.inputs),
@@ -174,13 +174,13 @@ class _Module:
     def _embedding(self) -> list[str]:
         if self.model.is_linear or not (kernel := self.model.kernel):
             return []
-        script = self._script(Source("1"), VALUES.features)
+        script = self._script(PythonSource("1"), VALUES.features)
         arguments = [script.printer(term).code for term in kernel.arguments.values()]
-        A, B = Source("rows"), Source("X")
+        A, B = PythonSource("rows"), PythonSource("X")
         call = (
-            Source(kernel.name)(A, VALUES.kept)
+            PythonSource(kernel.name)(A, VALUES.kept)
             if kernel.name == "precomputed"
-            else Source(kernel.name)(A, B, *arguments)
+            else PythonSource(kernel.name)(A, B, *arguments)
         )
         result = f"embedding(lambda rows, X: {call}, values.X)"
         return [
@@ -188,10 +188,12 @@ class _Module:
         ]
 
     def _regularizer(self, is_constrained: bool) -> str:
-        value = Source("g")(
-            Source("s[None]" if self.takes_rows else "s"), VALUES, *[Source("constraints")] * is_constrained
+        value = PythonSource("g")(
+            PythonSource("s[None]" if self.takes_rows else "s"),
+            VALUES,
+            *[PythonSource("constraints")] * is_constrained,
         )
-        value = Source("cp").sum(value) if self.by_row or self.g.term == 0 else value
+        value = PythonSource("cp").sum(value) if self.by_row or self.g.term == 0 else value
         return "\n    ".join([
             "def regularizer(s, /, **params):",
             '"""An expression and constraints whose least value is g at the affine cvxpy vector s."""',

@@ -12,13 +12,13 @@ from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
 from crc_compiler.language.binding import Parameter, mapping_parameters
 from crc_compiler.language.elaborate import Elaborator
-from crc_compiler.language.preconditions import Demands
+from crc_compiler.language.preconditions import Preconditions
 from crc_compiler.language.syntax import tree
 from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.modelling.emit.assumed import range_check, rule
 from crc_compiler.modelling.emit.constants import Printer
 from crc_compiler.modelling.emit.script import VALUES
-from crc_compiler.modelling.emit.source import Source, source
+from crc_compiler.modelling.emit.source import PythonSource, source
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
@@ -41,7 +41,7 @@ _STATISTICS = {
 
 
 @dataclass
-class Table:
+class ParameterTable:
     """`given` replaces the spec's defaults, and `statistics` the entries of `data.std` and the like."""
 
     model: Model
@@ -63,7 +63,7 @@ class Table:
 
     def _resolved(self) -> dict[Var, Term]:
         """Each length in terms of the number of features, and of the lengths that arrays are free to set."""
-        pairs = [pair for both in self.model.elaborator.demands.equal for pair in (both, both[::-1])]
+        pairs = [pair for both in self.model.elaborator.preconditions.equal for pair in (both, both[::-1])]
         free = sorted(self.owners, key=lambda dim: self.parameters[self.owners[dim][0]].type != "matrix")
         lengths: dict[Var, Term] = {}
         for dim in (FEATURES, *free, *(s for pair in pairs for s in symbols(pair[0]))):
@@ -74,7 +74,7 @@ class Table:
                         lengths.setdefault(one, other.xreplace(lengths))
         return lengths
 
-    def length_of(self, symbol: Var) -> Source | None:
+    def length_of(self, symbol: Var) -> PythonSource | None:
         """None for any other symbol."""
         if not is_length(symbol.name):
             self.used |= {symbol.name} & _STATISTICS.keys()
@@ -83,7 +83,7 @@ class Table:
             return self.printer.length(length)
         return VALUES.features if symbol in (FEATURES, DIMENSION) else self.actual_length(symbol)
 
-    def actual_length(self, dim: Var) -> Source:
+    def actual_length(self, dim: Var) -> PythonSource:
         name, axis = self.owners[dim]
         return VALUES[name].shape[axis]
 
@@ -144,7 +144,7 @@ class Table:
         return reader
 
     def _term(self, node: tree.Node) -> tuple[Term, Elaborator]:
-        own = Elaborator(self.model.declarations, Demands())
+        own = Elaborator(self.model.declarations, Preconditions())
         return own.term(node), own
 
     def _formula(self, node: tree.Node, parameter: Parameter) -> tuple[str, bool]:
@@ -156,7 +156,9 @@ class Table:
         value = self.printer.compact(term) if parameter.type == "covariance" else self.printer(term)
         if value.by_row and parameter.per != "row":
             raise DataError(f"'{parameter.name}' must be declared 'per row', because it uses per-row values")
-        checks = [range_check(self.printer, *demand) for demand in own.demands.ranges if symbols(demand[0])]
+        checks = [
+            range_check(self.printer, *demand) for demand in own.preconditions.ranges if symbols(demand[0])
+        ]
         return f"lambda values: {' or '.join([*filter(None, checks), str(value.code)])}", value.by_row
 
     def _plain(self, raw: Any, parameter: Parameter) -> Any:

@@ -13,7 +13,7 @@ from crc_compiler.errors import DataError, SolveError
 from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.modelling.emit import bundling
 from crc_compiler.modelling.emit.constants import Unprintable
-from crc_compiler.modelling.emit.parameter_table import Table
+from crc_compiler.modelling.emit.parameter_table import ParameterTable
 from crc_compiler.modelling.emit.source import source
 from crc_compiler.symbolic.printing import text
 
@@ -204,7 +204,7 @@ class _Predictor:
             for name, value in self.measurement.statistics.items()
         }
         statistics["row.x"] = "lambda value, name, values: np.nan_to_num(value), lambda values: values.X"
-        table = Table(self.spec, self.fitted.values(), statistics, self.measurement.needs)
+        table = ParameterTable(self.spec, self.fitted.values(), statistics, self.measurement.needs)
         variance = table.printer.compact(self.spec.measured["x"])
         names = [
             name

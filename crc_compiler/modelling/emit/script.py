@@ -12,42 +12,44 @@ import sympy as sp
 
 from crc_compiler.modelling.emit import bundling
 from crc_compiler.modelling.emit.constants import Printer
-from crc_compiler.modelling.emit.source import Source, comment, source
+from crc_compiler.modelling.emit.source import PythonSource, comment, source
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, symbols
 
-VALUES = Source("values")
+VALUES = PythonSource("values")
 _READ_A_LINE = 3
 _TAKEN = {"X", "y", "weight", "s", "g", "values", "params", "sample_weight", "constraints", "rows", "embed"}
 
 
 class _Helpers:
-    def __getattr__(self, name: str) -> Source:
-        return Source(name)
+    def __getattr__(self, name: str) -> PythonSource:
+        return PythonSource(name)
 
 
 class Script:
     """`length_of` gives a length's source, and `by_row` names the parameters that differ by row."""
 
-    cp, np, helpers = Source("cp"), Source("np"), _Helpers()
+    cp, np, helpers = PythonSource("cp"), PythonSource("np"), _Helpers()
 
-    def __init__(self, length_of: Callable[[Var], Source | None], by_row: frozenset[str], rows: Source):
+    def __init__(
+        self, length_of: Callable[[Var], PythonSource | None], by_row: frozenset[str], rows: PythonSource
+    ):
         self.length_of, self.by_row, self.rows = length_of, by_row, rows
         self.lines: list[str] = []
         self.is_constrained = self.divides_by_zero = False
         self.printer = Printer(self._symbol)
-        self._locals: dict[str, Source] = {}  # of the parameters
+        self._locals: dict[str, PythonSource] = {}  # of the parameters
         self._taken = {*_TAKEN, *bundling.reserved_names(), *keyword.kwlist, *dir(builtins)}
 
-    def _identifier(self, name: str) -> Source:
+    def _identifier(self, name: str) -> PythonSource:
         """A user's name only if Python reads it as that very name."""
         name = name.rpartition(".")[2]
         name = name if name.isidentifier() and unicodedata.normalize("NFKC", name) == name else "value"
         first = f"{name}_" if keyword.iskeyword(name) else name
         candidates = (f"{name}{k}" if k > 1 else first for k in range(1, len(self._taken) + 2))
         self._taken.add(free := next(candidate for candidate in candidates if candidate not in self._taken))
-        return Source(free)
+        return PythonSource(free)
 
     def _symbol(self, symbol: Var) -> Quantity:
         if (length := self.length_of(symbol)) is not None:
@@ -73,9 +75,9 @@ class Script:
     # What a translation asks for
 
     @property
-    def constraints(self) -> Source:
+    def constraints(self) -> PythonSource:
         self.is_constrained = True
-        return Source("constraints")
+        return PythonSource("constraints")
 
     def constant(self, term: Term, signed: bool = False) -> Quantity:
         self.divides_by_zero |= self.may_be_infinite(term) or term.has(atoms.Finite, atoms.Infinite)
@@ -84,7 +86,7 @@ class Script:
     def matrix(self, term: Term) -> Quantity:
         return self.printer.matrix(term)
 
-    def length(self, dim: Term) -> Source:
+    def length(self, dim: Term) -> PythonSource:
         return self.printer.length(dim)
 
     def may_be_infinite(self, term: Term) -> bool:
@@ -101,13 +103,13 @@ class Script:
     def without_parameters(self, x: Any) -> Any:
         return x
 
-    def variable(self, name: str, size: tuple[Any, ...], **attributes: bool) -> Source:
+    def variable(self, name: str, size: tuple[Any, ...], **attributes: bool) -> PythonSource:
         local = self._identifier(name)
         shapes = [size if len(size) > 1 else size[0]] if size else []
         self.lines.append(f"{local} = {self.cp.Variable(*shapes, **attributes, name=str(local))}")
         return local
 
-    def named(self, name: str, code: Any) -> Source:
+    def named(self, name: str, code: Any) -> PythonSource:
         self.lines.append(f"{(local := self._identifier(name))} = {source(code)}")
         return local
 

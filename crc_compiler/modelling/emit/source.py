@@ -1,7 +1,7 @@
 """Python source that is written by calculating with it.
 
-A `Source` takes the operations of arrays and cvxpy expressions, so the code that builds objects also prints
-them. Users' text gets in only through `string` and `comment`.
+A `PythonSource` takes the operations of arrays and cvxpy expressions, so the code that builds objects also
+prints them. Users' text gets in only through `string` and `comment`.
 """
 
 from __future__ import annotations
@@ -26,16 +26,16 @@ class Binding(IntEnum):
 
 
 def _operator(sign: str, binding: Binding, reflected: bool = False) -> Any:
-    def method(self: Source, other: Any) -> Source:
+    def method(self: PythonSource, other: Any) -> PythonSource:
         left, right = (source(other), self) if reflected else (self, source(other))
         is_power = binding is Binding.POWER
-        return Source(f"{left.within(binding + is_power)} {sign} {right.within(binding + 1)}", binding)
+        return PythonSource(f"{left.within(binding + is_power)} {sign} {right.within(binding + 1)}", binding)
 
     return method
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class PythonSource:
     text: str
     binding: Binding = Binding.ATOM
 
@@ -47,21 +47,21 @@ class Source:
     def within(self, binding: int) -> str:
         return self.text if self.binding >= binding else f"({self.text})"
 
-    def __getattr__(self, name: str) -> Source:
+    def __getattr__(self, name: str) -> PythonSource:
         if name.startswith("_"):
             raise AttributeError(name)
-        return Source(f"{self.within(Binding.ATOM)}.{name}")
+        return PythonSource(f"{self.within(Binding.ATOM)}.{name}")
 
-    def __call__(self, *arguments: Any, **options: Any) -> Source:
+    def __call__(self, *arguments: Any, **options: Any) -> PythonSource:
         parts = [*map(source, arguments), *(f"{name}={source(value)}" for name, value in options.items())]
-        return Source(f"{self.within(Binding.ATOM)}({', '.join(map(str, parts))})")
+        return PythonSource(f"{self.within(Binding.ATOM)}({', '.join(map(str, parts))})")
 
-    def __getitem__(self, index: Any) -> Source:
+    def __getitem__(self, index: Any) -> PythonSource:
         parts = index if isinstance(index, tuple) else (index,)
-        return Source(f"{self.within(Binding.ATOM)}[{', '.join(str(source(part)) for part in parts)}]")
+        return PythonSource(f"{self.within(Binding.ATOM)}[{', '.join(str(source(part)) for part in parts)}]")
 
-    def __neg__(self) -> Source:
-        return Source(f"-{self.within(Binding.POWER)}", Binding.SIGN)
+    def __neg__(self) -> PythonSource:
+        return PythonSource(f"-{self.within(Binding.POWER)}", Binding.SIGN)
 
     __add__, __radd__ = _operator("+", Binding.SUM), _operator("+", Binding.SUM, True)
     __sub__, __rsub__ = _operator("-", Binding.SUM), _operator("-", Binding.SUM, True)
@@ -73,27 +73,33 @@ class Source:
     __eq__ = _operator("==", Binding.COMPARISON)
 
 
-def source(value: Any) -> Source:
+def source(value: Any) -> PythonSource:
     """A literal for a number, text, slice, array or container of these."""
-    if isinstance(value, Source):
+    if isinstance(value, PythonSource):
         return value
     if isinstance(value, np.ndarray | np.generic):
         return source(value.tolist())
     if isinstance(value, str):
-        return Source(string(value))
+        return PythonSource(string(value))
     if isinstance(value, slice):
-        return Source(":".join("" if end is None else str(source(end)) for end in (value.start, value.stop)))
+        return PythonSource(
+            ":".join("" if end is None else str(source(end)) for end in (value.start, value.stop))
+        )
     if isinstance(value, dict):
-        return Source(f"{{{', '.join(f'{source(key)}: {source(entry)}' for key, entry in value.items())}}}")
+        return PythonSource(
+            f"{{{', '.join(f'{source(key)}: {source(entry)}' for key, entry in value.items())}}}"
+        )
     if isinstance(value, list | tuple):
         entries = ", ".join(str(source(entry)) for entry in value)
-        return Source(f"[{entries}]" if isinstance(value, list) else f"({entries}{',' * (len(value) == 1)})")
+        return PythonSource(
+            f"[{entries}]" if isinstance(value, list) else f"({entries}{',' * (len(value) == 1)})"
+        )
     if value is None or value is ... or isinstance(value, bool):
-        return Source("..." if value is ... else str(value))
+        return PythonSource("..." if value is ... else str(value))
     written = (
         repr(value) if math.isfinite(value) else repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
     )
-    return Source(written, Binding.SIGN if written[0] == "-" else Binding.ATOM)
+    return PythonSource(written, Binding.SIGN if written[0] == "-" else Binding.ATOM)
 
 
 def string(text: str) -> str:

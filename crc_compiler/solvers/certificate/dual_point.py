@@ -22,7 +22,7 @@ from crc_compiler.solvers.objective.regularizer import Terms
 
 
 @dataclass(frozen=True)
-class Line:
+class AffineMinorant:
     """value + in_unknowns·x + in_weights·w + in_hoisted·v, under a function that is at least `floor`."""
 
     value: float
@@ -31,32 +31,36 @@ class Line:
     in_weights: Any = 0.0
     in_hoisted: Any = 0.0
 
-    def __add__(self, other: Line) -> Line:
-        return Line(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, other: AffineMinorant) -> AffineMinorant:
+        return AffineMinorant(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def at(self, x: Array, model: Array) -> float:
         """Its value, but for the hoisted terms."""
         return float(self.value + np.sum(self.in_unknowns * x) + np.sum(self.in_weights * model[:-1]))
 
-    def scaled(self, share: float) -> Line:
+    def scaled(self, share: float) -> AffineMinorant:
         """Its mixture with the floor."""
         slopes = (share * slope for slope in (self.in_unknowns, self.in_weights, self.in_hoisted))
-        return Line(self.floor + share * (self.value - self.floor), self.floor, *slopes)
+        return AffineMinorant(self.floor + share * (self.value - self.floor), self.floor, *slopes)
 
 
-Lines = tuple[Line, Line, Line]  # of the rows that pull the score up, those that pull it down, and the walls
+AffineMinorants = tuple[
+    AffineMinorant, AffineMinorant, AffineMinorant
+]  # of the rows that pull the score up, those that pull it down, and the boundaries
 
 
 @dataclass(frozen=True)
 class RowDual:
-    """The lines under a block's losses, under its rows' own terms, and under their walls."""
+    """The lines under a block's losses, under its rows' own terms, and under their boundaries."""
 
     block: Block
     terms: Terms
     floors: Array  # of each row's weighted loss
     loss: LossMinorant
     own: list[Minorant]
-    walls: list[Minorant]
+    boundaries: list[Minorant]
 
     @property
     def in_score(self) -> Array:
@@ -65,24 +69,31 @@ class RowDual:
     def scaled(self, shares: Array) -> RowDual:
         return replace(self, loss=self.loss.scaled(shares, self.floors))
 
-    def lines(self) -> Lines:
+    def lines(self) -> AffineMinorants:
         """The sums. They are kept apart by the sign of the pull, so that one side can be scaled down."""
-        in_score, in_hedge, found = self.in_score, self.loss.in_hedge, []
+        in_score, in_regularizer, found = self.in_score, self.loss.in_regularizer, []
         intercepts = self.loss.intercept + self.loss.in_error * self.block.offset
         up = (in_score < 0).astype(float)
         for group in (up, 1 - up):
-            weights = self.terms.weights({side: group * slopes for side, slopes in in_hedge.items()})
+            weights = self.terms.weights({side: group * slopes for side, slopes in in_regularizer.items()})
             hoisted, own = weights[: len(self.terms.hoisted)], weights[len(self.terms.hoisted) :]
-            slope = self.block.pull(group * in_score)
-            line = Line(group @ intercepts, group @ self.floors, slope, 0.0, np.concatenate([[], *hoisted]))
+            slope = self.block.adjoint(group * in_score)
+            line = AffineMinorant(
+                group @ intercepts, group @ self.floors, slope, 0.0, np.concatenate([[], *hoisted])
+            )
             found.append(sum(map(weighted, self.own, own), line))
-        walls = sum((weighted(wall, np.ones(len(wall.intercept))) for wall in self.walls), Line(0.0, 0.0))
-        return found[0], found[1], walls
+        boundaries = sum(
+            (weighted(boundary, np.ones(len(boundary.intercept))) for boundary in self.boundaries),
+            AffineMinorant(0.0, 0.0),
+        )
+        return found[0], found[1], boundaries
 
 
-def weighted(minorant: Minorant, weights: Array) -> Line:
+def weighted(minorant: Minorant, weights: Array) -> AffineMinorant:
     """The weighted sum of a minorant's lines, in the weights."""
-    return Line(float((weights * minorant.intercept).sum()), 0.0, in_weights=minorant.jacobian.pull(weights))
+    return AffineMinorant(
+        float((weights * minorant.intercept).sum()), 0.0, in_weights=minorant.jacobian.adjoint(weights)
+    )
 
 
 @dataclass(frozen=True)
@@ -93,10 +104,10 @@ class Dual:
     """
 
     x: Array
-    lines: Lines
+    lines: AffineMinorants
     total: Callable[[Callable[[RowDual], Any]], Any]
     hoisted: list[Minorant]
-    additive: list[tuple[Function, Minorant]]  # the penalties, and the walls of hoisted terms
+    additive: list[tuple[Function, Minorant]]  # the penalties, and the boundaries of hoisted terms
     allowance: float = 0.0
 
 
@@ -118,20 +129,22 @@ class Part:
         return cls(function, own, line.value, slope, weights is None)
 
     @property
-    def line(self) -> Line:
+    def line(self) -> AffineMinorant:
         """In the weights alone. The floor of a hoisted part is counted with the rows'."""
-        return Line(self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[:-1])
+        return AffineMinorant(
+            self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[:-1]
+        )
 
     def at(self, model: Array) -> float:
         return float(self.value + self.slope @ model)
 
 
-def parts_of(dual: Dual, objective: Objective, rows: Line) -> list[Part]:
+def parts_of(dual: Dual, objective: Objective, rows: AffineMinorant) -> list[Part]:
     """The additive parts, and then the hoisted ones with the weights that the rows put on them."""
-    size, hedge = len(objective.basis.fixed), objective.hedge
-    weights = hedge.separate(rows.in_hoisted + np.zeros(hedge.count))
+    size, regularizer = len(objective.basis.fixed), objective.regularizer
+    weights = regularizer.separate(rows.in_hoisted + np.zeros(regularizer.count))
     additive = [Part.of(function, minorant, None, size) for function, minorant in dual.additive]
-    hoisted = zip(hedge.hoisted, dual.hoisted, weights, strict=True)
+    hoisted = zip(regularizer.hoisted, dual.hoisted, weights, strict=True)
     return additive + [Part.of(term.function, minorant, own, size) for term, minorant, own in hoisted]
 
 

@@ -16,7 +16,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.resources import seconds_left
 from crc_compiler.solvers.certificate.dual_point import Dual, estimate
 from crc_compiler.solvers.certificate.projection import by_projecting
-from crc_compiler.solvers.certificate.rescaling import by_absorbing
+from crc_compiler.solvers.certificate.rescaling import by_rescaling
 from crc_compiler.solvers.objective.problem import Objective, Point, Problem
 
 NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding
@@ -47,7 +47,7 @@ def nearby(objective: Objective, model: Array, interior: Array | None = None) ->
         return
     flat = objective.basis.model(np.append(0 * model[:-1], objective.basis.unknowns(model)[-1]))
     for share in _SHRINKAGES:
-        for start in _roundings(objective, model):
+        for start in _sparsified(objective, model):
             for target in [flat] if interior is None or not share else [flat, interior]:
                 if (point := objective.point(start - share * (start - target))).allowed:
                     yield point
@@ -55,7 +55,7 @@ def nearby(objective: Objective, model: Array, interior: Array | None = None) ->
         yield point
 
 
-def _roundings(objective: Objective, model: Array) -> Iterator[Array]:
+def _sparsified(objective: Objective, model: Array) -> Iterator[Array]:
     """The model, and then with more and more of its tiny weights set to 0."""
     yield model
     moves = np.abs(model / objective.basis.model_sizes)[:-1]
@@ -138,9 +138,9 @@ class Certificate:
         """
         objective, room = self.problem.objective, self.tol * self.scale
         with np.errstate(all="ignore"):
-            absorbed = by_absorbing(dual, objective, self.upper - room)
-            self._raise(absorbed)
-            futile = absorbed == -np.inf or abs(absorbed - self.problem.floor) <= room
+            rescaled = by_rescaling(dual, objective, self.upper - room)
+            self._raise(rescaled)
+            futile = rescaled == -np.inf or abs(rescaled - self.problem.floor) <= room
             if self.gap > self.tol and (thorough or futile) and self.problem.can_project:
                 wanted = self.lower + room / 4 if thorough else self.upper - room
                 if estimate(dual, objective) > wanted:
@@ -161,7 +161,7 @@ class Certificate:
             return
         model = self.best.model
         candidates = [
-            *list(_roundings(self.problem.objective, model))[1:],
+            *list(_sparsified(self.problem.objective, model))[1:],
             *(model * (1 + stretch) for stretch in _STRETCHES),
         ]
         for candidate in candidates:
@@ -172,7 +172,7 @@ class Certificate:
         """Where the penalty holds weights at 0, take the best model without a solver's last digits there."""
         if self.best is None or self.problem.objective.penalties[0].dead_zone is None:
             return
-        for model in list(_roundings(self.problem.objective, self.best.model))[:0:-1]:
+        for model in list(_sparsified(self.problem.objective, self.best.model))[:0:-1]:
             if self._take_if_as_good(model):
                 return
 

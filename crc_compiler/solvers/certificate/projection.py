@@ -18,7 +18,14 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import added
 from crc_compiler.resources import check_time
-from crc_compiler.solvers.certificate.dual_point import Dual, Line, Lines, Part, RowDual, parts_of
+from crc_compiler.solvers.certificate.dual_point import (
+    AffineMinorant,
+    AffineMinorants,
+    Dual,
+    Part,
+    RowDual,
+    parts_of,
+)
 from crc_compiler.solvers.functions.function import Minorant
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
@@ -37,7 +44,7 @@ def _triangle(A: Array) -> Array:
 class Scaled:
     """The rows' lines after scaling. Those of two blocks add up, the triangles as in a tall and skinny QR."""
 
-    lines: Lines
+    lines: AffineMinorants
     of_scores: Array  # R of the slopes through the score alone
     of_slopes: Array  # R of J
     largest: float  # of the factors
@@ -79,7 +86,7 @@ class Scaling:
 
     def _lines(self, dual: RowDual, rows: Array) -> tuple[Array, Array, Array]:
         """These rows' slopes through the score alone and in all, and their heights above the floor at x."""
-        block, in_hedge = dual.block, dual.loss.in_hedge
+        block, in_regularizer = dual.block, dual.loss.in_regularizer
         scores = dual.in_score[rows, None] * np.column_stack([block.dense(rows), np.ones(len(rows))])
         values = (dual.loss.intercept + dual.loss.in_error * block.offset - dual.floors)[
             rows
@@ -89,8 +96,8 @@ class Scaling:
         in_model = np.zeros(scores.shape)
         for mixes, minorant in zip(dual.terms.mixes, [*self.hoisted, *dual.own], strict=True):
             for side, mix in mixes.items():
-                in_model[:, :-1] += in_hedge[side][rows, None] * mix.times(minorant.jacobian, rows)
-                values += (in_hedge[side] * mix.apply(minorant.intercept))[rows]
+                in_model[:, :-1] += in_regularizer[side][rows, None] * mix.times(minorant.jacobian, rows)
+                values += (in_regularizer[side] * mix.apply(minorant.intercept))[rows]
         return (
             scores,
             scores + self.basis.slope_in_unknowns(in_model),
@@ -123,7 +130,7 @@ def _projection(scaled: Scaled, slope: Array, free: Array) -> Projection:
     )
 
 
-def _slope(rows: Line, parts: list[Part], basis: Basis) -> Array:
+def _slope(rows: AffineMinorant, parts: list[Part], basis: Basis) -> Array:
     """Of all lines together, in the unknowns."""
     in_model = np.sum([part.slope for part in parts], axis=0)
     in_model[:-1] += rows.in_weights

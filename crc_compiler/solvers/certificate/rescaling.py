@@ -15,18 +15,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from crc_compiler.solvers.certificate.dual_point import Dual, Line, Lines, Part, parts_of
+from crc_compiler.solvers.certificate.dual_point import AffineMinorant, AffineMinorants, Dual, Part, parts_of
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
 
 
-def by_absorbing(dual: Dual, objective: Objective, enough: float) -> float:
+def by_rescaling(dual: Dual, objective: Objective, enough: float) -> float:
     """The best such bound; the search through the parts ends at a bound of `enough`."""
     basis = objective.basis
     rows = _balanced(dual.lines, basis)
     parts = parts_of(dual, objective, rows)
     slope = basis.slope_in_model(rows.in_unknowns)
-    common = Line(
+    common = AffineMinorant(
         rows.value - slope[-1] * basis.level - dual.allowance,
         rows.floor,
         in_weights=slope[:-1] + rows.in_weights,
@@ -37,7 +37,7 @@ def by_absorbing(dual: Dual, objective: Objective, enough: float) -> float:
         cost = on_b.function.conjugate_value(-slope[None, -1:]) if on_b else None
         if on_b is None or cost is None:
             return -np.inf
-        common += Line(-cost.item(), on_b.function.floor)
+        common += AffineMinorant(-cost.item(), on_b.function.floor)
         parts = [part for part in parts if part is not on_b]
     best = -np.inf
     for part in parts:
@@ -45,25 +45,25 @@ def by_absorbing(dual: Dual, objective: Objective, enough: float) -> float:
             rest = sum((other.line for other in parts if other is not part), common)
             # Any slope will do for a weight that is held at 0.
             rest = replace(rest, in_weights=np.where(basis.fixed[:-1], -part.slope[:-1], rest.in_weights))
-            best = max(best, _absorbed(part, rest))
+            best = max(best, _with_conjugate(part, rest))
     return best
 
 
-def _balanced(lines: Lines, basis: Basis) -> Line:
-    up, down, walls = lines
+def _balanced(lines: AffineMinorants, basis: Basis) -> AffineMinorant:
+    up, down, boundaries = lines
     if not basis.sizes[-1] or basis.origin is not None:
-        return up + down + walls
+        return up + down + boundaries
     upward, downward = -up.in_unknowns[-1], down.in_unknowns[-1]
     if upward > downward:
         up = up.scaled(downward / upward)
     elif downward > upward:
         down = down.scaled(upward / downward)
-    total = up + down + walls
+    total = up + down + boundaries
     total.in_unknowns[-1] = 0.0  # it is so but for rounding
     return total
 
 
-def _absorbed(part: Part, rest: Line) -> float:
+def _with_conjugate(part: Part, rest: AffineMinorant) -> float:
     """The least of the part plus the line `rest`."""
     function, y = part.function, -rest.in_weights[None]
     if not (function.by_entry or len(part.weights) == 1) or not part.weights.all():

@@ -16,7 +16,7 @@ from scipy import sparse
 from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.cone_solver import Solution
-from crc_compiler.conic.program import Constraint, Kind, Program
+from crc_compiler.conic.program import ConeProgram, Constraint, Kind
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.certificate.dual_point import Dual, RowDual
 from crc_compiler.solvers.functions.function import Formula, Function, Jacobian, Minorant
@@ -48,7 +48,7 @@ class ConeModel:
     def __init__(self, problem: Problem, origin: Array, steps: Array, tied: bool = False):
         self.problem, self.origin, self.steps, self.tied = problem, origin, steps, tied
         objective, self.size = problem.objective, problem.features + 1
-        self.program = program = Program()
+        self.program = program = ConeProgram()
         scaled = program.variable(1, len(origin))
         program.require(Kind.ZERO, scaled[:, steps == 0])
         self.unknowns = scaled * steps + origin
@@ -56,8 +56,8 @@ class ConeModel:
         self.model = self.x.transform(objective.basis.matrix()) + objective.basis.model(np.zeros(self.size))
         self.penalties = [self._place(r) for r in objective.penalties]
         program.linear += [placed.value for placed in self.penalties]
-        self.hoisted = [self._place(term.function) for term in objective.hedge.hoisted]
-        self.v = objective.hedge.separate(self.unknowns[:, self.size :])
+        self.hoisted = [self._place(term.function) for term in objective.regularizer.hoisted]
+        self.v = objective.regularizer.separate(self.unknowns[:, self.size :])
         for v, placed in zip(self.v, self.hoisted, strict=True):
             program.require(Kind.NONNEGATIVE, v - placed.value.reshape(1, -1))
         if background := problem.background:
@@ -137,9 +137,9 @@ class ConeModel:
             by_form.extend(flag for _, flag in found)
             return [minorant for minorant, _ in found]
 
-        weights, count = terms.weights(loss.in_hedge), len(self.hoisted)
+        weights, count = terms.weights(loss.in_regularizer), len(self.hoisted)
         if background := self.problem.background:  # the rows that were left out weigh on them too
-            slopes = objective.hedge.separate(background.tangent(self.at(solution.x))[1][self.size :])
+            slopes = objective.regularizer.separate(background.tangent(self.at(solution.x))[1][self.size :])
             weights[:count] = map(np.add, weights[:count], slopes)
         hoisted, by_row = lines(self.hoisted, weights[:count]), lines(own, weights[count:])
         penalties = lines(self.penalties, [np.ones(1)] * len(self.penalties))
@@ -164,7 +164,7 @@ class ConeModel:
         intercept, slopes = np.zeros(len(block)), {side: np.zeros(len(block)) for side in self.ends}
         for (side, tie), weight in zip(self.ends.items(), weights, strict=True):
             slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, _TINY), least, most)
-            if objective.hedge and len(self.ends) == 1:  # the loss rises toward this end alone
+            if objective.regularizer and len(self.ends) == 1:  # the loss rises toward this end alone
                 slope = side * np.maximum(side * slope, 0)
             costs = conjugate(slope[:, None])
             assert costs is not None

@@ -10,7 +10,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.conic.cone_solver import ConeSolver, Outcome, Solution
-from crc_compiler.conic.program import Program
+from crc_compiler.conic.program import ConeProgram
 from crc_compiler.errors import SolveError
 from crc_compiler.resources import require_memory, seconds_left
 from crc_compiler.solvers import linalg
@@ -41,7 +41,7 @@ class Direct(IterativeSolver):
 
     def cost(self, problem: Problem) -> float:
         core = min(problem.rows.count, problem.features)  # of the factor, where it is dense
-        if problem.objective.hedge.by_row:
+        if problem.objective.regularizer.by_row:
             core *= np.sqrt(problem.features)
         reads = self.coefficients(problem) * (300 + 3 * core) + 1000 * problem.rows.count
         return _ITERATIONS * (6 * linalg.CALL + reads * linalg.CELL)
@@ -77,7 +77,7 @@ class Direct(IterativeSolver):
             if solution.value == np.inf:
                 return
             x, v = np.split(model.at(solution.x), [size])
-            x, hoisted = x * (objective.basis.sizes > 0), objective.hedge.separate(v)
+            x, hoisted = x * (objective.basis.sizes > 0), objective.regularizer.separate(v)
             scale = max(abs(solution.value), 1e-6 * scale)
             error = min(abs(solution.value - solution.bound) / scale, 1)
             yield Iterate(x, objective.basis.model(x), hoisted, error, partial(model.dual, solution))
@@ -99,7 +99,7 @@ class Direct(IterativeSolver):
         )
 
 
-def _require_solvable(solution: Solution, program: Program, problem: Problem) -> None:
+def _require_solvable(solution: Solution, program: ConeProgram, problem: Problem) -> None:
     """Believe the solver's ray only where nothing known contradicts it."""
     if solution.outcome is Outcome.INFEASIBLE and problem.value(problem.zero) == np.inf:
         raise SolveError(

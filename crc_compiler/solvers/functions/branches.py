@@ -28,7 +28,7 @@ class Tangent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class NumericPiece:
     """A smooth function on [low, high]: c₀ + c₁t + c₂t², or else an oracle."""
 
     low: Any
@@ -70,23 +70,23 @@ class Piece:
         """The tangent at an end, or far out where the piece has none."""
         return self.tangent(np.atleast_2d(np.where(np.isinf(end), np.sign(end) * _FAR * self.size, end)))
 
-    def continuation(self, end: Any, low: Any, high: Any) -> Piece:
+    def continuation(self, end: Any, low: Any, high: Any) -> NumericPiece:
         """The tangent at an end as a piece of its own; ∞ if the function is infinitely steep there."""
         with np.errstate(all="ignore"):
             _, slope, intercept = self.at(end)
         if np.isfinite(slope).all() and np.isfinite(intercept).all():
-            return Piece(low, high, (intercept, slope, 0.0))
-        return Piece(low, high, (np.inf, 0.0, 0.0))
+            return NumericPiece(low, high, (intercept, slope, 0.0))
+        return NumericPiece(low, high, (np.inf, 0.0, 0.0))
 
 
 @dataclass(frozen=True)
 class Branch:
     """A differentiable convex function on the whole line."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[NumericPiece, ...]
 
     @classmethod
-    def of(cls, pieces: list[Piece]) -> Branch:
+    def of(cls, pieces: list[NumericPiece]) -> Branch:
         """Pieces that join smoothly, continued by their end tangents."""
         first, last = pieces[0], pieces[-1]
         if first is last and first.degree < 2:

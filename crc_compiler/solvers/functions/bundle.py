@@ -19,7 +19,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.function import Curvature, Expansion, Function, Jacobian, Minorant
-from crc_compiler.solvers.functions.maximum import SoftMaximum
+from crc_compiler.solvers.functions.maximum import SmoothedMaximum
 
 _SPARE_CUTS = 4  # kept beside those that have a share
 _STEP = 0.1  # of the differences, relative to the centre
@@ -39,8 +39,8 @@ class General(Function):
         intercept, slope = self.cut(w)
         return Bundle(self, w, intercept[None], slope[None], np.ones((1, len(intercept))))
 
-    def expand(self, w: Array, multipliers: Bundle, width: float) -> Expansion:
-        return _BundleExpansion(self, w, multipliers, width)
+    def expand(self, w: Array, multipliers: Bundle, mu: float) -> Expansion:
+        return _BundleExpansion(self, w, multipliers, mu)
 
     def cut(self, w: Array) -> tuple[Array, Array]:
         """The intercept and the slope of each value's tangent at w."""
@@ -99,15 +99,15 @@ class Bundle:
 
 
 class _BundleExpansion(Expansion):
-    def __init__(self, function: General, w: Array, bundle: Bundle, width: float):
+    def __init__(self, function: General, w: Array, bundle: Bundle, mu: float):
         self.function, self.w, self.bundle = function, w, bundle
         cuts = bundle.intercepts + bundle.slopes @ w
-        self.maximum = SoftMaximum(cuts, bundle.shares, width * bundle.smoothing)
+        self.maximum = SmoothedMaximum(cuts, bundle.shares, mu * bundle.smoothing)
         self.shares = self.maximum.shares if len(cuts) > 1 else bundle.shares
         self.mixed = np.einsum("kr,krn->rn", self.shares, bundle.slopes)
-        self.pull = bundle.times(w - bundle.centre)
-        self.value = self.maximum.value + self.pull @ (w - bundle.centre) / 2
-        self.jacobian = Jacobian.of(self.mixed + self.pull, by_entry=False)
+        self.proximal_slope = bundle.times(w - bundle.centre)
+        self.value = self.maximum.value + self.proximal_slope @ (w - bundle.centre) / 2
+        self.jacobian = Jacobian.of(self.mixed + self.proximal_slope, by_entry=False)
 
     @property
     def minorant(self) -> Minorant:
@@ -123,7 +123,7 @@ class _BundleExpansion(Expansion):
     def slack(self) -> Array:
         intercept, slope = self._cut
         short = intercept - self.minorant.intercept + (slope - self.mixed) @ self.w
-        return np.abs(short) + self.pull @ (self.w - self.bundle.centre)
+        return np.abs(short) + self.proximal_slope @ (self.w - self.bundle.centre)
 
     @property
     def multipliers(self) -> Bundle:

@@ -14,7 +14,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.conic.affine import Affine
-from crc_compiler.conic.program import Program
+from crc_compiler.conic.program import ConeProgram
 
 
 class Formula(Protocol):
@@ -37,7 +37,7 @@ class Formula(Protocol):
     def conjugate_value(self, y: Array) -> Array | None:
         """None if the conjugate would take a solver."""
 
-    def epigraph(self, program: Program, x: Affine) -> Affine:
+    def epigraph(self, program: ConeProgram, x: Affine) -> Affine:
         """Add its cones to a program, and return what bounds its value from above."""
 
     def rows(self, picks: Array) -> Formula:
@@ -57,11 +57,11 @@ class Jacobian:
         """From the subgradients of one value a row, or of one value an entry."""
         return cls(slopes[0]) if by_entry else cls(np.ones(len(slopes)), slopes)
 
-    def push(self, step: Array) -> Array:
+    def apply(self, step: Array) -> Array:
         """J·step."""
         return self.left * (step if self.matrix is None else self.matrix @ (self.right * step))
 
-    def pull(self, weights: Array) -> Array:
+    def adjoint(self, weights: Array) -> Array:
         """Jᵀ·weights."""
         scaled = weights * self.left
         if self.matrix is None:
@@ -107,7 +107,7 @@ class Curvature:
     def times(self, step: Array) -> Array:
         product = self.diagonal * step
         for jacobian, heights in self.outer:
-            product = product + jacobian.pull(heights * jacobian.push(step))
+            product = product + jacobian.adjoint(heights * jacobian.apply(step))
         return product if self.dense is None else product + self.dense @ step
 
 
@@ -138,7 +138,7 @@ class Expansion(ABC):
 
     @property
     def margin(self) -> Array:
-        """Each value's distance from a kink or a wall, as a multiple of the width that is rounded."""
+        """Each value's distance from a kink or the domain boundary, in units of μ."""
         return np.full(len(self.value), np.inf)
 
     def stopped(self, step: Array) -> Array:
@@ -146,7 +146,7 @@ class Expansion(ABC):
         return step
 
     def snap(self, w: Array) -> Array:
-        """w, moved onto the kinks and inside the walls that hold it: the prox."""
+        """w, moved onto the kinks and inside the boundaries that hold it: the prox."""
         return w
 
 
@@ -172,7 +172,7 @@ class Function(ABC):
         """The k exact values."""
         return self.formula.value(self.factor * w).ravel()
 
-    def epigraph(self, program: Program, w: Affine) -> Affine:
+    def epigraph(self, program: ConeProgram, w: Affine) -> Affine:
         """Add its cones at w, which has one row or one for each value."""
         return self.formula.epigraph(program, w * self.factor)
 
@@ -203,16 +203,16 @@ class Function(ABC):
 
     @property
     def is_smooth(self) -> bool:
-        """Whether it is known to have no kink and no wall."""
+        """Whether it is known to have no kink and no boundary."""
         return False
 
-    def rounds_well(self, by_row: bool) -> bool:
+    def smooths_well(self, by_row: bool) -> bool:
         """Whether Newton steps do better with it than cones, as a shared function or as one for each row."""
         return by_row or self.formula.needs_cuts
 
     @property
     def kinks_by_entry(self) -> bool:
-        """Whether single entries have kinks or walls, at which a step can be `stopped`."""
+        """Whether single entries have kinks or boundaries, at which a step can be `stopped`."""
         return False
 
     @property
@@ -221,7 +221,7 @@ class Function(ABC):
         return None
 
     def split(self) -> tuple[Function, Function | None]:
-        """The function continued past its walls, and the indicator of its domain if it has any."""
+        """The function continued past its boundaries, and the indicator of its domain if it has any."""
         return self, None
 
     def first_multipliers(self, w: Array) -> Any:
@@ -229,5 +229,5 @@ class Function(ABC):
         return None
 
     @abstractmethod
-    def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
-        """The augmented Lagrangian near w. `width` is that of a rounded kink, in typical errors."""
+    def expand(self, w: Array, multipliers: Any, mu: float) -> Expansion:
+        """The augmented Lagrangian near w. `mu` is that of a rounded kink, in typical errors."""

@@ -32,7 +32,7 @@ def project_on_simplex(y: Array) -> Array:
         active = remaining
 
 
-class SoftMaximum:
+class SmoothedMaximum:
     """The augmented Lagrangian of the maximum of `values` along their first axis."""
 
     def __init__(self, values: Array, before: Array | None, smoothing: Any):
@@ -61,7 +61,7 @@ class SoftMaximum:
                 total = self.shares[k] * part if total is None else total + self.shares[k] * part
         return np.zeros(self.shares.shape[1:]) if total is None else total
 
-    def bending(self, one: list[Any], other: list[Any]) -> Any:
+    def curvature(self, one: list[Any], other: list[Any]) -> Any:
         """The second derivative that the rounding adds, from the values' slopes in two directions."""
         if len(one) == 1:
             return 0.0

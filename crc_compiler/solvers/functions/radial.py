@@ -1,7 +1,7 @@
 """φ(‖Fw‖) for a rising φ: a function of one 2-norm. Its conjugate is φ*(‖F⁻ᵀy‖).
 
-The norm u = ‖Fw‖ has a kink at 0, its *tip*. Within ε of it, u is replaced by (u² + ε²)/2ε, whose gradient
-still lies in the dual ball. With N = FᵀFw / max(u, ε), outside the tip
+The norm u = ‖Fw‖ has a kink at 0, its *apex*. Within ε of it, u is replaced by (u² + ε²)/2ε, whose gradient
+still lies in the dual ball. With N = FᵀFw / max(u, ε), outside the apex
 
     ∇ = φ′·N,    ∇² = φ′/u·FᵀF + (φ″ − φ′/u)·NNᵀ.
 """
@@ -21,9 +21,9 @@ from crc_compiler.solvers.functions.function import Curvature, Expansion, Functi
 from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.functions.tabulated import Tabulated
 
-_INSIDE = 1 - 8e-16  # a factor that takes a point from a wall to just inside it
-_TIP = 0.1  # ε, in squared widths; the tip has no multiplier, so it must shrink faster than the rest
-_LEAST_TIP = 1e-12
+_INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
+_APEX = 0.1  # ε, in squared widths; the apex has no multiplier, so it must shrink faster than the rest
+_LEAST_APEX = 1e-12
 _IN_RANGE = 1e-13  # the relative distance from the range of Fᵀ that is only rounding
 
 
@@ -51,7 +51,7 @@ class DiagonalMetric:
 
     def total(self, weights: Array) -> Curvature:
         """Σ weights·FᵀF."""
-        return Curvature(Jacobian(weights, self.squares).pull(np.ones(1)))
+        return Curvature(Jacobian(weights, self.squares).adjoint(np.ones(1)))
 
     def dual_norms(self, y: Array) -> Array:
         squares = self.squares.toarray() if sparse.issparse(self.squares) else self.squares
@@ -115,10 +115,10 @@ class Radial(Function):
     def value(self, w: Array) -> Array:
         return self.profile(self.metric.norms(w)[:, None]).ravel()
 
-    def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
-        return _RadialExpansion(self, w, multipliers, width)
+    def expand(self, w: Array, multipliers: Any, mu: float) -> Expansion:
+        return _RadialExpansion(self, w, multipliers, mu)
 
-    def rounds_well(self, by_row: bool) -> bool:
+    def smooths_well(self, by_row: bool) -> bool:
         return not (by_row and self.scalar.is_steep)
 
     @cached_property
@@ -127,8 +127,10 @@ class Radial(Function):
         return self.height / self.radius**2 + of_kinks
 
     def split(self) -> tuple[Function, Function | None]:
-        finite, walls = self.scalar.split()
-        return replace(self, scalar=finite), replace(self, scalar=walls, floor=0.0) if walls else None
+        finite, boundaries = self.scalar.split()
+        return replace(self, scalar=finite), replace(
+            self, scalar=boundaries, floor=0.0
+        ) if boundaries else None
 
     def conjugate_value(self, y: Array) -> Array:
         if isinstance(self.scalar, Tabulated) and (exact := super().conjugate_value(y)) is not None:
@@ -146,17 +148,17 @@ class Radial(Function):
 
 
 class _RadialExpansion(Expansion):
-    def __init__(self, function: Radial, w: Array, multipliers: Any, width: float):
-        self.function, self.w, self.width = function, w, width
+    def __init__(self, function: Radial, w: Array, multipliers: Any, mu: float):
+        self.function, self.w, self.mu = function, w, mu
         self.norms = function.metric.norms(w)
         if len(self.norms) < function.rows:  # the rows differ in their profiles alone
             self.norms = np.repeat(self.norms, function.rows)
-        self.tip = function.radius * max(_TIP * min(width, 1) ** 2, _LEAST_TIP)
-        self.divisor = np.maximum(self.norms, self.tip)
-        self.rounded = (self.norms**2 / self.divisor + self.divisor) / 2
-        stiffness = function.stiffness / width
+        self.apex = function.radius * max(_APEX * min(mu, 1) ** 2, _LEAST_APEX)
+        self.divisor = np.maximum(self.norms, self.apex)
+        self.smoothed = (self.norms**2 / self.divisor + self.divisor) / 2
+        stiffness = function.stiffness / mu
         self.scalar = function.scalar.smooth(
-            self.rounded[:, None], multipliers, stiffness, width * function.radius
+            self.smoothed[:, None], multipliers, stiffness, mu * function.radius
         )
         self.value, self.slope = self.scalar.value[:, 0], np.maximum(self.scalar.slope[:, 0], 0)
         self.jacobian = function.metric.gradients(w, self.slope / self.divisor)
@@ -168,7 +170,7 @@ class _RadialExpansion(Expansion):
 
     @property
     def slack(self) -> Array:
-        return self.scalar.slack[:, 0] + self.slope * (self.rounded - self.norms**2 / self.divisor)
+        return self.scalar.slack[:, 0] + self.slope * (self.smoothed - self.norms**2 / self.divisor)
 
     @property
     def multipliers(self) -> Any:
@@ -176,24 +178,24 @@ class _RadialExpansion(Expansion):
 
     def curvature(self, weights: Array) -> Curvature:
         across = weights * self.slope / self.divisor
-        along = weights * self.scalar.curvature[:, 0] * (self.norms > 0) - across * (self.norms > self.tip)
+        along = weights * self.scalar.curvature[:, 0] * (self.norms > 0) - across * (self.norms > self.apex)
         normals = replace(self.jacobian, left=1 / self.divisor + 0 * along)
         found = self.function.metric.total(across)
         return replace(found, outer=[(normals, along)]) if along.any() else found
 
     @property
     def margin(self) -> Array:
-        from_tip = np.linalg.norm(self.w / self.function.sizes) / self.width
-        return np.minimum(self.scalar.margin[:, 0], from_tip)
+        from_apex = np.linalg.norm(self.w / self.function.sizes) / self.mu
+        return np.minimum(self.scalar.margin[:, 0], from_apex)
 
     def snap(self, w: Array) -> Array:
-        if np.all(self.norms <= self.tip) and np.all(self.slope > 0) and self._spans():
+        if np.all(self.norms <= self.apex) and np.all(self.slope > 0) and self._spans():
             return 0 * w
-        walls = np.ravel(self.function.scalar.high)
-        if np.isinf(walls).all():
+        boundaries = np.ravel(self.function.scalar.high)
+        if np.isinf(boundaries).all():
             return w
         with np.errstate(divide="ignore", invalid="ignore"):
-            return w * np.fmin(np.fmin.reduce(_INSIDE * walls / self.function.metric.norms(w)), 1)
+            return w * np.fmin(np.fmin.reduce(_INSIDE * boundaries / self.function.metric.norms(w)), 1)
 
     def _spans(self) -> bool:
         """Whether every weight counts in some norm."""

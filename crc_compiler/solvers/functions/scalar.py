@@ -1,6 +1,6 @@
 """Convex functions of one number, and their smoothing by the method of multipliers.
 
-A function with finitely many kinks is the maximum of its branches (see `pieces` and `maximum`). A *wall*,
+A function with finitely many kinks is the maximum of its branches (see `branches` and `maximum`). A boundary,
 where the domain [low, high] ends, has a multiplier λ̄ and a stiffness σ:
 
     λ = σ·(q − clip(q, low, high))  with  q = t + λ̄/σ,    and the value  (λ² − λ̄²)/2σ.
@@ -19,8 +19,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers.functions.branches import Branch, Piece
-from crc_compiler.solvers.functions.maximum import SoftMaximum, stacked
+from crc_compiler.solvers.functions.branches import Branch, NumericPiece
+from crc_compiler.solvers.functions.maximum import SmoothedMaximum, stacked
 
 _SMOOTH = 1e-10  # a relative jump in slope that is only rounding
 
@@ -47,18 +47,18 @@ class Smoothed(Protocol):
 
     @property
     def margin(self) -> Array:
-        """The distance to a kink or a wall, as a multiple of the width that is rounded."""
+        """The distance to a kink or a domain boundary, as a multiple of the width that is rounded."""
 
     @property
     def snapped(self) -> Array:
-        """t, moved onto a kink or a wall that holds it."""
+        """t, moved onto a kink or a domain boundary that holds it."""
 
 
 @dataclass(frozen=True)
 class Piecewise:
     """Adjoining smooth pieces, and ∞ outside [low, high]. `oracle_conjugate` serves if any is an oracle."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[NumericPiece, ...]
     low: Any = -np.inf
     high: Any = np.inf
     oracle_conjugate: Callable[[Array], Array] | None = None
@@ -97,25 +97,25 @@ class Piecewise:
         return 2 * reduce(np.minimum, (piece.coefficients[2] for piece in self.pieces))
 
     @cached_property
-    def has_walls(self) -> bool:
+    def has_boundary(self) -> bool:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
     @cached_property
     def is_steep(self) -> bool:
-        """Whether its slope is infinite at a wall, so that no tangent continues it there."""
+        """Whether its slope is infinite at a domain boundary, so that no tangent continues it there."""
         return any(
             np.isinf(piece.coefficients[0]).any() for branch in self.branches for piece in branch.pieces
         )
 
     def split(self) -> tuple[Piecewise, Piecewise | None]:
-        """The function continued past its walls, and the indicator of its domain if it has any."""
-        if not self.has_walls:
+        """The function continued past its boundaries, and the indicator of its domain if it has any."""
+        if not self.has_boundary:
             return self, None
-        indicator = Piecewise((Piece(self.low, self.high),), self.low, self.high)
+        indicator = Piecewise((NumericPiece(self.low, self.high),), self.low, self.high)
         return replace(self, low=-np.inf, high=np.inf), indicator
 
     def smooth(self, t: Array, multipliers: Any, stiffness: Any, band: Any) -> SmoothedPieces:
-        """`stiffness` is the curvature of a rounded kink or wall; `band` counts as near a wall."""
+        """`stiffness` is the curvature of a smoothed kink or boundary; `band` counts as near a boundary."""
         return SmoothedPieces(self, t, multipliers or (None, 0.0), stiffness, band)
 
     @cached_property
@@ -153,14 +153,14 @@ class SmoothedPieces:
         values = [tangent.value for tangent in self.tangents]
         shape = np.broadcast(t, *values[:31]).shape
         smoothing = function.largest_jump**2 / (2 * stiffness) if len(values) > 1 else 1.0
-        self.maximum = SoftMaximum(stacked(values, shape), shares, smoothing)
+        self.maximum = SmoothedMaximum(stacked(values, shape), shares, smoothing)
         self.value = self.maximum.value
         self.slope = self.maximum.mix([tangent.slope for tangent in self.tangents])
         if np.shape(self.slope) != shape:
             self.slope = self.slope + np.zeros(shape)
         self.force: Any = 0.0
         self.inside = t
-        if function.has_walls:
+        if function.has_boundary:
             pushed = t + force / stiffness
             self.inside = np.clip(pushed, function.low, function.high)
             self.force = np.where(self.inside == pushed, 0.0, force + stiffness * (t - self.inside))
@@ -176,14 +176,14 @@ class SmoothedPieces:
         pairs = zip(self.function.branches, self.tangents, strict=True)
         found = self.maximum.mix([branch.curvature(self.t, tangent.slope) for branch, tangent in pairs])
         slopes = [tangent.slope for tangent in self.tangents]
-        found = found + self.maximum.bending(slopes, slopes)
-        if self.function.has_walls:
+        found = found + self.maximum.curvature(slopes, slopes)
+        if self.function.has_boundary:
             found = found + self.stiffness * (self.force != 0)
         return found + np.zeros(self.value.shape)
 
     @property
     def slack(self) -> Array:
-        if not self.function.has_walls:
+        if not self.function.has_boundary:
             return self.maximum.slack
         return self.maximum.slack + np.abs(self.force * (self.t - self.inside))
 
@@ -197,7 +197,7 @@ class SmoothedPieces:
         return np.minimum(self.maximum.margin, np.maximum(room, 0) / self.band)
 
     def stopped(self, step: Array) -> Array:
-        """The step, cut short in each entry at the first kink or wall that is not yet felt."""
+        """The step, cut short in each entry at the first kink or boundary that is not yet felt."""
         felt = (self.force != 0) | (np.count_nonzero(self.maximum.shares, axis=0) > 1)
         end = self.t + step
         for place in (*self.function.kinks, self.function.low, self.function.high):

@@ -12,7 +12,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.function import Curvature, Expansion, Function, Jacobian, Minorant
 from crc_compiler.solvers.functions.scalar import Piecewise
 
-_INSIDE = 1 - 8e-16  # a factor that takes a point from a wall to just inside it
+_INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +22,14 @@ class Separable(Function):
     scalar: Piecewise
     has_prox = True
 
-    def expand(self, w: Array, multipliers: Any, width: float) -> Expansion:
-        return _SeparableExpansion(self, w, multipliers, width)
+    def expand(self, w: Array, multipliers: Any, mu: float) -> Expansion:
+        return _SeparableExpansion(self, w, multipliers, mu)
 
     def split(self) -> tuple[Function, Function | None]:
-        finite, walls = self.scalar.split()
-        return replace(self, scalar=finite), replace(self, scalar=walls, floor=0.0) if walls else None
+        finite, boundaries = self.scalar.split()
+        return replace(self, scalar=finite), replace(
+            self, scalar=boundaries, floor=0.0
+        ) if boundaries else None
 
     def conjugate_value(self, y: Array) -> Array:
         by_search = self.scalar.oracle_conjugate and not self.by_entry
@@ -57,11 +59,11 @@ class Separable(Function):
 
     @property
     def is_smooth(self) -> bool:
-        return not (self.scalar.kinks or self.scalar.has_walls)
+        return not (self.scalar.kinks or self.scalar.has_boundary)
 
-    def rounds_well(self, by_row: bool) -> bool:
-        # The rows' walls for one entry are parallel, which leaves their multipliers undetermined.
-        return not (self.scalar.has_walls if by_row else self.scalar.is_steep)
+    def smooths_well(self, by_row: bool) -> bool:
+        # The rows' boundaries for one entry are parallel, which leaves their multipliers undetermined.
+        return not (self.scalar.has_boundary if by_row else self.scalar.is_steep)
 
     @property
     def kinks_by_entry(self) -> bool:
@@ -95,13 +97,13 @@ class Separable(Function):
 
 
 class _SeparableExpansion(Expansion):
-    def __init__(self, function: Separable, w: Array, multipliers: Any, width: float):
+    def __init__(self, function: Separable, w: Array, multipliers: Any, mu: float):
         self.function = function
-        band = width * function.argument_sizes
+        band = mu * function.argument_sizes
         t = function.factor * w
-        if len(t) < function.rows:  # the rows may differ in their walls alone
+        if len(t) < function.rows:  # the rows may differ in their boundaries alone
             t = np.broadcast_to(t, (function.rows, len(w)))
-        self.scalar = function.scalar.smooth(t, multipliers, function.stiffness / width, band)
+        self.scalar = function.scalar.smooth(t, multipliers, function.stiffness / mu, band)
         self.value = function.reduced(self.scalar.value)
         self.jacobian = Jacobian.of(self.scalar.slope * function.factor, function.by_entry)
 

@@ -17,11 +17,11 @@ from crc_compiler.solvers.functions.branches import Oracle
 from crc_compiler.solvers.functions.scalar import Smoothed
 
 _FIRST_POINTS = np.array([0, 1e-3, 0.03, 0.3, 1, 3, 10, 1e2, 1e3, 1e5])  # in sizes of the argument
-_WALL_TEST = 1e3
+_BOUNDARY_TEST = 1e3
 _SPACINGS = (1e-8, 0.3)  # the least and the most, relative to the centre
 
 
-class Table(NamedTuple):
+class TangentTable(NamedTuple):
     points: Array
     values: Array  # of the interpolant
     slopes: Array
@@ -35,7 +35,7 @@ class Tabulated:
     oracle: Oracle
     size: float
     known: dict[float, tuple[float, float]] = field(default_factory=dict)  # each point's value and slope
-    last: tuple[float, Table] | None = None  # the centre and its table
+    last: tuple[float, TangentTable] | None = None  # the centre and its table
     high, slopes, kinks, largest_jump = np.inf, (-np.inf, np.inf), (), 0.0
     is_steep = False
 
@@ -44,10 +44,10 @@ class Tabulated:
 
     @property
     def is_finite(self) -> bool:
-        """Whether it has no wall as far as the table reaches. A table cannot find one."""
-        return bool(np.isfinite(self.oracle(np.full((1, 1), self.size * _WALL_TEST))[0]).all())
+        """Whether it has no boundary as far as the table reaches. A table cannot find one."""
+        return bool(np.isfinite(self.oracle(np.full((1, 1), self.size * _BOUNDARY_TEST))[0]).all())
 
-    def table(self, centre: float) -> Table:
+    def table(self, centre: float) -> TangentTable:
         """The table, with points around this centre that are about as far apart as it has moved."""
         if self.last is None:
             self._learn(np.append(self.size * _FIRST_POINTS, centre))
@@ -65,7 +65,7 @@ class Tabulated:
         middle = np.abs(points - centre).argmin()
         self.last = (
             centre,
-            Table(points, areas - areas[middle] + values[middle], rising, values - slopes * points),
+            TangentTable(points, areas - areas[middle] + values[middle], rising, values - slopes * points),
         )
         return self.last[1]
 

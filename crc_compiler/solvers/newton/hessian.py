@@ -26,7 +26,7 @@ from crc_compiler.solvers import linalg
 from crc_compiler.solvers.functions.function import Curvature, Jacobian
 from crc_compiler.solvers.newton.lagrangian import RowState, State
 from crc_compiler.solvers.objective.basis import Basis
-from crc_compiler.solvers.objective.datafit import Bends
+from crc_compiler.solvers.objective.datafit import CurvatureFactors
 
 _FEWEST_ITERATIONS = 15  # of conjugate gradients; a factor that costs less is taken at once
 _MOST_ITERATIONS = 2000
@@ -38,7 +38,7 @@ _FORCING = 0.03  # the relative residual at which conjugate gradients stop
 
 
 @dataclass(frozen=True)
-class Columns:
+class WorkingColumns:
     """The unknowns that a step may change, of which the intercept is the last, and the rows on them."""
 
     basis: Basis
@@ -47,7 +47,7 @@ class Columns:
     known: list[Any] = field(default_factory=list)  # the last bends on them, and their AᵀA
 
     @classmethod
-    def of(cls, basis: Basis, block: Block, free: Array) -> Columns:
+    def of(cls, basis: Basis, block: Block, free: Array) -> WorkingColumns:
         chosen = np.flatnonzero(free[:-1])
         if not free[:-1].all():
             X = block.X[:, chosen] if sparse.issparse(block.X) else block.X.take(chosen, axis=1)
@@ -91,37 +91,39 @@ class Columns:
         return found
 
 
-def bent_rows(rows: RowState, bends: Bends, columns: Columns, jacobians: list[Jacobian | None]) -> Array:
+def hessian_root(
+    rows: RowState, factors: CurvatureFactors, columns: WorkingColumns, jacobians: list[Jacobian | None]
+) -> Array:
     """A, in the unknowns. It goes through each term of the regularizer that is given a Jacobian."""
-    block, in_score = columns.block, -rows.block.sign[bends.rows] * sum(bends.coefficients.values())
-    A = np.empty((len(bends.rows), len(columns.index)))
-    every_row = len(bends.rows) == len(block) and len(bends.coefficients) == 1
-    np.multiply(block.dense(slice(None) if every_row else bends.rows), in_score[:, None], out=A[:, :-1])
+    block, in_score = columns.block, -rows.block.sign[factors.rows] * sum(factors.coefficients.values())
+    A = np.empty((len(factors.rows), len(columns.index)))
+    every_row = len(factors.rows) == len(block) and len(factors.coefficients) == 1
+    np.multiply(block.dense(slice(None) if every_row else factors.rows), in_score[:, None], out=A[:, :-1])
     A[:, -1] = in_score
     weights = slice(0, len(columns.basis.sizes) - 1)
     for mixes, jacobian in zip(rows.part.terms.mixes, jacobians, strict=True):
         if jacobian is None or not jacobian.left.any():
             continue
         for side, mix in mixes.items():
-            slopes = columns.chained(mix.times(jacobian, bends.rows), weights)
-            A += side * bends.coefficients[side][:, None] * slopes
+            slopes = columns.chained(mix.times(jacobian, factors.rows), weights)
+            A += side * factors.coefficients[side][:, None] * slopes
     return A
 
 
 class Hessian:
     """H at one state, on some columns. `damping` is added to its diagonal."""
 
-    def __init__(self, state: State, columns: Columns, damping: Array):
+    def __init__(self, state: State, columns: WorkingColumns, damping: Array):
         self.state, self.columns, self.damping = state, columns, damping
-        self.bends = state.rows.loss.bends()
+        self.factors = state.rows.loss.curvature_factors()
         self.curvatures = [(part.curvature, part.function.columns) for part in state.parts]
         self.jacobians = [expansion.jacobian for expansion in (*state.hoisted, *state.rows.own)]
 
     def solve(self, b: Array, try_iterating: bool) -> tuple[Array, bool]:
         """H⁻¹·b, and whether plain conjugate gradients are still worth trying."""
-        n, k, block = len(b), len(self.bends.rows), self.columns.block
-        sheared = not self.columns.basis.keeps_weights and n <= _ALWAYS_FACTORED
-        if self.state.lagrangian.background or sheared:
+        n, k, block = len(b), len(self.factors.rows), self.columns.block
+        preconditioned = not self.columns.basis.keeps_weights and n <= _ALWAYS_FACTORED
+        if self.state.lagrangian.background or preconditioned:
             return self._by_cholesky(b), try_iterating
 
         cells = block.X.size * k / max(len(block), 1)
@@ -178,24 +180,24 @@ class Hessian:
     def _gram(self) -> Array:
         """AᵀA, which stays the same from step to step under a squared loss with no regularizer."""
         if not self._gram_is_known:
-            self.columns.known[:] = self.bends, linalg.gram(self._dense_rows())
+            self.columns.known[:] = self.factors, linalg.gram(self._dense_rows())
         return self.columns.known[1]
 
     @cached_property
     def _gram_is_known(self) -> bool:
-        known, bends = self.columns.known, self.bends
-        if not known or self.jacobians or not np.array_equal(known[0].rows, bends.rows):
+        known, factors = self.columns.known, self.factors
+        if not known or self.jacobians or not np.array_equal(known[0].rows, factors.rows):
             return False
-        return np.array_equal(known[0].coefficients[1], bends.coefficients[1])
+        return np.array_equal(known[0].coefficients[1], factors.coefficients[1])
 
     def _dense_rows(self) -> Array:
-        return bent_rows(self.state.rows, self.bends, self.columns, list(self.jacobians))
+        return hessian_root(self.state.rows, self.factors, self.columns, list(self.jacobians))
 
     @cached_property
     def _rows(self) -> tuple[Any, Array, Array]:
         """A table of features, the bends' places in it, and their coefficients in the score."""
-        block, rows = self.columns.block, self.bends.rows
-        in_score = -block.sign[rows] * sum(self.bends.coefficients.values())
+        block, rows = self.columns.block, self.factors.rows
+        in_score = -block.sign[rows] * sum(self.factors.coefficients.values())
         if len(rows) > _WORTH_GATHERING * len(block):
             return block.X, rows, in_score
         return block.X[rows], np.arange(len(rows)), in_score
@@ -223,26 +225,28 @@ class Hessian:
 
     def times(self, step: Array) -> Array:
         """H·step, without the background."""
-        (X, places, in_score), columns, bends = self._rows, self.columns, self.bends
+        (X, places, in_score), columns, factors = self._rows, self.columns, self.factors
         move = columns.embedded(step)
         move = move if columns.basis.keeps_weights else columns.basis.step(move)
-        bent = in_score * ((X @ step[:-1])[places] + step[-1])
+        curved = in_score * ((X @ step[:-1])[places] + step[-1])
         terms = [
-            (mix, jacobian, side * bends.coefficients[side])
+            (mix, jacobian, side * factors.coefficients[side])
             for mixes, jacobian in zip(self.state.rows.part.terms.mixes, self.jacobians, strict=True)
             for side, mix in mixes.items()
             if jacobian.left.any()
         ]
         for mix, jacobian, coefficients in terms:
-            bent += coefficients * mix.apply_to(bends.rows, jacobian.push(move[:-1]))
+            curved += coefficients * mix.apply_to(factors.rows, jacobian.apply(move[:-1]))
         in_model = np.zeros(len(move))
         for mix, jacobian, coefficients in terms:
-            in_model[:-1] += jacobian.pull(
-                mix.adjoint_of(bends.rows, coefficients * bent, len(columns.block))
+            in_model[:-1] += jacobian.adjoint(
+                mix.adjoint_of(factors.rows, coefficients * curved, len(columns.block))
             )
         for curvature, own in self.curvatures:
             in_model[own] += curvature.times(move[own])
-        pulls = np.bincount(places, in_score * bent, X.shape[0])
-        product = np.append(self._transposed @ pulls, pulls.sum()) + columns.chained(in_model, slice(None))
+        in_rows = np.bincount(places, in_score * curved, X.shape[0])
+        product = np.append(self._transposed @ in_rows, in_rows.sum()) + columns.chained(
+            in_model, slice(None)
+        )
         product[-1] *= bool(columns.basis.sizes[-1])
         return product + self.damping * step

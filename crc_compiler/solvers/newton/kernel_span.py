@@ -22,7 +22,7 @@ from crc_compiler.solvers import linalg
 from crc_compiler.solvers.certificate.dual_point import Dual, RowDual
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, RowLagrangian, RowState, State
 from crc_compiler.solvers.newton.line_search import Trial
-from crc_compiler.solvers.newton.multipliers import Space, Step, method_of_multipliers
+from crc_compiler.solvers.newton.multipliers import NewtonStep, Space, method_of_multipliers
 from crc_compiler.solvers.objective.datafit import LossMinorant
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.objective.span import KernelMatrix
@@ -30,7 +30,7 @@ from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _FIRST_ROWS = 200
 _GROWTH = 0.5  # entering rows for each support row
-_COLD_WIDTH = 0.15  # a wider rounding would bend most support rows, and they must be factored
+_COLD_MU = 0.15  # a wider rounding would bend most support rows, and they must be factored
 _DAMPING = 1e-2  # of the slope in b; so no step in b is longer than 100 typical errors
 _LEAST_CURVATURE = 1e-12  # of the problem's height
 
@@ -41,20 +41,22 @@ class KernelNewton(IterativeSolver):
     name = "kernel"
 
     def accepts(self, problem: Problem) -> bool:
-        radial = not problem.objective.hedge.by_row and all(f.has_prox for f in problem.shared_functions)
+        radial = not problem.objective.regularizer.by_row and all(
+            f.has_prox for f in problem.shared_functions
+        )
         return not problem.rows.explicit and radial and problem.expands
 
     def cost(self, problem: Problem) -> float:
         return 50 * linalg.factoring_seconds(problem.rows.count // 8)
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(np.zeros(problem.features + 1), _COLD_WIDTH)
+        start = start or Start(np.zeros(problem.features + 1), _COLD_MU)
         return method_of_multipliers(
-            Support(problem), start.x, {}, min(start.distance, _COLD_WIDTH), accuracy
+            SupportRows(problem), start.x, {}, min(start.distance, _COLD_MU), accuracy
         )
 
 
-class Support(Space):
+class SupportRows(Space):
     """A state's x is (α, Kα, b). Carrying Kα along, a step reads only the rows of K whose slopes change."""
 
     def __init__(self, problem: Problem):
@@ -79,17 +81,17 @@ class Support(Space):
     def _parts(self, x: Array) -> tuple[Array, Array, float]:
         return x[: self.count], x[self.count : -1], x[-1]
 
-    def _state(self, x: Array, multipliers: Multipliers, width: float) -> State:
+    def _state(self, x: Array, multipliers: Multipliers, mu: float) -> State:
         alpha, image, intercept = self._parts(x)
         arguments = np.array([np.sqrt(max(alpha @ image, 0)), intercept + self.objective.basis.level])
-        return State(self.lagrangian, x, image[self.rows] + intercept, arguments, multipliers, width)
+        return State(self.lagrangian, x, image[self.rows] + intercept, arguments, multipliers, mu)
 
-    def begin(self, x: Array, multipliers: Multipliers, width: float) -> State:
+    def begin(self, x: Array, multipliers: Multipliers, mu: float) -> State:
         random, sign = np.random.default_rng(0), self.block.sign
         classes = (np.flatnonzero(sign > 0), np.flatnonzero(sign < 0))
         first = [random.permutation(rows)[: _FIRST_ROWS // 2] for rows in classes]
         self._choose(np.flatnonzero(x[:-1]) if x[:-1].any() else np.sort(np.concatenate(first)))
-        return self._state(np.concatenate([x[:-1], self.K @ x[:-1], x[-1:]]), {}, width)
+        return self._state(np.concatenate([x[:-1], self.K @ x[:-1], x[-1:]]), {}, mu)
 
     def _curvatures(self, state: State) -> tuple[float, float, float]:
         """κ, F″, and the penalty's curvature in b."""
@@ -115,43 +117,45 @@ class Support(Space):
         gamma, products, in_intercept = self._gradient(state)
         return float(gamma @ products + in_intercept**2) / modulus + abs(in_intercept) * self.objective.unit
 
-    def _bends(self, state: State) -> tuple[Array, Array, Array]:
+    def _curvature_factors(self, state: State) -> tuple[Array, Array, Array]:
         """The bent rows, and their σ and τ."""
-        bends = state.rows.loss.bends()
-        bent = self.rows[bends.rows]
-        sigma, tau = -self.block.sign[bent] * sum(bends.coefficients.values()), np.zeros(len(bent))
+        factors = state.rows.loss.curvature_factors()
+        curved = self.rows[factors.rows]
+        sigma, tau = -self.block.sign[curved] * sum(factors.coefficients.values()), np.zeros(len(curved))
         for mixes, expansion in zip(state.rows.part.terms.hoisted, state.hoisted, strict=True):
-            rises = expansion.jacobian.push(np.ones(1))
+            rises = expansion.jacobian.apply(np.ones(1))
             for side, mix in mixes.items():
-                tau += side * bends.coefficients[side] * mix.apply_to(bends.rows, rises)
-        return bent, sigma, tau
+                tau += side * factors.coefficients[side] * mix.apply_to(factors.rows, rises)
+        return curved, sigma, tau
 
-    def newton_step(self, state: State) -> Step:
+    def newton_step(self, state: State) -> NewtonStep:
         gamma, products, in_intercept = self._gradient(state)
         kappa, along, in_b = self._curvatures(state)
-        bent, sigma, tau = self._bends(state)
+        curved, sigma, tau = self._curvature_factors(state)
         norm = state.arguments[0]
         normal, image = (part / (norm or np.inf) for part in self._parts(state.x)[:2])  # n and Kn
 
         # The bends' responses r = (1, η, Δb, ν)·R, from (I + σKσ/κ)·r = σ·(Δb − (Kγ + η·Kn)/κ) + τ·ν.
-        right = np.array([-sigma * products[bent] / kappa, -sigma * image[bent] / kappa, sigma, tau])
-        R = self._responses(bent, sigma / np.sqrt(kappa), right)
+        right = np.array([-sigma * products[curved] / kappa, -sigma * image[curved] / kappa, sigma, tau])
+        R = self._responses(curved, sigma / np.sqrt(kappa), right)
         in_b += _DAMPING * abs(in_intercept) / self.objective.unit
         equations = np.array([
             R @ tau + [0, -1, 0, (along - kappa) * bool(norm)],  # η = τ·r + (F″ − κ)·ν
             R @ sigma + [in_intercept, 0, in_b, 0] if self.free else [0, 0, 1, 0],  # no slope is left in b
-            R @ (sigma * image[bent]) + [image @ gamma, 1, 0, kappa],  # ν = n·Δw
+            R @ (sigma * image[curved]) + [image @ gamma, 1, 0, kappa],  # ν = n·Δw
         ])  # fmt: skip
         try:
             force, intercept, growth = np.linalg.solve(equations[:, 1:], -equations[:, 0])
         except np.linalg.LinAlgError:
-            return Step(gamma, gamma, 0.0)
+            return NewtonStep(gamma, gamma, 0.0)
 
-        pushed = np.bincount(bent, sigma * (np.array([1, force, intercept, growth]) @ R), self.count)
+        pushed = np.bincount(curved, sigma * (np.array([1, force, intercept, growth]) @ R), self.count)
         step = -(gamma + force * normal + pushed) / kappa
         moved = -(products + force * image + self.K.times(pushed)) / kappa  # K·step
         slope = gamma @ moved + in_intercept * intercept
-        return Step(np.concatenate([step, moved, [intercept]]), moved[self.rows] + intercept, float(slope))
+        return NewtonStep(
+            np.concatenate([step, moved, [intercept]]), moved[self.rows] + intercept, float(slope)
+        )
 
     def _responses(self, rows: Array, scale: Array, right: Array) -> Array:
         """Solve (I + scale·K·scale)·r = b on these rows, for each row b of `right`."""
@@ -162,8 +166,8 @@ class Support(Space):
         solve = linalg.inverse(system)
         return np.array([solve(b / scale) / scale if b.any() else b for b in right])
 
-    def trial(self, state: State, step: Step, length: float) -> Trial[State]:
-        there = self._state(state.x + length * step.x, state.before, state.width)
+    def trial(self, state: State, step: NewtonStep, length: float) -> Trial[State]:
+        there = self._state(state.x + length * step.x, state.before, state.mu)
         growth = self._parts(there.x)[0] @ self._parts(step.x)[1] / (there.arguments[0] or np.inf)
         slope = there.rows.in_score @ step.scores + there.in_arguments @ [growth, step.x[-1]]
         return Trial(length, there.value, float(slope), there)
@@ -172,9 +176,7 @@ class Support(Space):
         """The weighted loss of each row outside the working set."""
         if self._outside is None or self._outside[0] is not state:
             _, image, intercept = self._parts(state.x)
-            every = RowState(
-                self.all, image + intercept, state.arguments, state.hoisted_values, {}, state.width
-            )
+            every = RowState(self.all, image + intercept, state.arguments, state.hoisted_values, {}, state.mu)
             losses = every.loss.maximum.exact[:, 0] - self.objective.loss.floor
             losses[self.rows] = 0
             self._outside = state, np.maximum(losses, 0) * self.block.weight
@@ -187,7 +189,7 @@ class Support(Space):
     def _supporting(state: State) -> Array:
         return np.any([slope != 0 for slope in state.rows.loss.slopes.values()], axis=0)
 
-    def advance(self, state: State, width: float) -> State:
+    def advance(self, state: State, mu: float) -> State:
         multipliers, violations = state.multipliers, self._violations(state)
         if violations.any():
             room = max(int(_GROWTH * np.count_nonzero(self._supporting(state))), _FIRST_ROWS)
@@ -199,7 +201,7 @@ class Support(Space):
             resting[np.argmin([branch.branch.degree for branch in self.all.branches])] = 1
             multipliers["loss"] = np.concatenate([shares, resting], axis=1) if len(shares) > 1 else shares
             self._choose(np.append(self.rows, entering))
-        return self._state(state.x, multipliers, width)
+        return self._state(state.x, multipliers, mu)
 
     def iterate(self, state: State, error: float) -> Iterate:
         (alpha, _, intercept), rows = self._parts(state.x), self.rows

@@ -1,8 +1,8 @@
 """The augmented Lagrangian of a whole problem: each part's smoothing, joined by the chain rule.
 
 The regularizer's smoothed values go into the ends of each row's interval, and those into the smoothed loss.
-That stays convex, because the loss rises with g. A wall of g must hold even for a row that has no loss, so
-walls are taken out of g and added to the objective.
+That stays convex, because the loss rises with g. The domain of g binds even a row that has no loss, so
+boundaries are taken out of g and added to the objective.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Multipliers = dict[Any, Any]  # by part: "loss", or a kind of function and its n
 
 
 def _expanded(
-    kind: str, functions: list[Function], arguments: Array, multipliers: Multipliers, width: float
+    kind: str, functions: list[Function], arguments: Array, multipliers: Multipliers, mu: float
 ) -> list[Expansion]:
     """A function that has no multipliers yet gets its first ones, which are kept."""
     found = []
@@ -32,22 +32,22 @@ def _expanded(
         w = arguments[function.columns]
         if (kind, i) not in multipliers:
             multipliers[kind, i] = function.first_multipliers(w)
-        found.append(function.expand(w, multipliers[kind, i], width))
+        found.append(function.expand(w, multipliers[kind, i], mu))
     return found
 
 
 def _split(functions: list[Function]) -> tuple[list[Function], list[Function]]:
     pairs = [function.split() for function in functions]
-    return [finite for finite, _ in pairs], [wall for _, wall in pairs if wall]
+    return [finite for finite, _ in pairs], [boundary for _, boundary in pairs if boundary]
 
 
 class RowLagrangian:
-    """The part of one block: its losses, its rows' own terms and their walls."""
+    """The part of one block: its losses, its rows' own terms and their boundaries."""
 
     def __init__(self, objective: Objective, block: Block):
         self.objective, self.block = objective, block
         self.terms = objective.terms(block)
-        self.own, self.walls = _split([function for function, _ in self.terms.own])
+        self.own, self.boundaries = _split([function for function, _ in self.terms.own])
         self.branches = objective.loss.branches(block)
 
 
@@ -56,13 +56,13 @@ class RowState:
 
     def __init__(
         self, part: RowLagrangian, scores: Array, arguments: Array, hoisted: list[Array],
-        multipliers: Multipliers, width: float,
+        multipliers: Multipliers, mu: float,
     ):  # fmt: skip
         self.part, self.block, self.scores, objective = part, part.block, scores, part.objective
-        self.own = _expanded("own", part.own, arguments, multipliers, width)
-        self.walls = _expanded("wall", part.walls, arguments, multipliers, width)
+        self.own = _expanded("own", part.own, arguments, multipliers, mu)
+        self.boundaries = _expanded("boundary", part.boundaries, arguments, multipliers, mu)
         ends = objective.ends(self.block, scores, part.terms, [*hoisted, *(own.value for own in self.own)])
-        smoothing = width * objective.loss.height
+        smoothing = mu * objective.loss.height
         self.loss = SmoothedLoss(part.branches, ends, self.block.weight, multipliers.get("loss"), smoothing)
 
     @cached_property
@@ -72,9 +72,9 @@ class RowState:
 
     @property
     def margin(self) -> Array:
-        """Each row's distance from any kink or wall of its own, as a multiple of the width."""
+        """Each row's distance from any kink or boundary of its own, as a multiple of the width."""
         margin = self.loss.margin
-        for expansion in (*self.own, *self.walls):
+        for expansion in (*self.own, *self.boundaries):
             margin = np.minimum(margin, expansion.margin)
         return margin
 
@@ -88,14 +88,19 @@ class RowState:
     def dual(self, counted: Array | None = None) -> RowDual:
         """The lines under all rows, or under those that are `counted`."""
         floors, loss = self.part.objective.loss.floor * self.block.weight, self.loss.minorant
-        walls = [wall.minorant for wall in self.walls]
+        boundaries = [boundary.minorant for boundary in self.boundaries]
         if counted is not None:
             floors, loss = floors * counted, loss.scaled(counted, np.zeros(1))
-            walls = [
-                Minorant(wall.intercept * counted, replace(wall.jacobian, left=wall.jacobian.left * counted))
-                for wall in walls
+            boundaries = [
+                Minorant(
+                    boundary.intercept * counted,
+                    replace(boundary.jacobian, left=boundary.jacobian.left * counted),
+                )
+                for boundary in boundaries
             ]
-        return RowDual(self.block, self.part.terms, floors, loss, [own.minorant for own in self.own], walls)
+        return RowDual(
+            self.block, self.part.terms, floors, loss, [own.minorant for own in self.own], boundaries
+        )
 
 
 class Lagrangian:
@@ -104,8 +109,8 @@ class Lagrangian:
     def __init__(self, objective: Objective, block: Block, background: Quadratic | None = None):
         self.objective, self.background = objective, background
         self.rows = RowLagrangian(objective, block)
-        self.hoisted, walls = _split([term.function for term in objective.hedge.hoisted])
-        self.additive = [*objective.penalties, *walls]
+        self.hoisted, boundaries = _split([term.function for term in objective.regularizer.hoisted])
+        self.additive = [*objective.penalties, *boundaries]
 
 
 @dataclass(frozen=True)
@@ -135,31 +140,36 @@ class State:
         scores: Array,
         arguments: Array,
         multipliers: Multipliers,
-        width: float,
+        mu: float,
     ):
         self.lagrangian, self.x, self.scores, self.arguments = lagrangian, x, scores, arguments
-        self.before, self.width = multipliers, width
-        self.hoisted = _expanded("hoisted", lagrangian.hoisted, arguments, multipliers, width)
-        self.additive = _expanded("additive", lagrangian.additive, arguments, multipliers, width)
+        self.before, self.mu = multipliers, mu
+        self.hoisted = _expanded("hoisted", lagrangian.hoisted, arguments, multipliers, mu)
+        self.additive = _expanded("additive", lagrangian.additive, arguments, multipliers, mu)
         self.hoisted_values = [expansion.value for expansion in self.hoisted]
-        self.rows = rows = RowState(
-            lagrangian.rows, scores, arguments, self.hoisted_values, multipliers, width
+        self.rows = rows = RowState(lagrangian.rows, scores, arguments, self.hoisted_values, multipliers, mu)
+        self.value = rows.loss.value + sum(
+            float(part.value.sum()) for part in (*self.additive, *rows.boundaries)
         )
-        self.value = rows.loss.value + sum(float(part.value.sum()) for part in (*self.additive, *rows.walls))
         self.in_unknowns: Any = 0.0  # the background's slope
         weights = rows.weights()
         if lagrangian.background:
             value, gradient = lagrangian.background.tangent(np.concatenate([x, *self.hoisted_values]))
             self.value, self.in_unknowns = self.value + value, gradient[: len(x)]
-            for i, slope in enumerate(lagrangian.objective.hedge.separate(gradient[len(x) :])):
+            for i, slope in enumerate(lagrangian.objective.regularizer.separate(gradient[len(x) :])):
                 weights[i] = weights[i] + slope
-        expansions = [*self.hoisted, *rows.own, *rows.walls, *self.additive]
+        expansions = [*self.hoisted, *rows.own, *rows.boundaries, *self.additive]
         weights += [np.ones(len(expansion.value)) for expansion in expansions[len(weights) :]]
-        functions = [*lagrangian.hoisted, *lagrangian.rows.own, *lagrangian.rows.walls, *lagrangian.additive]
+        functions = [
+            *lagrangian.hoisted,
+            *lagrangian.rows.own,
+            *lagrangian.rows.boundaries,
+            *lagrangian.additive,
+        ]
         self.parts = list(map(Weighed, functions, expansions, weights))
         self.in_arguments = np.zeros(len(arguments))
         for part in self.parts:
-            self.in_arguments[part.function.columns] += part.expansion.jacobian.pull(part.weights)
+            self.in_arguments[part.function.columns] += part.expansion.jacobian.adjoint(part.weights)
 
     @cached_property
     def size(self) -> float:
@@ -183,7 +193,7 @@ class State:
             "hoisted": self.hoisted,
             "additive": self.additive,
             "own": self.rows.own,
-            "wall": self.rows.walls,
+            "boundary": self.rows.boundaries,
         }
         found: Multipliers = {
             (kind, i): expansion.multipliers
@@ -194,7 +204,7 @@ class State:
 
     @property
     def snapped(self) -> Array:
-        """The arguments, moved onto the kinks and inside the walls that hold them."""
+        """The arguments, moved onto the kinks and inside the boundaries that hold them."""
         arguments = self.arguments.copy()
         for part in self.parts:
             if part.weights.any():

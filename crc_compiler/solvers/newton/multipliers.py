@@ -21,8 +21,8 @@ from crc_compiler.solvers.newton.line_search import Trial, line_search
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.solver import Iterate
 
-COLD_WIDTH = 1.0  # typical errors
-_LEAST_WIDTH = 1e-13
+COLD_MU = 1.0  # typical errors
+_LEAST_MU = 1e-13
 _ROUNDS, _STEPS = 200, 100
 _IDLE_STEPS, _ROUNDING = 3, 1e-15
 _IDLE_ROUNDS = 8  # without halving the slack
@@ -36,7 +36,7 @@ _RUNAWAY = 1e30  # times the height of the problem
 
 
 @dataclass(frozen=True)
-class Step:
+class NewtonStep:
     """A Newton step, in the unknowns and in the scores. `slope` is the derivative along it."""
 
     x: Array
@@ -47,14 +47,14 @@ class Step:
 class Space(ABC):
     """The unknowns of a problem, and the working set among them."""
 
-    growing_width = 0.15  # while the working set grows
+    growing_mu = 0.15  # while the working set grows
     growing_steps = 4  # in such a round, whose solution will soon be out of date
 
     def __init__(self, problem: Problem):
         self.problem = problem
 
     @abstractmethod
-    def begin(self, x: Array, multipliers: Multipliers, width: float) -> State:
+    def begin(self, x: Array, multipliers: Multipliers, mu: float) -> State:
         """The state with which the first round starts."""
 
     @abstractmethod
@@ -66,10 +66,10 @@ class Space(ABC):
         return 0.0
 
     @abstractmethod
-    def newton_step(self, state: State) -> Step: ...
+    def newton_step(self, state: State) -> NewtonStep: ...
 
     @abstractmethod
-    def trial(self, state: State, step: Step, length: float) -> Trial[State]:
+    def trial(self, state: State, step: NewtonStep, length: float) -> Trial[State]:
         """The state and the slope some way along a step."""
 
     @abstractmethod
@@ -80,10 +80,10 @@ class Space(ABC):
     def iterate(self, state: State, error: float) -> Iterate: ...
 
     @abstractmethod
-    def advance(self, state: State, width: float) -> State:
+    def advance(self, state: State, mu: float) -> State:
         """The state with which the next round starts: new multipliers, and a new working set."""
 
-    def search(self, state: State, step: Step) -> Trial[State]:
+    def search(self, state: State, step: NewtonStep) -> Trial[State]:
         """A good point along a step."""
         return line_search(partial(self.trial, state, step), Trial(0.0, state.value, step.slope, state))
 
@@ -121,13 +121,13 @@ def _minimise(
 
 
 def method_of_multipliers(
-    space: Space, x: Array, multipliers: Multipliers, width: float, accuracy: float
+    space: Space, x: Array, multipliers: Multipliers, mu: float, accuracy: float
 ) -> Iterator[Iterate]:
     """One iterate a round, for as long as rounds gain anything."""
     least, lowest, idle, before = _NEGLIGIBLE * space.problem.height, np.inf, 0, np.inf
     last_size = np.inf
     with np.errstate(all="ignore"):
-        state = space.begin(x, multipliers, width)
+        state = space.begin(x, multipliers, mu)
         growing = space.pending(state) >= _SETTLED
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):  # a trial may leave a domain, or overflow
@@ -141,7 +141,7 @@ def method_of_multipliers(
                 return
             iterate = space.iterate(state, max(error, min(pending, 1) + 10 * accuracy) if pending else error)
         yield iterate
-        # The error may rise for some rounds while a soft wall pushes the objective up to its level.
+        # The error may rise for some rounds while a soft boundary pushes the objective up to its level.
         climbing, last_size = size > (1 + _CLIMB) * last_size, size
         idle = 0 if pending or climbing or error < lowest / 2 else idle + 1 + 2 * (error < accuracy / 100)
         lowest = error if pending else min(lowest, error)
@@ -149,11 +149,11 @@ def method_of_multipliers(
             return
         # A needlessly narrow width costs steps, and the multipliers their digits.
         growing = pending >= _SETTLED
-        waiting = growing and width <= space.growing_width
+        waiting = growing and mu <= space.growing_mu
         enough = slack <= accuracy / 100 or slack <= min(accuracy, error / 2)
         falling_anyway = slack <= min(before / 100, 100 * accuracy)
         if not (waiting or enough or falling_anyway):
-            width = max(width / space.narrowing(steps), _LEAST_WIDTH)
+            mu = max(mu / space.narrowing(steps), _LEAST_MU)
         before = slack
         with np.errstate(all="ignore"):
-            state = space.advance(state, width)
+            state = space.advance(state, mu)

@@ -17,10 +17,10 @@ from crc_compiler.arrays import Array
 from crc_compiler.solvers import linalg
 from crc_compiler.solvers.certificate.dual_point import Dual
 from crc_compiler.solvers.functions.function import Jacobian, Minorant
-from crc_compiler.solvers.newton.hessian import Columns, Hessian
+from crc_compiler.solvers.newton.hessian import Hessian, WorkingColumns
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, State
 from crc_compiler.solvers.newton.line_search import Trial
-from crc_compiler.solvers.newton.multipliers import COLD_WIDTH, Space, Step, method_of_multipliers
+from crc_compiler.solvers.newton.multipliers import COLD_MU, NewtonStep, Space, method_of_multipliers
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
@@ -50,16 +50,16 @@ class Newton(IterativeSolver):
     @staticmethod
     def suits(problem: Problem) -> bool:
         """Whether no function would be known better by its cones."""
-        shared = all(f.rounds_well(by_row=False) for f in problem.shared_functions)
-        return problem.expands and shared and all(f.rounds_well(by_row=True) for f in problem.own_functions)
+        shared = all(f.smooths_well(by_row=False) for f in problem.shared_functions)
+        return problem.expands and shared and all(f.smooths_well(by_row=True) for f in problem.own_functions)
 
     def may_follow(self, problem: Problem, affordable: float) -> bool:
         return True  # it gives up by itself once it gains nothing
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(np.zeros(problem.features + 1), COLD_WIDTH)
-        width = min(start.distance, COLD_WIDTH)
-        return method_of_multipliers(Features(problem), start.x, dict(start.memory), width, accuracy)
+        start = start or Start(np.zeros(problem.features + 1), COLD_MU)
+        mu = min(start.distance, COLD_MU)
+        return method_of_multipliers(Features(problem), start.x, dict(start.memory), mu, accuracy)
 
 
 class Features(Space):
@@ -71,7 +71,7 @@ class Features(Space):
         self.basis, self.block = objective.basis, problem.rows.whole
         self.lagrangian = Lagrangian(objective, self.block, problem.background)
         self.free = self.basis.sizes > 0
-        self.columns = Columns.of(self.basis, self.block, self.free)
+        self.columns = WorkingColumns.of(self.basis, self.block, self.free)
         first = objective.penalties[0]
         sparing = self.basis.keeps_weights and problem.features > _FIRST_COLUMNS
         self.dead_zone = first.dead_zone if sparing else None
@@ -83,13 +83,13 @@ class Features(Space):
         self.pruned_at = np.inf  # the objective when columns last left the working set
         self.iterating = True  # whether plain conjugate gradients have served so far
         self._gradient: tuple[State, Array] | None = None
-        self._last_demand: tuple[State, Array] | None = None
+        self._last_needed_slope: tuple[State, Array] | None = None
 
-    def _state(self, x: Array, scores: Array, multipliers: Multipliers, width: float) -> State:
-        return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, width)
+    def _state(self, x: Array, scores: Array, multipliers: Multipliers, mu: float) -> State:
+        return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, mu)
 
-    def begin(self, x: Array, multipliers: Multipliers, width: float) -> State:
-        state = self._state(x * self.free, self.block.scores(x * self.free), multipliers, width)
+    def begin(self, x: Array, multipliers: Multipliers, mu: float) -> State:
+        state = self._state(x * self.free, self.block.scores(x * self.free), multipliers, mu)
         if self.dead_zone is not None:
             self.columns = replace(self.columns, index=np.append(np.flatnonzero(state.x[:-1]), len(x) - 1))
             self._choose_columns(state, state.x != 0)
@@ -102,7 +102,7 @@ class Features(Space):
     def gradient(self, state: State) -> Array:
         if self._gradient is None or self._gradient[0] is not state:
             rest = self.basis.slope_in_unknowns(state.in_arguments) + state.in_unknowns
-            gradient = self.columns.block.pull(state.rows.in_score) + rest[self.columns.index]
+            gradient = self.columns.block.adjoint(state.rows.in_score) + rest[self.columns.index]
             gradient[-1] *= self.free[-1]
             self._gradient = state, gradient
         return self._gradient[1]
@@ -119,28 +119,30 @@ class Features(Space):
         lacking = np.zeros(len(self.free))
         for part in (part for part in state.parts if not part.function.has_prox):
             own, line = part.expansion.jacobian, part.expansion.minorant.jacobian
-            lacking[part.function.columns] += own.pull(part.weights) - line.pull(part.weights)
+            lacking[part.function.columns] += own.adjoint(part.weights) - line.adjoint(part.weights)
         convex = self.modulus > 0
         return float(lacking[convex] ** 2 @ (0.5 / self.modulus[convex]))
 
-    def newton_step(self, state: State) -> Step:
+    def newton_step(self, state: State) -> NewtonStep:
         gradient, sizes = self.gradient(state), self.basis.sizes[self.columns.index]
         forces = np.abs(gradient * sizes)
         if not 0 < forces.sum() < np.inf:
-            return Step(gradient, gradient, 0.0)
+            return NewtonStep(gradient, gradient, 0.0)
         typical = np.sort(forces[forces > 0])[np.count_nonzero(forces) // 3]
         damping = _DAMPING * (forces + typical) / np.where(sizes > 0, sizes, 1.0) ** 2
         step, self.iterating = Hessian(state, self.columns, damping).solve(-gradient, self.iterating)
-        return Step(self.columns.embedded(step), self.columns.block.scores(step), float(gradient @ step))
+        return NewtonStep(
+            self.columns.embedded(step), self.columns.block.scores(step), float(gradient @ step)
+        )
 
-    def trial(self, state: State, step: Step, length: float) -> Trial[State]:
+    def trial(self, state: State, step: NewtonStep, length: float) -> Trial[State]:
         there = self._state(
-            state.x + length * step.x, state.scores + length * step.scores, state.before, state.width
+            state.x + length * step.x, state.scores + length * step.scores, state.before, state.mu
         )
         slope = there.rows.in_score @ step.scores + there.in_arguments @ self.basis.step(step.x)
         return Trial(length, there.value, float(slope + (there.in_unknowns * step.x).sum()), there)
 
-    def search(self, state: State, step: Step) -> Trial[State]:
+    def search(self, state: State, step: NewtonStep) -> Trial[State]:
         """First try the step with each weight stopped at its next kink, which lets many reach one at once."""
         if not self.basis.keeps_weights or not self.has_kinks:
             return super().search(state, step)
@@ -149,8 +151,8 @@ class Features(Space):
             stopped[part.function.columns] = part.expansion.stopped(stopped[part.function.columns])
         if np.count_nonzero(np.abs(stopped - step.x) > 1e-6 * np.abs(step.x)) > 1:
             own = stopped[self.columns.index]
-            bent = Step(stopped, self.columns.block.scores(own), float(self.gradient(state) @ own))
-            found = self.trial(state, bent, 1.0)
+            curved = NewtonStep(stopped, self.columns.block.scores(own), float(self.gradient(state) @ own))
+            found = self.trial(state, curved, 1.0)
             if found.value < state.value + _ARMIJO * step.slope and np.isfinite(found.slope):
                 return found
         return super().search(state, step)
@@ -160,20 +162,20 @@ class Features(Space):
             return 0.0
         return np.count_nonzero(self._excess(state)) / len(self.columns.index)
 
-    def advance(self, state: State, width: float) -> State:
+    def advance(self, state: State, mu: float) -> State:
         x, scores = state.x, state.scores
         if self.pending(state):
             used = np.zeros(len(x), dtype=bool)
             used[self.columns.index] = True
             # A column leaves once the penalty holds it at 0 with room to spare. That must stop, or it cycles.
             if state.size < (1 - _PROGRESS) * self.pruned_at:
-                pressing = self._beyond_dead_zone(self._demand(state) / _SPARE) > 0
+                pressing = self._beyond_dead_zone(self._needed_slope(state) / _SPARE) > 0
                 used[:-1] &= (state.snapped[:-1] != 0) | pressing
                 self.pruned_at = state.size
             self._choose_columns(state, used)
             x = x * used
             scores = self.columns.block.scores(x[self.columns.index])
-        return self._state(x, scores, state.multipliers, width)
+        return self._state(x, scores, state.multipliers, mu)
 
     def iterate(self, state: State, error: float) -> Iterate:
         model = state.snapped
@@ -187,19 +189,19 @@ class Features(Space):
         dual = state.dual(state.x, state.rows.dual())
         if self.dead_zone is not None:  # in a column that is left out, any subgradient at 0 gives a line
             penalty, minorant = dual.additive[0]
-            slope = np.clip(self._demand(state), *self.dead_zone)
-            slope[working] = minorant.jacobian.pull(np.ones(1))[working]
+            slope = np.clip(self._needed_slope(state), *self.dead_zone)
+            slope[working] = minorant.jacobian.adjoint(np.ones(1))[working]
             dual.additive[0] = penalty, Minorant(minorant.intercept, Jacobian.of(slope[None], by_entry=False))
         return dual
 
     # The working set of columns
 
-    def _demand(self, state: State) -> Array:
+    def _needed_slope(self, state: State) -> Array:
         """The slope that the penalty would need in each weight, to cancel that of all else."""
-        if self._last_demand is None or self._last_demand[0] is not state:
-            gradient = self.block.pull(state.rows.in_score) + state.in_arguments + state.in_unknowns
-            self._last_demand = state, state.additive[0].jacobian.pull(np.ones(1)) - gradient[:-1]
-        return self._last_demand[1]
+        if self._last_needed_slope is None or self._last_needed_slope[0] is not state:
+            gradient = self.block.adjoint(state.rows.in_score) + state.in_arguments + state.in_unknowns
+            self._last_needed_slope = state, state.additive[0].jacobian.adjoint(np.ones(1)) - gradient[:-1]
+        return self._last_needed_slope[1]
 
     def _beyond_dead_zone(self, slopes: Array) -> Array:
         assert self.dead_zone
@@ -207,7 +209,7 @@ class Features(Space):
 
     def _excess(self, state: State) -> Array:
         """For each column that is left out, by how much the penalty fails to hold its weight at 0."""
-        excess = self._beyond_dead_zone(self._demand(state)) * self.basis.sizes[:-1]
+        excess = self._beyond_dead_zone(self._needed_slope(state)) * self.basis.sizes[:-1]
         excess[self.columns.index[:-1]] = 0
         return excess
 
@@ -216,4 +218,4 @@ class Features(Space):
         count = min(max(np.count_nonzero(used), _FIRST_COLUMNS), np.count_nonzero(excess))
         chosen = used.copy()
         chosen[np.argsort(-excess)[:count]] = True
-        self.columns, self._gradient = Columns.of(self.basis, self.block, chosen), None
+        self.columns, self._gradient = WorkingColumns.of(self.basis, self.block, chosen), None

@@ -26,8 +26,8 @@ _SAMPLED_CELLS = 50_000
 _LARGE_OFFSET = 30.0  # spreads
 _TAIL = 30.0  # the most spreads that all but a few cells of a column may reach
 _COLLINEAR = 1e-3  # the share of a column that the others do not explain
-_MOST_SHEARED = 400  # columns; past it, looking for collinear ones costs as much as a fit
-_MOST_SHEARS = 4
+_MOST_PRECONDITIONED = 400  # columns; past it, looking for collinear ones costs as much as a fit
+_MOST_STEPS = 4
 _ROUNDING = 16 * np.finfo(float).eps
 _LEADING_BITS = 20  # so that products of the leading parts add up exactly
 
@@ -50,7 +50,7 @@ def _leading(A: Array, axis: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Shear:
+class PreconditioningStep:
     """`noise` is, for each target, the rounding in its typical cell."""
 
     sources: Array
@@ -88,7 +88,7 @@ class Basis:
 
     sizes: Array
     model_sizes: Array
-    shears: tuple[Shear, ...] = ()
+    preconditioning: tuple[PreconditioningStep, ...] = ()
     level: float = 0.0
     origin: Array | None = None  # None unless the penalty uses b
 
@@ -96,7 +96,9 @@ class Basis:
     def keeps_weights(self) -> bool:
         """Whether x's entries are the weights themselves, and no function uses the intercept."""
         intercept = len(self.sizes) - 1
-        return self.origin is None and all(shear.sources.tolist() == [intercept] for shear in self.shears)
+        return self.origin is None and all(
+            step.sources.tolist() == [intercept] for step in self.preconditioning
+        )
 
     @property
     def fixed(self) -> Array:
@@ -122,9 +124,9 @@ class Basis:
         """T, sparse."""
         size = len(self.sizes)
         T = sparse.eye_array(size, format="csr")
-        for shear in self.shears:
-            cells = np.repeat(shear.sources, len(shear.targets)), np.tile(shear.targets, len(shear.sources))
-            T = T - T @ sparse.csr_array((shear.coefficients.ravel(), cells), (size, size))
+        for step in self.preconditioning:
+            cells = np.repeat(step.sources, len(step.targets)), np.tile(step.targets, len(step.sources))
+            T = T - T @ sparse.csr_array((step.coefficients.ravel(), cells), (size, size))
         if self.origin is not None:
             T = sparse.vstack([T[:-1], sparse.csr_array(np.append(self.origin, 1)[None]) @ T], format="csr")
         return T
@@ -137,8 +139,8 @@ class Basis:
     def step(self, x: Array) -> Array:
         """T·x, the change in the model for a change in x. The last axis is the entries."""
         model = x.copy()
-        for shear in reversed(self.shears):
-            model[..., shear.sources] -= model[..., shear.targets] @ shear.coefficients.T
+        for step in reversed(self.preconditioning):
+            model[..., step.sources] -= model[..., step.targets] @ step.coefficients.T
         if self.origin is not None:
             model[..., -1] += model[..., :-1] @ self.origin
         return model
@@ -148,15 +150,15 @@ class Basis:
         y = y.copy()
         if self.origin is not None:
             y[..., :-1] += y[..., -1:] * self.origin
-        for shear in self.shears:
-            y[..., shear.targets] -= y[..., shear.sources] @ shear.coefficients
+        for step in self.preconditioning:
+            y[..., step.targets] -= y[..., step.sources] @ step.coefficients
         return y
 
     def slope_in_model(self, y: Array) -> Array:
         """T⁻ᵀ·y."""
         y = y.copy()
-        for shear in reversed(self.shears):
-            y[shear.targets] += y[shear.sources] @ shear.coefficients
+        for step in reversed(self.preconditioning):
+            y[step.targets] += y[step.sources] @ step.coefficients
         if self.origin is not None:
             y[:-1] -= y[-1] * self.origin
         return y
@@ -171,41 +173,44 @@ class Basis:
     def unknowns(self, model: Array) -> Array:
         """The x whose scores are exactly those of the model that the user gets."""
         x = np.append(model[:-1], self.intercept(model) - self.level)
-        for shear in self.shears:
-            x = shear.unknowns(x)
+        for step in self.preconditioning:
+            x = step.unknowns(x)
         return x
 
     def columns(self, X: Array) -> Array:
         """Z, for dense rows."""
-        for shear in self.shears:
-            X = shear.applied(X)
+        for step in self.preconditioning:
+            X = step.applied(X)
         return X
 
 
 def spreads(X: Any, centred: bool) -> tuple[Array, Array]:
     """Each column's centre and spread, such that a few huge cells change neither; 0 if it has none."""
-    count, width = X.shape
+    count, n_columns = X.shape
     if sparse.issparse(X):
-        return np.zeros(width), _sparse_spreads(X)
-    centre = np.sort(X, axis=0)[count // 2] if centred else np.zeros(width)
+        return np.zeros(n_columns), _sparse_spreads(X)
+    centre = np.sort(X, axis=0)[count // 2] if centred else np.zeros(n_columns)
     deviations = np.sort(np.abs(X - centre), axis=0)
     differing = np.count_nonzero(deviations, axis=0)
-    typical = deviations[count - 1 - differing // 2, np.arange(width)]
+    typical = deviations[count - 1 - differing // 2, np.arange(n_columns)]
     # Where most cells are tiny, as in probabilities or a kernel's factor, the others set the weight's size.
-    large = deviations[count - 1 - np.minimum(differing // 2, _few(count)), np.arange(width)]
+    large = deviations[count - 1 - np.minimum(differing // 2, _few(count)), np.arange(n_columns)]
     return centre, np.maximum(1.5 * typical, large / _TAIL) * np.sqrt(differing / count)
 
 
 def _sparse_spreads(X: Any) -> Array:
     """The geometric mean stands for the median, which would take a sort."""
-    (count, width), cells = X.shape, np.abs(X.data)
-    stored = np.bincount(X.indices, cells > 0, width)
-    logs = np.bincount(X.indices, np.log(np.where(cells > 0, cells, 1)), width)
+    (count, n_columns), cells = X.shape, np.abs(X.data)
+    stored = np.bincount(X.indices, cells > 0, n_columns)
+    logs = np.bincount(X.indices, np.log(np.where(cells > 0, cells, 1)), n_columns)
     typical = np.exp(logs / np.maximum(stored, 1))
     is_far = cells > _TAIL * typical[X.indices]
     if is_far.any():
         columns, far = X.indices[is_far], cells[is_far]
-        counts, rank = np.bincount(columns, minlength=width), np.minimum(stored // 2, _few(count)).astype(int)
+        counts, rank = (
+            np.bincount(columns, minlength=n_columns),
+            np.minimum(stored // 2, _few(count)).astype(int),
+        )
         many = np.flatnonzero(counts > rank)
         typical[many] = far[np.lexsort((far, columns))][(np.cumsum(counts) - 1 - rank)[many]] / _TAIL
     return typical * np.sqrt(stored / count)
@@ -234,7 +239,7 @@ def _explained(A: Array, target: Array) -> Array:
     return found
 
 
-def _collinear(X: Array, spread: Array, usable: Array) -> Shear | None:
+def _collinear(X: Array, spread: Array, usable: Array) -> PreconditioningStep | None:
     """The shear that takes from each nearly dependent column what the independent ones explain."""
     columns = np.flatnonzero(usable)
     A = np.column_stack([X / spread, np.ones(len(X))])[:, columns]
@@ -255,40 +260,40 @@ def _collinear(X: Array, spread: Array, usable: Array) -> Shear | None:
     C = np.column_stack([_explained(A[:, sources], A[:, target]) for target in targets])
     scale = np.append(spread, 1.0)[columns]
     C = C * scale[targets] / scale[sources, None]
-    return Shear(columns[sources], columns[targets], C, _ROUNDING * scale[targets])
+    return PreconditioningStep(columns[sources], columns[targets], C, _ROUNDING * scale[targets])
 
 
-def _sheared(shears: tuple[Shear, ...], level: float, block: Block) -> Block:
-    X = Basis(np.zeros(0), np.zeros(0), shears).columns(block.X)
+def _preconditioned(preconditioning: tuple[PreconditioningStep, ...], level: float, block: Block) -> Block:
+    X = Basis(np.zeros(0), np.zeros(0), preconditioning).columns(block.X)
     return replace(block, X=X, offset=block.offset - level if level else block.offset)
 
 
 def conditioned(rows: Rows, level: float | None, unit: float, fixed: Array) -> tuple[Rows, Basis]:
     """The rows in good coordinates. `level` is None without an intercept; `fixed` marks weights held at 0."""
     n, free = rows.features, level is not None
-    X = rows.sample(max(_SAMPLED_CELLS // n, 32 if n > _MOST_SHEARED else 3 * n)).X
-    shear = not sparse.issparse(X)
-    if not shear:
+    X = rows.sample(max(_SAMPLED_CELLS // n, 32 if n > _MOST_PRECONDITIONED else 3 * n)).X
+    is_dense = not sparse.issparse(X)
+    if not is_dense:
         X = rows.sample(_SAMPLED_CELLS).X
     centre, spread = spreads(X, free)
     usable = np.append(~fixed, free)
     model_sizes = unit / np.append(_filled(spread), 1.0)
-    shears = []
-    if shear and len(offset := np.flatnonzero(np.abs(centre) > _LARGE_OFFSET * spread)):
-        shears.append(Shear(np.array([n]), offset, centre[None, offset]))
-        X = shears[0].applied(X)
+    preconditioning = []
+    if is_dense and len(offset := np.flatnonzero(np.abs(centre) > _LARGE_OFFSET * spread)):
+        preconditioning.append(PreconditioningStep(np.array([n]), offset, centre[None, offset]))
+        X = preconditioning[0].applied(X)
     spread = _filled(spread)
     while (
-        shear
-        and n <= _MOST_SHEARED
-        and len(shears) < _MOST_SHEARS
+        is_dense
+        and n <= _MOST_PRECONDITIONED
+        and len(preconditioning) < _MOST_STEPS
         and (found := _collinear(X, spread, usable))
     ):
-        shears.append(found)
+        preconditioning.append(found)
         X = found.applied(X)
         left = spreads(X, free)[1]
         spread = np.where(left > 0, left, spread)
-    taken = (level or 0.0) * shear
-    if shears or taken:
-        rows = rows.changed(partial(_sheared, tuple(shears), taken))
-    return rows, Basis(usable * unit / np.append(spread, 1.0), model_sizes, tuple(shears), taken)
+    taken = (level or 0.0) * is_dense
+    if preconditioning or taken:
+        rows = rows.changed(partial(_preconditioned, tuple(preconditioning), taken))
+    return rows, Basis(usable * unit / np.append(spread, 1.0), model_sizes, tuple(preconditioning), taken)

@@ -18,7 +18,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.functions.branches import Branch, Tangent
 from crc_compiler.solvers.functions.function import Formula
-from crc_compiler.solvers.functions.maximum import SoftMaximum, stacked
+from crc_compiler.solvers.functions.maximum import SmoothedMaximum, stacked
 from crc_compiler.solvers.functions.scalar import Piecewise
 
 _ROUNDING = 1e-12
@@ -50,7 +50,7 @@ class Loss:
     """L as a function of a row's error. `formula` and `pieces` make it from a block's own parameters."""
 
     formula: Callable[[Block], Formula]
-    pieces: Callable[[Block], Piecewise] | None  # None if they are unknown, or L has a wall
+    pieces: Callable[[Block], Piecewise] | None  # None if they are unknown, or L has a domain boundary
     sides: tuple[int, ...]  # the ends of the interval that can be the worse one
     floor: float  # the infimum
     attained: bool
@@ -90,7 +90,7 @@ class LossMinorant:
         return sum(self.slopes.values())  # type: ignore[return-value]
 
     @property
-    def in_hedge(self) -> dict[int, Array]:
+    def in_regularizer(self) -> dict[int, Array]:
         """The slope in each side's g."""
         return {side: slope if side > 0 else -slope for side, slope in self.slopes.items()}
 
@@ -100,16 +100,18 @@ class LossMinorant:
         return LossMinorant(shares * self.intercept + (1 - shares) * floors, slopes)
 
 
-class Bends(NamedTuple):
+class CurvatureFactors(NamedTuple):
     """The loss's Hessian as Σ aaᵀ, where each a = Σ coefficients[side]·∇t[side] belongs to one of `rows`."""
 
     rows: Array
     coefficients: dict[int, Array]
 
-    def among(self, counted: Array) -> Bends:
+    def among(self, counted: Array) -> CurvatureFactors:
         """Those of the rows that are counted."""
         chosen = counted[self.rows]
-        return Bends(self.rows[chosen], {side: own[chosen] for side, own in self.coefficients.items()})
+        return CurvatureFactors(
+            self.rows[chosen], {side: own[chosen] for side, own in self.coefficients.items()}
+        )
 
 
 class SmoothedLoss:
@@ -127,7 +129,7 @@ class SmoothedLoss:
         self.ends = {side: end[:, None] for side, end in ends.items()}
         self.tangents = [branch.tangent(self.ends[branch.side]) for branch in branches]
         values = stacked([tangent.value for tangent in self.tangents], (len(weight), 1))
-        self.maximum = SoftMaximum(values, shares, smoothing)
+        self.maximum = SmoothedMaximum(values, shares, smoothing)
         self.value = self._total(self.maximum.value)
         slopes = [tangent.slope for tangent in self.tangents]
         self.slopes = {side: self._weighted(self._at(side, slopes)) for side in ends}
@@ -154,24 +156,24 @@ class SmoothedLoss:
             return np.where(self.maximum.exact[:, 0] > self.branches[0].floor, margin, np.inf)
         return margin
 
-    def bends(self) -> Bends:
+    def curvature_factors(self) -> CurvatureFactors:
         """Each row's Hessian in its one or two ends, by its Cholesky factor."""
         sides = list(self.ends)
         top = self._hessian(sides[0], sides[0])
         first = np.flatnonzero(top > 0)
         root = np.sqrt(top[first])
         if len(sides) == 1:
-            return Bends(first, {sides[0]: root})
+            return CurvatureFactors(first, {sides[0]: root})
         below, bottom = self._hessian(*sides)[first] / root, self._hessian(sides[1], sides[1])
         rest = bottom - np.bincount(first, below**2, len(bottom))
         second = np.flatnonzero(rest > _ROUNDING * bottom)
         columns = np.append(root, np.zeros(len(second))), np.append(below, np.sqrt(rest[second]))
-        return Bends(np.append(first, second), dict(zip(sides, columns, strict=True)))
+        return CurvatureFactors(np.append(first, second), dict(zip(sides, columns, strict=True)))
 
     def _hessian(self, one: int, other: int) -> Array:
         """Each row's second derivative in two of its ends."""
         slopes = [tangent.slope for tangent in self.tangents]
-        found = self.maximum.bending(self._at(one, slopes), self._at(other, slopes))
+        found = self.maximum.curvature(self._at(one, slopes), self._at(other, slopes))
         if one == other and any(end.branch.degree > 1 for end in self.branches):
             pairs = zip(self.branches, slopes, strict=True)
             own = [branch.curvature(self.ends[branch.side], slope) for branch, slope in pairs]

@@ -19,7 +19,7 @@ from crc_compiler.data.rows import BLOCK_ROWS, Block, Rows
 from crc_compiler.solvers.functions.function import Function
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.datafit import Loss
-from crc_compiler.solvers.objective.regularizer import Hedge, Terms
+from crc_compiler.solvers.objective.regularizer import Regularizer, Terms
 
 _MOST_FACTORED, _MOST_CELLS = 3000, 30_000_000
 
@@ -47,19 +47,19 @@ class Objective:
     """Everything but the rows, so that it is light enough to send to a worker."""
 
     loss: Loss
-    hedge: Hedge
+    regularizer: Regularizer
     penalties: tuple[Function, ...]
     basis: Basis
     unit: float  # a typical error
 
     def point(self, model: Array) -> Point:
         arguments = self.basis.arguments(model)
-        hoisted = [term.function.value(arguments[:-1]) for term in self.hedge.hoisted]
+        hoisted = [term.function.value(arguments[:-1]) for term in self.regularizer.hoisted]
         penalty = sum(float(r.value(arguments[r.columns]).sum()) for r in self.penalties)
         return Point(model, self.basis.unknowns(model), hoisted, penalty)
 
     def terms(self, block: Block) -> Terms:
-        return self.hedge.on(block, self.loss.sides)
+        return self.regularizer.on(block, self.loss.sides)
 
     def ends(self, block: Block, scores: Array, terms: Terms, values: list[Array]) -> dict[int, Array]:
         """The ends of each row's interval, from the values of the regularizer's terms."""
@@ -128,12 +128,12 @@ class Problem:
     @property
     def shared_functions(self) -> list[Function]:
         """The penalties and the regularizer's hoisted terms."""
-        return [*self.objective.penalties, *(term.function for term in self.objective.hedge.hoisted)]
+        return [*self.objective.penalties, *(term.function for term in self.objective.regularizer.hoisted)]
 
     @cached_property
     def own_functions(self) -> list[Function]:
         """The regularizer's terms that go by row, on a few rows."""
-        if not self.objective.hedge.by_row or not self.rows.count:
+        if not self.objective.regularizer.by_row or not self.rows.count:
             return []
         return [function for function, _ in self.objective.terms(self.rows.sample(2)).own]
 

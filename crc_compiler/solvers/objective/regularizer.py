@@ -154,7 +154,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Hedge:
+class Regularizer:
     """The whole regularizer; with no terms, none."""
 
     hoisted: tuple[Hoisted, ...] = ()

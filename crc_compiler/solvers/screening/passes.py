@@ -14,9 +14,9 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, added
 from crc_compiler.solvers import linalg
-from crc_compiler.solvers.certificate.dual_point import Lines, RowDual
+from crc_compiler.solvers.certificate.dual_point import AffineMinorants, RowDual
 from crc_compiler.solvers.functions.function import Jacobian
-from crc_compiler.solvers.newton.hessian import Columns, bent_rows
+from crc_compiler.solvers.newton.hessian import WorkingColumns, hessian_root
 from crc_compiler.solvers.newton.lagrangian import RowLagrangian, RowState
 from crc_compiler.solvers.objective.problem import Objective, Point, Quadratic
 
@@ -27,12 +27,12 @@ class Position:
 
     x: Array
     hoisted: list[Array]
-    width: float
+    mu: float
 
     def state(self, objective: Objective, block: Block) -> RowState:
         part, arguments = RowLagrangian(objective, block), objective.basis.model(self.x)
         with np.errstate(all="ignore"):
-            return RowState(part, block.scores(self.x), arguments, self.hoisted, {}, self.width)
+            return RowState(part, block.scores(self.x), arguments, self.hoisted, {}, self.mu)
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Screen:
     kept: Array  # their positions, in order
     step: Array | None = None  # in typical errors
 
-    def __call__(self, state: RowState, width: float) -> Array:
+    def __call__(self, state: RowState, mu: float) -> Array:
         near = among(state.block.index, self.kept)
         if not self.radius:
             return near
         moves = 0.0 if self.step is None else np.abs(state.block.scores(self.step))
-        return near | (state.margin * width < np.maximum(self.radius, moves))
+        return near | (state.margin * mu < np.maximum(self.radius, moves))
 
 
 def among(index: Array, ordered: Array) -> Array:
@@ -63,33 +63,35 @@ def among(index: Array, ordered: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Survey:
+class PassResult:
     """What a pass finds."""
 
     losses: float  # at the model that is offered
-    merit: float  # the rows' part of the objective at the position, with walls softened
+    merit: float  # the rows' part of the objective at the position, with boundaries softened
     slack: float  # the doubt in the merit
     near: list[Block]
     rest: Quadratic
-    lines: Lines  # under the rest
+    lines: AffineMinorants  # under the rest
 
-    def __add__(self, other: Survey) -> Survey:
-        return Survey(*map(added, vars(self).values(), vars(other).values()))
+    def __add__(self, other: PassResult) -> PassResult:
+        return PassResult(*map(added, vars(self).values(), vars(other).values()))
 
 
-def survey(objective: Objective, at: Position, point: Point | None, screen: Screen, block: Block) -> Survey:
+def survey(
+    objective: Objective, at: Position, point: Point | None, screen: Screen, block: Block
+) -> PassResult:
     """One block's part of a pass."""
     state = at.state(objective, block)
     with np.errstate(all="ignore"):
-        near = screen(state, at.width)
+        near = screen(state, at.mu)
         lines = state.dual(~near if near.any() else None).lines()
         scores = state.scores if point and np.array_equal(point.x, at.x) else None
         losses = block.weight @ objective.losses(block, point, state.part.terms, scores) if point else np.inf
         own_weights = state.weights()[len(at.hoisted) :] if state.own else []
         own_slack = sum(float(w @ own.slack) for w, own in zip(own_weights, state.own, strict=True))
-        return Survey(
+        return PassResult(
             losses=float(losses),
-            merit=state.loss.exact + sum(float(wall.value.sum()) for wall in state.walls),
+            merit=state.loss.exact + sum(float(boundary.value.sum()) for boundary in state.boundaries),
             slack=state.loss.slack + own_slack,
             near=[block[np.flatnonzero(near)]],
             rest=quadratic(state, at, ~near, lines),
@@ -104,30 +106,30 @@ def on_rest(
     return work(at.state(objective, block).dual(~among(block.index, kept)))
 
 
-def quadratic(state: RowState, at: Position, counted: Array, lines: Lines) -> Quadratic:
+def quadratic(state: RowState, at: Position, counted: Array, lines: AffineMinorants) -> Quadratic:
     """The counted rows, whose tangents are `lines`, to second order in (x, v)."""
     objective, size = state.part.objective, len(at.x)
-    columns = Columns.of(objective.basis, state.block, np.ones(size, dtype=bool))
+    columns = WorkingColumns.of(objective.basis, state.block, np.ones(size, dtype=bool))
     weights = slice(0, size - 1)
 
     tangent = sum(lines[1:], lines[0])
     in_unknowns = tangent.in_unknowns + columns.chained(tangent.in_weights + np.zeros(size - 1), weights)
     gradient = np.concatenate([in_unknowns, tangent.in_hoisted])
 
-    bends = state.loss.bends().among(counted)
+    factors = state.loss.curvature_factors().among(counted)
     jacobians = [None] * len(at.hoisted) + [own.jacobian for own in state.own]
-    A = [bent_rows(state, bends, columns, jacobians)]
+    A = [hessian_root(state, factors, columns, jacobians)]
     for mixes, v in zip(state.part.terms.hoisted, at.hoisted, strict=True):
         identity = Jacobian(np.ones(len(v)))
         by_side = [
-            side * bends.coefficients[side][:, None] * mix.times(identity, bends.rows)
+            side * factors.coefficients[side][:, None] * mix.times(identity, factors.rows)
             for side, mix in mixes.items()
         ]
         A.append(np.sum(by_side, axis=0))
     hessian = linalg.gram_of_columns(A)
     if state.own:
-        slopes = [*state.weights(counted)[len(at.hoisted) :], *[counted * 1.0] * len(state.walls)]
-        for expansion, slope in zip([*state.own, *state.walls], slopes, strict=True):
+        slopes = [*state.weights(counted)[len(at.hoisted) :], *[counted * 1.0] * len(state.boundaries)]
+        for expansion, slope in zip([*state.own, *state.boundaries], slopes, strict=True):
             hessian[:size, :size] += columns.matrix(expansion.curvature(slope), weights)
 
     value = (state.block.weight * counted) @ state.loss.maximum.exact[:, 0]

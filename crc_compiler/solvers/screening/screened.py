@@ -23,25 +23,25 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import added, join
 from crc_compiler.resources import seconds_left
-from crc_compiler.solvers.certificate.dual_point import Dual, Lines, RowDual
+from crc_compiler.solvers.certificate.dual_point import AffineMinorants, Dual, RowDual
 from crc_compiler.solvers.certificate.duality_gap import FLAT, Certificate, nearby
 from crc_compiler.solvers.direct.one_program import Direct
 from crc_compiler.solvers.newton.primal import Newton
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.screening import passes
-from crc_compiler.solvers.screening.passes import Position, Screen, Survey
+from crc_compiler.solvers.screening.passes import PassResult, Position, Screen
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Solver, Start
 
 MOST_FEATURES = 2000  # the quadratic function holds their square
 _PASSES = 40
 _MOST_KEPT_CELLS = 20_000_000
 _ROUGH = 5e-3  # the accuracy of the solution on a sample
-_CROWD = 0.15  # the share of rows on a kink that makes one
-_CROWD_WIDTH = 1e-4  # its rounding
-_CROWD_STEPS = 6  # at one rounding, before that narrows
+_DEGENERATE_SHARE = 0.15  # the share of rows on a kink that makes one
+_DEGENERATE_MU = 1e-4  # its rounding
+_DEGENERATE_STEPS = 6  # at one rounding, before that narrows
 _REHEARSALS = 3
 _PROXIMAL = 1e-7  # of the problem's height; it keeps the reduced problem bounded
-_LEAST_WIDTH = 1e-9
+_LEAST_MU = 1e-9
 _STANDSTILL = 1e-14  # typical errors
 _PATIENCE = 3  # steps that should have been the last, before dearer bounds are tried
 _SHORT = 3.0  # radii
@@ -82,7 +82,7 @@ class Screened(Solver):
     def cost(self, problem: Problem) -> float:
         if problem.rows.distributed:
             return 0.0  # no other solver applies
-        if not all(f.rounds_well(by_row=True) for f in problem.own_functions):
+        if not all(f.smooths_well(by_row=True) for f in problem.own_functions):
             return 2 * self.direct.cost(problem)  # a quadratic function is a poor model of such rows
         share = 1.01 if self.keeps_all(problem) else 3 * self.budget(problem) / problem.rows.count
         return share * self.inner(problem).cost(problem)
@@ -117,14 +117,14 @@ class _Run:
         self.ceiling = np.inf  # its merit, with the doubt added
         self.harmed = False  # whether the last step went above that
         self.exact_steps = 0
-        self.crowd_steps = 0
-        self.crowd_model = False  # whether the start is likely to be the best model
+        self.degenerate_steps = 0
+        self.starts_optimal = False  # whether the start is likely to be the best model
 
-    def move_to(self, x: Array, width: float) -> None:
+    def move_to(self, x: Array, mu: float) -> None:
         """Go to a point that has no dual point."""
         self.model = self.objective.basis.model(x)
         hoisted = [np.nan_to_num(v, posinf=0.0) for v in self.objective.point(self.model).hoisted]
-        self.at = self.before = Position(x, hoisted, width)
+        self.at = self.before = Position(x, hoisted, mu)
         self.iterate: Iterate | None = None  # the last reduced problem's solution, if the run is at it
         self.kept = _NONE
 
@@ -135,49 +135,49 @@ class _Run:
         problem = self.problem
         if start:
             self.move_to(start.x, start.distance)
-            if not self.crowded(start.distance / 2):
+            if not self.is_degenerate(start.distance / 2):
                 return
         by_newton = isinstance(self.inner, Newton)
         sample = problem.sampled if by_newton else problem.on(problem.rows.sample(2 * self.budget))
-        width = 2 * np.sqrt((problem.features + 1) / sample.rows.count)  # about the sampling error
+        mu = 2 * np.sqrt((problem.features + 1) / sample.rows.count)  # about the sampling error
         self.move_to(problem.zero.x, 1.0)
         for found in self.inner.iterates(sample, None, self.tol / 100):
-            self.move_to(found.x, width)
+            self.move_to(found.x, mu)
             self.model, self.memory = found.model, found.memory
-            if found.error <= _ROUGH and not self.crowded(
-                np.clip(100 * found.error, _CROWD_WIDTH / 10, 0.05)
+            if found.error <= _ROUGH and not self.is_degenerate(
+                np.clip(100 * found.error, _DEGENERATE_MU / 10, 0.05)
             ):
                 return
-            if found.error <= self.tol / 4 and self.crowded(_CROWD_WIDTH / 10):
+            if found.error <= self.tol / 4 and self.is_degenerate(_DEGENERATE_MU / 10):
                 break
-        if self.crowded(_CROWD_WIDTH / 10):
+        if self.is_degenerate(_DEGENERATE_MU / 10):
             self.rehearse()
 
     def rehearse(self) -> None:
         """Find the crowd's multipliers on the sample, where a pass costs little."""
         run = _Run(self.problem.sampled, self.inner, 0, self.tol)
         x = self.at.x
-        if self.problem.score_size(x) < FLAT:  # beside the tip of a norm, and not in it, Newton steps wander
+        if self.problem.score_size(x) < FLAT:  # beside the apex of a norm, and not in it, Newton steps wander
             x = np.append(0 * x[:-1], x[-1])
-        run.move_to(x, _CROWD_WIDTH)
+        run.move_to(x, _DEGENERATE_MU)
         for _ in range(_REHEARSALS):
-            if not run.step(run.survey(None)) or run.distance(run.before.x) < 0.05 * _CROWD_WIDTH:
+            if not run.step(run.survey(None)) or run.distance(run.before.x) < 0.05 * _DEGENERATE_MU:
                 break
-        self.at, self.memory, self.crowd_model = replace(run.at, width=_CROWD_WIDTH), run.memory, True
+        self.at, self.memory, self.starts_optimal = replace(run.at, mu=_DEGENERATE_MU), run.memory, True
 
     # What the sample says of all rows
 
     def nearness(self) -> tuple[Array, Array]:
         """The sample's distances from a kink, in order, and the share of all rows within each."""
         sample = self.problem.sampled.rows.whole
-        distances = self.at.state(self.objective, sample).margin * self.at.width
+        distances = self.at.state(self.objective, sample).margin * self.at.mu
         order = np.argsort(distances)
         return distances[order], np.cumsum(sample.weight[order]) / sample.weight.sum()
 
-    def crowded(self, width: float) -> bool:
+    def is_degenerate(self, mu: float) -> bool:
         sample = self.problem.sampled.rows.whole
-        within = replace(self.at, width=width).state(self.objective, sample).margin < 1
-        return bool(sample.weight @ within > _CROWD * sample.weight.sum())
+        within = replace(self.at, mu=mu).state(self.objective, sample).margin < 1
+        return bool(sample.weight @ within > _DEGENERATE_SHARE * sample.weight.sum())
 
     def radius(self) -> float:
         """Within what distance of a kink to keep rows; 0 if the rounded rows would exceed the budget."""
@@ -188,7 +188,7 @@ class _Run:
         # The sample cannot resolve a tiny share, but near a kink the rows are spread evenly.
         rank = min(max(int(np.searchsorted(shares, wanted)), 100), len(shares) - 1)
         radius = distances[rank] * min(wanted / shares[rank], 1)
-        return float(radius) if radius >= self.at.width else 0.0
+        return float(radius) if radius >= self.at.mu else 0.0
 
     def distance(self, x: Array) -> float:
         """How far a typical row's score has moved since x, in typical errors."""
@@ -205,11 +205,11 @@ class _Run:
         step = (self.at.x - self.before.x) / self.objective.unit
         return Screen(radius, self.kept, step * max(radius / moved, 1))
 
-    def survey(self, certificate: Certificate | None) -> Survey:
+    def survey(self, certificate: Certificate | None) -> PassResult:
         """One pass, whose model and dual point are offered."""
         point = None
         # A start has no dual point, so its objective matters only if the run may be cut short.
-        if certificate and (self.iterate or self.accepted or self.crowd_model or seconds_left() < np.inf):
+        if certificate and (self.iterate or self.accepted or self.starts_optimal or seconds_left() < np.inf):
             point = next(nearby(self.objective, self.model, certificate.interior), None)
         if point and np.allclose(
             point.x, self.at.x, rtol=_STANDSTILL, atol=0
@@ -233,14 +233,14 @@ class _Run:
                 certificate.polish()
         return survey
 
-    def offer_if_exact(self, certificate: Certificate, survey: Survey) -> None:
+    def offer_if_exact(self, certificate: Certificate, survey: PassResult) -> None:
         """If the rest had no curvature, its old tangents complete the dual point without a survey."""
         certificate.rows_kept = len(self.kept)
         if self.iterate and not survey.rest.hessian.any() and not self.problem.rows.distributed:
             certificate.offer_model(self.model)
             certificate.offer_dual(self.dual(self.before, survey.lines))
 
-    def dual(self, at: Position, lines: Lines) -> Dual:
+    def dual(self, at: Position, lines: AffineMinorants) -> Dual:
         """The reduced problem's dual point, with the tangents of the other rows at some position."""
         assert self.iterate
         reduced, on_rest = self.iterate.dual(), partial(passes.on_rest, self.objective, at, self.kept)
@@ -252,34 +252,32 @@ class _Run:
 
     # Steps
 
-    def step(self, survey: Survey) -> bool:
+    def step(self, survey: PassResult) -> bool:
         """Solve the reduced problem, or go back if the last step did harm. Say whether to go on."""
         if not self.accept(survey):
             return self.retreat()
         at, reduced = self.at, self.reduced(survey)
         near = reduced.rows.whole
-        accuracy = self.tol / 4 if len(near) else max(self.tol / 10, 0.1 * min(at.width, 0.1) ** 2)
-        found = self.inner.solution(reduced, Start(at.x, at.width, self.memory), accuracy)
+        accuracy = self.tol / 4 if len(near) else max(self.tol / 10, 0.1 * min(at.mu, 0.1) ** 2)
+        found = self.inner.solution(reduced, Start(at.x, at.mu, self.memory), accuracy)
         if found is None:
             return self.retreat()
-        self.before, self.at = at, Position(found.x, found.hoisted, at.width)
+        self.before, self.at = at, Position(found.x, found.hoisted, at.mu)
         self.iterate, self.model, self.memory = found, found.model, found.memory
         self.kept = np.sort(near.index)
         moved = self.distance(at.x)
         # A crowd's multipliers settle only while its rounding stays.
-        crowd = at.width <= _CROWD_WIDTH and not len(near) and self.crowded(at.width)
-        self.crowd_steps += crowd
-        if crowd and self.crowd_steps % _CROWD_STEPS:
+        degenerate = at.mu <= _DEGENERATE_MU and not len(near) and self.is_degenerate(at.mu)
+        self.degenerate_steps += degenerate
+        if degenerate and self.degenerate_steps % _DEGENERATE_STEPS:
             return True
-        self.at = replace(
-            self.at, width=float(np.clip(moved / 4, max(at.width / 10, _LEAST_WIDTH), at.width))
-        )
-        self.exact_steps += _PATIENCE if crowd else bool(len(near)) or at.width <= _CROWD_WIDTH
+        self.at = replace(self.at, mu=float(np.clip(moved / 4, max(at.mu / 10, _LEAST_MU), at.mu)))
+        self.exact_steps += _PATIENCE if degenerate else bool(len(near)) or at.mu <= _DEGENERATE_MU
         if self.exact_steps >= _PATIENCE:
             self.widen()
         return moved > _STANDSTILL or self.exact_steps < 2 * _PATIENCE
 
-    def accept(self, survey: Survey) -> bool:
+    def accept(self, survey: PassResult) -> bool:
         """Whether to step on from here.
 
         A short step that did harm is mended by keeping more rows, unless curvature may be at fault.
@@ -295,7 +293,7 @@ class _Run:
         more_kept = sum(map(len, survey.near)) > len(self.kept) > 0
         return bool(more_kept and not again and self.distance(self.before.x) < 1)
 
-    def reduced(self, survey: Survey) -> Problem:
+    def reduced(self, survey: PassResult) -> Problem:
         sizes = self.objective.basis.sizes
         proximal = _PROXIMAL * self.problem.height / np.where(sizes > 0, sizes, np.inf) ** 2
         if any(map(len, survey.near)):  # then it would spoil what may be the last dual point
@@ -309,8 +307,8 @@ class _Run:
             return False
         moved = self.distance(accepted.x)
         share = min(0.3, 1 / max(moved, _STANDSTILL))
-        width = float(np.clip(share * moved, accepted.width, 1))
-        self.move_to(accepted.x + share * (self.at.x - accepted.x), width)
+        mu = float(np.clip(share * moved, accepted.mu, 1))
+        self.move_to(accepted.x + share * (self.at.x - accepted.x), mu)
         self.widen()
         return True
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.conic.affine import Affine, side_by_side
-from crc_compiler.conic.program import Kind, Program
+from crc_compiler.conic.program import ConeProgram, Kind
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, variables
 from crc_compiler.symbolic.canonical.cone_form import ConeForm
@@ -19,7 +19,7 @@ from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 
 
 def assemble(
-    program: Program,
+    program: ConeProgram,
     form: ConeForm,
     point: Mapping[Var, Affine],
     evaluator: Evaluator,
@@ -50,7 +50,7 @@ def assemble(
 
 @dataclass
 class _Assembly:
-    program: Program
+    program: ConeProgram
     point: Mapping[Var, Affine]
     evaluator: Evaluator
 

@@ -38,7 +38,7 @@ _LINEAR_PROGRAM = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tole
 
 
 @dataclass
-class Minimum:
+class CertifiedMinimum:
     """The least value, and the mixture of tangents (source 0) and constraints (1, 2, …) that proves it."""
 
     value: float
@@ -46,7 +46,7 @@ class Minimum:
 
 
 @dataclass(frozen=True)
-class Constraint:
+class ConstraintOracle:
     """`oracle` gives the largest entry of c, and `room` each entry of −c, for the local search."""
 
     oracle: Oracle
@@ -58,7 +58,7 @@ class Constraint:
 @dataclass
 class Planes:
     objective: Oracle
-    constraints: Sequence[Constraint]
+    constraints: Sequence[ConstraintOracle]
     best: Array
     upper: float = np.inf
     anchor: Array | None = None  # the first feasible point
@@ -141,12 +141,14 @@ class Planes:
         bounds = [(radius and -radius, radius)] * len(self.best) + [(None, None)]
         return optimize.linprog(cost, rows, -at_best / unit, bounds=bounds, options=_LINEAR_PROGRAM)
 
-    def proved(self, whole: Any, unit: float = 1.0) -> Minimum | None:
+    def proved(self, whole: Any, unit: float = 1.0) -> CertifiedMinimum | None:
         """The minimum, if the relaxation leaves no room below it."""
         if whole.status != 0 or not abs(whole.fun) * unit <= self.tolerance < np.inf:
             return None
         weights = -whole.ineqlin.marginals
-        return Minimum(self.upper, [(*self.cuts[i][:2], weights[i]) for i in np.flatnonzero(weights)])
+        return CertifiedMinimum(
+            self.upper, [(*self.cuts[i][:2], weights[i]) for i in np.flatnonzero(weights)]
+        )
 
     def falls_without_limit(self, start: Array) -> bool:
         """Whether the best point lies far out on a ray along which the fall never slows down."""
@@ -171,14 +173,16 @@ def _descend(objective: Oracle, room: list[Callable[[Array], Array]], start: Arr
     return found if np.isfinite(found).all() else start
 
 
-def minimise(objective: Oracle, constraints: Sequence[Constraint], starts: Array) -> Minimum | None:
+def minimise(
+    objective: Oracle, constraints: Sequence[ConstraintOracle], starts: Array
+) -> CertifiedMinimum | None:
     """The bracketed minimum, or None."""
     planes = Planes(objective, constraints, starts[0])
     planes.touch(starts)
     return _smooth_minimum(replace(planes, cuts=[])) or _kelley(planes)
 
 
-def _smooth_minimum(planes: Planes) -> Minimum | None:
+def _smooth_minimum(planes: Planes) -> CertifiedMinimum | None:
     """One inside the domain, as a barrier has. It is proved in the metric of its curvature, at any scale."""
     if not np.isfinite(planes.upper):
         return None
@@ -186,7 +190,7 @@ def _smooth_minimum(planes: Planes) -> Minimum | None:
     point, inverse_hessian = bfgs(planes.value_and_slope, start, _FAR**2)
     planes.touch(point[None])
     if planes.falls_without_limit(start):
-        return Minimum(-np.inf)
+        return CertifiedMinimum(-np.inf)
     if planes.size > _FAR**2 or not np.isfinite(inverse_hessian).all():
         return None
     scale = np.sqrt(np.abs(inverse_hessian.diagonal()))
@@ -198,16 +202,16 @@ def _smooth_minimum(planes: Planes) -> Minimum | None:
     return planes.proved(planes.relaxation(None, axes, planes.tolerance), planes.tolerance)
 
 
-def _kelley(planes: Planes) -> Minimum | None:
+def _kelley(planes: Planes) -> CertifiedMinimum | None:
     start, radius = planes.best, 1.0
     planes.touch(_descend(planes.objective, [c.room for c in planes.constraints], start)[None])
     planes.surround(planes.size * np.eye(len(start)), _NEARBY)
     for _ in range(_ROUNDS if planes.cuts else 0):
         if planes.falls_without_limit(start):
-            return Minimum(-np.inf)
+            return CertifiedMinimum(-np.inf)
         whole = planes.relaxation(None)
         if whole.status == 2 and planes.upper == np.inf:  # the cuts leave no point
-            return Minimum(np.inf)
+            return CertifiedMinimum(np.inf)
         if found := planes.proved(whole):
             return found
         boxed, before = planes.relaxation(radius), planes.upper

@@ -13,7 +13,7 @@ import numpy as np
 from crc_compiler.conic.affine import Affine, side_by_side
 from crc_compiler.conic.balance import balanced, rests_on_curved_cones
 from crc_compiler.conic.cone_solver import ConeSolver, Outcome, Solution, refine
-from crc_compiler.conic.program import Program
+from crc_compiler.conic.program import ConeProgram
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, symbols, variables
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
@@ -39,7 +39,7 @@ _RANDOM_STARTS = 40
 _MOST_UNKNOWNS = 200  # for cutting planes, which take four tangents for each
 
 
-class Solving(Evaluator):
+class ConicEvaluator(Evaluator):
     """An evaluator that can call the cone solver."""
 
     def solve(self, term: Term, frame: Frame) -> Traced:
@@ -50,11 +50,11 @@ class Solving(Evaluator):
             for i in range(max((array.shape[0] for array in arrays), default=1))
         ]
 
-        def pull(weight: Array, totals: Gradients) -> None:
+        def pullback(weight: Array, totals: Gradients) -> None:
             for x in point.keys() & totals.keys():
                 totals[x] = totals[x] + weight * np.vstack([slopes[x] for _, slopes in solved])
 
-        return np.vstack([value for value, _ in solved]), pull if point else None
+        return np.vstack([value for value, _ in solved]), pullback if point else None
 
     def _solve_one(self, term: Term, point: Point) -> Solved:
         form = _form(term, self)
@@ -113,9 +113,9 @@ class Solving(Evaluator):
         value = program.linear[0].at(solution.x)
         return value, {x: slope[None] for x, slope in zip(point, slopes, strict=False)}
 
-    def _program(self, form: ConeForm, point: Point) -> tuple[Program, Affine]:
+    def _program(self, form: ConeForm, point: Point) -> tuple[ConeProgram, Affine]:
         """The least value over the form's cones at unknown arguments, and those less the point."""
-        program = Program()
+        program = ConeProgram()
         unknown = {x: program.variable(*value.shape) for x, value in point.items()}
         program.linear.append(assemble(program, form, unknown, self))
         return program, side_by_side([Affine.of(np.zeros((1, 0))), *(unknown[x] - point[x] for x in point)])
@@ -146,7 +146,7 @@ class Solving(Evaluator):
 
         assume = Assumptions(self.parameters)
         constraints = [
-            cutting_planes.Constraint(
+            cutting_planes.ConstraintOracle(
                 oracle=partial(oracle, part),
                 room=partial(room, limit),
                 is_convex=lower(part, assume) is not None,
@@ -167,7 +167,7 @@ class Solving(Evaluator):
         return value, totals
 
 
-def _at_its_own_scale(program: Program, size: float) -> Solution:
+def _at_its_own_scale(program: ConeProgram, size: float) -> Solution:
     """The first solution that is bracketed or has a ray, or else the last. `size` is that of the point."""
     # A small point is first tried at its own scale, to as many digits as any other.
     attempts = [(_TIGHT, float(np.clip(size or 1.0, 1e-9, 1.0))), (_TIGHT, 1.0), (_LOOSE, max(size, 1.0))]
@@ -181,13 +181,13 @@ def _at_its_own_scale(program: Program, size: float) -> Solution:
     return solution
 
 
-def _is_bracketed(program: Program, solution: Solution, least: float = 1.0) -> bool:
+def _is_bracketed(program: ConeProgram, solution: Solution, least: float = 1.0) -> bool:
     error = abs(solution.value - solution.bound) + solution.slack_worth
     is_close = error <= _ACCURACY * (least + abs(solution.value)) < np.inf
     return is_close and not refine(program, solution, _ACCURACY)
 
 
-def _is_outside(program: Program, gap: Affine, size: float) -> bool:
+def _is_outside(program: ConeProgram, gap: Affine, size: float) -> bool:
     """Whether the domain ends before the point, and the values have not merely grown too large."""
     distance = program.variable()
     program.require(Kind.NONNEGATIVE, side_by_side([distance - gap, distance + gap]))
@@ -201,7 +201,7 @@ def _is_outside(program: Program, gap: Affine, size: float) -> bool:
     return bool(nearest.bound > 0 and is_moderate and has_converged)
 
 
-def _by_balancing(program: Program, solution: Solution) -> Solution | None:
+def _by_balancing(program: ConeProgram, solution: Solution) -> Solution | None:
     """A bracketed solution of a program whose cones hold numbers of very different sizes."""
     scale = 1.0
     for _ in range(_BALANCINGS):

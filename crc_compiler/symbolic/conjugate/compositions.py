@@ -25,10 +25,10 @@ from crc_compiler.symbolic.expressions.algebra import (
 )
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of
 from crc_compiler.symbolic.expressions.recognise import recognise
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 
 
-def linear_map(goal: Goal, inner: Log) -> Term | None:
+def linear_map(goal: Goal, inner: StepLog) -> Term | None:
     x, y = goal.x, goal.y
     two_sided = [
         c for c in goal.f.atoms(atoms.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))
@@ -63,7 +63,7 @@ def linear_map(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def dead_zone(goal: Goal, inner: Log) -> Term | None:
+def dead_zone(goal: Goal, inner: StepLog) -> Term | None:
     """F(pos(|x| − a)), for an F that grows with the size of each entry."""
     x, y = goal.x, goal.y
     for ramp in sorted(goal.f.atoms(atoms.Max), key=sp.default_sort_key):
@@ -81,7 +81,7 @@ def dead_zone(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def sizes(goal: Goal, inner: Log) -> Term | None:
+def sizes(goal: Goal, inner: StepLog) -> Term | None:
     """F(φ(x)), where φ ≥ 0 acts by entry and F grows with each entry: F* is taken at the polar of φ."""
     x = goal.x
     for size in inner_terms(goal.f, frozenset([x])) if shape(x) else ():
@@ -106,7 +106,7 @@ def sizes(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def _through_polar(dual: Term, z: Var, size: Term, goal: Goal, log: Log) -> Term:
+def _through_polar(dual: Term, z: Var, size: Term, goal: Goal, log: StepLog) -> Term:
     """The least `dual`(z) + Σ z·φ*(y / z), for φ = `size`."""
     x, y = goal.x, goal.y
     if degree(size, frozenset([x])) != 1:
@@ -125,7 +125,7 @@ def _through_polar(dual: Term, z: Var, size: Term, goal: Goal, log: Log) -> Term
     return dual.xreplace({z: atoms.Abs(y) / slopes[1] if slopes[1] == slopes[-1] else polar}) + flat
 
 
-def orthant(goal: Goal, inner: Log) -> Term | None:
+def orthant(goal: Goal, inner: StepLog) -> Term | None:
     """F(x) on x ≥ 0, for an F that depends on the sizes of the entries alone."""
     x, y = goal.x, goal.y
     for sign in (1, -1) if shape(x) else ():
@@ -138,7 +138,7 @@ def orthant(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def soft_threshold(goal: Goal, inner: Log) -> Term | None:
+def soft_threshold(goal: Goal, inner: StepLog) -> Term | None:
     weights = {part: patterns.one_norm_weights(part, goal.x) for part in goal.parts}
     width = sp.Add(*(w for w in weights.values() if w is not None))
     rest = sp.Add(*(part for part, w in weights.items() if w is None))
@@ -150,7 +150,7 @@ def soft_threshold(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, "A 1-norm with weight {} becomes a soft threshold", width, gives=dual)
 
 
-def homogeneous(goal: Goal, inner: Log) -> Term | None:
+def homogeneous(goal: Goal, inner: StepLog) -> Term | None:
     """A function that scales with x is the perspective of its slice at xᵢ = 1, for an entry xᵢ ≥ 0."""
     if not shape(goal.x) or degree(goal.f, frozenset([goal.x])) not in (1, sp.oo):
         return None
@@ -168,7 +168,7 @@ def homogeneous(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def rising_function(goal: Goal, inner: Log) -> Term | None:
+def rising_function(goal: Goal, inner: StepLog) -> Term | None:
     """H(G(x)), for a rising H of one number, has the conjugate min over k ≥ 0 of H*(k) + k·G*(y / k)."""
     x, r, k = goal.x, variable("r"), variable("k", positive=True)
     for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else ():

@@ -16,7 +16,7 @@ from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, rows_with_zeros, with_fewer_features
 from crc_compiler.symbolic.calculus.budget import within_time
 from crc_compiler.symbolic.canonical.cone_form import ConeForm, Curve
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.conjugate import rules
 from crc_compiler.symbolic.conjugate.goal import Goal
@@ -25,14 +25,14 @@ from crc_compiler.symbolic.evaluation.probing import is_dear, is_explicit
 from crc_compiler.symbolic.expressions.domains import limits_of, violation, without_limits
 from crc_compiler.symbolic.printing.presentation import free_name
 from crc_compiler.symbolic.printing.shortening import size
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.verify import convexity, fenchel
 from crc_compiler.symbolic.verify.convexity import Evidence
 
 _DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
 
 
-class Route(Enum):
+class Canonicalization(Enum):
     CLOSED_FORM = "closed form"
     DUALITY = "conic duality"
     CUTS = "cuts"
@@ -43,7 +43,7 @@ class Convex:
     term: Term
     x: Var
     assume: Assumptions
-    log: Log = field(default_factory=Log)  # how it was derived
+    log: StepLog = field(default_factory=StepLog)  # how it was derived
     source: Convex | None = None  # the function whose conjugate it is
     equals: tuple[Term, ...] = ()  # the same function written otherwise, which may have a cone form
 
@@ -71,7 +71,7 @@ class Convex:
     def _goal(self) -> Goal:
         taken = [symbol.name for symbol in symbols(self.term)] + [p.name for p in self.assume.values]
         y = variable(free_name([_DUAL_NAMES.get(self.x.name, "s")], taken), self.x.dims)
-        return Goal(self.term, self.x, y, self.assume, Log(), rules.conjugate)
+        return Goal(self.term, self.x, y, self.assume, StepLog(), rules.conjugate)
 
     @property
     def is_by_definition(self) -> bool:
@@ -118,7 +118,7 @@ class Convex:
         trials += [] if self.source.is_even else rows_with_zeros(parameters)
         try:
             return all(
-                fenchel.are_conjugate(f, x, self.term, self.x, Solving(values), has_cones)
+                fenchel.are_conjugate(f, x, self.term, self.x, ConicEvaluator(values), has_cones)
                 for values in trials
             )
         except (atoms.NotNumeric, Unbracketed):
@@ -128,7 +128,7 @@ class Convex:
         """Whether the conjugate, if it has been derived, holds at these values too."""
         return "conjugate" not in vars(self) or self.conjugate.agrees(parameters)
 
-    def probe(self, evaluator: Solving, points: Array) -> tuple[Array, Array]:
+    def probe(self, evaluator: ConicEvaluator, points: Array) -> tuple[Array, Array]:
         """Values and subgradients, from the first way of writing the function that brackets them."""
         *first, last = self.term, *self.definitions
         for term in first:
@@ -156,15 +156,20 @@ class Convex:
         return not self.term.has(atoms.Conjugate, atoms.Opaque) and is_explicit(self.term)
 
     @cached_property
-    def lowered(self) -> tuple[Route, ConeForm]:
+    def lowered(self) -> tuple[Canonicalization, ConeForm]:
         if self.exact_form is not None:
-            return Route.CLOSED_FORM if self.has_formula else Route.DUALITY, self.exact_form
+            return (
+                Canonicalization.CLOSED_FORM if self.has_formula else Canonicalization.DUALITY,
+                self.exact_form,
+            )
         if self.source is not None and self.source.exact_form is not None:
-            return Route.DUALITY, self.source.exact_form.without_infinities().dual(self.source.x, self.x)
+            return Canonicalization.DUALITY, self.source.exact_form.without_infinities().dual(
+                self.source.x, self.x
+            )
         for term in self.equals:
             if (form := lower(term, self.assume)) is not None:
-                return Route.DUALITY, form
-        return Route.CUTS, lower(self.term, self.assume, tangents=True) or self.as_one_curve
+                return Canonicalization.DUALITY, form
+        return Canonicalization.CUTS, lower(self.term, self.assume, tangents=True) or self.as_one_curve
 
     @cached_property
     def as_one_curve(self) -> ConeForm:
@@ -173,7 +178,7 @@ class Convex:
         return ConeForm(t, (t,), curves=(Curve(t, self.x, self.term, self.x, self.x),))
 
 
-def _is_undefined(term: Term, point: Point, evaluator: Solving) -> bool:
+def _is_undefined(term: Term, point: Point, evaluator: ConicEvaluator) -> bool:
     """Whether a formula fails, as 0/0 or ∞ − ∞ does, where none of its constraints is broken."""
     if term.has(atoms.Binder):
         return False

@@ -22,7 +22,7 @@ from crc_compiler.symbolic.expressions.algebra import (
 )
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of, without_limits
 from crc_compiler.symbolic.expressions.recognise import recognise
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 
 
 def _over_all(term: Term, t: Var, free: Var) -> Term:
@@ -32,7 +32,7 @@ def _over_all(term: Term, t: Var, free: Var) -> Term:
     )
 
 
-def least_perspective(goal: Goal, inner: Log) -> Term | None:
+def least_perspective(goal: Goal, inner: StepLog) -> Term | None:
     """The least t·F(x / t) + G(t) over t ≥ 0, which may act by entry, has the conjugate G*(F*(y))."""
     x, (body, unknowns) = goal.x, prenex(goal.f)
     if len(unknowns) > 1 and isinstance(goal.f, atoms.Minimize):
@@ -61,7 +61,7 @@ def least_perspective(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, "The least perspective of {} composes two conjugates", base, gives=result)
 
 
-def partial_minimum(goal: Goal, inner: Log) -> Term | None:
+def partial_minimum(goal: Goal, inner: StepLog) -> Term | None:
     if not isinstance(goal.f, atoms.Minimize):
         return None
     (body, t), x, y = goal.f.args, goal.x, goal.y
@@ -99,7 +99,7 @@ def partial_minimum(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def along_a_direction(goal: Goal, inner: Log) -> Term | None:
+def along_a_direction(goal: Goal, inner: StepLog) -> Term | None:
     """H(a·x) + G(x) has the conjugate min over t of H*(t) + G*(y − t·a)."""
     x, r, t = goal.x, variable("r"), variable("t")
     for part in (part for part in goal.parts if shape(x) and not is_affine(part)):
@@ -121,7 +121,7 @@ def along_a_direction(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def constraint(goal: Goal, inner: Log) -> Term | None:
+def constraint(goal: Goal, inner: StepLog) -> Term | None:
     """Price one scalar constraint."""
     x, y = goal.x, goal.y
     limits = [
@@ -160,7 +160,7 @@ def constraint(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def sum_of_parts(goal: Goal, inner: Log) -> Term | None:
+def sum_of_parts(goal: Goal, inner: StepLog) -> Term | None:
     if len(goal.parts) < 2 or not shape(goal.x):
         return None
     first, *others = patterns.grouped(goal.parts, goal.x)

@@ -11,7 +11,7 @@ from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.expressions.algebra import (
     summands,
 )
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.verify.checks import Refusal
 from crc_compiler.symbolic.verify.convexity import require_convex
 
@@ -24,7 +24,7 @@ class Goal:
     x: Var
     y: Var
     assume: Assumptions
-    log: Log
+    log: StepLog
     solve: Callable[[Goal], Term]  # applies the rules
 
     @property
@@ -40,7 +40,7 @@ class Goal:
             return False
         return True
 
-    def of(self, f: Term, log: Log, x: Var | None = None, at: Term = None) -> Term:
+    def of(self, f: Term, log: StepLog, x: Var | None = None, at: Term = None) -> Term:
         """The conjugate of another function, perhaps of another variable, perhaps at another point."""
         x = self.x if x is None else x
         y = self.y if shape(x) == shape(self.y) else variable("v", shape(x))

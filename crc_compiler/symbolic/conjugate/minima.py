@@ -43,7 +43,7 @@ from crc_compiler.symbolic.expressions.powers import merged_powers, split_logs
 from crc_compiler.symbolic.expressions.rational import factored, factors_of
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.symbolic.printing.shortening import shortest
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 
 
 def least(body: Term, t: Var, assume: Assumptions) -> Term:
@@ -364,7 +364,7 @@ def _by_conjugate(body: Term, t: Var, assume: Assumptions) -> Term:
     if not facts.nonnegative(weight) or curve.has(atoms.Binder):
         raise Undecided
     pieces = Pieces.of(recognise(curve.xreplace({t: r})), r, assume, sp.S.Zero if t.is_positive else -sp.oo)
-    dual = conjugate_pieces(pieces, y, Log())
+    dual = conjugate_pieces(pieces, y, StepLog())
     if weight == 1 and variables(price):
         return free - dual.formula(-price)
 

@@ -31,7 +31,7 @@ from crc_compiler.symbolic.expressions.algebra import (
 )
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of, without_limits
 from crc_compiler.symbolic.expressions.recognise import recognise
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 
 _DEEPEST = 14  # of rules within rules
 
@@ -58,7 +58,7 @@ def by_definition(goal: Goal) -> Term:
     return result
 
 
-def _biconjugate(goal: Goal, inner: Log) -> Term | None:
+def _biconjugate(goal: Goal, inner: StepLog) -> Term | None:
     f = goal.f
     if isinstance(f, atoms.Conjugate) and f.args[2] == goal.x and len(shape(f.bound)) == len(shape(goal.x)):
         result = f.args[0].xreplace({f.bound: goal.y})
@@ -66,21 +66,21 @@ def _biconjugate(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def _constant(goal: Goal, inner: Log) -> Term | None:
+def _constant(goal: Goal, inner: StepLog) -> Term | None:
     if goal.x not in symbols(goal.f):
         result = atoms.Indicator(atoms.Every(atoms.Equal(goal.y, 0))) - goal.f
         return goal.log.conclude(inner, "A constant has no slope but 0", gives=result)
     return None
 
 
-def _one_variable(goal: Goal, inner: Log) -> Term | None:
+def _one_variable(goal: Goal, inner: StepLog) -> Term | None:
     if shape(goal.x) or goal.f.has(atoms.Binder):
         return None
     result = conjugate_pieces(Pieces.of(goal.f, goal.x, goal.assume), goal.y, inner).formula(goal.y)
     return goal.log.conclude(inner, "The conjugate of {} follows piece by piece", goal.f, gives=result)
 
 
-def _profile(goal: Goal, inner: Log) -> Term | None:
+def _profile(goal: Goal, inner: StepLog) -> Term | None:
     found = patterns.as_profile(goal.f, goal.x)
     if found is None or not (dual := patterns.dual_gauge(found.gauge, goal.x, goal.y, goal.assume)):
         return None
@@ -98,7 +98,7 @@ def _profile(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, sentence, found.profile, gives=result)
 
 
-def _by_entry(goal: Goal, inner: Log) -> Term | None:
+def _by_entry(goal: Goal, inner: StepLog) -> Term | None:
     entry, slope = variable(goal.x.name), variable(goal.y.name)
     if not shape(goal.x) or (body := patterns.as_entry_function(goal.f, goal.x, entry)) is None:
         return None
@@ -108,7 +108,7 @@ def _by_entry(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, what + " is conjugated under the sign, here of {}", body, gives=result)
 
 
-def _tilt(goal: Goal, inner: Log) -> Term | None:
+def _tilt(goal: Goal, inner: StepLog) -> Term | None:
     affine = sp.Add(*filter(is_affine, goal.parts))
     if (slope := maps.slope(affine, goal.x)) is None:  # single entries are left to the rule for blocks
         affine, slope = affine.xreplace({goal.x: sp.S.Zero}), 0
@@ -119,7 +119,7 @@ def _tilt(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, "Adding {} shifts the conjugate", affine, gives=result)
 
 
-def _scale(goal: Goal, inner: Log) -> Term | None:
+def _scale(goal: Goal, inner: StepLog) -> Term | None:
     factor, rest = split_factor(goal.f, variables(goal.f))
     if factor == 1 or shape(factor) or goal.assume.compare(factor) <= 0:
         return None
@@ -129,7 +129,7 @@ def _scale(goal: Goal, inner: Log) -> Term | None:
     )
 
 
-def _listed(goal: Goal, inner: Log) -> Term | None:
+def _listed(goal: Goal, inner: StepLog) -> Term | None:
     """An atom of x that knows its own conjugate."""
     sign, atom = goal.f.as_coeff_Mul()
     if abs(sign) != 1 or atom.args[:1] != (goal.x,):
@@ -139,7 +139,7 @@ def _listed(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, "The conjugate of {} is known", goal.f, gives=result)
 
 
-def _own_domain(goal: Goal, inner: Log) -> Term | None:
+def _own_domain(goal: Goal, inner: StepLog) -> Term | None:
     """Leave out a constraint that only repeats the domain of the rest, or makes it open."""
     rest = without_limits(sp.Add(*goal.parts))
     implied = Facts.where_finite(rest)
@@ -151,7 +151,7 @@ def _own_domain(goal: Goal, inner: Log) -> Term | None:
     return None
 
 
-def _blocks(goal: Goal, inner: Log) -> Term | None:
+def _blocks(goal: Goal, inner: StepLog) -> Term | None:
     if not shape(goal.x) or (found := patterns.as_blocks(goal.f, goal.x)) is None:
         return None
     blocks, unused = found
@@ -162,7 +162,7 @@ def _blocks(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, "Blocks that share no entry are conjugated one by one", gives=result)
 
 
-def _restated(goal: Goal, inner: Log) -> Term | None:
+def _restated(goal: Goal, inner: StepLog) -> Term | None:
     """The same function, written so that another rule may apply."""
     f, x = goal.f, goal.x
     same = None
@@ -188,7 +188,7 @@ def _restated(goal: Goal, inner: Log) -> Term | None:
     return goal.log.conclude(inner, "The function equals {}", same, gives=goal.of(same, inner))
 
 
-def _maximum(goal: Goal, inner: Log) -> Term | None:
+def _maximum(goal: Goal, inner: StepLog) -> Term | None:
     if not isinstance(goal.f, atoms.Max):
         return None
     for part in filter(goal.is_convex, goal.f.args):
@@ -200,7 +200,7 @@ def _maximum(goal: Goal, inner: Log) -> Term | None:
 
 
 # The first rule that applies is taken.
-RULES: list[Callable[[Goal, Log], Term | None]] = [
+RULES: list[Callable[[Goal, StepLog], Term | None]] = [
     _constant,
     _biconjugate,
     _one_variable,

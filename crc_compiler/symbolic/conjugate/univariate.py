@@ -13,12 +13,12 @@ from crc_compiler.symbolic.calculus.assumptions import Undecided
 from crc_compiler.symbolic.calculus.equations import derivative, roots
 from crc_compiler.symbolic.calculus.pieces import Piece, Pieces
 from crc_compiler.symbolic.conjugate.stationary import stationary
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 
 _MOST_STEPS = 12  # of one kind that an explanation spells out
 
 
-def conjugate_pieces(f: Pieces, s: Var, log: Log, least_slope: Term = -sp.oo) -> Pieces:
+def conjugate_pieces(f: Pieces, s: Var, log: StepLog, least_slope: Term = -sp.oo) -> Pieces:
     """f* for slopes from `least_slope` up."""
     x, assume = f.x, f.assume
     parts: list[Piece] = []

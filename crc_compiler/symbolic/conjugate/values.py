@@ -15,7 +15,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.intervals import Undefined
 from crc_compiler.symbolic.atoms.symbols import Term, Var
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.enclosures import Enclosures, middle, narrowed, value_and_slope
@@ -32,7 +32,7 @@ _CONTINUOUS = 1e-2  # the relative change over two of those steps, past which th
 _INNER_POINTS = 24
 
 
-def value_at(function: Convex, evaluator: Solving, point: Array) -> tuple[Array, Array]:
+def value_at(function: Convex, evaluator: ConicEvaluator, point: Array) -> tuple[Array, Array]:
     """Raises Unbracketed if the value cannot be bracketed."""
     try:
         found = _precise(function, evaluator, point)
@@ -45,7 +45,7 @@ def value_at(function: Convex, evaluator: Solving, point: Array) -> tuple[Array,
     return found
 
 
-def _precise(function: Convex, evaluator: Solving, point: Array) -> tuple[Array, Array]:
+def _precise(function: Convex, evaluator: ConicEvaluator, point: Array) -> tuple[Array, Array]:
     value, slope = function.probe(evaluator, point)
     term, x, frame = function.term, function.x, Frame({function.x: point})
     if term.has(atoms.Binder):  # a search looks after its own digits
@@ -69,7 +69,7 @@ def _precise(function: Convex, evaluator: Solving, point: Array) -> tuple[Array,
     return value, slope
 
 
-def _precise_slope(term: Term, x: Var, evaluator: Solving, point: Array, slope: Array) -> Array:
+def _precise_slope(term: Term, x: Var, evaluator: ConicEvaluator, point: Array, slope: Array) -> Array:
     """Of a function of one number. In several, differences along the axes need not make a subgradient."""
     if not x.dims and not np.isinf(slope).any():
         with suppress(Undefined, atoms.NotNumeric):
@@ -77,7 +77,7 @@ def _precise_slope(term: Term, x: Var, evaluator: Solving, point: Array, slope: 
     return slope
 
 
-def _just_inside(function: Convex, evaluator: Solving, point: Array) -> tuple[Array, Array] | None:
+def _just_inside(function: Convex, evaluator: ConicEvaluator, point: Array) -> tuple[Array, Array] | None:
     """The value at the nearest point of the domain, if that is all but the same point."""
     with np.errstate(all="ignore"), suppress(Unbracketed, atoms.NotNumeric):
         if (centre := _centre(function, evaluator)) is None:
@@ -94,7 +94,7 @@ def _just_inside(function: Convex, evaluator: Solving, point: Array) -> tuple[Ar
     return None
 
 
-def _centre(function: Convex, evaluator: Solving) -> Array | None:
+def _centre(function: Convex, evaluator: ConicEvaluator) -> Array | None:
     """A point well inside the domain: a mean of points in it, or of the conjugate's slopes."""
     term, x = function.term, function.x
     if term.has(atoms.Binder):

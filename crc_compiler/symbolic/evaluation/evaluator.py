@@ -17,7 +17,7 @@ from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms import NotNumeric
 from crc_compiler.symbolic.atoms.symbols import Literal, Term, Var, shape, subterms, symbols, variables
 from crc_compiler.symbolic.evaluation.error_bound import rounding_error
-from crc_compiler.symbolic.evaluation.frame import Frame, Gradients, Point, Pull, Traced, stabler
+from crc_compiler.symbolic.evaluation.frame import Frame, Gradients, Point, Pullback, Traced, stabler
 from crc_compiler.symbolic.evaluation.optimum import Optimum
 from crc_compiler.symbolic.expressions.curvature import rival_switches
 
@@ -121,13 +121,13 @@ class Evaluator:
 
     def slopes(self, term: Term, frame: Frame, *wanted: Var) -> Any:
         """The value, and then a subgradient in each variable."""
-        return _pulled(self.trace(term, frame)[0], self.pull(term, frame), frame, wanted)
+        return _pulled_back(self.trace(term, frame)[0], self.pullback(term, frame), frame, wanted)
 
-    def pull(self, term: Term, frame: Frame) -> Pull | None:
+    def pullback(self, term: Term, frame: Frame) -> Pullback | None:
         """What adds a subgradient. Where rival kinks meet, it is the gradient just beside them."""
-        pull = self.trace(term, frame)[1]
+        pullback = self.trace(term, frame)[1]
         if not rival_switches(term) or not (step := self._step_off_kinks(term, frame)).any():
-            return pull
+            return pullback
 
         def moved(step: Array) -> Frame:
             return Frame({x: frame.point[x] + step * along for x, along in _oblique(term, frame).items()})
@@ -144,7 +144,7 @@ class Evaluator:
             if not is_tied.any():
                 continue
             ties = ties + is_tied.sum(axis=1, keepdims=True)
-            slopes = _pulled(*self.trace(switch, frame), frame, variables(switch))[1:]
+            slopes = _pulled_back(*self.trace(switch, frame), frame, variables(switch))[1:]
             steepest = reduce(np.fmax, (np.abs(slope).max(axis=1, keepdims=True) for slope in slopes))
             needed = _TIED * (error * is_tied).max(axis=1, keepdims=True) / steepest
             step = np.maximum(step, np.where(np.isfinite(needed), needed, 0))
@@ -172,12 +172,12 @@ class Evaluator:
         if term.is_Add and _is_constrained(term):  # outside, the other parts may be undefined or −∞
             y = np.where(np.isnan(y), np.inf, y)
 
-        def pull(weight: Array, totals: Gradients) -> None:
+        def pullback(weight: Array, totals: Gradients) -> None:
             for i, (operand, inner) in enumerate(traced):
                 if inner:
                     inner(arrays.shrink_to(atom.adjoint(weight, i, y, *x), operand), totals)
 
-        return y, pull if variables(term) and not isinstance(term, _FLAT) else None
+        return y, pullback if variables(term) and not isinstance(term, _FLAT) else None
 
     def _symbol(self, x: Var, frame: Frame) -> Traced:
         if isinstance(x, Literal):
@@ -186,17 +186,19 @@ class Evaluator:
             value = arrays.filled(self.parameters[x], _STAY_SPARSE)
             return arrays.dense(value) if len(x.dims) == value.ndim == 2 else value, None
 
-        def pull(weight: Array, totals: Gradients) -> None:
+        def pullback(weight: Array, totals: Gradients) -> None:
             if x in totals:
                 totals[x] = totals[x] + weight
 
-        return frame.point[x], pull
+        return frame.point[x], pullback
 
 
-def _pulled(value: Array, pull: Pull | None, frame: Frame, wanted: Iterable[Var]) -> tuple[Array, ...]:
+def _pulled_back(
+    value: Array, pullback: Pullback | None, frame: Frame, wanted: Iterable[Var]
+) -> tuple[Array, ...]:
     totals: Gradients = {x: np.zeros((len(value), frame.point[x].shape[1])) for x in wanted}
-    if pull:
-        pull(np.ones_like(value), totals)
+    if pullback:
+        pullback(np.ones_like(value), totals)
     return value, *totals.values()
 
 

@@ -12,8 +12,8 @@ from crc_compiler.symbolic.atoms.symbols import Term, Var
 
 Point = Mapping[Var, Array]
 Gradients = dict[Var, Array]
-Pull = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the totals
-Traced = tuple[Array, Pull | None]
+Pullback = Callable[[Array, Gradients], None]  # adds a weighted subgradient to the totals
+Traced = tuple[Array, Pullback | None]
 
 
 @dataclass

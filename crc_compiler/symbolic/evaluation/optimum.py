@@ -65,15 +65,15 @@ class Optimum:
         if doubtful.any() or found.unsure.any() or (needs_edge and found.blind.any()):
             return None
         value = np.where(found.unbounded, -np.inf, np.where(found.empty, np.inf, value))
-        pull = partial(self._pull, found) if variables(self.term) else None
-        return value if self.is_minimum else -value, pull
+        pullback = partial(self._pullback, found) if variables(self.term) else None
+        return value if self.is_minimum else -value, pullback
 
     def _search(self, probe: scalar_search.Probe, hint: scalar_search.Hint | None) -> scalar_search.Bracket:
         positive = bool(self.t.is_positive)
         if self.excess is None:
             return scalar_search.minimise(probe, positive, hint)
         return scalar_search.minimise(
-            probe, positive, hint, scalar_search.Constraint(self._cut, is_convex(self.excess))
+            probe, positive, hint, scalar_search.SearchDomain(self._cut, is_convex(self.excess))
         )
 
     def _at(self, values: Array, known: dict[Term, Traced]) -> Frame:
@@ -112,7 +112,7 @@ class Optimum:
             self._precise[row, entry, at] = value_and_slope(evaluator, frame, self.body, self.t, at, entry)
         return self._precise[row, entry, at]
 
-    def _pull(self, found: scalar_search.Bracket, weight: Array, totals: Gradients) -> None:
+    def _pullback(self, found: scalar_search.Bracket, weight: Array, totals: Gradients) -> None:
         """At a kink or a constraint, only the mixture whose slope in t is 0 gives a subgradient."""
         mixture = [(self.body, found.best, -np.ones((1, 1)))]
         if self.is_minimum:
@@ -122,8 +122,8 @@ class Optimum:
                 (self.excess, found.cut, found.multiplier),
             ]
         for part, point, share in mixture:
-            if share.any() and (pull := self.evaluator.pull(part, self._at(point, self.outer))):
-                pull(weight * share, totals)
+            if share.any() and (pullback := self.evaluator.pullback(part, self._at(point, self.outer))):
+                pullback(weight * share, totals)
 
     def _entries(self) -> Array:
         """A row of zeros, one for each search that a row needs."""

@@ -29,7 +29,7 @@ _REMOTE, _CANCELLING = 1e7, 1e12  # from where rounding is looked for, and where
 _NOISE = 1e-7
 _STEPS = 300
 _BEHIND = 1e-9  # the relative gain at which to look behind a cut
-_OFF_WALLS = 0.618  # a start that is unlikely to lie on a constraint, where the chain rule may meet 0·∞
+_OFF_BOUNDARY = 0.618  # a start that is unlikely to lie on a constraint, where the chain rule may meet 0·∞
 _STARTS = [sign * 2.0**power for power in (0, -1, 1, 2, -3, 4, -8, 8, 20, -25, 50) for sign in (1, -1)]
 # An end of the bracket is a stack of these. Outside the domain its value is ∞ and its slope is the
 # violation's, or nan if no cut is known; its limit is then the cut's root, not the point that was probed.
@@ -37,7 +37,7 @@ _LIMIT, _VALUE, _SLOPE, _POINT = range(4)
 
 
 @dataclass(frozen=True)
-class Constraint:
+class SearchDomain:
     """The domain, as where `violation` is at most 0."""
 
     violation: Probe
@@ -138,7 +138,7 @@ def _wobble(probe: Probe, t: Array) -> Array:
 
 
 def minimise(
-    probe: Probe, positive: bool, hint: Hint | None = None, constraint: Constraint | None = None
+    probe: Probe, positive: bool, hint: Hint | None = None, constraint: SearchDomain | None = None
 ) -> Bracket:
     """The minimum of each function. A hint is dropped unless its two points enclose the minimiser."""
     violation = constraint.violation if constraint else None
@@ -162,7 +162,7 @@ def _minimise(
 ) -> Bracket:
     """Without `cuts_deep`, a cut says only on which side of its point the domain lies."""
     end_at = partial(_end_at, probe, violation, cuts_deep)
-    start = 1.0 if positive else 0.0 if violation is None else _OFF_WALLS
+    start = 1.0 if positive else 0.0 if violation is None else _OFF_BOUNDARY
     first, stride = hint or (np.full((1, 1), start), np.ones((1, 1)))
     new = end_at(first)
     for guess in (guess for guess in _STARTS if guess > 0 or not positive):

@@ -11,7 +11,7 @@ from crc_compiler.symbolic.atoms.base import Writer, bracketed, operator
 from crc_compiler.symbolic.atoms.symbols import Shape, Term, shape
 
 
-class Call(atoms.Atom):
+class CallForm(atoms.Atom):
     """Call(name, …): a function of the prelude, or any other name with arguments."""
 
     @property
@@ -52,10 +52,10 @@ _SUBSCRIPTED = {"cvar": "CVaR", "evar": "EVaR", "var": "Var", "huber": "huber", 
 
 
 def call(name: str, *arguments: Term) -> Term:
-    return Call(sp.Symbol(name), *arguments)
+    return CallForm(sp.Symbol(name), *arguments)
 
 
-class Branch(atoms.If):
+class BranchForm(atoms.If):
     """`then if condition else otherwise`, with no rewriting."""
 
     @classmethod
@@ -111,19 +111,19 @@ class Clause(atoms.Atom):
         return write(args[0]) + rf" \quad \text{{{cls.word} }} " + r",\ ".join(map(write, args[1:]))
 
 
-class Where(Clause):
+class WhereForm(Clause):
     """Where(body, definitions…)."""
 
     word = "where"
 
 
-class Provided(Clause):
+class ProvidedForm(Clause):
     """Provided(formula, provisos…)."""
 
     word = "for"
 
 
-class Signed(atoms.Atom):
+class SignedForm(atoms.Atom):
     """The proviso that a density may be negative."""
 
     @classmethod
@@ -153,9 +153,9 @@ class Least(atoms.Atom):
 
     @classmethod
     def latex(cls, write: Writer, *args: Term) -> str:
-        body, *definitions = args[0].args if isinstance(args[0], Where) else args[:1]
+        body, *definitions = args[0].args if isinstance(args[0], WhereForm) else args[:1]
         inside = write(body)
-        if isinstance(body, Branch) and body.args[2] == sp.oo:  # a constraint follows a colon
+        if isinstance(body, BranchForm) and body.args[2] == sp.oo:  # a constraint follows a colon
             inside = rf"{write(body.args[1])} \;:\; {write(body.args[0])}"
         if definitions:
             inside += (r",\ " if ":" in inside else r" \;:\; ") + r",\ ".join(map(write, definitions))

@@ -28,12 +28,12 @@ from crc_compiler.symbolic.expressions.algebra import degree, distribute, leaves
 from crc_compiler.symbolic.expressions.rational import factored
 from crc_compiler.symbolic.printing.forms import (
     Between,
-    Branch,
+    BranchForm,
     Confined,
     Defines,
     Least,
-    Provided,
-    Where,
+    ProvidedForm,
+    WhereForm,
     call,
 )
 from crc_compiler.symbolic.printing.notation import TEXT
@@ -45,9 +45,9 @@ _WORTH_A_NAME = 12  # characters that a `where` must save
 
 @lru_cache(maxsize=2048)
 def present(term: Term) -> Term:
-    if isinstance(term, Provided):
+    if isinstance(term, ProvidedForm):
         provisos = (_chained([respell(c) for c in atoms.conjuncts(proviso)]) for proviso in term.args[1:])
-        return Provided(present(term.args[0]), *provisos)
+        return ProvidedForm(present(term.args[0]), *provisos)
     if isinstance(term, Defines):
         return Defines(*(rewrite(_spelled(side), _fold) for side in term.args))
     term = _spelled(term)
@@ -223,7 +223,7 @@ def _with_names(term: Term, whole: Term) -> Term:
         definitions.append(Defines(name, part))
     inner = {m: _scoped(m, sp.Tuple(whole, *definitions)) for m in _outermost_minima(term)}
     term = term.xreplace(inner)
-    return Where(term, *definitions) if definitions else term
+    return WhereForm(term, *definitions) if definitions else term
 
 
 def _outermost_minima(term: Term) -> list[Term]:
@@ -249,7 +249,7 @@ def _fold(term: Term) -> Term:
     rest = sp.Add(*(part for part in term.args if part not in limits))
     condition = _chained([limit.args[0] for limit in limits])
     if any(map(shape, limits)) or (rest != 0 and not shape(rest)):
-        return Branch(condition, rest, sp.oo)
+        return BranchForm(condition, rest, sp.oo)
     return rest + Confined(condition)
 
 

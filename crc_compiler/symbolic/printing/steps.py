@@ -21,18 +21,18 @@ class Step:
 
 
 @dataclass
-class Log:
+class StepLog:
     steps: list[Step] = field(default_factory=list)
     depth: int = 0
 
     def add(self, sentence: str, *terms: Term, gives: Term = None) -> None:
         self.steps.append(Step(sentence, terms, gives, self.depth))
 
-    def nested(self) -> Log:
+    def nested(self) -> StepLog:
         """A log for a rule's inner steps, which count only if the rule succeeds."""
-        return Log(depth=self.depth + 1)
+        return StepLog(depth=self.depth + 1)
 
-    def conclude(self, inner: Log, sentence: str, *terms: Term, gives: Term) -> Term:
+    def conclude(self, inner: StepLog, sentence: str, *terms: Term, gives: Term) -> Term:
         self.add(sentence, *terms, gives=gives)
         self.steps += inner.steps
         return gives

@@ -11,7 +11,7 @@ import sympy as sp
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
 from crc_compiler.symbolic.evaluation.probing import is_explicit
@@ -72,7 +72,7 @@ class Measure:
     def dual(self) -> Convex:
         return self.stated if self.keyword == "divergence" else self.stated.conjugate
 
-    def recheck(self, evaluator: Solving) -> bool:
+    def recheck(self, evaluator: ConicEvaluator) -> bool:
         """Whether the derivation holds at other values; raises if the statement is invalid there."""
         stated = self.stated
         own = symbols(stated.term) & evaluator.parameters.keys()
@@ -131,7 +131,7 @@ def _weighed(function: Convex, size: int, possible: int) -> tuple[tuple[Term, ..
 def evaluate(function: Convex, parameters: Point, outcomes: Array, chances: Array) -> tuple[Array, Array]:
     """A function of a random variable on finitely many outcomes, and its subgradient in them."""
     plain = on_outcomes(function, parameters, chances)
-    return plain.probe(Solving(plain.assume.values), outcomes)
+    return plain.probe(ConicEvaluator(plain.assume.values), outcomes)
 
 
 def ignores_impossible(function: Convex, parameters: Point) -> bool:
@@ -139,7 +139,7 @@ def ignores_impossible(function: Convex, parameters: Point) -> bool:
     chances, outcomes = np.array([[0, 0.4, 0.6]]), np.array([[50, 1.3, 0.8], [-50, 1.3, 0.8]])
     kept = on_outcomes(function, parameters, chances, keep_impossible=True)
     try:
-        found = kept.probe(Solving(kept.assume.values), outcomes)[0]
+        found = kept.probe(ConicEvaluator(kept.assume.values), outcomes)[0]
         expected = evaluate(function, parameters, outcomes, chances)[0]
     except Unbracketed:
         return False

@@ -22,7 +22,6 @@ from crc_compiler.symbolic.atoms.symbols import (
 )
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.calculus.equations import derivative, solutions
-from crc_compiler.symbolic.canonical.implicit import Solving
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.symbolic.evaluation.probing import is_explicit
@@ -38,7 +37,7 @@ from crc_compiler.symbolic.expressions.algebra import (
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.symbolic.printing import text
 from crc_compiler.symbolic.printing.forms import call
-from crc_compiler.symbolic.printing.steps import Log
+from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.risk import laws
 from crc_compiler.symbolic.risk.measures import cvar_level, evaluate
 from crc_compiler.symbolic.verify.checks import Refusal
@@ -56,7 +55,7 @@ class UnderLaw:
 
     rho: Convex
     law: laws.Law
-    log: Log = field(default_factory=Log)
+    log: StepLog = field(default_factory=StepLog)
     sampled: bool = False
     integrated: bool = False  # whether a quadrature is left to do at each value
     growth: float = 0  # of the parts whose finiteness depends on the tails
@@ -207,7 +206,7 @@ class UnderLaw:
         if symbols(constant):
             self.integrated = True
             return atoms.Opaque(constant, self._label(sp.S.One)) * size**power
-        return sp.Float(f"{Solving({}).value(constant).item():.9g}") * size**power
+        return sp.Float(f"{ConicEvaluator({}).value(constant).item():.9g}") * size**power
 
     def _closed_form(self, term: Term, size: Term) -> Term | None:
         x, law = self.rho.x, self.law

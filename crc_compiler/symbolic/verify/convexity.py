@@ -21,7 +21,7 @@ from crc_compiler.symbolic.atoms.symbols import Term, Var, is_random, variable, 
 from crc_compiler.symbolic.calculus import convexity_proof, patterns
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.canonical.cone_form import Curve
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.canonical.lowering import Lowering
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.enclosures import PRECISIONS, Enclosures, middle
@@ -49,8 +49,8 @@ def require_convex(term: Term, x: Var, parameters: Point) -> Evidence:
     for curve, verdict in zip(curves or (), verdicts, strict=True):
         if chord := verdict.counterexample:
             with suppress(atoms.NotNumeric):
-                _refuse_along(chord, curve, term, x, Solving(parameters).row(chord.row))
-    checks.require_convex(term, x, Solving(assume.probe.parameters))
+                _refuse_along(chord, curve, term, x, ConicEvaluator(parameters).row(chord.row))
+    checks.require_convex(term, x, ConicEvaluator(assume.probe.parameters))
     return Evidence.SAMPLES
 
 
@@ -67,7 +67,9 @@ def curves_of(term: Term, x: Var, assume: Assumptions) -> tuple[Curve, ...] | No
         return None
 
 
-def _refuse_along(chord: convexity_proof.Chord, curve: Curve, term: Term, x: Var, evaluator: Solving) -> None:
+def _refuse_along(
+    chord: convexity_proof.Chord, curve: Curve, term: Term, x: Var, evaluator: ConicEvaluator
+) -> None:
     """Refuse the whole function, if it is not convex on a line along which the curve runs through a chord."""
     if variables(curve.stated) != {x}:
         return
@@ -86,7 +88,7 @@ def _refuse_along(chord: convexity_proof.Chord, curve: Curve, term: Term, x: Var
 
 
 def _lines(
-    chord: convexity_proof.Chord, inner: Term, x: Var, evaluator: Solving
+    chord: convexity_proof.Chord, inner: Term, x: Var, evaluator: ConicEvaluator
 ) -> Iterator[tuple[tuple[float, ...], Array]]:
     """Steps along an axis, and their points, at which `inner` would take the chord's values."""
     width = probing.width_of(x, evaluator)
@@ -100,7 +102,7 @@ def _lines(
             yield tuple(steps), np.where(axis, steps[:, None], others)
 
 
-def _height(term: Term, x: Var, point: Array, evaluator: Solving) -> Interval | None:
+def _height(term: Term, x: Var, point: Array, evaluator: ConicEvaluator) -> Interval | None:
     try:
         return Enclosures(evaluator, Frame({x: point[None]}), PRECISIONS[0])(term)
     except Undefined:

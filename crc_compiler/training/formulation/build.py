@@ -10,12 +10,12 @@ import numpy as np
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.solvers.objective.basis import conditioned
 from crc_compiler.solvers.objective.problem import Objective, Problem
-from crc_compiler.solvers.objective.regularizer import Hedge
+from crc_compiler.solvers.objective.regularizer import Regularizer
 from crc_compiler.solvers.objective.span import in_span
 from crc_compiler.symbolic.atoms.symbols import symbols
 from crc_compiler.training.formulation.losses import loss_of
 from crc_compiler.training.formulation.penalties import largest_weights, penalties_of
-from crc_compiler.training.formulation.regularizers import Regularizer
+from crc_compiler.training.formulation.regularizers import RegularizerBuilder
 from crc_compiler.training.formulation.task import Task
 
 _SAMPLED_ROWS = 2000
@@ -37,8 +37,8 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     unit = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
 
     features = rows.features if rows.explicit else 1
-    rows, regularizer = Regularizer.of(task, rows, features)
-    loss = loss_of(task, unit, hedged=regularizer is not None)
+    rows, regularizer = RegularizerBuilder.of(task, rows, features)
+    loss = loss_of(task, unit, robust=regularizer is not None)
     C = float(task.values["C"].item())
     total_weight = C * float(sample.weight.sum())
     if rows.explicit:
@@ -51,7 +51,7 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     if model.b in symbols(model.penalty.term):
         basis = replace(basis, origin=task.scaling[0] if task.scaling else np.zeros(rows.features))
 
-    sizes, hedge = basis.argument_sizes, Hedge()
+    sizes, hedge = basis.argument_sizes, Regularizer()
     if regularizer:
         rows, hedge = regularizer.hedge(rows, loss.sides, sizes[:-1], unit, exact=own_cones)
     penalties = penalties_of(task, sizes, loss.height * total_weight)

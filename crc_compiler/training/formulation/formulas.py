@@ -10,13 +10,13 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine
-from crc_compiler.conic.program import Program
+from crc_compiler.conic.program import ConeProgram
 from crc_compiler.resources import check_time
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, variable
 from crc_compiler.symbolic.canonical.assembly import assemble
 from crc_compiler.symbolic.canonical.cone_form import ConeForm
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.evaluation.evaluator import Unbracketed
 
 _CELLS_AT_ONCE = 1 << 19  # of the rows' outcomes
@@ -42,9 +42,11 @@ def by_definition(term: Term, x: Var) -> tuple[Term, Var]:
     return atoms.conjugate_at(y, term, x), y
 
 
-def with_rows(evaluator: Solving, values: dict[str, Array]) -> Solving:
+def with_rows(evaluator: ConicEvaluator, values: dict[str, Array]) -> ConicEvaluator:
     """The evaluator, with a block's own values in place of the sample rows."""
-    return Solving({symbol: values.get(symbol.name, value) for symbol, value in evaluator.parameters.items()})
+    return ConicEvaluator(
+        {symbol: values.get(symbol.name, value) for symbol, value in evaluator.parameters.items()}
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Compiled:
     """
 
     symbolic: Symbolic
-    evaluator: Solving
+    evaluator: ConicEvaluator
     size: float = 1.0
     unit: float = 1.0
     cuts: dict[Any, Any] = field(default_factory=dict)  # kept from one program to the next
@@ -128,7 +130,7 @@ class Compiled:
             return np.full((len(y), 1), np.inf)
         return np.where(np.isnan(value), np.inf, value)
 
-    def epigraph(self, program: Program, x: Affine) -> Affine:
+    def epigraph(self, program: ConeProgram, x: Affine) -> Affine:
         point = self._point(x * (1 / self.unit))
         return assemble(program, self.symbolic.form, point, self.evaluator, self.cuts, self.size)
 

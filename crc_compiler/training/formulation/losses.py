@@ -14,14 +14,14 @@ from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.objective.datafit import Loss
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation import scalar_search
 from crc_compiler.symbolic.expressions.algebra import degree, rewrite
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.training.formulation.formulas import Compiled, Symbolic, by_definition, with_rows
-from crc_compiler.training.formulation.scalars import Layout, layout_of
+from crc_compiler.training.formulation.scalars import PieceLayout, layout_of
 from crc_compiler.training.formulation.task import Task
 
 UNIT = Var("unit'", positive=True)
@@ -59,7 +59,7 @@ class _ForBlocks:
     """The loss for any block of rows, which may have parameters of their own."""
 
     shared: Compiled
-    layout: Layout | None
+    layout: PieceLayout | None
     by_row: bool
 
     def formula(self, block: Block) -> Compiled:
@@ -78,13 +78,13 @@ class _ForBlocks:
         return self.layout.in_numbers(self.shared.evaluator, self.shared.unit)
 
 
-def loss_of(task: Task, unit: float, hedged: bool) -> Loss:
+def loss_of(task: Task, unit: float, robust: bool) -> Loss:
     """The task's loss, for errors of about this unit."""
     losses = task.model.scaled_losses if SCALE.name in task.per else task.model.losses
     in_error = partial(_in_error, regression=task.model.regression)
     bound = task.model.derive(losses, task.values, in_error)
     symbolic = in_error(bound.derived)
-    evaluator = Solving({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
+    evaluator = ConicEvaluator({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
     formula = Compiled(symbolic, evaluator, unit=unit)
     ends = formula.value(np.array([[-1e150, -1e9 * unit, 1e9 * unit, 1e150]]))
     rises = [
@@ -101,8 +101,8 @@ def loss_of(task: Task, unit: float, hedged: bool) -> Loss:
     blocks = _ForBlocks(formula.rows(np.arange(1)), layout, by_row)
     return Loss(
         formula=blocks.formula,
-        pieces=blocks.pieces if layout and not layout.has_walls else None,
-        sides=sides if hedged else (1,),
+        pieces=blocks.pieces if layout and not layout.has_boundary else None,
+        sides=sides if robust else (1,),
         floor=floor,
         attained=len(sides) == 2 or bool(flat.all()),
         height=_height(formula, unit),

@@ -21,10 +21,10 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, Rows, distinct
 from crc_compiler.errors import CRCWarning
 from crc_compiler.solvers.functions.function import Function
-from crc_compiler.solvers.objective.regularizer import ByRow, Hedge, Hoisted, Mix, Shared, Weighted
+from crc_compiler.solvers.objective.regularizer import ByRow, Hoisted, Mix, Regularizer, Shared, Weighted
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, symbols
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.probing import is_explicit
@@ -66,20 +66,20 @@ def _derived_forms(by_row: frozenset[str], g: Convex) -> None:
 
 
 @dataclass(frozen=True)
-class Regularizer:
+class RegularizerBuilder:
     """g with its values, in which those that go by row or class are only examples."""
 
     g: Convex
-    evaluator: Solving
+    evaluator: ConicEvaluator
     per: dict[str, str]  # of g's own parameters
     fixed: Array  # the weights that an infinite error bar forces to 0
 
     @classmethod
-    def of(cls, task: Task, rows: Rows, features: int) -> tuple[Rows, Regularizer | None]:
+    def of(cls, task: Task, rows: Rows, features: int) -> tuple[Rows, RegularizerBuilder | None]:
         """None if there is no discount. The rows come back without infinite error bars."""
         by_row = frozenset(name for name, how in task.per.items() if how == "row")
         g, bound = task.regularizer(partial(_derived_forms, by_row))
-        if g.term == 0 or not task.hedged:
+        if g.term == 0 or not task.robust:
             return rows, None
         parameters, fixed = dict(bound.evaluator().parameters), np.zeros(features, dtype=bool)
         for symbol in sorted(symbols(g.term) & parameters.keys(), key=str):
@@ -87,11 +87,11 @@ class Regularizer:
                 rows = _without_infinities(symbol.name, task.per.get(symbol.name), columns, rows)
                 parameters[symbol], fixed[columns] = _cleared(parameters[symbol], columns), True
         per = {symbol.name: task.per[symbol.name] for symbol in symbols(g.term) if symbol.name in task.per}
-        return rows, cls(g, Solving(parameters), per, fixed)
+        return rows, cls(g, ConicEvaluator(parameters), per, fixed)
 
     def hedge(
         self, rows: Rows, sides: tuple[int, ...], sizes: Array, unit: float, exact: bool
-    ) -> tuple[Rows, Hedge]:
+    ) -> tuple[Rows, Regularizer]:
         """The terms, and the rows with their kinds. `exact` keeps g's cones, however many they are."""
         recipe = partial(
             Recipe.of, example=self.evaluator, columns=slice(0, len(sizes)), sizes=sizes, cone_size=unit
@@ -101,11 +101,11 @@ class Regularizer:
         ]
         rows, kinds = self._kinds(rows)
         if kinds is not None:
-            return rows, Hedge(self._grouped(recipes, rows, kinds, sides))
-        light = Solving({symbol: value[:1] for symbol, value in self.evaluator.parameters.items()})
+            return rows, Regularizer(self._grouped(recipes, rows, kinds, sides))
+        light = ConicEvaluator({symbol: value[:1] for symbol, value in self.evaluator.parameters.items()})
         if (apart := bounds_apart(self.g)) and (box := apart.box(rows, self.evaluator, sides, sizes, unit)):
             if apart.finite.term == 0:
-                return rows, Hedge((box,))
+                return rows, Regularizer((box,))
             rows, rest = replace(self, g=apart.finite).hedge(rows, sides, sizes, unit, exact)
             return rows, replace(rest, hoisted=(*rest.hoisted, box))
         if found := _factored(self.g, frozenset(self.per)):
@@ -118,8 +118,8 @@ class Regularizer:
                         _coefficients, coefficient, light, count, None if is_even(self.g) else direction
                     )
                     terms.append(Hoisted(own.function(light, direction * _FORWARD), count, mix))
-            return rows, Hedge(tuple(terms))
-        return rows, Hedge(
+            return rows, Regularizer(tuple(terms))
+        return rows, Regularizer(
             by_row=tuple(ByRow(partial(_on_block, r, light), is_even(self.g)) for r in recipes)
         )
 
@@ -154,7 +154,7 @@ class Regularizer:
         if count > 1 or not even:
             used = rows.total(partial(_occurring, count, even, sides))
         kind, backward = np.nonzero(used)
-        shared = Solving({symbol: value[:1] for symbol, value in self.evaluator.parameters.items()})
+        shared = ConicEvaluator({symbol: value[:1] for symbol, value in self.evaluator.parameters.items()})
         evaluator = with_rows(shared, {name: values[kind] for name, values in kinds.items()})
         mix = partial(_slots, np.cumsum(used).reshape(used.shape) - 1, even)
         directions = 1.0 - 2 * backward[:, None]
@@ -180,7 +180,7 @@ def _slots(slots: Array, even: bool, block: Block, side: int) -> Mix:
 
 
 def _coefficients(
-    term: Term, light: Solving, count: int, direction: int | None, block: Block, side: int
+    term: Term, light: ConicEvaluator, count: int, direction: int | None, block: Block, side: int
 ) -> Mix:
     found = with_rows(light, block.values).thin(term)
     if not sparse.issparse(found) and found.shape != (len(block), count):
@@ -190,7 +190,7 @@ def _coefficients(
     return Weighted(sparse.csr_array(found) if sparse.issparse(found) else found)
 
 
-def _on_block(recipe: Recipe, light: Solving, block: Block, directions: Array) -> Function:
+def _on_block(recipe: Recipe, light: ConicEvaluator, block: Block, directions: Array) -> Function:
     return recipe.function(with_rows(light, block.values), directions, len(block))
 
 
@@ -200,7 +200,7 @@ def _forced_to_zero(g: Convex, symbol: Var, parameters: dict[Var, Array], featur
     if not symbol.dims or value.shape[1:] != (features,) or not (infinite := np.isinf(value)).any():
         return np.zeros(0, dtype=int)
     columns, where = np.flatnonzero(infinite.any(axis=0)), infinite.argmax(axis=0)
-    own = Solving({s: v[where[columns]] if len(v) > 1 else v for s, v in parameters.items()})
+    own = ConicEvaluator({s: v[where[columns]] if len(v) > 1 else v for s, v in parameters.items()})
     nudges = 1e-100 * (np.arange(features) == columns[:, None])
     blocked = [np.isinf(own.value(g.term, {g.x: sign * nudges})[:, 0]) for sign in (1, -1)]
     return columns[blocked[0] & blocked[1]]

@@ -11,7 +11,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers.functions.branches import Piece
+from crc_compiler.solvers.functions.branches import NumericPiece
 from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Term, Var, shape, symbols, variable
@@ -25,16 +25,16 @@ _KEPT_CASES = 8
 
 
 @dataclass(frozen=True)
-class Layout:
+class PieceLayout:
     """A term's pieces. Each is its ends, and a polynomial's three coefficients or else a term."""
 
     term: Term
     x: Var
     parts: tuple[tuple[Term, Term, Any], ...]
-    rising: bool  # it is a function of x ≥ 0, and 0 is no wall
+    rising: bool  # it is a function of x ≥ 0, and 0 is no boundary
 
     @property
-    def has_walls(self) -> bool:
+    def has_boundary(self) -> bool:
         return not (self.parts[-1][1].is_infinite and (self.rising or self.parts[0][0].is_infinite))
 
     def in_numbers(self, evaluator: Evaluator, size: Any = 1.0) -> Piecewise:
@@ -44,9 +44,9 @@ class Layout:
             ends = evaluator.value(low), evaluator.value(high)
             if isinstance(body, tuple):
                 constant, linear, square = map(evaluator.value, body)
-                pieces.append(Piece(*ends, (constant, linear, square), size=size))
+                pieces.append(NumericPiece(*ends, (constant, linear, square), size=size))
             else:
-                pieces.append(Piece(*ends, oracle=partial(oracle, evaluator, body, self.x), size=size))
+                pieces.append(NumericPiece(*ends, oracle=partial(oracle, evaluator, body, self.x), size=size))
         conjugate = partial(_conjugate, evaluator, self) if any(piece.oracle for piece in pieces) else None
         return Piecewise(tuple(pieces), -np.inf if self.rising else pieces[0].low, pieces[-1].high, conjugate)
 
@@ -67,7 +67,7 @@ def _conjugate_term(term: Term, x: Var, rising: bool, by_entry: bool) -> tuple[T
     return atoms.conjugate_at(y, term + atoms.Indicator(atoms.AtMost(0, x)) if rising else term, x), y
 
 
-def _conjugate(evaluator: Evaluator, layout: Layout, y: Array) -> Array:
+def _conjugate(evaluator: Evaluator, layout: PieceLayout, y: Array) -> Array:
     """By a search for each entry."""
     term, slope = _conjugate_term(layout.term, layout.x, layout.rising, y.shape[1] > 1)
     try:
@@ -85,17 +85,17 @@ def _body(term: Term, x: Var) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _cases(term: Term, x: Var, rising: bool) -> list[tuple[list[Condition], Layout | None]]:
+def _cases(term: Term, x: Var, rising: bool) -> list[tuple[list[Condition], PieceLayout | None]]:
     """The layouts found so far, each with the conditions under which it holds."""
     return []
 
 
-def layout_of(term: Term, x: Var, evaluator: Evaluator, rising: bool = False) -> Layout | None:
+def layout_of(term: Term, x: Var, evaluator: Evaluator, rising: bool = False) -> PieceLayout | None:
     """The pieces of a convex term at these values; None if they cannot be found."""
     if term.has(atoms.Binder, atoms.Opaque):
         return None
     if x not in symbols(term):
-        return Layout(term, x, ((-sp.oo, sp.oo, (term, sp.S.Zero, sp.S.Zero)),), rising)
+        return PieceLayout(term, x, ((-sp.oo, sp.oo, (term, sp.S.Zero, sp.S.Zero)),), rising)
     known = _cases(term, x, rising)
     for conditions, layout in known:
         if all(condition.holds(evaluator) for condition in conditions):
@@ -103,7 +103,7 @@ def layout_of(term: Term, x: Var, evaluator: Evaluator, rising: bool = False) ->
     assume = Assumptions(evaluator.parameters)
     with suppress(Undecided):
         pieces = Pieces.of(term, x, assume, sp.S.Zero if rising else -sp.oo)
-        layout = Layout(term, x, tuple((p.low, p.high, _body(p.body, x)) for p in pieces.parts), rising)
+        layout = PieceLayout(term, x, tuple((p.low, p.high, _body(p.body, x)) for p in pieces.parts), rising)
         known[:] = [*known[-_KEPT_CASES:], (list(assume.conditions), layout)]
         return layout
     return None

@@ -22,11 +22,11 @@ from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
 from crc_compiler.symbolic.calculus import patterns
 from crc_compiler.symbolic.canonical.cone_form import ConeForm
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.evaluation.probing import is_explicit
 from crc_compiler.symbolic.expressions.algebra import leaves, summands
 from crc_compiler.training.formulation.formulas import Compiled, Symbolic
-from crc_compiler.training.formulation.scalars import Layout, layout_of
+from crc_compiler.training.formulation.scalars import PieceLayout, layout_of
 
 
 @dataclass(frozen=True)
@@ -133,16 +133,16 @@ class Recipe:
     floor: float = 0.0
     cone_size: float = 1.0
     form: Form | None = None
-    layout: Layout | None = None
+    layout: PieceLayout | None = None
     radii: list[float] = field(default_factory=list)  # the first rows' typical norm, which then serves all
 
     @classmethod
-    def of(cls, symbolic: Symbolic, example: Solving, **known: Any) -> Recipe:
+    def of(cls, symbolic: Symbolic, example: ConicEvaluator, **known: Any) -> Recipe:
         form = form_of(symbolic.term, *symbolic.arguments) if len(symbolic.arguments) == 1 else None
         layout = layout_of(form.body, form.t, example, rising=isinstance(form, OfNorm)) if form else None
         return cls(symbolic, form=form, layout=layout, **known)
 
-    def function(self, evaluator: Solving, factor: Array, rows: int = 1) -> Function:
+    def function(self, evaluator: ConicEvaluator, factor: Array, rows: int = 1) -> Function:
         """`factor` multiplies the argument: units by entry, or directions by row."""
         term, form = self.symbolic.term, self.form
         known: dict[str, Any] = {
@@ -167,7 +167,7 @@ class Recipe:
         finite = is_explicit(term) and not term.has(atoms.Indicator, atoms.Conjugate)
         return General(expands=finite and not shape(term), **known)
 
-    def _metric(self, form: OfNorm, evaluator: Solving, factor: Array) -> DiagonalMetric | FullMetric:
+    def _metric(self, form: OfNorm, evaluator: ConicEvaluator, factor: Array) -> DiagonalMetric | FullMetric:
         weights = evaluator.thin(form.weights) if form.root is None else evaluator.value(form.weights)
         if sparse.issparse(weights):
             return DiagonalMetric(weights**2)

@@ -28,7 +28,7 @@ class Task:
     per: dict[str, str]
     scaling: tuple[Array, Array] | None = None  # the mean and deviation that `standardize` removes
     lifted: bool | None = None  # for a discount carried into feature space: whether features were scaled
-    hedged: bool = True  # False leaves the discount out
+    robust: bool = True  # False leaves the discount out
 
     def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
         """g and its values. `need` derives what the caller will use, so that its conditions are checked."""

@@ -16,12 +16,12 @@ from crc_compiler.data.rows import Block, Rows
 from crc_compiler.solvers.objective.regularizer import Hoisted, Mix, Shared
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Var
-from crc_compiler.symbolic.canonical.implicit import Solving
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.expressions.domains import limits_of, without_limits
 from crc_compiler.training.formulation.formulas import Symbolic, with_rows
-from crc_compiler.training.formulation.scalars import Layout, layout_of
+from crc_compiler.training.formulation.scalars import PieceLayout, layout_of
 from crc_compiler.training.formulation.structure import ByEntry, Recipe, form_of
 
 
@@ -35,18 +35,18 @@ class BoundsApart:
     ends: tuple[Var, Var]
 
     def box(
-        self, rows: Rows, example: Solving, sides: tuple[int, ...], sizes: Array, unit: float
+        self, rows: Rows, example: ConicEvaluator, sides: tuple[int, ...], sizes: Array, unit: float
     ) -> Hoisted | None:
         """The term that stands for all rows' bounds; None if their ends cannot be found."""
         if (layout := layout_of(self.bounds.body, self.bounds.t, example)) is None:
             return None
-        shared = Solving({symbol: value[:1] for symbol, value in example.parameters.items()})
+        shared = ConicEvaluator({symbol: value[:1] for symbol, value in example.parameters.items()})
         lows, highs = zip(*rows.map(partial(_tightest, layout, shared, sides)), strict=True)
         ends = np.max(lows, axis=0), np.min(highs, axis=0)
         values = {
             symbol: end + np.zeros((1, len(sizes))) for symbol, end in zip(self.ends, ends, strict=True)
         }
-        evaluator = Solving({**shared.parameters, **values})
+        evaluator = ConicEvaluator({**shared.parameters, **values})
         recipe = Recipe.of(
             self.symbolic_box,
             evaluator,
@@ -74,7 +74,9 @@ def bounds_apart(g: Convex) -> BoundsApart | None:
     return BoundsApart(finite, bounds, Symbolic(box, (g.x,), form), (low, high))
 
 
-def _tightest(layout: Layout, shared: Solving, sides: tuple[int, ...], block: Block) -> tuple[Array, Array]:
+def _tightest(
+    layout: PieceLayout, shared: ConicEvaluator, sides: tuple[int, ...], block: Block
+) -> tuple[Array, Array]:
     """The least and the most w that a block allows. A row takes g at w or at −w, by its sign and the side."""
     pieces = layout.in_numbers(with_rows(shared, block.values))
     is_forward = np.array([side * block.sign > 0 for side in sides])[:, :, None]

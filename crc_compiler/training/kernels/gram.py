@@ -141,7 +141,7 @@ def factorise(gram: Gram, X: Any, components: int | None, seed: Any) -> Factor:
 
 
 @dataclass(frozen=True)
-class Space:
+class FeatureSpace:
     """A kernel on the training rows. What it computes is kept, for all classes and all points of a path."""
 
     gram: Gram

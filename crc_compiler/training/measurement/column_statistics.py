@@ -25,7 +25,7 @@ def counted_rows(total: float, rows: int, fractional: int) -> float:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ColumnStatistics:
     """Sums over the values that are present. Without `by_column`, the rows are only counted."""
 
     rows: Rows

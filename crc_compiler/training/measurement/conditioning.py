@@ -19,7 +19,7 @@ from scipy import linalg
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import distinct
-from crc_compiler.training.measurement.roots import Root, root_of
+from crc_compiler.training.measurement.roots import DenseRoot, root_of
 
 _BATCH_CELLS = 1_600_000  # of W, so that it stays in the cache
 _MOST_BATCHED = 64  # features; past that, LAPACK on one row at a time is quicker
@@ -134,7 +134,7 @@ class Population:
         correlation = self.covariance / products + np.diag(self._deviation == 0)
         return linalg.cho_solve(linalg.cho_factor(correlation), np.eye(len(units))) / products
 
-    def _roots(self, readings: Readings) -> Iterator[tuple[Array, Array, Root]]:
+    def _roots(self, readings: Readings) -> Iterator[tuple[Array, Array, DenseRoot]]:
         """Each batch's rows, the columns that are uncertain in any of them, and W on those."""
         for rows, examples in readings.batches:
             columns = np.flatnonzero(readings.uncertain[examples].any(axis=0) & (self._deviation > 0))

@@ -193,9 +193,9 @@ def _is_symmetric(value: Any) -> bool:
 
 def without_void_bars(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
     """Checked error bars, for any hedge that uses them too: 0 where a missing value has none."""
-    hedged = model.error_names.get("x", set()) - model.of_errors_alone
+    robust = model.error_names.get("x", set()) - model.of_errors_alone
     return {
-        name: np.nan_to_num(value, posinf=np.inf) if name in hedged and _has_gaps(value) else value
+        name: np.nan_to_num(value, posinf=np.inf) if name in robust and _has_gaps(value) else value
         for name, value in values.items()
     }
 

@@ -20,7 +20,7 @@ from crc_compiler.errors import CRCWarning, DataError
 from crc_compiler.language.binding import Values
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.linalg import serial
-from crc_compiler.training.measurement.column_statistics import Survey, sampled
+from crc_compiler.training.measurement.column_statistics import ColumnStatistics, sampled
 from crc_compiler.training.measurement.conditioning import Population, Readings
 from crc_compiler.training.measurement.error_bars import Given, Variance
 from crc_compiler.training.measurement.population import Iteration, Scales
@@ -52,7 +52,7 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasurementStage:
     """The stage on some rows. A block keeps its readings among its values."""
 
     measurement: Measurement
@@ -98,7 +98,7 @@ def covariances(population: Population, readings: Readings) -> Array:
 
 def measure(
     model: Model, rows: Rows, given: Given, fitted: Measurement | None, effort: Effort
-) -> tuple[Rows, Measured]:
+) -> tuple[Rows, MeasurementStage]:
     """The true rows. Their population is estimated from these rows, unless one was `fitted` before."""
     if "x" in model.measured:
         if rows.features > MOST_FEATURES:
@@ -107,7 +107,10 @@ def measure(
                 "use fewer, or hedge over their errors with a discount"
             )
         rows = rows.changed(_with_observed)
-    survey, statistics = Survey(rows, "x" in model.measured), dict(fitted.statistics if fitted else {})
+    survey, statistics = (
+        ColumnStatistics(rows, "x" in model.measured),
+        dict(fitted.statistics if fitted else {}),
+    )
 
     def statistic(name: str) -> Array:
         if name not in statistics:
@@ -128,7 +131,7 @@ def measure(
             shared[subject] = variance.of(np.zeros((1, rows.features)), {}, np.zeros(1, dtype=int))
     needs = variances["x"].from_rows if "x" in variances else []
     like = replace(effort.like, needs=needs, statistics=statistics) if effort.like else None
-    measured = Measured(
+    measured = MeasurementStage(
         fitted or like or Measurement(None, statistics, needs),
         shared,
         survey.count,
@@ -158,7 +161,9 @@ def _with_variance(subject: str, variance: Variance, block: Block) -> Block:
     return replace(block, values=block.values | checked | {_VARIANCE[subject]: found})
 
 
-def _population(rows: Rows, survey: Survey, measured: Measured, names: Any, deadline: float) -> Population:
+def _population(
+    rows: Rows, survey: ColumnStatistics, measured: MeasurementStage, names: Any, deadline: float
+) -> Population:
     for column in np.flatnonzero(survey.present == 0)[:1]:
         raise DataError(
             f"X is missing in every row of {column_name(names, column)}, so that column holds no "

@@ -19,7 +19,7 @@ from scipy import linalg
 from crc_compiler.arrays import Array
 
 
-class Root:
+class DenseRoot:
     """W, written out."""
 
     def __init__(self, W: Array):
@@ -33,7 +33,7 @@ class Root:
 
     def transposed_times(self, vectors: Array) -> Array:
         """Wᵀv for each row."""
-        return Root(self.W.swapaxes(0, 1)).times(vectors)
+        return DenseRoot(self.W.swapaxes(0, 1)).times(vectors)
 
     def total_covariance(self, weights: Array) -> Array:
         """Σ weight·S."""
@@ -43,7 +43,7 @@ class Root:
         return (weighted @ weighted.swapaxes(1, 2)).sum(axis=0)
 
 
-class _Factored(Root):
+class _Factored(DenseRoot):
     """For a diagonal B. Cholesky's method and the substitutions run on all rows at once, an entry at a time.
 
     On small matrices, that is several times as quick as a call of LAPACK for each.
@@ -82,15 +82,15 @@ class _Factored(Root):
         return W
 
 
-def root_of(P: Array, V: Array, present: Array) -> Root:
+def root_of(P: Array, V: Array, present: Array) -> DenseRoot:
     """W for rows with these errors, a diagonal or a matrix each, and these values present."""
     if V.ndim == 3:
-        return Root(_of_matrices(P, V, present))
+        return DenseRoot(_of_matrices(P, V, present))
     B = np.where(present, np.sqrt(V), 1.0)
     if len(B) > 1:
         return _Factored(P, np.ascontiguousarray(B.T), np.ascontiguousarray(present.T, dtype=float))
     L = linalg.cholesky(P * np.outer(B, B) + np.diag(present[0]), lower=True, check_finite=False)
-    return Root((linalg.lapack.dtrtri(L, lower=1)[0] * B)[:, :, None])
+    return DenseRoot((linalg.lapack.dtrtri(L, lower=1)[0] * B)[:, :, None])
 
 
 def _of_matrices(P: Array, V: Array, present: Array) -> Array:

@@ -18,7 +18,7 @@ from crc_compiler.solvers.choice import Options
 from crc_compiler.solvers.linalg import serial
 from crc_compiler.training.formulation.task import Task
 from crc_compiler.training.measurement.column_statistics import sampled
-from crc_compiler.training.measurement.measuring import MOST_FEATURES, Measured
+from crc_compiler.training.measurement.measuring import MOST_FEATURES, MeasurementStage
 from crc_compiler.training.measurement.scatter import (
     Forecast,
     Scatter,
@@ -64,7 +64,7 @@ def _scaled(block: Block, scales: Array) -> Block:
     return replace(block, values=block.values | {SCALE.name: scales[:, None]})
 
 
-def _reweighted(measured: Measured, weighting: Weighting, block: Block) -> Block:
+def _reweighted(measured: MeasurementStage, weighting: Weighting, block: Block) -> Block:
     known = measured.known_variances(block, weighting.w)
     return _scaled(replace(block, values=block.values | {_KNOWN: known}), weighting.scales(known))
 
@@ -73,7 +73,7 @@ def _residuals(block: Block, fit: Fit) -> Array:
     return block.offset - block.scores(np.append(fit.w, fit.b))
 
 
-def _settled(task: Task, block: Block, measured: Measured, options: Options) -> Weighting:
+def _settled(task: Task, block: Block, measured: MeasurementStage, options: Options) -> Weighting:
     """Any weighting gives a valid fit, and a settled one the most precise; so the rounds may end early."""
     scales, start = np.ones(len(block)), None
     tolerance = _SETTLED if measured.share == 1 else _SETTLED_ON_A_SAMPLE
