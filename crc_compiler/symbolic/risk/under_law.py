@@ -22,6 +22,7 @@ from crc_compiler.symbolic.atoms.symbols import (
 )
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.calculus.equations import derivative, solutions
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.symbolic.evaluation.probing import is_explicit
