@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, SpecError
 
 if TYPE_CHECKING:
+    from crc_compiler.api.export import emit_predictor
     from crc_compiler.api.expression import conjugate, divergence, risk
     from crc_compiler.api.functions import ConvexFunction
     from crc_compiler.api.measure import RiskMeasure
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from crc_compiler.data.replicates import pool_replicates
     from crc_compiler.data.tables import read_table
     from crc_compiler.estimators import CRCClassifier, CRCRegressor, load_model
-    from crc_compiler.modelling.emit.predictor import emit_predictor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "ConvexFunction": "api.functions", "CRCClassifier": "estimators", "CRCRegressor": "estimators",
     "load_model": "estimators", "read_table": "data.tables", "risk": "api.expression",
     "divergence": "api.expression", "RiskMeasure": "api.measure", "pool_replicates": "data.replicates",
-    "emit_predictor": "modelling.emit.predictor",
+    "emit_predictor": "api.export",
 }  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.estimator import fitted_model
 
 BARS = 'param sd: vector per row from "{}_err"\nmeasured x ~ gaussian(sd^2)\n'
 TARGET_BARS = "param sy: nonnegative per row\nmeasured y ~ gaussian(sy^2)\n"
@@ -34,7 +34,7 @@ def textbook(mean, T, x, V):
 
 
 def conditioned(model, rows=X, bars=SD):
-    population = Fitted(model).measurement.population
+    population = fitted_model(model).measurement.population
     pairs = [
         textbook(population.mean, population.covariance, x, np.diag(sd**2))
         for x, sd in zip(rows, bars, strict=True)

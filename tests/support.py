@@ -10,7 +10,10 @@ import numpy as np
 import pandas as pd
 
 import crc_compiler as crc
+from crc_compiler.estimators.estimator import arguments_of_fit
+from crc_compiler.training.fit import reduce
 from crc_compiler.training.formulation.build import build
+from crc_compiler.training.plan import Plan
 
 ROOT = Path(__file__).parent.parent
 PAPER = """
@@ -56,7 +59,7 @@ def fit(spec, X, y, fit_values=None, **options):
 def posed(spec, X, y, **options):
     """The problem in numbers that a binary fit or a regression would solve."""
     model = crc.compile(spec).estimator(**options)
-    plan = model._plan(model._read(X, y, None, {}))
+    plan = reduce(Plan.of(*arguments_of_fit(model, X, y, None, {})))
     return build(plan.task, plan.rows_for(plan.positives[0]))
 
 

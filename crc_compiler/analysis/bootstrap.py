@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,17 @@ from sklearn.exceptions import ConvergenceWarning
 
 from crc_compiler.analysis.guarantees import generator
 from crc_compiler.analysis.plots import names_of
-from crc_compiler.analysis.sample import Sample, require_fitted
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.sensitivity import SolvedProblems
 from crc_compiler.arrays import Array, filled, spectrum
 from crc_compiler.data.inputs import require_counts, require_level
 from crc_compiler.data.rows import Block, Rows, moments
-from crc_compiler.derivation.derivations import blaming_values
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
-from crc_compiler.training.measurement.measuring import MOST_FEATURES
+from crc_compiler.estimators.estimator import fitted_model
+from crc_compiler.language.preconditions import blaming_values
+from crc_compiler.training.fit import refit
+from crc_compiler.training.measurement.posterior import MOST_FEATURES
 
 INTERCEPT = "(intercept)"
 DRAWS = 200
@@ -96,40 +99,39 @@ def coefficients(
     >>> print(round(slope.coef, 2), 1 < slope.lower < slope.upper < 3)
     2.0 True
     """
-    require_fitted(model)
+    model = fitted_model(model)
     require_level(level)
     random = generator(draws, seed)
     if draws < _FEWEST_DRAWS:
         raise DataError(f"draws must be {_FEWEST_DRAWS} or more to give a standard error, but is {draws}")
-    if not hasattr(model, "coef_"):
+    if model.coef is None:
         raise CRCError("a kernel model has no coefficients by feature; leave out the kernel")
-    if model.n_features_in_ > MOST_FEATURES:
+    if model.features.count > MOST_FEATURES:
         raise DataError(f"intervals are for {MOST_FEATURES:,} features at most; use fewer")
-    training = SolvedProblems.of(model, X, y, sample_weight, per_row)
+    training = SolvedProblems.of(Sample.read(model, X, y, sample_weight, per_row, groups=groups))
     sample, names = training.sample, np.array([*names_of(model, None), INTERCEPT])
-    sample.fitted.require_rows_in_order({"X": X, "y": y, "groups": groups}, per_row)
     rank, undetermined = _rank(sample)
     repeats = _repeats(sample.weight, counts)
     units, places = _Units.of(sample.weight, repeats, groups, rank), training.plan.places
     rare = np.append(_odd_values(sample, repeats) < _FEWEST_ODD_VALUES, False) & ~undetermined
 
-    def refit() -> Array:
-        fits = sample.fitted.refits(X, y, units.resampled(random), per_row)
+    def resample() -> Array:
+        fits = refit(model, replace(sample.dataset, weights=units.resampled(random)))
         if len(fits) < len(places):
             raise SolveError("a class has no row in it")
-        if not all(fit.gap <= model.tol for fit in fits.values()):
+        if not all(fit.gap <= model.options.tol for fit in fits):
             raise SolveError("the fit did not reach its tolerance")
-        return np.array([[*fit.w, fit.b] for fit in fits.values()])
+        return np.array([[*fit.w, fit.b] for fit in fits])
 
-    resampled = _repeated(refit, draws)
-    coef = np.column_stack([np.atleast_2d(model.coef_), model.intercept_])
+    resampled = _repeated(resample, draws)
+    coef = np.column_stack([model.coef, model.intercept])
     se = training.plan.by_output(resampled.std(axis=0, ddof=1) * np.sqrt(units.count / units.freedom), np.inf)
     biases = _biases(training)
     if not biases:
         se[:, undetermined | rare] = np.inf
     half = special.stdtrit(units.freedom, (1 + level) / 2) * se
     columns = {"coef": coef, "se": se, "lower": coef - half, "upper": coef + half}
-    index = pd.MultiIndex.from_product([model.classes_, names]) if len(coef) > 1 else pd.Index(names)
+    index = pd.MultiIndex.from_product([model.classes, names]) if len(coef) > 1 else pd.Index(names)
     table = pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index=index)
     table.attrs["notes"] = [*biases, *_doubts(names, undetermined, rare, units, draws - len(resampled))]
     for note in table.attrs["notes"]:
@@ -183,7 +185,7 @@ class _Units:
         return self.weight * random.multinomial(self.count, self.chances)[self.unit]
 
 
-def _repeated(refit: Callable[[], Array], draws: int) -> Array:
+def _repeated(resample: Callable[[], Array], draws: int) -> Array:
     """The results of the resamples that can be fitted, which must be nearly all."""
     found, failed = [], 0
     with warnings.catch_warnings():
@@ -191,7 +193,7 @@ def _repeated(refit: Callable[[], Array], draws: int) -> Array:
         warnings.simplefilter("error", ConvergenceWarning)
         for _ in range(draws):
             try:
-                found.append(refit())
+                found.append(resample())
             except (DataError, SolveError, ConvergenceWarning) as error:
                 if (failed := failed + 1) > _MOST_FAILED * draws:
                     raise SolveError(
@@ -215,7 +217,7 @@ def _rank(sample: Sample) -> tuple[int, Array]:
 def _biases(training: SolvedProblems) -> list[str]:
     task = training.plan.task
     with blaming_values():
-        penalised = task.model.derive(task.model.penalties, task.values).derived.term != 0
+        penalised = derive(task.spec).penalties.at(task.values).derived.term != 0
         robust = task.regularizer(id)[0].term != 0
     causes = {"penalty": "raise C, or write 'penalty r(w) = 0'"} if penalised else {}
     causes |= {"discount": "fit without it"} if robust else {}

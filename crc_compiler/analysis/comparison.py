@@ -13,23 +13,24 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import special
-from sklearn.base import clone
 
 from crc_compiler.analysis import validation
-from crc_compiler.analysis.examples import Examples, Fold
+from crc_compiler.analysis.folds import Fold, folds_of, imputed, most_folds
 from crc_compiler.analysis.scoring import COVERAGE, LOSS, baseline, merit, score
 from crc_compiler.arrays import Array
-from crc_compiler.derivation.derivations import compile_model
+from crc_compiler.data.dataset import Dataset
+from crc_compiler.derivation.compiler import require_derivable
 from crc_compiler.errors import CRCWarning, SolveError, SpecError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.training.fit import fit
+from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.fitted import FittedModel
 
-_ON_NOISE = ("uncertainty", "noise", "measured x", "measured y")
 _OF_LABELS = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "jaccard", "matthews")
 _MEANS = ("accuracy", LOSS)
 _BATCHES = 20
@@ -106,33 +107,28 @@ def _against(own: Score, other: Score, who: str) -> str:
     return f"The {kind} {who} is within the noise."
 
 
-def plain_model(estimator: Any) -> Any:
-    """An unfitted copy that takes the data as they are: no discount, risk or `measured`.
+def plain_spec(spec: CheckedSpec) -> CheckedSpec | None:
+    """The spec that takes the data as they are: with no discount, risk or `measured`.
 
-    None if the estimator is such a one already, or if its loss rests on those statements.
+    None if the spec is such a one already, or if its loss rests on those statements.
     """
-    spec = Fitted(estimator).spec
-    declared = spec.declarations
-    dropped = [statement.place for slot, statement in declared.statements.items() if slot in _ON_NOISE]
-    if spec.uncertainty.term == 0 and not spec.measured:
+    if spec.is_plain:
         return None
-    every = (*declared.params.values(), *declared.lets.values(), *declared.statements.values())
-    lines = dropped[0].source.text.split("\n")
-    for place in dropped:
-        end = min((s.place.line for s in every if s.place.line > place.line), default=len(lines) + 1)
-        lines[place.line - 1 : end - 1] = [""] * (end - place.line)
     try:
-        return clone(estimator).set_params(spec=compile_model("\n".join(lines)).text)
+        require_derivable(spec.plain)
     except SpecError as error:
         warnings.warn(f"this spec has no plain model: {error.message}", CRCWarning, stacklevel=2)
         return None
+    return spec.plain
 
 
-def by_folds(estimator: Any, rows: Examples, folds: Sequence[Fold], name: str) -> ScoreComparison:
-    """Each model is fitted anew without each fold, and scored on it."""
-    plain = plain_model(estimator)
-    trials = [validation.FoldTrial(estimator, rows, fold, [name], in_full=True) for fold in folds]
-    trials += [validation.FoldTrial(plain, rows, fold, [name]) for fold in folds if plain is not None]
+def by_folds(model: FittedModel, rows: Dataset, folds: Sequence[Fold], name: str) -> ScoreComparison:
+    """The model and the plain one are fitted anew without each fold, and scored on it."""
+    trials = [
+        validation.FoldTrial(model.spec, rows, model.options, fold, [name], in_full=True) for fold in folds
+    ]
+    if plain := plain_spec(model.spec):
+        trials += [validation.FoldTrial(plain, rows, model.options, fold, [name]) for fold in folds]
     outcomes = validation.run(trials, jobs=1)
     own, others = outcomes[: len(folds)], outcomes[len(folds) :]
     validation.pass_on_remarks(own, "in cross-validation")
@@ -150,23 +146,23 @@ def by_folds(estimator: Any, rows: Examples, folds: Sequence[Fold], name: str) -
 
 
 def on_test(
-    model: Any,
-    plain: Any,
-    training: Examples,
-    test: Examples,
+    model: FittedModel,
+    plain: tuple[CheckedSpec, FitOptions] | None,
+    training: Dataset,
+    test: Dataset,
     name: str,
     scored_at: Mapping[str, Any] | None = None,
 ) -> ScoreComparison:
-    """`model` was fitted on `training`. The `plain` estimator, unless it is None, is fitted here.
+    """`model` was fitted on `training`. The `plain` model, unless it is None, is fitted here.
 
     `scored_at` holds parameter values for the loss.
     """
-    model = copy(model).set_params(**scored_at or {})
-    by_class = not Fitted(model).regression
-    count = min(_BATCHES, test.most_folds(by_class)[0])
-    batches = test.folds(count, 0, by_class) if count > 1 else []
+    model = model.with_values(scored_at or {})
+    by_class = not model.spec.regression
+    count = min(_BATCHES, most_folds(test, by_class)[0])
+    batches = folds_of(test, count, 0, by_class) if count > 1 else []
 
-    def scored(fitted: Any, rows: Examples, constant: Any = None) -> Score:
+    def scored(fitted: FittedModel, rows: Dataset, constant: Any = None) -> Score:
         whole = score(fitted, rows, name, constant)
         if name in _MEANS:
             parts = [score(fitted, rows[held], name, constant) for _, held in batches]
@@ -178,22 +174,21 @@ def on_test(
 
     own, of_plain = scored(model, test), None
     if plain is not None:
-        kept, held = validation.prepared(plain, training, test)
+        spec, options = plain
+        kept, held = imputed(spec, training, training), imputed(spec, test, training)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            of_plain = scored(kept.train(clone(plain)).set_params(**scored_at or {}), held)
+            of_plain = scored(fit(spec, kept, options).with_values(scored_at or {}), held)
         validation.pass_on_remarks(
             [validation.FoldOutcome({}, [str(w.message) for w in caught])], "in the plain model"
         )
     trivial = scored(model, test, baseline(model, training, name))
-    return ScoreComparison(
-        own, trivial, of_plain, np.arange(len(test)), model.predict(test.X, **test.per_row)
-    )
+    return ScoreComparison(own, trivial, of_plain, np.arange(len(test)), model.predict(test))
 
 
-def constant_described(model: Any, constant: Any) -> str:
+def constant_described(model: FittedModel, constant: Any) -> str:
     """What a baseline predicts."""
     value = constant.predict([[0]])[0]
-    if Fitted(model).regression:
+    if model.classes is None:
         return f"always {value + 0.0:.5g}"
-    return f"always {Fitted(model).class_names[np.searchsorted(model.classes_, value)]}"
+    return f"always {model.class_names[np.searchsorted(model.classes, value)]}"

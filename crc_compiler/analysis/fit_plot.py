@@ -8,10 +8,12 @@ import numpy as np
 from sklearn.metrics import confusion_matrix
 
 from crc_compiler.analysis.plots import BLUE, GREY, ORANGE, axes, label_text, legend, names_of
-from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.inputs import require_level
 from crc_compiler.errors import DataError
+from crc_compiler.training.fit import conditioned
+from crc_compiler.training.reductions.true_rows import Conditioning
 
 MOST_POINTS = 1000
 _MOST_WRITTEN = 8  # classes whose counts fit into the cells
@@ -55,23 +57,25 @@ def plot_fit(
     >>> plot_fit(model, X, y, Figure().subplots(), target_name="mass").get_ylabel()
     'mass'
     """
-    if y is None:
-        raise DataError("a picture of the fit needs the rows' targets; pass y")
     require_level(level)
     sample = Sample.read(model, X, y, None, per_row)
-    if not sample.fitted.regression:
+    model = sample.model
+    if sample.dataset.y is None:
+        raise DataError("a picture of the fit needs the rows' targets; pass y")
+    if not sample.spec.regression:
         return _classes(sample, axes(ax, "predicted", "observed"))
     shown = _evenly_spread(len(sample))
     target_bars, target_name = None, label_text(target_name)
     if "y" in sample.spec.measured:
-        data = sample.fitted.data(X, y, None, per_row)
-        assert data.measured
-        target_bars = np.sqrt(data.measured.target_variances(data.rows.whole))[shown]
-    if model.n_features_in_ == 1:
+        plan = conditioned(model, sample.dataset)
+        measured = plan.find(Conditioning)
+        assert measured
+        target_bars = np.sqrt(measured.target_variances(plan.rows.whole))[shown]
+    if model.features.count == 1:
         ax = axes(ax, label_text(names_of(model, feature_names)[0]), target_name)
         return legend(_line(sample, shown, target_bars, level, ax))
     ax = axes(ax, f"observed {target_name}", "predicted")
-    spread = np.sqrt(sample.rows.score_variances(model.coef_[None])) if hasattr(model, "coef_") else 0
+    spread = 0 if model.coef is None else np.sqrt(sample.posterior.score_variances(model.coef))
     spread = np.broadcast_to(spread, sample.scores.shape)[shown, 0]
     _points(ax, sample.y[shown], sample.scores[shown, 0], target_bars, spread)
     ax.axline((sample.y[0],) * 2, slope=1, color=ORANGE, linestyle="--", label="equal", zorder=3)
@@ -102,18 +106,18 @@ def _points(ax: Any, x: Array, y: Array, x_bars: Any, y_bars: Any) -> None:
 
 
 def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float, ax: Any) -> Any:
-    readings, measurement = sample.rows.readings, sample.fitted.measurement
+    readings, scatter = sample.posterior.readings, sample.model.scatter
     x = filled(sample.X if readings is None else readings.X)[:, 0]
     bars = None if readings is None else np.sqrt(readings.variances[shown, 0])
-    if readings is None and hasattr(sample.model, "coef_"):  # how far the hedge lets a row move
+    if readings is None and sample.spec.is_linear:  # how far the hedge lets a row move
         reach = sample.hedge(np.ones(1), np.ones(len(sample)))[0]
         bars = np.where(np.isfinite(reach), reach, 0)[shown]
     _points(ax, x[shown], sample.y[shown], bars, target_bars)
     known = sample.X if np.isnan(x).all() else x
     grid = np.linspace(np.nanmin(known), np.nanmax(known), 200)[:, None]
-    fit = sample.fitted.scores(grid)[:, 0]
+    fit = sample.model.scores_at(grid)[:, 0]
     ax.plot(grid, fit, color=ORANGE, linewidth=2, label="fit", zorder=3)
-    if measurement and measurement.scatter and (forecast := measurement.scatter.forecast):
+    if scatter and (forecast := scatter.forecast):
         half = forecast.half_width(grid, np.zeros(1), level)
         label = f"{100 * level:g}% of true targets"
         ax.fill_between(grid[:, 0], fit - half, fit + half, color=ORANGE, alpha=0.15, lw=0, label=label)
@@ -122,8 +126,8 @@ def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float,
 
 def _classes(sample: Sample, ax: Any) -> Any:
     """The confusion matrix, laid out as scikit-learn's: a row for each observed class, from the top."""
-    labels = [label_text(label) for label in sample.fitted.class_names]
-    counts = confusion_matrix(sample.y, decided(sample.model, sample.scores), labels=range(len(labels)))
+    labels = [label_text(label) for label in sample.model.class_names]
+    counts = confusion_matrix(sample.y, sample.model.decisions(sample.scores), labels=range(len(labels)))
     edges = np.arange(len(labels) + 1) - 0.5
     ax.pcolormesh(edges, edges, counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
     ax.set_ylim(edges[-1], edges[0])

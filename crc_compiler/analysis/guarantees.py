@@ -11,13 +11,14 @@ from scipy import special
 
 from crc_compiler import arrays
 from crc_compiler.analysis.noise import Noise
-from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.data.inputs import require_level
+from crc_compiler.data.order import by_feature
 from crc_compiler.derivation.cases import Bound
-from crc_compiler.derivation.derivations import blaming_values
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.theory import ellipsoidal_profile, inverse_values
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import symbols, variable
 from crc_compiler.symbolic.calculus.patterns import dual_gauge
@@ -108,17 +109,17 @@ class Guarantee:
         0.5
         """
         model = self._sample.model
-        if Fitted(model).regression:
+        if model.spec.regression:
             raise CRCError("a regression has no margin; use interval")
-        disturbance = Fitted(model).by_feature(disturbance, "the disturbance")
+        disturbance = by_feature(disturbance, model.features.labels, "the disturbance")
         d = numbers(disturbance, "the disturbance", least=-np.inf)
-        if len(d) not in (1, model.n_features_in_):
-            raise DataError(f"the disturbance must have {model.n_features_in_} entries, but has {len(d)}")
+        if len(d) not in (1, model.features.count):
+            raise DataError(f"the disturbance must have {model.features.count} entries, but has {len(d)}")
         bound = derived_chain(self._sample)
         f = bound.derived.discount
-        cost = bound.evaluator().value(f.term, {f.x: d + np.zeros((1, model.n_features_in_))})
+        cost = bound.evaluator().value(f.term, {f.x: d + np.zeros((1, model.features.count))})
         with np.errstate(divide="ignore", invalid="ignore"):
-            return ((1 - cost) / np.linalg.norm(model.coef_, axis=1)).squeeze()[()]
+            return ((1 - cost) / np.linalg.norm(self._sample.coef, axis=1)).squeeze()[()]
 
     def simulate(self, draws: int = 100, seed: int | None = 0) -> Array:
         """The share of draws from the noise's law, over all rows, with a violation of at most each size.
@@ -205,13 +206,14 @@ def guarantee(
     [0.84, 0.98]
     """
     sample = Sample.read(model, X, y, sample_weight, per_row)
-    if not hasattr(model, "coef_"):
+    model = sample.model
+    if model.coef is None:
         raise CRCError(
             "Theorems 2 and 3 need a score that is linear in the features, and this model has a kernel; "
             "use stress() to measure what noise does to it"
         )
     require_level(level)
-    law, coef, counted = Noise.of(sample, noise), np.atleast_2d(model.coef_), sample.weight > 0
+    law, coef, counted = Noise.of(sample, noise), model.coef, sample.weight > 0
     deviation = np.column_stack([np.broadcast_to(law.deviation(w), len(sample)) for w in coef])
     if sizes is None:
         finite = deviation[counted][np.isfinite(deviation[counted])]
@@ -239,7 +241,7 @@ def guarantee(
 
     confidence: Any = (None, None)
     intervals: Any = (None, None)
-    if Fitted(model).regression:
+    if model.spec.regression:
         widths = (special.ndtri((1 + level) / 2), 1 / np.sqrt(1 - level))
         intervals = [sample.scores + deviation * [-width, width] for width in widths]
     else:
@@ -274,14 +276,14 @@ def generator(draws: Any, seed: Any) -> np.random.Generator:
 
 def derived_chain(sample: Sample) -> Bound[Any]:
     with blaming_values():
-        return sample.spec.derive(sample.spec.chains, sample.values, lambda chain: chain.discount)
+        return derive(sample.spec).chains.at(sample.values, lambda chain: chain.discount)
 
 
 def _ends(sample: Sample) -> list[tuple[Array, Array]]:
     """Each end of the rows' intervals that a loss cares for: its weights, and each row's direction."""
-    if sample.fitted.regression:
-        return [(sample.model.coef_, sign * sample.signs[:, 0]) for sign in (1, -1)]
-    return list(zip(sample.model.coef_, sample.signs.T, strict=True))
+    if sample.spec.regression:
+        return [(sample.coef[0], sign * sample.signs[:, 0]) for sign in (1, -1)]
+    return list(zip(sample.coef, sample.signs.T, strict=True))
 
 
 def _in_deviations(distance: Array, deviation: Array) -> Array:
@@ -295,8 +297,8 @@ def _chances(k: Array) -> tuple[Array, Array]:
 
 
 def _confidence(sample: Sample, noise: Noise) -> Array:
-    coef, scores = sample.model.coef_, sample.scores
-    label, kept = decided(sample.model, scores), np.ones((2, len(sample)))
+    coef, scores = sample.coef, sample.scores
+    label, kept = sample.model.decisions(scores), np.ones((2, len(sample)))
     if len(coef) == 1:
         coef, scores = np.vstack([0 * coef, coef]), np.hstack([0 * scores, scores])
     for own in np.unique(label):
@@ -317,7 +319,7 @@ def _prior_reach(sample: Sample, noise: Noise, sizes: Array) -> tuple[Array | No
         return None, [lacking + "Theorems 2 and 3 need a discount with a formula in one ellipsoidal norm."]
     s, counted = variable("s", f.x.dims), sample.weight > 0
     dual, ratios = dual_gauge(t.gauge, f.x, s, f.assume), []
-    for w in np.random.default_rng(0).normal(size=(4, sample.model.n_features_in_)):
+    for w in np.random.default_rng(0).normal(size=(4, sample.model.features.count)):
         ratio = _in_deviations(evaluator.value(dual, {s: w[None]})[:, 0], noise.deviation(w))
         ratios.append(np.broadcast_to(ratio, len(sample))[counted])
     if not np.allclose(ratios, ratios[0], rtol=1e-9, atol=0):

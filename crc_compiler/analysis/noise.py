@@ -10,7 +10,8 @@ import sympy as sp
 
 from crc_compiler import arrays
 from crc_compiler.analysis.sample import Sample
-from crc_compiler.derivation.derivations import Model, compile_model
+from crc_compiler.data.order import by_feature
+from crc_compiler.derivation.compiler import compile_spec
 from crc_compiler.derivation.theory import ellipsoidal_profile
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.language.binding import Values
@@ -32,8 +33,10 @@ from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.symbolic.printing import text
 from crc_compiler.symbolic.printing.forms import call
 from crc_compiler.symbolic.risk.laws import Gaussian, Law, Samples
+from crc_compiler.training.fit_options import FitOptions
 
 _COVARIANCE = Var("covariance'", (FEATURES, FEATURES))
+_GAUSSIAN = "param covariance: covariance\nnoise ~ gaussian(covariance)"
 _STATE_IT = "add a line such as 'noise ~ gaussian(0.1^2)' to the spec, or pass noise='gaussian(0.1^2)'"
 
 
@@ -49,21 +52,23 @@ class Noise:
     @classmethod
     def of(cls, sample: Sample, chosen: Any = None) -> Noise:
         """`chosen` is a law in the spec's language, or the covariance of a Gaussian."""
-        spec = sample.spec
+        model, dataset, spec = sample.model, sample.dataset, sample.spec
         if chosen is None and spec.law is None and spec.uncertainty.term == 0 and "x" in spec.measured:
             chosen = "gaussian(row.cov)"  # what is still unknown of each true row
         if isinstance(chosen, str):
-            line = f"noise ~ {chosen}"
-            stated = Declarations.of(parse_spec(line, "<noise>"), prelude()).statements["noise"]
-            statements = spec.declarations.statements | {"noise": stated}
-            spec = Model(spec.text, replace(spec.declarations, statements=statements), spec.file)
+            stated = Declarations.of(parse_spec(f"noise ~ {chosen}", "<noise>"), prelude()).statements[
+                "noise"
+            ]
+            model = replace(
+                model, spec=spec.with_statements(spec.declarations.statements | {"noise": stated})
+            )
         elif chosen is not None:
-            spec = compile_model("param covariance: covariance\nnoise ~ gaussian(covariance)")
-            sample = replace(sample, given={"covariance": sample.fitted.by_feature(chosen, "noise")})
-        if spec.law is None:
+            options = FitOptions(values={"covariance": by_feature(chosen, model.features.labels, "noise")})
+            model = replace(model, spec=compile_spec(_GAUSSIAN), options=options)
+            dataset = replace(dataset, per_row={})
+        if (law := model.spec.law) is None:
             return _implied(sample)
-        law = spec.law
-        values = sample.bind([*spec.inputs, *spec.laws.inputs], spec)
+        values = model.bind([*model.spec.inputs, *model.spec.law_inputs], dataset, sample.y)
         return cls(law, _evaluator(values, *law.arguments), text(call(law.name, *law.arguments)))
 
     def draw(self, random: np.random.Generator, rows: int) -> Array:
@@ -104,7 +109,7 @@ def _implied(sample: Sample) -> Noise:
         split_factor(gauge.args[0], frozenset([uncertainty.x]))[0],
         _evaluator(sample.values, gauge),
     )
-    covariance = np.ones((1, sample.model.n_features_in_))
+    covariance = np.ones((1, sample.model.features.count))
     if isinstance(gauge, atoms.Ellipsoidal):
         covariance = evaluator.matrix(gauge.args[1])
     elif not shape(scale):

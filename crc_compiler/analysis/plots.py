@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.analysis.guarantees import Guarantee, derived_chain
-from crc_compiler.analysis.sample import Sample, require_fitted
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.stressing import Stress
-from crc_compiler.derivation.derivations import blaming_values
+from crc_compiler.data.order import by_feature
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.estimator import fitted_model
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.fitted import FittedModel
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#6b7280"
 _MOST_BARS = 15
@@ -56,7 +58,7 @@ def _along_weights(model: Any, X: Any, y: Any, per_row: dict[str, Any]) -> tuple
     """The chain and an evaluator for the first row, and the direction of w."""
     sample = Sample.read(model, X, y, None, per_row)
     bound = derived_chain(sample)
-    w = np.atleast_2d(getattr(model, "coef_", np.zeros(model.n_features_in_)))[0]
+    w = np.zeros(sample.model.features.count) if sample.model.coef is None else sample.coef[0]
     w = w if w.any() else np.eye(1, len(w))[0]
     return bound.derived, bound.evaluator().row(0), w
 
@@ -192,26 +194,28 @@ def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spr
     >>> [label.get_text() for label in ax.get_yticklabels()]
     ['mass', 'age']
     """
-    require_fitted(model)
-    if not hasattr(model, "coef_"):
+    model = fitted_model(model)
+    if model.coef is None:
         raise CRCError("a kernel model has no coefficients by feature")
-    if spread is not None and np.shape(spread) not in ((), (model.n_features_in_,)):
-        raise DataError(f"spread must hold one number for each of the {model.n_features_in_} features")
-    coef = np.atleast_2d(model.coef_) * (
-        1 if spread is None else np.asarray(Fitted(model).by_feature(spread, "spread"))
+    if spread is not None and np.shape(spread) not in ((), (model.features.count,)):
+        raise DataError(f"spread must hold one number for each of the {model.features.count} features")
+    coef = model.coef * (
+        1 if spread is None else np.asarray(by_feature(spread, model.features.labels, "spread"))
     )
     names = names_of(model, feature_names)
     largest = np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:_MOST_BARS]
     ax = axes(ax, "coefficient" + " × standard deviation" * (spread is not None), "")
     ax.axvline(0, color=GREY, linewidth=0.8)
     return _bars(
-        ax, [names[j] for j in largest], coef[:, largest], Fitted(model).class_names if len(coef) > 1 else ()
+        ax, [names[j] for j in largest], coef[:, largest], model.class_names if len(coef) > 1 else ()
     )
 
 
-def names_of(model: Any, given: Any) -> list[str]:
-    count = model.n_features_in_
-    names = getattr(model, "feature_names_in_", [f"x{j}" for j in range(count)]) if given is None else given
+def names_of(model: FittedModel, given: Any) -> list[str]:
+    count = model.features.count
+    names = model.features.names if given is None else given
+    if names is None:
+        return [f"x{j}" for j in range(count)]
     if len(names) != count:
         raise DataError(f"feature_names must name all {count} features, but has {len(names)} entries")
     return [str(name) for name in names]

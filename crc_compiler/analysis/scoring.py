@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy import optimize
 from sklearn import metrics
+from sklearn.base import BaseEstimator
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.utils.metaestimators import available_if
 
-from crc_compiler.analysis.examples import Examples
-from crc_compiler.arrays import Array, filled
-from crc_compiler.derivation.derivations import blaming_values
+from crc_compiler.arrays import Array
+from crc_compiler.data.dataset import Dataset
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.language.binding import Setting
 from crc_compiler.language.elaborate import ROW_FIELDS
+from crc_compiler.language.preconditions import blaming_values
+from crc_compiler.language.stated import inputs_of
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.training.fitted import FittedModel, has_logistic_loss
 
 LOSS, COVERAGE = "loss", "coverage"  # the names that are not scikit-learn's
 _OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")
@@ -40,26 +44,16 @@ def merit(name: str, value: float) -> float:
     return -value if name == LOSS else value
 
 
-def loss_function(model: Any, rows: Examples) -> Callable[[Array], Array]:
+def loss_function(model: FittedModel, rows: Dataset) -> Callable[[Array], Array]:
     """The spec's own loss at each row's residual, with no disturbance."""
     loss, evaluator = _bound_loss(model, rows)
     return lambda residuals: evaluator.value(loss.term, {loss.x: residuals[:, None]})[:, 0]
 
 
-def _bound_loss(model: Any, rows: Examples) -> tuple[Any, Evaluator]:
-    fitted = Fitted(model)
-    spec, values = fitted.spec, fitted.values(**rows.per_row)
-
-    def statistic(name: str) -> Any:
-        if name not in ROW_FIELDS:
-            return fitted.statistics[name]
-        true_rows = fitted.rows(rows.X, rows.per_row)[0]
-        return filled(true_rows.X) if name == "row.x" else true_rows.covariances()
-
-    names = getattr(model, "feature_names_in_", None)
-    setting = Setting(rows.X.shape[1], names, len(rows), None, statistic)
+def _bound_loss(model: FittedModel, rows: Dataset) -> tuple[Any, Evaluator]:
+    losses = derive(model.spec).losses
     with blaming_values():
-        bound = spec.derive(spec.losses, spec.binder(values, setting).bind(spec.losses.inputs))
+        bound = losses.at(model.bind(losses.inputs, rows))
     return bound.derived, bound.evaluator()
 
 
@@ -71,10 +65,10 @@ def _mean(by_row: Array, weights: Any) -> float:
     return float(np.average(np.where(weights > 0, by_row, 0), weights=weights))
 
 
-def quantile_level(model: Any, rows: Examples) -> float | None:
+def quantile_level(model: FittedModel, rows: Dataset) -> float | None:
     """τ, if the loss is a pinball loss with one τ for all rows, however the spec spells it."""
-    spec = Fitted(model).spec
-    if not spec.regression or any(s.name in (*rows.per_row, *ROW_FIELDS) for s in spec.losses.inputs):
+    spec = model.spec
+    if not spec.regression or any(s.name in (*rows.per_row, *ROW_FIELDS) for s in inputs_of(spec.loss.term)):
         return None
     far_below, below, zero, above, far_above = loss_function(model, rows)(
         np.array([-1e6, -1e-6, 0, 1e-6, 1e6])
@@ -83,9 +77,33 @@ def quantile_level(model: Any, rows: Examples) -> float | None:
     return float(above / (above + below)) if is_pinball else None
 
 
-def score(model: Any, rows: Examples, name: str, constant: Any = None) -> float:
+class _Predictor(BaseEstimator):
+    """A model as scikit-learn's scorers take it, with a `Dataset` for X."""
+
+    def __init__(self, model: FittedModel):
+        self.model, self.classes_ = model, model.classes
+
+    def __sklearn_tags__(self) -> Any:
+        kind = "regressor" if self.model.spec.regression else "classifier"
+        return replace(super().__sklearn_tags__(), estimator_type=kind)
+
+    def predict(self, rows: Dataset) -> Any:
+        return self.model.predict(rows)
+
+    @available_if(lambda self: not self.model.spec.regression)
+    def decision_function(self, rows: Dataset) -> Any:
+        scores = self.model.scores(rows)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    @available_if(lambda self: has_logistic_loss(self.model.spec))
+    def predict_proba(self, rows: Dataset) -> Any:
+        return self.model.probabilities(rows)
+
+
+def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) -> float:
     """The model's score, or that of a `constant` by the model's loss."""
-    predictor, X = Fitted(model).with_bars(rows.per_row), rows.X
+    predictor: Any = _Predictor(model)
+    X: Any = rows
     if constant is not None:
         predictor, X = constant, np.zeros((len(rows), 1))
     if name in (LOSS, COVERAGE):
@@ -96,10 +114,10 @@ def score(model: Any, rows: Examples, name: str, constant: Any = None) -> float:
         )
         return _mean(by_row, rows.weights)
     scorer = metrics.get_scorer(name)
-    if name in _OF_ONE_CLASS and hasattr(model, "classes_"):  # scikit-learn would look for the label 1
+    if name in _OF_ONE_CLASS and model.classes is not None:  # scikit-learn would look for the label 1
         method = ("decision_function", "predict_proba") if name == "average_precision" else "predict"
         function = getattr(metrics, f"{name}_score")
-        scorer = metrics.make_scorer(function, response_method=method, pos_label=model.classes_[-1])
+        scorer = metrics.make_scorer(function, response_method=method, pos_label=model.classes[-1])
     weights = {} if rows.weights is None else {"sample_weight": rows.weights}
     try:
         with warnings.catch_warnings(action=None if constant is None else "ignore"):
@@ -112,15 +130,14 @@ def score(model: Any, rows: Examples, name: str, constant: Any = None) -> float:
         ) from None
 
 
-def baseline(model: Any, training: Examples, name: str) -> Any:
+def baseline(model: FittedModel, training: Dataset, name: str) -> Any:
     """The predictor that ignores the features and does best on the training rows, by this score."""
     y, weights = (
         np.asarray(training.y),
         np.asarray(np.ones(len(training)) if training.weights is None else training.weights),
     )
-    training = Examples(training.X, y, None if training.weights is None else weights, training.per_row)
-    if not Fitted(model).regression:
-        classes = model.classes_
+    training = replace(training, y=y, weights=None if training.weights is None else weights)
+    if (classes := model.classes) is not None:
         shares = np.bincount(np.searchsorted(classes, y), weights, len(classes))
         # Scores such as F1 do best with the positive class, however rare.
         others = [] if name == "accuracy" or len(classes) > 2 else list(np.eye(2))
@@ -141,7 +158,7 @@ def _constant(value: float) -> Any:
     return DummyRegressor().fit([[0]], [value])
 
 
-def _best_among_targets(model: Any, training: Examples, name: str) -> float:
+def _best_among_targets(model: FittedModel, training: Dataset, name: str) -> float:
     """scikit-learn's errors grow with a residual's size, so their best constant lies among the targets."""
     low, span = training.y.min(), np.ptp(training.y)
 
@@ -151,7 +168,7 @@ def _best_among_targets(model: Any, training: Examples, name: str) -> float:
     return low + span * optimize.minimize_scalar(error, bounds=(0, 1), options={"xatol": 1e-9}).x
 
 
-def _least_loss(model: Any, training: Examples) -> list[float]:
+def _least_loss(model: FittedModel, training: Dataset) -> list[float]:
     """Where the slope of the mean loss changes its sign, and to either side, in case its domain ends there.
 
     A loss may be least at any residual, so the bracket grows beyond the targets as far as it must.
@@ -161,7 +178,7 @@ def _least_loss(model: Any, training: Examples) -> list[float]:
 
     @cache
     def predictions() -> Array:
-        return np.asarray(model.predict(training.X, **training.per_row))
+        return np.asarray(model.predict(training))
 
     def slope(constant: float) -> float:
         losses, slopes = evaluator.gradient(loss.term, {loss.x: (y - constant)[:, None]}, loss.x)

@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
 
 from crc_compiler.analysis.linearised import Linearised
-from crc_compiler.analysis.sample import Sample, read_rows
+from crc_compiler.analysis.sample import Sample, observed
 from crc_compiler.arrays import filled
-from crc_compiler.data.rows import Rows
-from crc_compiler.derivation.derivations import SCALE, blaming_values
+from crc_compiler.derivation.derivations import SCALE
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate.duality_gap import nearby
 from crc_compiler.solvers.objective.problem import Point, Problem
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.fit import plan_of
 from crc_compiler.training.formulation.build import build
-from crc_compiler.training.kernels.gram import factorise
 from crc_compiler.training.plan import Plan
+from crc_compiler.training.reductions.feature_map import FeatureMap
 
 _HESSIAN_COPIES = 4
 
@@ -36,29 +35,25 @@ class SolvedProblems:
 
     sample: Sample
     plan: Plan
-    anchors: Any  # with a kernel, the rows that its factor was built on
     solved: list[tuple[Problem, Point]]
 
     @classmethod
-    def of(cls, model: Any, X: Any, y: Any, weights: Any, per_row: Any, extra: Any = None) -> SolvedProblems:
+    def of(cls, sample: Sample, extra: Any = None) -> SolvedProblems:
         """Raises DataError for any rows but the fit's own. A kernel's features also span the `extra` rows."""
-        if y is None:
+        model = sample.model
+        if sample.dataset.y is None:
             raise DataError("this analysis needs the targets of the training rows; pass y")
-        sample = Sample.read(model, X, y, weights, per_row)
-        plan = Fitted(model).plan(X, y, weights, per_row)
-        block, anchors, coef = plan.rows.whole, None, getattr(model, "coef_", np.zeros(0))
-        if plan.gram:
-            anchors = plan.prepared.rows.whole.dense()
-            if extra is not None and (model.n_components or np.inf) >= len(block):
-                anchors = np.vstack([anchors, filled(extra)])
-                factor = factorise(plan.gram, anchors, None, None)
-                block = replace(block, X=factor.L[: len(block)])
-                plan = replace(plan, rows=Rows(block), factor=factor)
-            if not np.isin(model.support_, block.index).all():
+        plan, coef = plan_of(model, sample.dataset), model.coef
+        if feature_map := plan.find(FeatureMap):
+            plan = feature_map.factored(plan) if extra is None else feature_map.spanning(plan, extra)
+        if coef is None:
+            block, expansion = plan.rows.whole, model.expansion
+            assert expansion
+            if not np.isin(expansion.support, block.index).all():
                 raise OtherRows
-            coef = model.dual_coef_ @ block.X[np.searchsorted(block.index, model.support_)]
+            coef = expansion.coefficients @ block.X[np.searchsorted(block.index, expansion.support)]
         solved, total = [], 0.0
-        coef, intercepts = np.atleast_2d(coef)[plan.places], np.atleast_1d(model.intercept_)[plan.places]
+        coef, intercepts = coef[plan.places], model.intercept[plan.places]
         for k, w, b in zip(plan.positives, coef, intercepts, strict=True):
             with blaming_values():
                 problem = build(plan.task, plan.rows_for(k), own_cones=True)
@@ -69,9 +64,9 @@ class SolvedProblems:
                 raise OtherRows
             solved.append((problem, point))
             total += objective
-        if not abs(total - model.objective_) <= 1e-6 * abs(model.objective_) + 1e-9 * problem.total_weight:
+        if not abs(total - model.objective) <= 1e-6 * abs(model.objective) + 1e-9 * problem.total_weight:
             raise OtherRows
-        return cls(sample, plan, anchors, solved)
+        return cls(sample, plan, solved)
 
     def linearised(self) -> Iterator[Linearised]:
         size = self.plan.rows.features
@@ -79,14 +74,13 @@ class SolvedProblems:
         return (Linearised(problem, point) for problem, point in self.solved)
 
     def features(self, X: Any) -> Array:
-        gram, factor = self.plan.gram, self.plan.factor
-        if gram is None or factor is None:
-            return filled(X)
-        if gram.name == "precomputed":
-            columns = filled(X[:, self.plan.rows.whole.index[factor.pivots]])
-        else:
-            columns = gram(X, self.anchors[factor.pivots])
-        return linalg.solve_triangular(factor.L[factor.pivots], columns.T, lower=True).T
+        feature_map = self.plan.find(FeatureMap)
+        return feature_map.features(X) if feature_map else filled(X)
+
+    def features_at(self, X: Any) -> Array:
+        """Those of a caller's rows."""
+        model = self.sample.model
+        return self.features(model.posterior(observed(model, X, None, None, {})).means)
 
 
 class OtherRows(DataError):
@@ -139,21 +133,20 @@ def influence(
     [2.0, 2.0, 2.0, 2.0]
     """
     target = _read_toward(model, toward, per_row)
-    training = SolvedProblems.of(model, X, y, sample_weight, per_row, target.X)
-    sample, block = training.sample, training.plan.prepared.rows.whole
+    training = SolvedProblems.of(Sample.read(model, X, y, sample_weight, per_row), target.X)
+    sample, block = training.sample, training.plan.rows.whole
     weight = target.weight / target.weight.sum() * sample.weight.sum() * sample.values["C"].item()
-    if not Fitted(model).regression:  # a class's weight is part of its loss
-        if len(absent := np.setdiff1d(target.y[weight > 0], training.plan.prepared.counted)):
+    if (classes := sample.model.classes) is not None:  # a class's weight is part of its loss
+        if len(absent := np.setdiff1d(target.y[weight > 0], training.plan.counted)):
             raise SolveError(
-                f"toward holds the class {model.classes_[absent[0]]}, which had no weight in the fit, so "
+                f"toward holds the class {classes[absent[0]]}, which had no weight in the fit, so "
                 "there is no derivative; refit with those rows"
             )
         totals = [
-            np.bincount(block.kind, w, len(model.classes_))
-            for w in (block.weight, sample.weight[block.index])
+            np.bincount(block.kind, w, len(classes)) for w in (block.weight, sample.weight[block.index])
         ]
         weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
-    features = training.features(sample.X if at is None else read_rows(model, at, {})[0].X)
+    features = training.features(sample.X) if at is None else training.features_at(at)
     columns = []
     for k, local in zip(training.plan.places, training.linearised(), strict=True):
         design = local.design(training.features(target.X))
@@ -189,13 +182,13 @@ def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
         X = X.to_frame().T if hasattr(X, "to_frame") else [X]
     weights = own.pop("sample_weight", None)
     target = Sample.read(model, X, [y] if np.ndim(y) == 0 else y, weights, own)
-    if target.spec.kernel and target.spec.kernel.name == "precomputed":
+    if target.spec.is_precomputed:
         raise CRCError(
             "a precomputed kernel does not give the new rows' products with each other; "
             "name the kernel in the spec, or use influential_rows"
         )
-    if (measurement := target.fitted.measurement) and measurement.scatter:
-        scales = target.fitted.plan(X, np.ravel(y), None, own).rows.whole.values[SCALE.name]
+    if target.model.scatter:
+        scales = plan_of(target.model, replace(target.dataset, weights=None)).rows.whole.values[SCALE.name]
         return replace(target, scale=scales[:, 0])
     return target
 
@@ -252,11 +245,10 @@ def influential_rows(
     0    3       0.50
     1    2       0.44
     """
-    training = SolvedProblems.of(model, X, y, sample_weight, per_row)
+    training = SolvedProblems.of(Sample.read(model, X, y, sample_weight, per_row, ids=ids))
     sample, block = training.sample, training.plan.rows.whole
-    sample.fitted.require_rows_in_order({"X": X, "y": y, "ids": ids}, per_row)
     ids = read_ids(ids, len(sample))
-    features = block.dense() if at is None else training.features(read_rows(model, at, {})[0].X)
+    features = block.dense() if at is None else training.features_at(at)
     share = sample.weight[block.index] if at is None else np.ones(len(features))
     squares = np.zeros(len(sample))
     for local in training.linearised():

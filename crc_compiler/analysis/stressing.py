@@ -9,12 +9,12 @@ import numpy as np
 
 from crc_compiler.analysis.guarantees import generator, numbers
 from crc_compiler.analysis.noise import Noise
-from crc_compiler.analysis.sample import Sample, decided
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.arrays import filled
-from crc_compiler.derivation.derivations import blaming_values
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.estimators.estimator import NEVER
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.training.fitted import NEVER
 from crc_compiler.training.formulation.task import Task
 
 
@@ -111,17 +111,17 @@ def stress(
     >>> result.error.round(1).tolist()  # 0, and Φ(−1/2)
     [0.0, 0.3]
     """
-    if y is None:
-        raise DataError("a stress test needs the rows' targets; pass y")
     sample, random = Sample.read(model, X, y, sample_weight, per_row), generator(draws, seed)
-    if sample.spec.kernel and sample.spec.kernel.name == "precomputed":
+    if sample.dataset.y is None:
+        raise DataError("a stress test needs the rows' targets; pass y")
+    if sample.spec.is_precomputed:
         raise CRCError("a precomputed kernel has no features to disturb; name the kernel in the spec")
     law, scales, share = (
         Noise.of(sample, noise),
         numbers(scales, "scales"),
         sample.weight / sample.weight.sum(),
     )
-    if not sample.fitted.regression:
+    if not sample.spec.regression:
         tolerance = None
     elif tolerance is None:
         tolerance = float(np.sqrt(share @ (sample.y - share @ sample.y) ** 2) / 2)
@@ -132,15 +132,15 @@ def stress(
     for own in errors:
         disturbance = law.draw(random, len(sample))
         for scale, scores in _disturbed(sample, disturbance, {*scales, 1.0}).items():
-            predicted = decided(model, scores)
-            cost = sample.loss(predicted)[0] if sample.fitted.regression else predicted != sample.y
+            predicted = sample.model.decisions(scores)
+            cost = sample.loss(predicted)[0] if sample.spec.regression else predicted != sample.y
             own[scales == scale] = share[counted] @ cost[counted]
             if scale == 1:
                 correct += np.abs(predicted - sample.y) <= (tolerance or 0)
     thresholds, correct = np.arange(50, 101, 5) / 100, correct / draws
     with np.errstate(invalid="ignore"):
         spread = errors.std(axis=0) / np.sqrt(draws - 1)
-    measure = "mean loss" if sample.fitted.regression else "error rate"
+    measure = "mean loss" if sample.spec.regression else "error rate"
     return Stress(
         law.description, measure, scales, errors.mean(axis=0),
         spread, correct, thresholds, share @ (correct[:, None] >= thresholds), tolerance, _worst(sample),
@@ -149,8 +149,7 @@ def stress(
 
 def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[float, Array]:
     """The scores at each scale."""
-    model = sample.model
-    coef = np.atleast_2d(model.coef_) if hasattr(model, "coef_") else None
+    coef = sample.model.coef
     if coef is not None:  # an infinite error bar is harmless on a feature that has no weight
         disturbance = np.where(coef.any(axis=0), disturbance, 0.0)
     for row, column in np.argwhere(~np.isfinite(disturbance))[:1]:
@@ -158,15 +157,14 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
             f"the noise is infinite in row {row}, column {column} (from 0); give it a finite error bar"
         )
     if coef is None:
-        return {scale: sample.fitted.scores(filled(sample.X) - scale * disturbance) for scale in scales}
+        return {scale: sample.model.scores_at(filled(sample.X) - scale * disturbance) for scale in scales}
     moved = disturbance @ coef.T
     return {scale: sample.scores - scale * moved for scale in scales}
 
 
 def _worst(sample: Sample) -> Array | None:
-    if not hasattr(sample.model, "coef_"):
+    if (coef := sample.model.coef) is None:
         return None
-    coef = np.atleast_2d(sample.model.coef_)
     if len(coef) == 1:
         loss, _, disturbance = sample.worst(sample.scores[:, 0], coef[0])
         return np.where(np.isfinite(loss)[:, None], disturbance, np.nan)
@@ -181,13 +179,13 @@ def _against_rivals(sample: Sample, label: int) -> Array:
 
     Net of the discount, a disturbance puts k ahead of y by at most z_k − z_y + g(w_y − w_k).
     """
-    rows, coef = np.flatnonzero(sample.y == label), sample.model.coef_
+    rows, coef = np.flatnonzero(sample.y == label), sample.coef
     values = {name: v[rows] if v.shape[0] == len(sample) else v for name, v in sample.values.items()}
     with blaming_values():
         g, bound = Task(sample.spec, values, {}).regularizer()
     evaluator, scores = bound.evaluator(), sample.scores[rows]
     largest, worst = np.full(len(rows), -np.inf), np.zeros((len(rows), coef.shape[1]))
-    for rival in np.flatnonzero(sample.model.intercept_ > NEVER):
+    for rival in np.flatnonzero(sample.model.intercept > NEVER):
         if rival == label:
             continue
         gain, slope = evaluator.gradient(g.term, {g.x: (coef[label] - coef[rival])[None]}, g.x)

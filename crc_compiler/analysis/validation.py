@@ -7,20 +7,23 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
-from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 
-from crc_compiler.analysis.examples import Examples, Fold
+from crc_compiler.analysis.folds import Fold, imputed, side_of
 from crc_compiler.analysis.scoring import baseline, score
-from crc_compiler.arrays import Array
+from crc_compiler.arrays import Array, filled
+from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import BadValue, CRCNote, CRCWarning, SolveError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.training.fit import fit
+from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.fitted import FittedModel
 
 FOLDS = 5
 # Beyond these sizes, so many fits must be asked for.
@@ -29,16 +32,9 @@ _MOST_CELLS, _MOST_KERNEL_ROWS = 1_000_000, 2_000
 _SECONDS_WORTH_PROCESSES = 12
 
 
-def is_small(model: Any, rows: Examples) -> bool:
-    """Whether cross-validating this fitted model takes little time."""
-    return rows.X.size <= _MOST_CELLS and (not Fitted(model).kernel or len(rows) <= _MOST_KERNEL_ROWS)
-
-
-def prepared(estimator: Any, training: Examples, held: Examples) -> tuple[Examples, Examples]:
-    """Both sets of rows as this estimator takes them: one without `measured x` gets means for gaps."""
-    if "x" in Fitted(estimator).spec.measured:
-        return training, held
-    return training.without_gaps(training), held.without_gaps(training)
+def is_small(model: FittedModel, rows: Dataset) -> bool:
+    """Whether cross-validating this model takes little time."""
+    return rows.X.size <= _MOST_CELLS and (model.spec.is_linear or len(rows) <= _MOST_KERNEL_ROWS)
 
 
 @dataclass
@@ -51,8 +47,9 @@ class FoldOutcome:
 
 @dataclass
 class FoldTrial:
-    estimator: Any
-    rows: Examples
+    spec: CheckedSpec
+    rows: Dataset
+    options: FitOptions
     fold: Fold
     scorings: list[str]
     in_full: bool = False  # with the baseline and the predictions
@@ -65,32 +62,30 @@ class FoldTrial:
             warnings.simplefilter("always", UserWarning)
             warnings.simplefilter("ignore", CRCNote)  # the fit on all rows gives it
             try:
-                model = kept.train(clone(self.estimator).set_params(verbose=False))
+                model = fit(self.spec, kept, replace(self.options, verbose=False))
             except SolveError as error:
                 return FoldOutcome(dict.fromkeys(self.scorings, np.nan), [str(error)])
             except BadValue as bad:
                 raise bad.in_row(self.fold[0][bad.row]) from None
             try:
-                outcome = self._scored(model.set_params(**self.scored_at), kept, held)
+                outcome = self._scored(model.with_values(self.scored_at), kept, held)
             except BadValue as bad:
                 raise bad.in_row(self.fold[1][bad.row]) from None
         outcome.remarks = [str(warning.message) for warning in caught]
         return outcome
 
-    def sets(self) -> tuple[Examples, Examples]:
+    def sets(self) -> tuple[Dataset, Dataset]:
         """The rows to train on, and those to score."""
-        kept, held = (self.rows[part] for part in self.fold)
-        if self.noise is not None:
-            held = held.disturbed(self.noise[self.fold[1]])
-        if (kernel := Fitted(self.estimator).spec.kernel) and kernel.name == "precomputed":
-            kept, held = kept.against(self.fold[0]), held.against(self.fold[0])
-        return prepared(self.estimator, kept, held)
+        kept, held = (side_of(self.spec, self.rows, rows, self.fold[0]) for rows in self.fold)
+        if self.noise is not None:  # a row that is observed at x truly lies at x − δ
+            held = replace(held, X=filled(held.X) - self.noise[self.fold[1]])
+        return imputed(self.spec, kept, kept), imputed(self.spec, held, kept)
 
-    def _scored(self, model: Any, kept: Examples, held: Examples) -> FoldOutcome:
+    def _scored(self, model: FittedModel, kept: Dataset, held: Dataset) -> FoldOutcome:
         outcome = FoldOutcome({name: score(model, held, name) for name in self.scorings}, [])
         if self.in_full:
             outcome.baseline = score(model, held, self.scorings[0], baseline(model, kept, self.scorings[0]))
-            outcome.predictions = model.predict(held.X, **held.per_row)
+            outcome.predictions = model.predict(held)
         return outcome
 
 
@@ -98,15 +93,14 @@ def run(trials: Sequence[FoldTrial], jobs: int | None = None) -> list[FoldOutcom
     """The outcomes in order, with a progress bar on a terminal. They do not depend on `jobs`."""
 
     def outcomes() -> Iterator[FoldOutcome]:
-        pending = iter(trials)
-        for left in range(len(trials) - 1, -1, -1) if jobs is None else ():
-            started = time.monotonic()
-            yield next(pending).run()
-            is_warm = left < len(trials) - 1
-            if is_warm and left * (time.monotonic() - started) > _SECONDS_WORTH_PROCESSES:
+        pending = list(trials)
+        while pending and jobs is None:
+            started, is_warm = time.monotonic(), len(pending) < len(trials)
+            yield pending.pop(0).run()
+            if is_warm and len(pending) * (time.monotonic() - started) > _SECONDS_WORTH_PROCESSES:
                 break
-        if rest := list(pending):
-            yield from Parallel(jobs or -1, return_as="generator")(delayed(t.run)() for t in rest)
+        if pending:
+            yield from Parallel(jobs or -1, return_as="generator")(delayed(t.run)() for t in pending)
 
     if not (sys.stderr and sys.stderr.isatty()):
         return list(outcomes())

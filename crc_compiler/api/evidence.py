@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from crc_compiler.analysis.report.page import report
-from crc_compiler.analysis.sample import require_fitted
-from crc_compiler.api.spec import Spec
-from crc_compiler.derivation.explain.document import Explanation
+from crc_compiler.analysis.report.page import Choices, write_page
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.files import StrPath
+from crc_compiler.files import StrPath, check_writable
 
 
 def write_report(
     model: Any, X: Any, y: Any, path: StrPath, ids: Any = None, sample_weight: Any = None,
-    feature_names: Any = None, **per_row: Any,
+    feature_names: Any = None, *, noise: Any = None, groups: Any = None, **per_row: Any,
 ) -> None:  # fmt: skip
     """Write one HTML page on a fitted model: its held-out score, formula, evidence and derivation.
 
@@ -49,22 +46,9 @@ def write_report(
     >>> "(high or low) be told from dose?" in Path("report.html").read_text(encoding="utf-8")
     True
     """
-    report(
-        model, X, y, path, explanation_of(model), ids, sample_weight, feature_names=feature_names, **per_row
-    )
-
-
-def explanation_of(model: Any) -> Explanation:
-    """The derivation for a fitted model's own values."""
-    require_fitted(model)
-    spec, parameters = Spec(Fitted(model).spec.text), Fitted(model).spec.parameters
-    # Numbers choose the case that is derived. Arrays stay symbols, and may need the data's column names.
-    scalars = {
-        name: value
-        for name, value in Fitted(model).values().items()
-        if name in parameters and not (parameters[name].per or parameters[name].symbol.dims)
-    }
-    try:
-        return spec.explain(**scalars)
-    except DataError:  # they do not go with the stand-ins for the other values
-        return spec.explain()
+    check_writable(path)
+    if y is None:
+        raise DataError("a report needs the rows' targets; pass y")
+    sample = Sample.read(model, X, y, sample_weight, per_row, ids=ids, groups=groups)
+    choices = Choices(ids, feature_names, getattr(y, "name", None), noise)
+    write_page(sample.model, sample.dataset.with_groups(groups), path, choices)

@@ -7,8 +7,9 @@ from typing import Any
 
 from crc_compiler.api.functions import ConvexFunction, Recipe
 from crc_compiler.api.measure import RiskMeasure
-from crc_compiler.derivation.derivations import Model
-from crc_compiler.language.bare import compile_expression
+from crc_compiler.derivation.compiler import compile_expression
+from crc_compiler.derivation.derivations import derive
+from crc_compiler.language.stated import CheckedFunction
 
 Types = Mapping[str, str] | None
 Assumptions = str | Iterable[str] | None
@@ -16,12 +17,12 @@ Assumptions = str | Iterable[str] | None
 
 def _compiled(
     maker: Callable[..., Any], role: str, expression: str, types: Types, assume: Assumptions
-) -> tuple[Recipe, Model]:
+) -> tuple[Recipe, CheckedFunction]:
     """The recipe holds copies, since the caller may change or use up what it passed."""
     if isinstance(assume, Iterable) and not isinstance(assume, str):
         assume = tuple(assume)
-    model = compile_expression(expression, role, types, assume)
-    return (maker, (expression, dict(types or {}), assume)), model
+    checked = compile_expression(expression, role, types, assume)
+    return (maker, (expression, dict(types or {}), assume)), checked
 
 
 def conjugate(expression: str, types: Types = None, assume: Assumptions = None) -> ConvexFunction:
@@ -53,9 +54,9 @@ def conjugate(expression: str, types: Types = None, assume: Assumptions = None) 
     >>> print(crc.conjugate("a*d^2/2 + b*d + c", types={"b": "real", "c": "real"}))
     (s - b)^2/(2*a) - c
     """
-    recipe, model = _compiled(conjugate, "function", expression, types, assume)
+    recipe, checked = _compiled(conjugate, "function", expression, types, assume)
     return ConvexFunction(
-        recipe, model, model.chains, lambda chain: chain.regularizer, lambda chain: chain.discount
+        recipe, checked, derive(checked).chains, lambda chain: chain.regularizer, lambda chain: chain.discount
     )
 
 

@@ -14,10 +14,11 @@ import sympy as sp
 
 from crc_compiler.derivation.cases import Bound, Cases
 from crc_compiler.derivation.chain import DualityChain
-from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.derivation.validity import Pick, Shown, survey
 from crc_compiler.errors import CRCWarning, DataError
-from crc_compiler.language.binding import Setting
+from crc_compiler.language.binding import ParameterBinder, Setting
+from crc_compiler.language.preconditions import blaming_values
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.symbolic import printing
 from crc_compiler.symbolic.atoms.symbols import Term
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
@@ -61,9 +62,14 @@ class ConvexFunction:
     """
 
     def __init__(
-        self, recipe: Recipe, model: Model, cases: Cases[Any], pick: Pick, pick_conjugate: Pick | None = None
+        self,
+        recipe: Recipe,
+        checked: CheckedFunction,
+        cases: Cases[Any],
+        pick: Pick,
+        pick_conjugate: Pick | None = None,
     ):
-        self._recipe, self._model, self._cases, self._pick = recipe, model, cases, pick
+        self._recipe, self._checked, self._cases, self._pick = recipe, checked, cases, pick
         self._pick_conjugate = pick_conjugate or (lambda derived: pick(derived).conjugate)
 
     def __reduce__(self) -> Recipe:
@@ -72,24 +78,22 @@ class ConvexFunction:
     @cached_property
     def _shown(self) -> Shown:
         with blaming_values():
-            return survey(self._model, self._cases, self._pick)
+            return survey(self._checked, self._cases, self._pick)
 
     def _bound(self, setting: Setting, values: dict[str, Any]) -> tuple[Bound[Any], frozenset[str]]:
         """The derivation at these values, and the names of those that go by row."""
-        model = self._model
-        if not model.uncertainty.x.dims:
+        checked = self._checked
+        if not checked.uncertainty.x.dims:
             if setting.features != 1:
                 raise DataError(
                     f"this is a function of one number, but is given {setting.features}; for a sum by entry, "
-                    f"use sum(…), and otherwise give '{model.uncertainty.x.name}' the type 'vector'. "
+                    f"use sum(…), and otherwise give '{checked.uncertainty.x.name}' the type 'vector'. "
                     "In cvxpy, a column such as x[:, None] gives a value for each entry"
                 )
             setting = replace(setting, features=None)
         with blaming_values():
-            binder = model.binder(values, setting)
-            return model.derive(self._cases, binder.bind(self._cases.inputs), self._pick), frozenset(
-                binder.per
-            )
+            binder = ParameterBinder(checked, values, setting)
+            return self._cases.at(binder.bind(self._cases.inputs), self._pick), frozenset(binder.per)
 
     def _instance(
         self, bound: Bound[Any], size: int, values: dict[str, Any]
@@ -187,7 +191,7 @@ class ConvexFunction:
         s^2/(4*a) a*d^2
         """
         recipe = (ConvexFunction.conjugate, (self,))
-        return type(self)(recipe, self._model, self._cases, self._pick_conjugate, self._pick)
+        return type(self)(recipe, self._checked, self._cases, self._pick_conjugate, self._pick)
 
     @property
     def has_formula(self) -> bool:
@@ -313,7 +317,7 @@ class ConvexFunction:
     def _laid_out(self, x: Any) -> Quantity:
         from crc_compiler.modelling.quantity import Quantity
 
-        if not self._model.uncertainty.x.dims:
+        if not self._checked.uncertainty.x.dims:
             if x.ndim == 2 and x.shape[1] == 1:
                 return Quantity(x[:, 0], 0, True)
             return Quantity(x.sum() if x.ndim else x) if x.size == 1 else Quantity(x, 1, x.ndim == 2)
@@ -327,14 +331,14 @@ class ConvexFunction:
         from crc_compiler.modelling.embedding import Embedding
 
         setting = Setting(x.code.shape[-1] if x.rank else 1, rows=x.code.shape[0] if x.by_row else None)
-        for name, parameter in self._model.parameters.items() if x.by_row else ():
+        for name, parameter in self._checked.parameters.items() if x.by_row else ():
             is_flat = getattr(values.get(name), "shape", ()) == (setting.rows,) == (setting.features,) != (1,)
             if is_flat and parameter.per == "row" and parameter.symbol.dims:
                 raise DataError(
                     f"'{name}' must have the matrix's shape {x.code.shape}, since a flat one could go by "
                     "rows or by entries"
                 )
-        return Embedding(self._model, partial(self._at, setting), values)
+        return Embedding(self._checked, partial(self._at, setting), values)
 
     def _at(self, setting: Setting, values: dict[str, Any]) -> Instance:
         from crc_compiler.modelling.embedding import Instance

@@ -10,12 +10,13 @@ import numpy as np
 
 from crc_compiler.api.functions import ConvexFunction, Recipe, as_numbers
 from crc_compiler.derivation.cases import Bound
-from crc_compiler.derivation.derivations import Model, blaming_values
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.explain.document import Explanation
 from crc_compiler.derivation.explain.sections import explain_measure
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.language.binding import Setting
-from crc_compiler.language.preconditions import RANGES
+from crc_compiler.language.binding import ParameterBinder, Setting
+from crc_compiler.language.preconditions import RANGES, blaming_values
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
@@ -39,11 +40,11 @@ class RandomFunction(ConvexFunction):
     def _bound(self, setting: Setting, values: dict[str, Any]) -> tuple[Bound[Any], frozenset[str]]:
         given = {name: value for name, value in values.items() if name != "probabilities"}
         with blaming_values():
-            bound_values = self._model.binder(given, Setting()).bind(self._cases.inputs)
-            return self._model.derive(self._cases, bound_values, self._pick), frozenset()
+            bound_values = ParameterBinder(self._checked, given, Setting()).bind(self._cases.inputs)
+            return self._cases.at(bound_values, self._pick), frozenset()
 
     def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:
-        if self._model.uncertainty.term.has(atoms.Quantile):
+        if self._checked.uncertainty.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so no convex program can hold it; use cvar")
         return super()._embedding(x, values)
 
@@ -111,7 +112,7 @@ class RandomFunction(ConvexFunction):
         return function, ConicEvaluator(function.assume.values, slack=1e-9)
 
     def _is_dual(self, function: Convex) -> bool:
-        return (function.source is None) == (self._model.uncertainty.keyword == "divergence")
+        return (function.source is None) == (self._checked.uncertainty.keyword == "divergence")
 
     def _formula(self) -> Term:
         function = self._shown.function
@@ -165,8 +166,8 @@ class RiskMeasure:
     4.0
     """
 
-    def __init__(self, recipe: Recipe, model: Model):
-        self._recipe, self._model = recipe, model
+    def __init__(self, recipe: Recipe, checked: CheckedFunction):
+        self._recipe, self._checked = recipe, checked
 
     def __reduce__(self) -> Recipe:
         return self._recipe
@@ -183,7 +184,9 @@ class RiskMeasure:
         [0.0, 0.0, 0.5, 0.5]
         """
         recipe = (getattr, (self, "primal"))
-        return RandomFunction(recipe, self._model, self._model.measures, lambda measure: measure.primal)
+        return RandomFunction(
+            recipe, self._checked, derive(self._checked).measures, lambda measure: measure.primal
+        )
 
     @cached_property
     def dual(self) -> ConvexFunction:
@@ -200,10 +203,12 @@ class RiskMeasure:
         >>> print(crc.risk("cvar(X, p)").dual)
         indicator(Q <= 1/(1 - p))
         """
-        if self._model.uncertainty.term.has(atoms.Quantile):
+        if self._checked.uncertainty.term.has(atoms.Quantile):
             raise CRCError("a quantile is not convex, so it has no divergence; use cvar")
         recipe = (getattr, (self, "dual"))
-        return RandomFunction(recipe, self._model, self._model.measures, lambda measure: measure.dual)
+        return RandomFunction(
+            recipe, self._checked, derive(self._checked).measures, lambda measure: measure.dual
+        )
 
     def __call__(self, outcomes: Any, /, probabilities: Any = None, **values: Any) -> float:
         """The risk of a random loss.
@@ -303,7 +308,7 @@ class RiskMeasure:
             ρ(X) = cvar(X, p)
         """
         with blaming_values():
-            return explain_measure(self._model, values)
+            return explain_measure(self._checked, values)
 
     def __str__(self) -> str:
         return str(self.primal)

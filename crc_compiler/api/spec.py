@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from crc_compiler.api.functions import ConvexFunction
 from crc_compiler.api.measure import RiskMeasure
-from crc_compiler.derivation.derivations import blaming_values, compile_model
+from crc_compiler.derivation.compiler import compile_spec
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.explain.sections import Explanation, explain
 from crc_compiler.errors import CRCError, DataError
 from crc_compiler.files import StrPath
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.language.syntax.parser import read_text
 
 if TYPE_CHECKING:
@@ -81,7 +83,7 @@ class Spec:
         if not isinstance(text, str):
             raise CRCError(f"a spec is text, not {type(text).__name__}; to read a file, use crc.load(path)")
         self.text, self.file = text, file
-        self.compiled = compile_model(text, file)
+        self.compiled = compile_spec(text, file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec, (self.text, self.file)
@@ -116,7 +118,9 @@ class Spec:
         norm(s)/2 2.5
         """
         recipe = (getattr, (self, "regularizer"))
-        return ConvexFunction(recipe, self.compiled, self.compiled.chains, lambda chain: chain.regularizer)
+        return ConvexFunction(
+            recipe, self.compiled, derive(self.compiled).chains, lambda chain: chain.regularizer
+        )
 
     @cached_property
     def discount(self) -> ConvexFunction:
@@ -130,7 +134,9 @@ class Spec:
         (0.0, inf)
         """
         recipe = (getattr, (self, "discount"))
-        return ConvexFunction(recipe, self.compiled, self.compiled.chains, lambda chain: chain.discount)
+        return ConvexFunction(
+            recipe, self.compiled, derive(self.compiled).chains, lambda chain: chain.discount
+        )
 
     def explain(self, **values: Any) -> Explanation:
         r"""The derivation, from the stated function to the program.
@@ -211,7 +217,7 @@ class Spec:
         >>> print(spec.risk_measure.dual)
         E[xlogx(Q)]
         """
-        if self.compiled.uncertainty.keyword not in ("risk", "divergence"):
+        if not self.compiled.uncertainty.is_random:
             raise CRCError(
                 "this spec states no risk or divergence; the one that a discount implies depends on the "
                 "disturbance behind each outcome, and explain() shows it"
@@ -341,10 +347,12 @@ class Spec:
         >>> round(float(problem.solve("CLARABEL")), 2)  # w²/2, at w = 2
         2.0
         """
-        from crc_compiler.estimators.fitted import Fitted
+        from crc_compiler.estimators.estimator import arguments_of_fit
         from crc_compiler.modelling.training_problem import program
+        from crc_compiler.training.fit import explicit, reduce
+        from crc_compiler.training.plan import Plan
 
-        plan = Fitted(self.estimator(**values)).plan(X, y, sample_weight, {}, refit=True)
+        plan = explicit(reduce(Plan.of(*arguments_of_fit(self.estimator(**values), X, y, sample_weight, {}))))
         if len(plan.positives) > 1 or plan.rows.distributed:
             raise DataError(
                 "one program takes two classes, in memory; build one for each class against the rest"

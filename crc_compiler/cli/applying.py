@@ -34,22 +34,25 @@ class Sources:
     @contextmanager
     def open(
         self, columns: ColumnRoles, reading: Reading, out: str | None, robust: bool = True, **needs: Any
-    ) -> Iterator[tuple[Any, Any, Any]]:
-        """The model, the table's rows, and their features as the model takes them.
+    ) -> Iterator[tuple[Any, Any]]:
+        """The fitted model, and the table's rows.
 
         Rows that are not `robust` need only the error bars of `measured x`.
         """
         from crc_compiler.cli import training_data
-        from crc_compiler.estimators.fitted import Fitted
+        from crc_compiler.estimators.estimator import fitted_model
 
-        model = crc.load_model(self.model_path)
-        spec = Fitted(model).spec
+        model = fitted_model(crc.load_model(self.model_path))
+        spec = model.spec
         texts = settings.assignments(self.set, "--set", list(spec.parameters))
         for name in (name for name in texts if spec.parameters[name].per != "row"):
             raise WrongCall(f"--set: '{name}' is part of the fitted model; to change it, fit again")
         settings.check_output(out, self.model_path, self.source, *settings.files_in(texts.values()))
         layout = training_data.layout_of(model)
-        bars, wanted = Fitted(model).needs, layout["per_row"].keys() - texts.keys()
+        bars, wanted = (
+            model.measurement.needs if model.measurement else [],
+            layout["per_row"].keys() - texts.keys(),
+        )
         if "target" not in needs:
             wanted &= (wanted - spec.of_errors_alone if robust else set()) | set(bars)
         layout["per_row"] = {name: used for name, used in layout["per_row"].items() if name in wanted}
@@ -57,9 +60,9 @@ class Sources:
             spec, layout, self.source, columns, reading, per_row="required", **needs
         )
         rows, values = training_data.with_values(spec, rows, texts)
-        rows.per_row |= values
+        rows = replace(rows, features=model.features, per_row=rows.per_row | values)
         with training_data.by_line(rows):
-            yield training_data.for_rows(model, rows), rows, training_data.features(rows, model)
+            yield model, rows
 
 
 def _write_table(results: dict[str, Any], ids: Any, rows: Any, out: str | None) -> None:
@@ -95,7 +98,9 @@ def predict(
 
     Example: crc predict cells.crcmodel new.csv --id sample --confidence
     """
+    from crc_compiler.data.inputs import require_level
     from crc_compiler.data.tables import spell_labels
+    from crc_compiler.training.fitted import has_logistic_loss
 
     if noise and not confidence:
         raise WrongCall("--noise is the law that --confidence assumes; add --confidence")
@@ -103,11 +108,11 @@ def predict(
         raise WrongCall("--counts says what the fit's weights mean for --interval; add --interval")
     if interval and confidence:
         raise WrongCall("--interval bounds the target, and --confidence only the score; choose one")
-    with sources.open(columns, reading, out, robust=confidence) as (model, rows, X):
-        classes = spell_labels(getattr(model, "classes_", []), rows.layout)
+    with sources.open(columns, reading, out, robust=confidence) as (model, rows):
+        classes = [] if model.classes is None else spell_labels(model.classes, rows.layout)
         if scores and not classes:
             raise WrongCall("--scores is for classifiers; a regression's score is its prediction")
-        if probabilities and not hasattr(model, "predict_proba"):
+        if probabilities and not has_logistic_loss(model.spec):
             raise WrongCall(
                 "--probabilities needs a spec with 'classify logistic'; try --scores or --confidence"
             )
@@ -117,35 +122,31 @@ def predict(
         has_holes = rows.layout["missing"] == "keep" and rows.lines[-1] - rows.lines[0] >= len(rows.lines)
         dropped = has_holes or rows.layout["missing"] == "drop"
         results = {"line": rows.lines} if dropped and rows.ids is None else {}
-        results["prediction"] = spell_labels(model.predict(X), rows.layout)
+        results["prediction"] = spell_labels(model.predict(rows), rows.layout)
         if scores:
             names = ["score"] if len(classes) == 2 else [f"score {label}" for label in classes]
-            results |= zip(names, model.decision_function(X).reshape(X.shape[0], -1).T, strict=True)
+            results |= zip(names, model.scores(rows).T, strict=True)
         if probabilities:
             results |= zip(
-                (f"probability {label}" for label in classes), model.predict_proba(X).T, strict=True
+                (f"probability {label}" for label in classes), model.probabilities(rows).T, strict=True
             )
         if interval:
-            results |= zip(["lower", "upper"], model.predict_interval(X, level, counts=counts), strict=True)
+            require_level(level)
+            results["lower"], results["upper"] = model.interval(rows, model.forecast(counts), level)
         if confidence:
-            results |= _under_noise(model, X, level, noise, rows.per_row)
+            results |= _under_noise(model, rows, level, noise)
     _write_table(results, rows.ids, rows, out)
 
 
-def _under_noise(model: Any, X: Any, level: float, noise: str | None, per_row: Any) -> dict[str, Any]:
+def _under_noise(model: Any, rows: Any, level: float, noise: str | None) -> dict[str, Any]:
     from crc_compiler.analysis import guarantee
 
-    found: Any = guarantee(model, X, level=level, noise=noise, **per_row)
+    found: Any = guarantee(model, rows, level=level, noise=noise)
     console.notes([found.notes[0], found.notes[-1]])
     if found.confidence is not None:
         return {"confidence": found.confidence, "confidence_any": found.confidence_any}
-    console.say(
-        "note",
-        "lower and upper bound the score under the noise, and are no prediction interval: targets scatter "
-        "further. For one, use --interval, on a model whose spec has 'measured y'",
-    )
     ends = [*found.interval.T, *found.interval_any.T]
-    return dict(zip(["lower", "upper", "lower_any", "upper_any"], ends, strict=True))
+    return dict(zip(["score_lower", "score_upper", "score_lower_any", "score_upper_any"], ends, strict=True))
 
 
 def influence(
@@ -161,8 +162,8 @@ def influence(
     """
     from crc_compiler.analysis import influential_rows
 
-    with sources.open(columns, reading, out, target="required", again=True) as (model, rows, X):
-        ranking = influential_rows(model, X, rows.y, sample_weight=rows.weights, **rows.per_row)[:top]
+    with sources.open(columns, reading, out, target="required", again=True) as (model, rows):
+        ranking = influential_rows(model, rows, None)[:top]
     order = ranking["row"].to_numpy()
     results = {"line": rows.lines[order], "influence": ranking["influence"].to_numpy()}
     _write_table(results, None if rows.ids is None else rows.ids[order], rows, out)
@@ -183,23 +184,20 @@ def report(
     """
     from crc_compiler.analysis.report.page import Choices, write_page
     from crc_compiler.analysis.scoring import default_scoring, score
-    from crc_compiler.api.evidence import explanation_of
     from crc_compiler.cli import training_data
-    from crc_compiler.estimators.fitted import Fitted
 
     settings.check_output(out, test)
-    with sources.open(columns, reading, out, target="required", again=True) as (model, rows, _):
+    with sources.open(columns, reading, out, target="required", again=True) as (model, rows):
         ids = [f"line {line}" for line in rows.lines] if rows.ids is None else rows.ids
         choices = Choices(ids, rows.feature_names, columns.target, noise, wording=console.in_flags)
         if test:
-            spec, layout = Fitted(model).spec, training_data.layout_of(model)
+            spec, layout = model.spec, training_data.layout_of(model)
             testing = replace(reading, sheet=test_sheet)
             held_out = training_data.held_out(
                 spec, replace(rows, layout=layout), test, replace(columns, id=None), testing
             )
-            test_rows = training_data.examples(held_out, model)
-            choices = replace(choices, test=test_rows)
+            choices = replace(choices, test=held_out)
             with training_data.by_line(held_out):  # a bad value shows now, by its own file
-                score(model, test_rows, default_scoring(spec.regression))
-        write_page(model, training_data.examples(rows, model), out, explanation_of(model), choices)
+                score(model, held_out, default_scoring(spec.regression))
+        write_page(model, rows, out, choices)
     console.say("note", f"wrote {out}")

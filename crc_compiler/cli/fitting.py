@@ -55,41 +55,42 @@ def fit(
 
     Example: crc fit model.crc cells.csv --target diagnosis --set alpha=0.5 --out cells.crcmodel
     """
-    spec = settings.load_spec(spec_path)
-    texts = settings.assignments(set, "--set", spec.parameters)
+    spec = settings.load_spec(spec_path).compiled
+    texts = settings.assignments(set, "--set", list(spec.parameters))
     settings.check_output(out, spec_path, source, test, *settings.files_in(texts.values()))
+    from crc_compiler.analysis.folds import folds_of
     from crc_compiler.cli import scores, summary, training_data
     from crc_compiler.cli.held_out import Scoring
     from crc_compiler.data.inputs import require_level
     from crc_compiler.data.tables import is_folder
+    from crc_compiler.estimators.saving import save_model
 
     in_parts = is_folder(source)
     if cv == 1 or (cv and in_parts):
         raise WrongCall("--cv takes 0, or 2 folds or more of one file; for a folder, use --test FILE")
     if scheduler and not in_parts:
         raise WrongCall("--scheduler is for a folder or a glob; one file is fitted in memory")
-    if intervals and (in_parts or not spec.compiled.is_linear):
+    if intervals and (in_parts or not spec.is_linear):
         raise WrongCall("--intervals needs a linear model and one file; leave it out")
     if counts and not (intervals and columns.weight):
         raise WrongCall("--counts says what --weight means for --intervals; give both, or leave it out")
     require_level(level)
     with training_data.cluster(scheduler):
         rows, values = training_data.with_values(
-            spec.compiled, training_data.for_training(spec, source, columns, reading, texts), texts
+            spec, training_data.for_training(spec, source, columns, reading, texts), texts
         )
         testing = replace(reading, sheet=test_sheet)
         held_out = (
-            training_data.held_out(spec.compiled, rows, test, ColumnRoles(missing=columns.missing), testing)
+            training_data.held_out(spec, rows, test, ColumnRoles(missing=columns.missing), testing)
             if test
             else None
         )
-        folds = training_data.examples(rows).folds(cv, seed, not spec.compiled.regression) if cv else []
+        folds = folds_of(rows, cv, seed, not spec.regression) if cv else []
         started = time.monotonic()
-        model = training_data.train(
-            training_data.estimator(spec, rows, training, seed).set_params(**values), rows
-        )
+        options = training_data.fit_options(spec, rows, training, seed).with_values(values)
+        model = training_data.train(spec, rows, options)
         if out:
-            model.save(out)
+            save_model(model, out)
         table = (
             _intervals(model, rows, level, counts, seed, time.monotonic() - started) if intervals else None
         )
@@ -115,11 +116,7 @@ def fit(
 
 def _intervals(model: Any, rows: Any, level: float, counts: bool, seed: int, seconds_a_fit: float) -> Any:
     from crc_compiler.analysis.bootstrap import DRAWS, coefficients
-    from crc_compiler.cli.training_data import features
 
     if seconds_a_fit > _SLOW_SECONDS:
         console.say("note", f"the intervals take {DRAWS} more fits")
-    X = features(rows, model)
-    return coefficients(
-        model, X, rows.y, level, rows.weights, groups=rows.groups, counts=counts, seed=seed, **rows.per_row
-    )
+    return coefficients(model, rows, None, level, groups=rows.groups, counts=counts, seed=seed)

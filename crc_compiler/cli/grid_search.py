@@ -1,25 +1,28 @@
 """The search of `crc tune`: a grid's candidates and their plain models, all on the same folds."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from crc_compiler.analysis import validation
-from crc_compiler.analysis.comparison import Score, ScoreComparison, plain_model
-from crc_compiler.analysis.examples import Examples, Fold
+from crc_compiler.analysis.comparison import Score, ScoreComparison, plain_spec
+from crc_compiler.analysis.folds import Fold
 from crc_compiler.analysis.scoring import merit
 from crc_compiler.cli.summary import spelled
+from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.errors import SolveError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.language.syntax.parser import parse_expression
+from crc_compiler.training.fit_options import FitOptions
 
 
 @dataclass(frozen=True)
 class Candidate:
     values: dict[str, str]  # those of the grid that it depends on
-    estimator: Any
-    rows: Examples
+    spec: CheckedSpec
+    rows: Extracted
+    options: FitOptions
     is_plain: bool = False
 
     @property
@@ -30,21 +33,23 @@ class Candidate:
 
 def with_plain(grid: Sequence[Candidate]) -> list[Candidate]:
     """The plain model is tuned too, on those axes that reach it, such as C."""
+    if (spec := plain_spec(grid[0].spec)) is None:
+        return list(grid)
     plain: dict[str, Candidate] = {}
     for candidate in grid:
-        if (estimator := plain_model(candidate.estimator)) is not None:
-            names = _names_used(estimator)
-            values = {name: text for name, text in candidate.values.items() if name in names}
-            plain.setdefault(spelled(values), Candidate(values, estimator, candidate.rows, is_plain=True))
+        names = _names_used(spec, candidate.options.values)
+        values = {name: text for name, text in candidate.values.items() if name in names}
+        plain.setdefault(spelled(values), replace(candidate, values=values, spec=spec, is_plain=True))
     return [*grid, *plain.values()]
 
 
-def _names_used(estimator: Any) -> set[str]:
-    declared, given = Fitted(estimator).spec.declarations, Fitted(estimator).values()
+def _names_used(spec: CheckedSpec, given: Mapping[str, Any]) -> set[str]:
+    declared = spec.declarations
     roots = [*declared.statements.values(), *filter(None, [declared.params.get("C")])]
     names = {"C"}.union(*map(declared.names_used, roots))
-    expressions = (given[name] for name in names if isinstance(given.get(name), str))
-    return names.union(*(re.findall(r"\w+", expression) for expression in expressions))
+    texts = {name: given[name] for name in names if isinstance(given.get(name), str)}
+    expressions = (parse_expression(text, f"<value of {name}>") for name, text in texts.items())
+    return names.union(*map(declared.names_used, expressions))
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Search:
         """Each candidate's score on these folds, and the baseline's."""
         trials = [
             validation.FoldTrial(
-                c.estimator, c.rows, fold, [self.name], aloud, self.noise, dict(self.scored_at or {})
+                c.spec, c.rows, c.options, fold, [self.name], aloud, self.noise, dict(self.scored_at or {})
             )
             for c in self.candidates
             for fold in folds

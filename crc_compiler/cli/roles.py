@@ -11,27 +11,27 @@ from crc_compiler.data.per_row import columns_for
 from crc_compiler.data.replicates import ERROR
 from crc_compiler.data.tables import Layout, Roles, Table
 from crc_compiler.data.tables.cells import listed
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.training.fitted import FittedModel
 
 
-def as_given(model: Model, columns: ColumnRoles) -> Roles:
+def as_given(spec: CheckedSpec, columns: ColumnRoles) -> Roles:
     """By the flags alone."""
-    if columns.missing == "keep" and "x" not in model.measured:
+    if columns.missing == "keep" and "x" not in spec.measured:
         raise WrongCall("--missing keep needs a line 'measured x' in the spec, which estimates the values")
-    entries = _entries(_patterns(model, columns))
-    return Roles(**given(replace(columns, columns=entries)), labels=not model.regression)
+    entries = _entries(_patterns(spec, columns))
+    return Roles(**given(replace(columns, columns=entries)), labels=not spec.regression)
 
 
-def for_training(model: Model, columns: ColumnRoles, valued: Collection[str]) -> Roles:
+def for_training(spec: CheckedSpec, columns: ColumnRoles, valued: Collection[str]) -> Roles:
     """A value goes before `--columns`, that before the bars of `--replicates`, and those before `from`."""
-    declared = {name: p.columns for name, p in model.parameters.items() if p.columns}
-    flagged = _patterns(model, columns)
-    pooled = _pooled(model, columns.target or "", [*valued, *flagged]) if columns.replicates else {}
+    declared = {name: p.columns for name, p in spec.parameters.items() if p.columns}
+    flagged = _patterns(spec, columns)
+    pooled = _pooled(spec, columns.target or "", [*valued, *flagged]) if columns.replicates else {}
     patterns = {name: pattern for name, pattern in declared.items() if name not in valued} | pooled | flagged
-    roles = replace(as_given(model, columns), columns=_entries(patterns), reserved=list(declared.values()))
-    return replace(roles, missing=roles.missing or "keep") if "x" in model.measured else roles
+    roles = replace(as_given(spec, columns), columns=_entries(patterns), reserved=list(declared.values()))
+    return replace(roles, missing=roles.missing or "keep") if "x" in spec.measured else roles
 
 
 def set_aside(table: Table, columns: ColumnRoles) -> list[str]:
@@ -45,21 +45,21 @@ def _entries(patterns: dict[str, str]) -> list[str]:
     return [f"{name}={pattern}" for name, pattern in patterns.items()]
 
 
-def _patterns(model: Model, columns: ColumnRoles) -> dict[str, str]:
-    patterns = settings.assignments(columns.columns, "--columns", list(model.parameters))
-    for name in (name for name in patterns if model.parameters[name].per != "row"):
+def _patterns(spec: CheckedSpec, columns: ColumnRoles) -> dict[str, str]:
+    patterns = settings.assignments(columns.columns, "--columns", list(spec.parameters))
+    for name in (name for name in patterns if spec.parameters[name].per != "row"):
         raise DataError(f"--columns: '{name}' is one value for all rows; declare it 'per row', or use --set")
     return patterns
 
 
-def _pooled(model: Model, target: str, settled: Collection[str]) -> dict[str, str]:
+def _pooled(spec: CheckedSpec, target: str, settled: Collection[str]) -> dict[str, str]:
     """The means' error bars go to the one per-row parameter of each `measured` statement."""
     patterns = {}
-    for subject, names in model.error_names.items():
-        own = [p for name, p in model.parameters.items() if name in names and p.per == "row"]
+    for subject, names in spec.error_names.items():
+        own = [p for name, p in spec.parameters.items() if name in names and p.per == "row"]
         if len(own) != 1 or (name := own[0].name) in settled:
             continue
-        if own[0].type == "covariance" or model.measured[subject] == own[0].symbol:
+        if own[0].type == "covariance" or spec.measured[subject] == own[0].symbol:
             raise DataError(
                 f"--replicates gives standard errors, and '{name}' is a variance; in the spec, write "
                 f"'measured {subject} ~ gaussian(sd^2)' with a per-row sd"
@@ -79,11 +79,11 @@ def use_of_pooled_bars(layout: Layout) -> str:
     )
 
 
-def declared_columns(fitted: Fitted, features: Sequence[str]) -> dict[str, Any]:
+def declared_columns(model: FittedModel, features: Sequence[str]) -> dict[str, Any]:
     """What `from` says of the parameters that a fit was given by row, in the form of `Layout.per_row`."""
     found: dict[str, Any] = {}
-    for name in (name for name in fitted.given_by_row if fitted.spec.parameters[name].columns):
-        parameter = fitted.spec.parameters[name]
+    for name in (name for name in model.given_by_row if model.spec.parameters[name].columns):
+        parameter = model.spec.parameters[name]
         columns = columns_for(parameter, features)
         by_feature = parameter.symbol.dims and len(columns) == len(features)
         inexact = {

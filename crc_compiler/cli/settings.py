@@ -17,7 +17,7 @@ from crc_compiler.files import check_writable
 
 if TYPE_CHECKING:
     from crc_compiler.api.spec import Spec
-    from crc_compiler.derivation.derivations import Model
+    from crc_compiler.language.checked import CheckedSpec
 
 
 def is_model_file(path: str) -> bool:
@@ -48,7 +48,9 @@ def assignments(entries: Iterable[str] | None, flag: str, known: Sequence[str]) 
     return texts
 
 
-def value(model: Model, name: str, text: str, features: Sequence[str] | None = None, rows: int = 0) -> Any:
+def value(
+    spec: CheckedSpec, name: str, text: str, features: Sequence[str] | None = None, rows: int = 0
+) -> Any:
     """The content of an @FILE. Any other text is an expression, which the estimator evaluates."""
     if not text.startswith("@"):
         if os.path.isfile(text) and os.path.splitext(text)[1][1:].isalpha():
@@ -56,7 +58,7 @@ def value(model: Model, name: str, text: str, features: Sequence[str] | None = N
         return text
     from crc_compiler.data.tables import load_table, read_parameter
 
-    parameter, path = model.parameters[name], os.path.expanduser(text[1:])
+    parameter, path = spec.parameters[name], os.path.expanduser(text[1:])
     if parameter.per == "class":
         raise DataError(
             f"'{name}' is per class, which no file gives; write --set '{name}={{LABEL: VALUE, …}}'"

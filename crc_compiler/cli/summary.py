@@ -8,28 +8,33 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.cli import console
-from crc_compiler.data.tables import Dataset, spell_labels
+from crc_compiler.data.tables import spell_labels
+from crc_compiler.data.tables.extracted import Extracted
+from crc_compiler.derivation.derivations import derive
+from crc_compiler.derivation.example_values import derivable, generic
 from crc_compiler.derivation.explain.document import as_text
-from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.language.preconditions import Unmet
+from crc_compiler.training.fitted import FittedModel
 
 MOST_COEFFICIENTS = 40
 
 
-def facts(model: Any, data: Dataset) -> dict[str, Any]:
+def facts(model: FittedModel, data: Extracted) -> dict[str, Any]:
     """`coef` is flat and `intercept` a number, unless there are more than two classes."""
-    intercept = np.squeeze(model.intercept_)
-    coef = np.reshape(model.coef_, (*intercept.shape, -1)).tolist() if hasattr(model, "coef_") else None
+    intercept = np.squeeze(model.intercept)
+    coef = None if model.coef is None else np.reshape(model.coef, (*intercept.shape, -1)).tolist()
     found = {
-        "objective": model.objective_, "gap": model.gap_, "rows": int(data.X.shape[0]),
-        "features": data.feature_names, "coef": coef, "intercept": intercept.tolist(), "route": model.route_,
-        "penalty": _penalty(model), "C": Fitted(model).numbers()["C"],
+        "objective": model.objective, "gap": model.gap, "rows": int(data.X.shape[0]),
+        "features": data.feature_names, "coef": coef, "intercept": intercept.tolist(), "route": model.solver,
+        "penalty": _penalty(model), "C": model.numbers()["C"],
     }  # fmt: skip
-    if hasattr(model, "classes_"):
-        found["classes"] = spell_labels(model.classes_, data.layout)
-    if hasattr(model, "scatter_"):
-        found["scatter"] = model.scatter_
-    return found | ({"support_vectors": len(model.support_)} if coef is None else {})
+    if model.classes is not None:
+        found["classes"] = spell_labels(model.classes, data.layout)
+    if model.scatter:
+        found["scatter"] = float(np.sqrt(model.scatter.variance))
+    if coef is None and model.expansion:
+        found["support_vectors"] = len(model.expansion.support)
+    return found
 
 
 def interval_facts(table: Any, level: float) -> dict[str, Any]:
@@ -51,39 +56,42 @@ def spelled(texts: Mapping[str, str]) -> str:
 
 
 def show_model(
-    model: Any, data: Dataset, texts: Mapping[str, str], intervals: Any = None, level: float = 0.95
+    model: FittedModel, data: Extracted, texts: Mapping[str, str], intervals: Any = None, level: float = 0.95
 ) -> None:
-    spec = Fitted(model).spec
+    spec = model.spec
     if spec.uncertainty.term != 0 or not spec.measured:
         console.section("Regularizer", [[_regularizer(model)]])
         console.show()
-    default = "" if "penalty" in spec.declarations.statements else " (default)"
+    remark = "" if "penalty" in spec.declarations.statements else " (default)"
+    if model.options.standardize:
+        remark += ", on standardised features"
     lines = [
         ["data", f"{data.X.shape[0]:,} × {len(data.feature_names):,} (rows × features)"],
         [
             "penalty",
-            f"r(w) = {_penalty(model)}{default}{', on standardised features' * bool(model.standardize)}",
+            f"r(w) = {_penalty(model)}{remark}",
         ],
         *_values(model, texts),
-        ["objective", f"{model.objective_:.8g}"],
-        ["gap", f"{model.gap_:.1e} ({model.route_} route)"],
+        ["objective", f"{model.objective:.8g}"],
+        ["gap", f"{model.gap:.1e} ({model.solver} solver)"],
     ]
-    if hasattr(model, "scatter_"):
-        lines.append(["scatter", f"{model.scatter_:.4g} (of the true target about the fit)"])
-    is_linear = hasattr(model, "coef_")
-    console.section("Fit", lines if is_linear else [*lines, ["support vectors", f"{len(model.support_):,}"]])
-    if is_linear:
+    if model.scatter:
+        lines.append(["scatter", f"{np.sqrt(model.scatter.variance):.4g} (of the true target about the fit)"])
+    if model.coef is None and model.expansion:
+        lines.append(["support vectors", f"{len(model.expansion.support):,}"])
+    console.section("Fit", lines)
+    if model.coef is not None:
         console.show()
-        _show_coefficients(model, data, intervals, level)
+        _show_coefficients(model, model.coef, data, intervals, level)
 
 
-def _penalty(model: Any) -> str:
-    return as_text(Fitted(model).spec.penalty.term)
+def _penalty(model: FittedModel) -> str:
+    return as_text(model.spec.penalty.term)
 
 
-def _values(model: Any, texts: Mapping[str, str]) -> list[list[str]]:
+def _values(model: FittedModel, texts: Mapping[str, str]) -> list[list[str]]:
     """C, and the other values: as they were given, or else the numbers that their defaults came to."""
-    numbers = Fitted(model).numbers()
+    numbers = model.numbers()
     C = f"{numbers.pop('C'):g}"
     origin = "" if texts.get("C") == C else f" ({texts.get('C', 'default')})"
     others = {name: f"{value:g} (default)" for name, value in numbers.items()}
@@ -91,12 +99,14 @@ def _values(model: Any, texts: Mapping[str, str]) -> list[list[str]]:
     return [["loss weight", f"C = {C}{origin}"], *[["values", spelled(others)]] * bool(others)]
 
 
-def _show_coefficients(model: Any, data: Dataset, intervals: Any, level: float) -> None:
-    coef, classes = np.atleast_2d(model.coef_), spell_labels(getattr(model, "classes_", []), data.layout)
+def _show_coefficients(
+    model: FittedModel, coef: np.ndarray, data: Extracted, intervals: Any, level: float
+) -> None:
+    classes = [] if model.classes is None else spell_labels(model.classes, data.layout)
     largest = np.sort(np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:MOST_COEFFICIENTS])
     names, shown = [*data.feature_names, "(intercept)"], [*largest, coef.shape[1]]
     if intervals is None:
-        values = np.column_stack([coef, model.intercept_]).T
+        values = np.column_stack([coef, model.intercept]).T
         rows = [["", *classes]] * (len(classes) > 2) + [[names[j], *_numbers(values[j])] for j in shown]
     else:
         rows = [["", "coef", "standard error", f"{100 * level:g}% from", "to"]]
@@ -113,12 +123,12 @@ def _numbers(values: np.ndarray) -> list[str]:
     return [f"{value + 0.0:.5g}" for value in values]
 
 
-def _regularizer(model: Any) -> str:
+def _regularizer(model: FittedModel) -> str:
     """In the form that holds at the model's values, since an edge value such as 0 has its own."""
-    spec, given = Fitted(model).spec, Fitted(model).values()
-    scalars = {s.name: given[s.name] for s in spec.chains.inputs if not s.dims and s.name in given}
-    values = spec.generic({})
+    spec, given = model.spec, model.given()
+    scalars = {s.name: given[s.name] for s in spec.regularizer_inputs if not s.dims and s.name in given}
+    values = generic(spec, {})
     with suppress(Unmet):  # a value that only makes sense with the data
-        values = spec.derivable(scalars)
-    g = spec.derive(spec.chains, values).derived.regularizer
+        values = derivable(spec, scalars)
+    g = derive(spec).chains.at(values).derived.regularizer
     return f"g({g.x.name}) = {as_text(g.term)}"

@@ -1,44 +1,43 @@
-"""From tables and flags to an estimator and its arguments."""
+"""From tables and flags to the arguments of a fit."""
 
-import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from scipy import sparse
 
-from crc_compiler.analysis.examples import Examples
-from crc_compiler.api.spec import Spec
 from crc_compiler.cli import advice, console, roles, settings
 from crc_compiler.cli.options import ColumnRoles, Missing, Reading, TrainingFlags, WrongCall, given
 from crc_compiler.data import tables
-from crc_compiler.data.tables import Dataset
+from crc_compiler.data.inputs import Features
 from crc_compiler.data.tables.cells import listed, shown
+from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.data.tables.extraction import Need
 from crc_compiler.data.tables.layout import MissingBars
 from crc_compiler.data.tables.matching import NAMED_NOW
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import BadValue, CRCError, DataError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.training.fit import fit
+from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.fitted import FittedModel
 
 
 def for_training(
-    spec: Spec, source: str, columns: ColumnRoles, reading: Reading, valued: Collection[str]
-) -> Dataset:
+    spec: CheckedSpec, source: str, columns: ColumnRoles, reading: Reading, valued: Collection[str]
+) -> Extracted:
     """`valued` names the parameters that have a value from elsewhere."""
     options = tables.ReadOptions(**given(reading))
     if tables.is_folder(source):
-        data = tables.folder_data(source, roles.for_training(spec.compiled, columns, valued), options)
+        data = _shim(tables.folder_data(source, roles.for_training(spec, columns, valued), options))
     else:
-        data = _from_file(spec.compiled, tables.load_table(source, options), columns, valued)
+        data = _from_file(spec, tables.load_table(source, options), columns, valued)
     layout = tables.Layout(**data.layout)
     if columns.replicates:
         data.notes.append(roles.use_of_pooled_bars(layout))
     if not getattr(columns, "features", None):
-        data.notes += advice.among_features(spec.compiled, layout)
+        data.notes.extend(advice.among_features(spec, layout))
     console.notes(data.notes)
     labels, rows = data.layout["labels"] or {}, data.X.shape[0]
     if len(labels) > max(20, rows / 2) or (
@@ -51,7 +50,9 @@ def for_training(
     return data
 
 
-def _from_file(model: Model, table: tables.Table, columns: ColumnRoles, valued: Collection[str]) -> Dataset:
+def _from_file(
+    spec: CheckedSpec, table: tables.Table, columns: ColumnRoles, valued: Collection[str]
+) -> Extracted:
     try:
         if columns.target is None and table.sparse is None:
             raise WrongCall(
@@ -59,32 +60,34 @@ def _from_file(model: Model, table: tables.Table, columns: ColumnRoles, valued: 
             )
         if columns.target and table.sparse is None:
             columns = replace(columns, target=table.find(columns.target))
-        data = tables.training_data(table, roles.for_training(model, columns, valued))
+        data = _shim(tables.training_data(table, roles.for_training(spec, columns, valued)))
     except CRCError as error:
         console.notes(table.notes)  # a guess about the file may be the cause
         if isinstance(error, MissingBars):
             aside = {*table.index, *roles.set_aside(table, columns)}
             free = [name for name in table.columns if name not in aside]
-            console.notes(advice.by_other_names(model, table, free, columns.target))
+            console.notes(advice.by_other_names(spec, table, free, columns.target))
         raise
-    data.notes += advice.split_off(model, table, tables.Layout(**data.layout))
+    data.notes.extend(advice.split_off(spec, table, tables.Layout(**data.layout)))
     return data
 
 
 def as_in_training(
-    model: Model, layout: Mapping[str, Any], source: str, columns: ColumnRoles, reading: Reading,
+    spec: CheckedSpec, layout: Mapping[str, Any], source: str, columns: ColumnRoles, reading: Reading,
     again: bool = False, **needs: Need,
-) -> Dataset:  # fmt: skip
+) -> Extracted:  # fmt: skip
     """With `again`, this is the training table, so its identifier and dropped rows are as they were."""
     require_one_file(source)
     table = tables.load_table(source, tables.ReadOptions(**given(reading)))
     if again:
         row_id = columns.id or (layout["id"] and table.lookup(layout["id"]))
         columns = replace(columns, id=row_id, missing=columns.missing or layout["missing"])
-    elif "x" in model.measured and layout["missing"] != "mean":
+    elif "x" in spec.measured and layout["missing"] != "mean":
         columns = replace(columns, missing=columns.missing or Missing.keep)
     group = table.lookup(layout["group"]) if again and layout["group"] else None
-    data = tables.matching_data(table, layout, replace(roles.as_given(model, columns), group=group), **needs)
+    data = _shim(
+        tables.matching_data(table, layout, replace(roles.as_given(spec, columns), group=group), **needs)
+    )
     console.notes(data.notes)
     return data
 
@@ -94,64 +97,61 @@ def require_one_file(source: str) -> None:
         raise DataError(f"{source} is no file; only 'crc fit' takes a folder or a glob")
 
 
-def layout_of(model: Any) -> dict[str, Any]:
+def _shim(d: Any) -> Extracted:
+    names = None if sparse.issparse(d.X) else np.array(d.feature_names, dtype=object)
+    return Extracted(**vars(d), features=Features(len(d.feature_names), names))
+
+
+def layout_of(model: FittedModel) -> dict[str, Any]:
     """A model that was fitted in Python has only its feature names, or their number, and its spec."""
-    if not (layout := getattr(model, "layout_", None)):
-        features = getattr(model, "feature_names_in_", model.n_features_in_)
-        layout = tables.layout_for(features, getattr(model, "classes_", None))
-        layout["per_row"] = (
-            roles.declared_columns(Fitted(model), layout["features"]) if layout["named"] else {}
+    features, layout = model.features, model.layout
+    if not layout:
+        layout = tables.layout_for(
+            features.count if features.names is None else features.labels, model.classes
         )
-        layout["missing"] = "keep" if "x" in Fitted(model).spec.measured else layout["missing"]
-    return tables.checked_layout(layout, model.n_features_in_)
+        layout["per_row"] = roles.declared_columns(model, layout["features"]) if layout["named"] else {}
+        if "x" in model.spec.measured:
+            layout["missing"] = "keep"
+    return tables.checked_layout(layout, features.count)
 
 
-def features(data: Dataset, model: Any = None) -> Any:
-    """X with its names, uncopied, unless it is sparse or the fitted `model` knows no names."""
-    if not isinstance(data.X, np.ndarray) or not (model is None or hasattr(model, "feature_names_in_")):
-        # The reader has matched the columns already.
-        warnings.filterwarnings("ignore", "X does not have valid feature names")
-        return data.X
-    return pd.DataFrame(data.X, columns=data.feature_names, copy=False)
-
-
-def examples(data: Dataset, model: Any = None) -> Examples:
-    return Examples(features(data, model), data.y, data.weights, data.per_row, data.groups)
-
-
-def held_out(model: Model, training: Dataset, source: str, columns: ColumnRoles, reading: Reading) -> Dataset:
+def held_out(
+    spec: CheckedSpec, training: Extracted, source: str, columns: ColumnRoles, reading: Reading
+) -> Extracted:
     """The table of --test."""
     layout = training.layout
-    test = as_in_training(model, layout, source, columns, reading, target="required", per_row="optional")
+    test = as_in_training(spec, layout, source, columns, reading, target="required", per_row="optional")
     is_dense = isinstance(training.X, np.ndarray) and isinstance(test.X, np.ndarray)
     if is_dense and np.array_equal(test.X, training.X, equal_nan=True):
         console.say("warning", f"{source} holds the training rows, so its score is not held out")
     return test
 
 
-def with_values(model: Model, data: Dataset, texts: Mapping[str, str]) -> tuple[Dataset, dict[str, Any]]:
+def with_values(
+    spec: CheckedSpec, data: Extracted, texts: Mapping[str, str]
+) -> tuple[Extracted, dict[str, Any]]:
     """The values for the estimator. Those with an entry for each row join the data, for folds to split."""
     rows, own = data.X.shape[0], dict(data.per_row)
     shared: dict[str, Any] = {}
     for name, text in texts.items():
         if name in own:
             raise WrongCall(f"'{name}' has columns and a value too; give it one of them")
-        value = settings.value(model, name, text, data.feature_names, rows)
-        parameter = model.parameters[name]
+        value = settings.value(spec, name, text, data.feature_names, rows)
+        parameter = spec.parameters[name]
         by_row = parameter.per == "row" and parameter.type != "matrix" and np.shape(value)[:1] == (rows,)
         (own if by_row else shared)[name] = value
     return replace(data, per_row=own), shared
 
 
-def estimator(spec: Spec, data: Dataset, training: TrainingFlags, seed: int) -> Any:
-    options: dict[str, Any] = given(training) | {"verbose": training.verbose or None, "random_state": seed}
-    if training.class_weight and spec.compiled.regression:
+def fit_options(spec: CheckedSpec, data: Extracted, flags: TrainingFlags, seed: int) -> FitOptions:
+    options: dict[str, Any] = given(flags) | {"verbose": flags.verbose or None, "random_state": seed}
+    if flags.class_weight and spec.regression:
         raise WrongCall("a regression has no classes; leave out --class-weight, or use --weight COLUMN")
-    if training.n_components and not spec.compiled.kernel:
+    if flags.n_components and not spec.kernel:
         raise WrongCall("--n-components is for a spec with a kernel; leave it out")
-    if training.class_weight and training.class_weight != "balanced":
-        options["class_weight"] = _class_weights(training.class_weight, data.layout["labels"])
-    return spec.estimator(**options)
+    if flags.class_weight and flags.class_weight != "balanced":
+        options["class_weight"] = _class_weights(flags.class_weight, data.layout["labels"])
+    return FitOptions(**options)
 
 
 def _class_weights(text: str, labels: Mapping[str, Any]) -> dict[Any, float]:
@@ -165,26 +165,13 @@ def _class_weights(text: str, labels: Mapping[str, Any]) -> dict[Any, float]:
         ) from None
 
 
-def train(model: Any, data: Dataset) -> Any:
-    X = features(data)
-    if hasattr(X, "dask") and any(
-        re.search("{[^}]", v) for v in model.get_params().values() if isinstance(v, str)
-    ):
-        # Mappings need the features' names. Only then is a frame worth its extra pass over the files.
-        X = X.to_dask_dataframe(columns=data.feature_names)
+def train(spec: CheckedSpec, data: Extracted, options: FitOptions) -> FittedModel:
     with by_line(data):
-        model.fit(X, data.y, data.weights, **data.per_row)
-    model.layout_ = data.layout
-    return model
-
-
-def for_rows(model: Any, data: Dataset) -> Any:
-    """The model, set to predict these rows with their own error bars."""
-    return Fitted(model).with_bars(data.per_row)
+        return replace(fit(spec, data, options), layout=data.layout)
 
 
 @contextmanager
-def by_line(data: Dataset) -> Iterator[None]:
+def by_line(data: Extracted) -> Iterator[None]:
     """While this lasts, a bad per-row value is placed by its line and column in the file."""
     try:
         yield

@@ -55,60 +55,59 @@ def tune(
 
     Example: crc tune model.crc cells.csv --target diagnosis --grid alpha=0,0.2,1 --out best.crcmodel
     """
-    spec = settings.load_spec(spec_path)
-    fixed = settings.assignments(set, "--set", spec.parameters)
+    spec = settings.load_spec(spec_path).compiled
+    fixed = settings.assignments(set, "--set", list(spec.parameters))
     axes = {
-        name: _split(text) for name, text in settings.assignments(grid, "--grid", spec.parameters).items()
+        name: _split(text)
+        for name, text in settings.assignments(grid, "--grid", list(spec.parameters)).items()
     }
     for name in axes.keys() & fixed.keys():
         raise WrongCall(f"'{name}' is in both --set and --grid; give it in one")
     files = settings.files_in(itertools.chain(fixed.values(), *axes.values()))
     settings.check_output(out, spec_path, source, test, *files)
-    from sklearn.base import clone
-
     from crc_compiler.analysis.comparison import ScoreComparison, on_test
+    from crc_compiler.analysis.folds import folds_of
     from crc_compiler.cli import scores, summary, training_data
     from crc_compiler.cli.grid_search import Candidate, Search, with_plain
+    from crc_compiler.estimators.saving import save_model
 
-    name, by_class = scores.scoring_name(scoring, spec.compiled.regression), not spec.compiled.regression
+    name, by_class = scores.scoring_name(scoring, spec.regression), not spec.regression
     training_data.require_one_file(source)
     table = training_data.for_training(spec, source, columns, reading, [*fixed, *axes])
     testing = replace(reading, sheet=test_sheet)
     held_out = (
-        training_data.held_out(spec.compiled, table, test, ColumnRoles(missing=columns.missing), testing)
+        training_data.held_out(spec, table, test, ColumnRoles(missing=columns.missing), testing)
         if test
         else None
     )
-    base, everything = training_data.estimator(spec, table, training, seed), training_data.examples(table)
-    folds = everything.folds(cv, seed, by_class)
-    inner = [everything.folds(cv, seed, by_class, kept) for kept, _ in folds if nested]
-    points, datasets = [], []
+    options = training_data.fit_options(spec, table, training, seed)
+    folds = folds_of(table, cv, seed, by_class)
+    inner = [folds_of(table, cv, seed, by_class, kept) for kept, _ in folds if nested]
+    points = []
     for texts in itertools.product(*axes.values()):
         point = dict(zip(axes, texts, strict=True))
-        rows, values = training_data.with_values(spec.compiled, table, fixed | point)
-        points.append(Candidate(point, clone(base).set_params(**values), training_data.examples(rows)))
-        datasets.append(rows)
+        rows, values = training_data.with_values(spec, table, fixed | point)
+        points.append(Candidate(point, spec, rows, options.with_values(values)))
 
     # All candidates must meet the same loss and the same noise: those of the spec's defaults.
-    defaults = _defaults(spec.compiled, list(axes), name)
+    defaults = _defaults(spec, list(axes), name)
     with training_data.by_line(table):
         disturbance = None
         if noise or noise_scale:
-            reference = clone(points[0].estimator).set_params(**defaults)
-            disturbance = (noise_scale or 1) * _draw_noise(reference, points[0].rows, noise, seed)
+            reference = points[0].options.with_values(defaults)
+            disturbance = (noise_scale or 1) * _draw_noise(spec, points[0].rows, reference, noise, seed)
         search = Search(with_plain(points), name, jobs, disturbance, defaults)
         results, baseline = search.run(folds)
         best, plain = search.best(results), search.best_plain(results)
         found = ScoreComparison(results[best], baseline, None if plain is None else results[plain])
         unseen = {"nested": search.nested(inner, results, baseline)} if nested else {}
-    model = training_data.train(points[best].estimator, datasets[best])
+    model = training_data.train(spec, points[best].rows, points[best].options)
     if out:
-        model.save(out)
+        save_model(model, out)
     if held_out:
-        rival = None if plain is None else search.candidates[plain].estimator
+        rival = None if plain is None else (search.candidates[plain].spec, search.candidates[plain].options)
         with training_data.by_line(held_out):
-            test_rows = training_data.examples(held_out, model)
-            unseen["test"] = on_test(model, rival, points[best].rows, test_rows, name, defaults)
+            unseen["test"] = on_test(model, rival, points[best].rows, held_out, name, defaults)
 
     if as_json:
         facts = scores.search_facts(search.candidates, results, best, plain, found)
@@ -122,26 +121,30 @@ def tune(
         console.say("note", f"saved the model to {out}")
 
 
-def _defaults(model: Any, axes: list[str], scoring: str) -> dict[str, None]:
+def _defaults(spec: Any, axes: list[str], scoring: str) -> dict[str, None]:
     """The axes that have a default, each set to it."""
-    defaults = {axis: None for axis in axes if model.parameters[axis].default is not None}
-    for axis in (s.name for s in model.losses.inputs if s.name in axes and scoring == "loss"):
+    defaults = {axis: None for axis in axes if spec.parameters[axis].default is not None}
+    from crc_compiler.language.stated import inputs_of
+
+    of_loss = inputs_of(spec.loss.term) if scoring == "loss" else []
+    for axis in (symbol.name for symbol in of_loss if symbol.name in axes):
         if axis not in defaults:
             raise WrongCall(f"the loss changes with '{axis}'; give it a default to score by, or a --scoring")
         console.say("note", f"the loss changes with '{axis}', so all are scored at its default")
     return defaults
 
 
-def _draw_noise(estimator: Any, rows: Any, law: str | None, seed: int) -> Any:
-    """One disturbance for each row. The fit is only there to evaluate `training_data.std` and the like."""
+def _draw_noise(spec: Any, rows: Any, options: Any, law: str | None, seed: int) -> Any:
+    """One disturbance for each row. The fit is only there to evaluate `data.std` and the like."""
     import numpy as np
 
     from crc_compiler.analysis.noise import Noise
     from crc_compiler.analysis.sample import Sample
+    from crc_compiler.training.fit import fit
 
     with warnings.catch_warnings(action="ignore"):
-        model = rows.train(estimator)
-    noise = Noise.of(Sample.read(model, rows.X, rows.y, rows.weights, rows.per_row), law)
+        model = fit(spec, rows, options)
+    noise = Noise.of(Sample(model, rows), law)
     console.say("note", f"the noise is {noise.description}")
     return noise.draw(np.random.default_rng(seed), len(rows))
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
+from crc_compiler.arrays import Array
 from crc_compiler.errors import DataError
-from crc_compiler.symbolic.evaluation.evaluator import Array
 
 # The default shuffle gives a partition's rows in a new order at each compute.
 FIXED_SHUFFLE = {"dataframe.shuffle.method": "tasks"}
@@ -152,29 +156,64 @@ def aligned(column: Any, X: Any, name: str, labels: bool = False) -> Any:
     return column.rechunk((X.chunks[0], *[-1] * (column.ndim - 1)))
 
 
-def read_features(estimator: Any, X: Any, reset: bool) -> Any:
-    """X as float64, dense or CSR, or as a Dask array of whole rows."""
+@dataclass(frozen=True)
+class Features:
+    """The columns of X."""
+
+    count: int
+    names: Array | None = None  # if all labels are text
+    numbered: Sequence[Any] = ()  # the labels otherwise; none for an array
+
+    @property
+    def labels(self) -> list[Any]:
+        return list(self.numbered if self.names is None else self.names)
+
+
+class CRCModel(BaseEstimator):
+    """Where scikit-learn's validation keeps the features that it has seen. Its messages name this class."""
+
+    n_features_in_: int
+    feature_names_in_: Array
+
+
+def read_features(X: Any, like: Features | None, gaps: bool) -> tuple[Any, Features]:
+    """X as float64, dense or CSR, or as a Dask array of whole rows. With `gaps`, NaN is allowed."""
+    labels = [label for label in getattr(X, "columns", ()) if isinstance(label, str | Real)]
+    seen = CRCModel()
+    if like is not None:
+        _require_same_order(labels, like.numbered)
+        seen.n_features_in_ = like.count
+        if like.names is not None:
+            seen.feature_names_in_ = like.names
+    validate = partial(_checked, validate_data, seen, reset=like is None)
     if is_dask(X):
-        head = _without_rows(X) if hasattr(X, "columns") else np.zeros((0, X.shape[-1]))
-        _checked(validate_data, estimator, head, reset=reset, skip_check_array=True)
+        validate(
+            _without_rows(X) if hasattr(X, "columns") else np.zeros((0, X.shape[-1])), skip_check_array=True
+        )
         X = as_dask_array(X, "X")
         if X.ndim != 2:
             raise DataError(f"X must have rows and columns, but has {X.ndim} axes")
-        return X.rechunk({1: -1}).astype(float)
-    X = _checked(
-        validate_data,
-        estimator,
-        as_numbers(X, "X"),
-        reset=reset,
-        accept_sparse="csr",
-        dtype=np.float64,
-        ensure_all_finite=False,
-    )
-    X = sparse.csr_array(X) if sparse.issparse(X) else X
-    if sparse.issparse(X) and not X.has_canonical_format:
-        (X := X.copy()).sum_duplicates()
-    require_finite(X, getattr(estimator, "feature_names_in_", None), gaps="x" in estimator._model.measured)
-    return X
+        X = X.rechunk({1: -1}).astype(float)
+    else:
+        X = validate(as_numbers(X, "X"), accept_sparse="csr", dtype=np.float64, ensure_all_finite=False)
+    if sparse.issparse(X):
+        X = sparse.csr_array(X)
+        if not X.has_canonical_format:
+            X = X.copy()
+            X.sum_duplicates()
+    names = getattr(seen, "feature_names_in_", None)
+    if not is_dask(X):
+        require_finite(X, names, gaps=gaps)
+    return X, like or Features(X.shape[1], names, labels if names is None else ())
+
+
+def _require_same_order(labels: Sequence[Any], fitted: Sequence[Any]) -> None:
+    """scikit-learn checks the order only of names that are text."""
+    if list(labels) != list(fitted) and len(labels) == len(fitted) and set(labels) == set(fitted):
+        raise DataError(
+            "X has the columns of the fit in another order; the feature names should match those that were "
+            "passed during fit, so select them in that order"
+        )
 
 
 def _checked(check: Any, *arguments: Any, **options: Any) -> Any:

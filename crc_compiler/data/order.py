@@ -59,15 +59,6 @@ def _has_index(value: Any) -> bool:
     return hasattr(value, "loc") and hasattr(value, "index")
 
 
-def require_same_columns(columns: Sequence[Any], fitted: Sequence[Any]) -> None:
-    """scikit-learn checks the order only of names that are text."""
-    if list(columns) != list(fitted) and len(columns) == len(fitted) and set(columns) == set(fitted):
-        raise DataError(
-            "X has the columns of the fit in another order; the feature names should match those that were "
-            "passed during fit, so select them in that order"
-        )
-
-
 def require_same_rows(named: Mapping[str, Any]) -> None:
     """Refuse any two of these values whose indexes show the same rows in different orders."""
     indexes = list(_indexes(named))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,41 +11,53 @@ import numpy as np
 from crc_compiler.arrays import dense
 from crc_compiler.data import inputs
 from crc_compiler.data.bar_names import EXACT, lone_bar
-from crc_compiler.data.order import by_feature, require_same_columns, require_same_rows
-from crc_compiler.derivation.derivations import Model
+from crc_compiler.data.order import by_feature, require_same_rows
 from crc_compiler.errors import DataError, did_you_mean
-from crc_compiler.language.binding import Parameter
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.language.parameters import Parameter
 
 
 def without_parameters(
-    estimator: Any, X: Any, keywords: dict[str, Any], fitting: bool
+    spec: CheckedSpec,
+    values: Mapping[str, Any],
+    X: Any,
+    keywords: dict[str, Any],
+    like: inputs.Features | None,
 ) -> tuple[Any, dict[str, Any]]:
-    """The features of X, and the per-row values. A keyword or the estimator's value overrides columns.
+    """The features of X, and the per-row values. A keyword, or one of the `values`, overrides columns.
 
-    Only a fit insists on the columns. Other calls say for themselves what they lack.
+    Only a fit, which has no features to be `like`, insists on the columns. Other calls say what they lack.
     """
-    model = estimator._model
-    _require_by_row(model, keywords)
-    X, found = _split(estimator, X, keywords, fitting)
+    _require_by_row(spec, keywords)
+    X, found = _split(spec, values, X, keywords, fitting=like is None)
     columns = [column for column in getattr(X, "columns", ()) if isinstance(column, str | Real)]
-    if fitting:
-        estimator._columns = [] if all(isinstance(column, str) for column in columns) else columns
-    require_same_columns(columns, estimator._columns)
-    features = columns if fitting else feature_labels(estimator) or columns
     found = {name: inputs.as_numbers(value, f"'{name}'") for name, value in found.items()}
-    return X, in_feature_order(model, found, features)
+    return X, in_feature_order(spec, found, (like and like.labels) or columns)
 
 
-def feature_labels(estimator: Any) -> list[Any]:
-    """The columns of the fit's X, by name or by number; none if it was an array."""
-    return list(getattr(estimator, "feature_names_in_", estimator._columns))
+def given_values(
+    spec: CheckedSpec, values: Mapping[str, Any], per_row: Mapping[str, Any], features: inputs.Features
+) -> dict[str, Any]:
+    """The parameters that have a value: the rows' own, or else one of the `values`."""
+    own = {name: value for name, value in values.items() if name not in per_row}
+    given = {**in_feature_order(spec, own, features.labels), **per_row}
+    return {name: value for name, value in given.items() if value is not None}
 
 
-def in_feature_order(model: Model, values: dict[str, Any], features: Sequence[Any]) -> dict[str, Any]:
+def row_values(spec: CheckedSpec, given: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """The values that have an entry for each of so many rows."""
+    return {
+        name: value
+        for name, value in given.items()
+        if name in spec.by_row and (inputs.is_dask(value) or np.shape(value)[:1] == (rows,))
+    }
+
+
+def in_feature_order(spec: CheckedSpec, values: dict[str, Any], features: Sequence[Any]) -> dict[str, Any]:
     """The values, with the frames and series among them in the order of the features."""
     found = dict(values)
     for name, value in values.items():
-        parameter = model.parameters.get(name)
+        parameter = spec.parameters.get(name)
         if parameter is None or not parameter.symbol.dims:
             continue
         wanted = columns_for(parameter, [str(feature) for feature in features]) if parameter.columns else []
@@ -56,22 +68,18 @@ def in_feature_order(model: Model, values: dict[str, Any], features: Sequence[An
     return found
 
 
-def require_rows_in_order(estimator: Any, beside: dict[str, Any], keywords: dict[str, Any]) -> None:
-    """`beside` holds X and what goes with its rows. The estimator's own per-row values count too."""
-    parameters = estimator._model.parameters
-    own = {
-        name: value
-        for name, value in estimator._values.items()
-        if name in parameters and parameters[name].per == "row"
-    }
-    require_same_rows(beside | own | {name: value for name, value in keywords.items() if value is not None})
+def require_rows_in_order(spec: CheckedSpec, values: Mapping[str, Any], beside: dict[str, Any]) -> None:
+    """`beside` holds X and what goes with its rows. The per-row ones among the `values` count too."""
+    own = {name: value for name, value in values.items() if name in spec.by_row and beside.get(name) is None}
+    require_same_rows(beside | own)
 
 
-def _split(estimator: Any, X: Any, keywords: dict[str, Any], fitting: bool) -> tuple[Any, dict[str, Any]]:
-    model = estimator._model
+def _split(
+    spec: CheckedSpec, values: Mapping[str, Any], X: Any, keywords: dict[str, Any], fitting: bool
+) -> tuple[Any, dict[str, Any]]:
     found = {name: value for name, value in keywords.items() if value is not None}
-    given = {name for name, value in (estimator._values | found).items() if value is not None}
-    declared = [parameter for parameter in model.parameters.values() if parameter.columns]
+    given = {name for name, value in {**values, **found}.items() if value is not None}
+    declared = [parameter for parameter in spec.parameters.values() if parameter.columns]
     if not declared or not hasattr(X, "columns"):
         for parameter in (p for p in declared if fitting and p.default is None):
             if parameter.name not in given:
@@ -135,12 +143,12 @@ def _lacking(parameter: Parameter, column: str, features: Sequence[str]) -> Data
     )
 
 
-def _require_by_row(model: Model, keywords: dict[str, Any]) -> None:
+def _require_by_row(spec: CheckedSpec, keywords: dict[str, Any]) -> None:
     for name in keywords:
-        if name in model.parameters and model.parameters[name].per == "row":
+        if name in spec.by_row:
             continue
-        hint = "pass it to the estimator" if name in model.parameters else "declare it with 'param … per row'"
+        hint = "pass it to the estimator" if name in spec.parameters else "declare it with 'param … per row'"
         raise DataError(
             f"this call takes only per-row parameters, and '{name}' is "
-            f"none{did_you_mean(name, set(model.parameters) - {name}) or '; ' + hint}"
+            f"none{did_you_mean(name, set(spec.parameters) - {name}) or '; ' + hint}"
         )

@@ -6,7 +6,7 @@ Edge values are substituted and derived again.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +16,11 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.language.binding import Values
+from crc_compiler.language.preconditions import Unmet
+from crc_compiler.language.stated import StatedFunction, inputs_of
+from crc_compiler.language.syntax import limits
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
-    DIMENSION,
-    OUTCOMES,
-    Literal,
     Term,
     Var,
     exact,
@@ -31,6 +31,7 @@ from crc_compiler.symbolic.atoms.symbols import (
     variables,
 )
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
+from crc_compiler.symbolic.calculus.budget import within_time
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator, Point
@@ -156,17 +157,15 @@ class Bound(Generic[T]):
 class Cases(Generic[T]):
     """The derivations of one statement. `recheck` tests a derivation at new values."""
 
-    terms: Iterable[Term]
+    stated: StatedFunction  # which is blamed for a refusal
+    terms: Sequence[Term]
     derive: Callable[[Case], T]
     recheck: Callable[[T, ConicEvaluator], bool]
     _known: list[tuple[Case, T]] = field(default_factory=list)
     _lock: Any = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
-        found = {
-            s for term in self.terms for s in symbols(term) if not s.serial and not isinstance(s, Literal)
-        }
-        self.inputs = sorted((s for s in found if s not in (OUTCOMES, DIMENSION)), key=lambda s: s.name)
+        self.inputs = inputs_of(*self.terms)
 
     def _exponents(self, values: Values) -> frozenset[str]:
         """d^p is defined for negative d only when p is whole, so no one formula serves all such p."""
@@ -178,7 +177,23 @@ class Cases(Generic[T]):
         )
 
     def at(self, values: Values, need: Callable[[T], Any] = id) -> Bound[T]:
-        """`need` touches the lazy parts that the caller will use, since those add conditions too."""
+        """The derivation at these values. Raises Unmet where there is none.
+
+        `need` touches the lazy parts that the caller will use, since those add conditions too.
+        """
+        stated = self.stated
+        try:
+            bound = within_time(lambda: self._at(values, need), limits.SECONDS_FOR_A_STATEMENT)
+        except Refusal as refusal:
+            raise Unmet(f"the {stated.keyword.split()[-1]} {refusal}", stated.place, refusal.cell) from None
+        if bound is None:
+            raise stated.place.error(
+                f"this took more than {limits.SECONDS_FOR_A_STATEMENT} s to check and derive; simplify it, "
+                "for example by writing many like parts as one vector or matrix"
+            )
+        return bound
+
+    def _at(self, values: Values, need: Callable[[T], Any]) -> Bound[T]:
         exponents = self._exponents(values)
         substitution = {
             symbol: _stand_in(symbol, values[symbol.name], symbol.name in exponents) for symbol in self.inputs

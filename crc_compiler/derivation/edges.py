@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.derivation.cases import Bound, Case
-from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.language.binding import Values
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms import masks
 from crc_compiler.symbolic.atoms.symbols import Term, Var, exact, symbols
@@ -26,14 +27,16 @@ from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 Derived = tuple[Convex, Bound[Any]]
 
 
-def by_cases(derive: Callable[[Values], Derived], model: Model, values: Values) -> Derived:
+def by_cases(at: Callable[[Values], Derived], spec: CheckedSpec, values: Values) -> Derived:
     """g and its values, from a derivation for each case that occurs."""
-    varying = [s for s in model.chains.inputs if not s.dims and np.any(values[s.name] != values[s.name][0])]
-    stated = [part for term in model.chains.terms for part in term.atoms(atoms.Comparison)]
+    varying = [
+        s for s in spec.regularizer_inputs if not s.dims and np.any(values[s.name] != values[s.name][0])
+    ]
+    stated = [part for term in derive(spec).chains.terms for part in term.atoms(atoms.Comparison)]
     edges = [(p, edge) for p in varying for edge in (0.0, np.inf) if edge in values[p.name]]
     edges += _ties(varying, [part.args for part in stated], values)
     if not edges:
-        g, bound = derive(values)
+        g, bound = at(values)
         edges += _ties(varying, [(c.left, c.right) for c in bound.case.conditions], values)
         if not edges:
             return g, bound
@@ -42,8 +45,8 @@ def by_cases(derive: Callable[[Values], Derived], model: Model, values: Values) 
     ordinary = float(own[own != edge][0])
     rest = np.where(own == edge, ordinary, own)
     rest = rest[:1] if np.all(rest == ordinary) else rest
-    at_edge = by_cases(derive, model, values | {p.name: np.full((1, 1), edge)})[0]
-    elsewhere, bound = by_cases(derive, model, values | {p.name: rest})
+    at_edge = by_cases(at, spec, values | {p.name: np.full((1, 1), edge)})[0]
+    elsewhere, bound = by_cases(at, spec, values | {p.name: rest})
     if np.isfinite(edge) and _holds_at_edge(at_edge, elsewhere, p, exact(edge)):
         return elsewhere, replace(bound, values=values)
     return _joined(at_edge, elsewhere, p, exact(edge), exact(ordinary), values)

@@ -1,122 +1,91 @@
-"""Invented values of the parameters, for deriving and checking a spec that has no data."""
+"""Values at which to check and show a spec that has no data: its defaults, and invented ones for the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import product
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from crc_compiler.language.binding import Parameter, Values
-from crc_compiler.language.elaborate import DATA
-from crc_compiler.language.preconditions import Preconditions, Unmet
-from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length, is_random, symbols, variable
-from crc_compiler.symbolic.evaluation.evaluator import Evaluator
-from crc_compiler.symbolic.evaluation.probing import projected, width_of
-from crc_compiler.symbolic.expressions.domains import excess_of
+from crc_compiler.derivation import invented
+from crc_compiler.derivation.derivations import derive
+from crc_compiler.language.binding import ParameterBinder, Setting, Values
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.language.preconditions import Unmet
+from crc_compiler.language.stated import CheckedFunction
+from crc_compiler.symbolic.atoms.symbols import Var, is_length
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
+from crc_compiler.symbolic.verify import checks
 
-Numbers = dict[str, Any]
-ORDERLY = 6  # the first attempts rise or fall with the parameters' order; later ones are drawn
-# Ordinary sizes on both sides of 1 and of 2, but not so near 1 that a dual exponent overflows.
-_SIZES = np.array([0.23, 0.41, 0.67, 1.37, 1.71, 2.9, 4.3])
-_REMOTE_POWERS = (1, 2, 3, 5, 9)
-_MARGIN = 0.2  # by which invented values keep inside an assumption, where they can
-_BOUNDS = {"probability": (1e-3, 1 - 1e-3), "positive": (1e-9, np.inf), "nonnegative": (1e-9, np.inf)}
+_ATTEMPTS = 30  # at invented values that make a valid spec
+_ORDINARY = 0.7
 
 
-def range_of(parameter: Parameter, preconditions: Preconditions) -> str:
-    """The parameter's type, or the narrower range that its use demands."""
-    for kind in ("probability", "positive", "nonnegative", "scale", "probabilities"):
-        if (parameter.symbol, kind) in preconditions.ranges and parameter.type != "probability":
-            return kind if kind in _BOUNDS else "nonnegative"
-    return "positive" if parameter.type == "covariance" else parameter.type
+def example(checked: CheckedFunction, given: Mapping[str, Any], attempt: int = 0) -> Values:
+    """One attempt at values that meet the preconditions."""
+    preconditions, stated = checked.elaborator.preconditions, checked.uncertainty
 
+    def bind(numbers: invented.Numbers, assumptions: bool = False) -> Values:
+        binder = ParameterBinder(checked, given, Setting(), lambda parameter: numbers[parameter.name], data)
+        return binder.bind(checked.symbols, assumptions)
 
-def invented(ranges: Mapping[str, str], attempt: int) -> Numbers:
-    """One number for each parameter, which a vector repeats."""
-    if attempt >= ORDERLY:
-        return drawn(ranges, attempt)
-    numbers = {}
-    for position, (name, kind) in enumerate(ranges.items()):
-        rank = position * (1, -1)[attempt % 2] % len(ranges)
-        size = (2.3 + 0.37 * rank) * (1, 0.1, 10)[attempt // 2]
-        numbers[name] = 0.95 - 0.4 / (2 + rank) if kind == "probability" else size
-    return numbers
-
-
-def drawn(ranges: Mapping[str, str], seed: int) -> Numbers:
-    """One number for each parameter, from anywhere in its range."""
-    random, numbers = np.random.default_rng(seed), {}
-    for name, kind in ranges.items():
-        size = random.choice(_SIZES) * random.uniform(0.95, 1.05)
-        sign = 1 if kind in _BOUNDS else random.choice([-1, 1])
-        numbers[name] = float(size / (1 + size) if kind == "probability" else sign * size)
-    return numbers
-
-
-def remote(ranges: Mapping[str, str]) -> Iterator[Numbers]:
-    """One parameter at a time, ever further from the ordinary sizes."""
-    for power, direction, (name, kind) in product(_REMOTE_POWERS, (1, -1), ranges.items()):
-        size = 1.37 * 10.0 ** (direction * power)
-        yield {name: size / (1 + size) if kind == "probability" else size}
-        if kind not in _BOUNDS:
-            yield {name: -size}
-
-
-def data_in_domain(term: Term, x: Var, values: Values) -> Values:
-    """Other invented vectors of data, such as row.x, if a statement is infinite at 0 with those at hand.
-
-    A discount may hold only for rows within some range, of which an invented row knows nothing.
-    """
-    named = {s: values[s.name] for s in symbols(term) if not s.serial and s.name in values}
-    unknown = sorted((s for s in named if s in DATA.values() and len(s.dims) == 1), key=str)
-    if not unknown or is_random(x):
-        return {}
-    lengths = {Var(name, positive=True): value for name, value in values.items() if is_length(name)}
-    evaluator, found = Evaluator(named | lengths), {}
-    for symbol in unknown:
-        origin, data = Var("origin'", x.dims), variable("data", symbol.dims)
-        at_zero = Evaluator({**evaluator.parameters, origin: np.zeros((1, width_of(x, evaluator)))})
-        moved = projected(term.xreplace({x: origin, symbol: data}), data, named[symbol], at_zero)
-        if not np.array_equal(moved, named[symbol]):
-            found[symbol.name] = moved
-            evaluator = Evaluator({**evaluator.parameters, symbol: moved})
-    return found
-
-
-def meeting(
-    preconditions: Preconditions,
-    ranges: Mapping[str, str],
-    numbers: Numbers,
-    bind: Callable[[Numbers], Values],
-) -> Numbers:
-    """Numbers near these that meet the stated assumptions, if least squares finds any."""
-    from scipy.optimize import least_squares
-
-    named = {symbol.name: symbol for condition in preconditions.assumed for symbol in condition.free_symbols}
-    free = [name for name in numbers if name in named]
-
-    def shortfall(vector: np.ndarray, margin: float) -> np.ndarray:
-        values = bind(numbers | dict(zip(free, vector, strict=True)))
-        evaluator = Evaluator({symbol: values[name] for name, symbol in named.items() if name in values})
-        parts = []
-        for condition in preconditions.assumed:
-            excess = np.nan_to_num(evaluator.value(excess_of(condition)).ravel(), nan=1e6)
-            parts.append(excess if isinstance(condition, atoms.Equal) else np.maximum(excess + margin, 0))
-        return np.concatenate(parts)
-
-    if not free:
-        return numbers
-    vector = np.array([numbers[name] for name in free])
-    bounds = np.array([_BOUNDS.get(ranges[name], (-np.inf, np.inf)) for name in free]).T
+    data: Values = {}
+    numbers = invented.invented(checked.ranges, attempt)
+    if preconditions.assumed:
+        numbers = invented.meeting(preconditions, checked.ranges, numbers, bind)
+    values = bind(numbers)
+    if data := invented.data_in_domain(stated.term, stated.x, values):
+        values = bind(numbers)
     try:
-        for margin in (_MARGIN, 1e-2, 1e-6):
-            if np.abs(shortfall(vector, 1e-9)).max() <= 1e-12:
-                break
-            tolerances = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15)
-            vector = least_squares(shortfall, vector, bounds=bounds, args=(margin,), **tolerances).x
-    except Unmet:
-        return numbers
-    return numbers | dict(zip(free, vector.tolist(), strict=True))
+        return bind(numbers, assumptions=True) if preconditions.assumed else values
+    except Unmet as fault:
+        if given or all(p.default is not None for p in checked.parameters.values()):
+            raise
+        ranges = ", ".join(f"{name}: {kind}" for name, kind in checked.ranges.items() if name != "C")
+        raise Unmet(
+            f"no values were found that meet the assumptions within the types ({ranges}); correct the "
+            "assumption, or widen a type, as types= and --type do for an expression",
+            fault.place,
+        ) from None
+
+
+def derivable(checked: CheckedFunction, given: Mapping[str, Any]) -> Values:
+    """Example values at which every statement derives. Invented ones get several attempts."""
+    invents = any(p.default is None and p.name not in given for p in checked.parameters.values())
+    # Values at which a bare function is nowhere finite say nothing of it, so they are the last resort.
+    wants_proper = invents and not isinstance(checked, CheckedSpec)
+    attempts = [(attempt, wants_proper) for attempt in range(_ATTEMPTS if invents else 1)]
+    if wants_proper:
+        attempts.append((0, False))
+    faults = []
+    for attempt, must_be_proper in attempts:
+        try:
+            values = example(checked, given, attempt)
+            if must_be_proper and seems_improper(checked, values):
+                continue
+            for cases in derive(checked).required:
+                cases.at(values)
+            return values
+        except Unmet as fault:
+            faults.append(fault)
+    raise faults[0]
+
+
+def generic(checked: CheckedFunction, given: Mapping[str, Any]) -> Values:
+    """Like `derivable`, but a default of 0 or ∞ gives way to an ordinary number, so that its symbol shows."""
+    values = derivable(checked, given)
+    scalars = {s.name for s in derive(checked).chains.inputs if not s.dims}
+    defaulted = (scalars & checked.parameters.keys()) - given.keys()
+    edges = [name for name in defaulted if values[name].size == 1 and values[name].item() in (0, np.inf)]
+    if edges:
+        with suppress(Unmet):
+            return derivable(checked, {**given, **dict.fromkeys(edges, _ORDINARY)})
+    return values
+
+
+def seems_improper(checked: CheckedFunction, values: Values) -> bool:
+    """Whether the stated function seems to be nowhere finite at these values."""
+    lengths = {Var(name, positive=True): value for name, value in values.items() if is_length(name)}
+    point = {symbol: values[symbol.name] for symbol in derive(checked).chains.inputs} | lengths
+    return checks.seems_improper(checked.uncertainty.term, checked.uncertainty.x, ConicEvaluator(point))

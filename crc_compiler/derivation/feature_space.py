@@ -1,4 +1,4 @@
-"""Kernels, and the discount in feature space that stands for one in input space (Theorem 6)."""
+"""The discount in feature space that stands for one in input space (Theorem 6)."""
 
 from __future__ import annotations
 
@@ -22,23 +22,7 @@ from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.expressions.algebra import summands
 from crc_compiler.symbolic.verify.checks import Refusal
 
-# Each kernel's arguments: their names in scikit-learn, their kinds, and their defaults.
-_GAMMA = ("gamma", "positive", 1 / FEATURES)
-KERNELS: dict[str, tuple[tuple[str, str, Term], ...]] = {
-    "rbf": (_GAMMA,),
-    "laplacian": (_GAMMA,),
-    "polynomial": (("degree", "positive", sp.S(3)), _GAMMA, ("coef0", "nonnegative", sp.S.One)),
-    "linear": (),
-    "precomputed": (),
-}
 UNITS = Var("data.unit", (FEATURES,))  # what standardising divides the features by
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    arguments: dict[str, Term]
-    in_feature_space: bool
 
 
 @dataclass(frozen=True)

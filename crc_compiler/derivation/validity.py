@@ -17,11 +17,13 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from crc_compiler.derivation import example_values
+from crc_compiler.derivation import invented
 from crc_compiler.derivation.cases import Bound, Cases
-from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.example_values import generic, seems_improper
 from crc_compiler.language.binding import Values
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.preconditions import Unmet
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.calculus.assumptions import Condition
@@ -68,19 +70,22 @@ class Shown:
         return ProvidedForm(term, *provisos) if provisos else term
 
 
-def survey(model: Model, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None) -> Shown:
+def survey(
+    checked: CheckedFunction, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None
+) -> Shown:
     """The function at the given and default values, and at invented ones for the rest."""
-    shown = _survey_at(model, cases, pick, model.generic(given or {}), given or ())
-    invented = {
-        name for name, p in model.parameters.items() if p.default is None and name not in (given or ())
+    shown = _survey_at(checked, cases, pick, generic(checked, given or {}), given or ())
+    open_names = {
+        name for name, p in checked.parameters.items() if p.default is None and name not in (given or ())
     }
     for values in (
-        shown.others if invented >= {s.name for s in cases.inputs} & model.parameters.keys() else ()
+        shown.others if open_names >= {s.name for s in cases.inputs} & checked.parameters.keys() else ()
     ):
         # Names are positive unless declared, so a declared real one is wanted where it is negative.
-        negative = model.bare and any(model.ranges[n] == "real" and (values[n] < 0).all() for n in invented)
-        if negative or _names(shown) < invented:  # a formula that lacks a parameter is a degenerate case
-            other = _survey_at(model, cases, pick, values)
+        is_negative = any(checked.ranges[n] == "real" and (values[n] < 0).all() for n in open_names)
+        negative = is_negative and not isinstance(checked, CheckedSpec)
+        if negative or _names(shown) < open_names:  # a formula that lacks a parameter is a degenerate case
+            other = _survey_at(checked, cases, pick, values)
             if other.function.has_formula and (negative or _names(other) > _names(shown)):
                 return other
     return shown
@@ -91,12 +96,12 @@ def _names(shown: Shown) -> set[str]:
 
 
 def _survey_at(
-    model: Model, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()
+    checked: CheckedFunction, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()
 ) -> Shown:
-    bound = model.derive(cases, values, pick)
+    bound = cases.at(values, pick)
     shown = Shown(pick(bound.derived), bound)
-    stated = _conditions(model, bound, shown.function)
-    sorts = _sorted_draws(model, cases, bound, stated, fixed)
+    stated = _conditions(checked, bound, shown.function)
+    sorts = _sorted_draws(checked, cases, bound, stated, fixed)
 
     verdicts: dict[Condition, _Verdict] = {}
     for rank, broken in enumerate(sorted(sorts, key=len)):
@@ -105,8 +110,8 @@ def _survey_at(
         verdict, trial = _Verdict.DIFFERENT, sorts[broken][0]
         if rank < _MOST_SORTS:
             # Within its own case, a formula that is dear to check gets one more draw, not two.
-            few = not broken and probing.is_dear(shown.function.term + model.uncertainty.term)
-            verdict, trial = _worst(model, cases, pick, shown, sorts[broken][: 1 if few else None])
+            few = not broken and probing.is_dear(shown.function.term + checked.uncertainty.term)
+            verdict, trial = _worst(checked, cases, pick, shown, sorts[broken][: 1 if few else None])
         if verdict is _Verdict.UNTESTED:
             verdict = _Verdict.DIFFERENT if broken else _Verdict.SAME  # it was checked where it was derived
         if verdict is _Verdict.SAME:
@@ -138,7 +143,11 @@ def _survey_at(
 
 
 def _sorted_draws(
-    model: Model, cases: Cases[Any], bound: Bound[Any], stated: list[Condition], fixed: Container[str]
+    checked: CheckedFunction,
+    cases: Cases[Any],
+    bound: Bound[Any],
+    stated: list[Condition],
+    fixed: Container[str],
 ) -> dict[frozenset[Condition], list[Values]]:
     """Draws by the conditions that they break. For one that ordinary sizes keep, others are tried."""
     sorts: dict[frozenset[Condition], list[Values]] = {}
@@ -148,29 +157,29 @@ def _sorted_draws(
         return frozenset(condition for condition in stated if not condition.holds(evaluator))
 
     varied = [
-        s.name for s in cases.inputs if s.name in model.parameters and s.name not in fixed and len(s.dims) < 2
+        s.name
+        for s in cases.inputs
+        if s.name in checked.parameters and s.name not in fixed and len(s.dims) < 2
     ]
-    ranges = {name: model.ranges[name] for name in varied if not _is_distribution(model, name)}
-    ordinary = (example_values.drawn(ranges, seed) for seed in range(_DRAWS if ranges else 0))
-    for trial in _admitted(model, bound.values, ordinary):
+    ranges = {name: checked.ranges[name] for name in varied if not _is_distribution(checked, name)}
+    ordinary = (invented.drawn(ranges, seed) for seed in range(_DRAWS if ranges else 0))
+    for trial in _admitted(checked, bound.values, ordinary):
         sorts.setdefault(broken_by(trial), []).append(trial)
     for condition in stated:
         named = {s.name for s in symbols(condition.left - condition.right)} & ranges.keys()
         if not any(condition in broken for broken in sorts):
-            remote = _admitted(
-                model, bound.values, example_values.remote({n: ranges[n] for n in sorted(named)})
-            )
+            remote = _admitted(checked, bound.values, invented.remote({n: ranges[n] for n in sorted(named)}))
             for trial in islice((t for t in remote if condition in broken_by(t)), 1):
                 sorts[broken_by(trial)] = [trial]
     return sorts
 
 
-def _is_distribution(model: Model, name: str) -> bool:
-    return (model.parameters[name].symbol, "probabilities") in model.elaborator.preconditions.ranges
+def _is_distribution(checked: CheckedFunction, name: str) -> bool:
+    return (checked.parameters[name].symbol, "probabilities") in checked.elaborator.preconditions.ranges
 
 
 def _worst(
-    model: Model, cases: Cases[Any], pick: Pick, shown: Shown, draws: list[Values]
+    checked: CheckedFunction, cases: Cases[Any], pick: Pick, shown: Shown, draws: list[Values]
 ) -> tuple[_Verdict, Values]:
     """The worse verdict of the draws with the smallest and the largest values, and its draw."""
     ordered = sorted(
@@ -178,21 +187,21 @@ def _worst(
     )
     found = []
     for trial in [ordered[0], ordered[-1]][: len(draws)]:
-        found.append((_compare(model, cases, pick, shown, trial), trial))
+        found.append((_compare(checked, cases, pick, shown, trial), trial))
         if found[-1][0] is _Verdict.DIFFERENT:
             break
     return max(found, key=lambda pair: pair[0].value)
 
 
-def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condition]:
+def _conditions(checked: CheckedFunction, bound: Bound[Any], function: Convex) -> list[Condition]:
     """What the derivation took for granted: each parameter's sign or value, and then what it compared."""
     found = []
     for symbol, stand_in in bound.case.substitution.items():
-        if symbol.name not in model.parameters:
+        if symbol.name not in checked.parameters:
             continue
         if stand_in.is_number:
             found.append(Condition(symbol, stand_in, 0))
-        elif model.ranges[symbol.name] in ("real", "vector") and (
+        elif checked.ranges[symbol.name] in ("real", "vector") and (
             stand_in.is_positive or stand_in.is_negative
         ):
             found.append(Condition(symbol, sp.S.Zero, 1 if stand_in.is_positive else -1))
@@ -202,15 +211,17 @@ def _conditions(model: Model, bound: Bound[Any], function: Convex) -> list[Condi
     return found + list(reversed(distinct.values()))
 
 
-def _admitted(model: Model, values: Values, draws: Iterable[example_values.Numbers]) -> Iterator[Values]:
+def _admitted(
+    checked: CheckedFunction, values: Values, draws: Iterable[invented.Numbers]
+) -> Iterator[Values]:
     """The values with each draw in its place, wherever that meets the spec's demands."""
-    named = model.named
+    named = checked.symbols
     for numbers in draws:
         trial = dict(values)
         for name, number in numbers.items():
             trial[name] = number * np.linspace(1, 0.7, values[name].shape[1])[None]
         with suppress(Unmet):
-            model.elaborator.preconditions.check(
+            checked.elaborator.preconditions.check(
                 Evaluator({s: trial[s.name] for s in named if s.name in trial})
             )
             yield trial
@@ -222,11 +233,13 @@ def _evaluator(bound: Bound[Any], values: Values) -> ConicEvaluator:
     return ConicEvaluator(bound.case.point(values) | plain)
 
 
-def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: Values) -> _Verdict:
-    if model.seems_improper(values):
+def _compare(
+    checked: CheckedFunction, cases: Cases[Any], pick: Pick, shown: Shown, values: Values
+) -> _Verdict:
+    if seems_improper(checked, values):
         return _Verdict.INVALID
     try:
-        bound = model.derive(cases, values, pick)
+        bound = cases.at(values, pick)
     except Unmet:
         return _Verdict.INVALID
     ours, theirs = shown.function, pick(bound.derived)
@@ -234,7 +247,7 @@ def _compare(model: Model, cases: Cases[Any], pick: Pick, shown: Shown, values: 
         return _Verdict.SAME
     # A reader takes the formula's parameters to have either sign.
     unsigned = {
-        stand_in: s for s, stand_in in shown.bound.case.substitution.items() if s.name in model.parameters
+        stand_in: s for s, stand_in in shown.bound.case.substitution.items() if s.name in checked.parameters
     }
     formula, x = probing.equally_likely(
         ours.term.xreplace({k: s for k, s in unsigned.items() if k.is_Symbol}), ours.x

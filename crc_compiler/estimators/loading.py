@@ -1,4 +1,4 @@
-"""Reading the model files that `storage` writes. Nothing in one is ever run."""
+"""Reading the model files that `saving` writes. Nothing in one is ever run."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from crc_compiler.derivation.compiler import compile_spec
 from crc_compiler.errors import DataError, SpecError
-from crc_compiler.estimators.estimator import CRCEstimator
+from crc_compiler.estimators.attributes import model_of
+from crc_compiler.estimators.estimator import CRCEstimator, adopt
 from crc_compiler.estimators.models import CRCClassifier, CRCRegressor
-from crc_compiler.estimators.saving import FITTED, FORMAT, is_whole
+from crc_compiler.estimators.saving import FORMAT, is_whole
 from crc_compiler.files import StrPath
-from crc_compiler.training.kernels.gram import Gram
+from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.gram import Gram
 from crc_compiler.training.measurement.conditioning import Population
-from crc_compiler.training.measurement.measuring import Measurement
+from crc_compiler.training.measurement.posterior import Measurement
 from crc_compiler.training.measurement.scatter import Forecast, Scatter, Weighting
 
 _FREE_BYTES, _MOST_GROWTH = 16_000_000, 10  # a file may unpack to the first, plus so many times its size
@@ -127,11 +130,14 @@ def _measurement(population: Any, statistics: Any, needs: Any, scatter: Any) -> 
 
 def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
     parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
-    model: Any = _KINDS[document["kind"]](**parameters)
-    vars(model).update({name: fitted[name] for name in FITTED if name in fitted})
-    model._gram = None if kernel is None else Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
+    estimator = _KINDS[document["kind"]](**parameters)
+    options = FitOptions(random_state=parameters["random_state"])
+    if kernel is not None:
+        fitted["_gram"] = Gram(kernel[0], kernel[1], kernel[2] and tuple(kernel[2]))
     if document["format"] > 1 and document["measurement"] is not None:
-        model._measurement = _measurement(**_decode(document["measurement"], arrays))
-    if arrays or not isinstance(model.spec, str) or not is_whole(model):
+        fitted["_measurement"] = _measurement(**_decode(document["measurement"], arrays))
+    model = model_of(compile_spec(parameters["spec"]), options, fitted)
+    is_its_kind = model.spec.regression == (document["kind"] == "regressor")
+    if arrays or not is_its_kind or not is_whole(model):
         raise ValueError("its parts do not fit together")
-    return model
+    return adopt(estimator, model)

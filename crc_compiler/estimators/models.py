@@ -8,16 +8,11 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
+from crc_compiler.arrays import Array
 from crc_compiler.data import inputs
-from crc_compiler.errors import DataError
 from crc_compiler.estimators.estimator import CRCEstimator
-from crc_compiler.symbolic.atoms.symbols import symbols
-from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
-from crc_compiler.training.measurement.measuring import MOST_FEATURES
-from crc_compiler.training.measurement.probabilities import mean_logistic
-from crc_compiler.training.new_rows import TrueRows
+from crc_compiler.training.fitted import has_logistic_loss
 
 
 class CRCRegressor(RegressorMixin, CRCEstimator):
@@ -82,13 +77,8 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         standardize: bool = False, n_components: int | None = None, max_time: float | None = None,
         verbose: bool | None = None, warm_start: bool = False, random_state: Any = 0, **values: Any,
     ):  # fmt: skip
-        self.spec, self.tol, self.method, self.solver, self.standardize = (
-            spec,
-            tol,
-            method,
-            solver,
-            standardize,
-        )
+        self.spec, self.tol, self.method, self.solver = spec, tol, method, solver
+        self.standardize = standardize
         self.n_components, self.max_time, self.verbose = n_components, max_time, verbose
         self.warm_start, self.random_state, self._values = warm_start, random_state, values
 
@@ -121,7 +111,8 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         >>> model.predict([[4]]).round(2).tolist()
         [9.0]
         """
-        return self._scores(X, per_row)[:, 0]
+        model, dataset = self._read(X, per_row)
+        return model.predict(dataset)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> float:
         r"""R² of the predictions.
@@ -193,42 +184,15 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         >>> print(low.round(2), high.round(2))
         [3.32] [4.68]
         """
-        check_is_fitted(self, "objective_")
+        model = self._fitted
         inputs.require_level(level)
         inputs.require_counts(counts)
-        if not self._model.is_linear:
-            raise DataError(
-                "a kernel's residuals do not show the scatter, so it gives no prediction interval"
-            )
-        if not (self._measurement and self._measurement.scatter):
-            raise DataError(
-                "a prediction interval needs the scatter; add a line 'measured y ~ gaussian(sy^2)' to the "
-                "spec, or 'measured y' if the targets are exact, and fit again"
-            )
-        scatter = self._measurement.scatter
-        forecast = scatter.forecast_by_counts if counts else scatter.forecast
-        if forecast is None and scatter.forecast:
-            raise DataError("counts=True needs whole weights, but the fit had others; leave it out")
-        if forecast is None:
-            raise DataError(
-                "a prediction interval needs more training rows than coefficients, and at most "
-                f"{MOST_FEATURES:,} features; use more rows or fewer features, or counts=True if the fit's "
-                "weights count observations"
-            )
-
-        def ends(scores: Array, rows: TrueRows) -> Array:
-            half = forecast.half_width(rows.X, rows.score_variances(self.coef_[None])[:, 0], level)
-            return scores + half[:, None] * [-1, 1]
-
-        both = self._scores(X, per_row, ends)
-        return both[:, 0], both[:, 1]
+        forecast = model.forecast(counts)
+        return model.interval(model.read(X, per_row=per_row), forecast, level)
 
 
 def _has_logistic_loss(classifier: CRCClassifier) -> bool:
-    loss, margins = classifier._model.loss, np.linspace(-9, 9, 13)[:, None]
-    if symbols(loss.term) != {loss.x}:
-        return False
-    return bool(np.allclose(Evaluator({}).value(loss.term, {loss.x: margins}), np.logaddexp(0, -margins)))
+    return has_logistic_loss(classifier._spec)
 
 
 class CRCClassifier(ClassifierMixin, CRCEstimator):
@@ -274,19 +238,10 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         max_time: float | None = None, verbose: bool | None = None, warm_start: bool = False,
         random_state: Any = 0, **values: Any,
     ):  # fmt: skip
-        self.spec, self.tol, self.method, self.solver, self.standardize = (
-            spec,
-            tol,
-            method,
-            solver,
-            standardize,
-        )
-        self.class_weight, self.n_components, self.max_time, self.verbose = (
-            class_weight,
-            n_components,
-            max_time,
-            verbose,
-        )
+        self.spec, self.tol, self.method, self.solver = spec, tol, method, solver
+        self.standardize = standardize
+        self.class_weight = class_weight
+        self.n_components, self.max_time, self.verbose = n_components, max_time, verbose
         self.warm_start, self.random_state, self._values = warm_start, random_state, values
 
     def decision_function(self, X: Any, **per_row: Any) -> Array:
@@ -314,7 +269,8 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         >>> model.decision_function([[-2], [0.5]]).round(2).tolist()
         [-2.0, 0.5]
         """
-        scores = self._scores(X, per_row)
+        model, dataset = self._read(X, per_row)
+        scores = model.scores(dataset)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any, **per_row: Any) -> Array:
@@ -346,13 +302,8 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         >>> model.predict([[-2], [0.5]]).tolist()
         ['low', 'high']
         """
-        scores = self._scores(X, per_row)
-        picks = (scores[:, 0] > 0).astype(int) if scores.shape[1] == 1 else scores.argmax(axis=1)
-        return (
-            picks.map_blocks(self.classes_.take, meta=self.classes_[:0])
-            if inputs.is_dask(picks)
-            else self.classes_[picks]
-        )
+        model, dataset = self._read(X, per_row)
+        return model.predict(dataset)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **per_row: Any) -> float:
         """The accuracy of the predictions.
@@ -416,15 +367,8 @@ class CRCClassifier(ClassifierMixin, CRCEstimator):
         >>> model.predict_proba([[1]]).round(2).tolist()
         [[0.33, 0.67]]
         """
-
-        def chances(scores: Array, rows: TrueRows) -> Array:
-            variances = rows.score_variances(self.coef_) if self._gram is None else np.zeros((1, 1))
-            variances = variances.mean(axis=1, keepdims=True)  # one for all classes keeps their order
-            scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
-            found = mean_logistic(scores, np.sqrt(variances)) + 1e-300
-            return found / found.sum(axis=1, keepdims=True)
-
-        return self._scores(X, per_row, chances)
+        model, dataset = self._read(X, per_row)
+        return model.probabilities(dataset)
 
     @available_if(_has_logistic_loss)
     def predict_log_proba(self, X: Any, **per_row: Any) -> Array:

@@ -12,31 +12,29 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.errors import DataError
+from crc_compiler.estimators.attributes import attributes_of
 from crc_compiler.files import StrPath, replacing
+from crc_compiler.training.fitted import FittedModel
 
 FORMAT = 3
-FITTED = (
-    "classes_", "coef_", "intercept_", "objective_", "gap_", "route_", "n_passes_", "n_features_in_",
-    "feature_names_in_", "support_", "support_vectors_", "dual_coef_", "layout_", "_statistics",
-    "_given_by_row", "scatter_", "_columns",
-)  # fmt: skip
 
 
-def save_model(model: Any, path: StrPath) -> None:
-    arrays: list[np.ndarray] = []
-    gram = model._gram
-    document = {
-        "format": FORMAT,
-        "kind": "regressor" if model._regression else "classifier",
-        "parameters": _encode(
-            model.get_params() | {"spec": model._model.text, "random_state": model._seed}, arrays
-        ),
-        "fitted": _encode({name: vars(model)[name] for name in FITTED if name in vars(model)}, arrays),
-        "kernel": _encode(gram and [gram.name, gram.arguments, gram.scaling], arrays),
-        "measurement": _encode(model._measurement and asdict(model._measurement), arrays),
-    }
+def save_model(model: FittedModel, path: StrPath) -> None:
     if not is_whole(model):
         raise DataError("this model was changed after its fit, so it could not be loaded again; fit it anew")
+    spec, gram, options = model.spec, model.gram, dict(vars(model.options))
+    values = options.pop("values")
+    if spec.regression:
+        del options["class_weight"]
+    parts = {
+        "parameters": {"spec": spec.text, **options, **dict.fromkeys(spec.parameters), **values},
+        "fitted": attributes_of(model),
+        "kernel": gram and [gram.name, gram.arguments, gram.scaling],
+        "measurement": model.measurement and asdict(model.measurement),
+    }
+    arrays: list[np.ndarray] = []
+    document = {"format": FORMAT, "kind": "regressor" if spec.regression else "classifier"}
+    document |= {name: _encode(part, arrays) for name, part in parts.items()}
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(zipfile.ZipInfo("model.json"), json.dumps(document, indent=1))
         for i, array in enumerate(arrays):
@@ -71,53 +69,67 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return {"objects": _encode(array.tolist(), arrays)}
 
 
-def is_whole(model: Any) -> bool:
+def is_whole(model: FittedModel) -> bool:
     """The parts must fit together, or a damaged file could predict without complaint."""
-    spec, gram, features = model._model, model._gram, model.n_features_in_
-    outputs = 1 if spec.regression or len(model.classes_) == 2 else len(model.classes_)
-    weights = np.atleast_2d(model.dual_coef_ if gram else model.coef_)
-    numbers = [weights, model.intercept_, *([model.support_vectors_, *(gram.scaling or ())] if gram else ())]
-    stored = [part.data if sparse.issparse(part) else part for part in numbers]
-    if gram and gram.name == "precomputed":
-        scores = (
-            model.support_.dtype.kind == "i" and 0 <= min(model.support_) <= max(model.support_) < features
-        )
-    else:
-        with np.errstate(all="ignore"):
-            scores = model._score_block(sparse.csr_array((1, features))).shape == (1, outputs)
+    spec, classes, features = model.spec, model.classes, model.features
+    if spec.regression != (classes is None):
+        return False
+    outputs = 1 if classes is None or len(classes) == 2 else len(classes)
     facts = [
-        scores,
-        spec.regression == model._regression,
-        (gram.name if gram else "linear") == (spec.kernel.name if spec.kernel else "linear"),
-        not gram or gram.arguments.keys() == spec.kernel.arguments.keys(),
-        weights.shape == (outputs, len(model.support_) if gram else features),
-        np.shape(model.intercept_) == (() if spec.regression else (outputs,)),
-        all(np.asarray(part).dtype == float and np.isfinite(part).all() for part in stored),
-        spec.regression or len(set(model.classes_.tolist())) == len(model.classes_) > 1,
-        len(getattr(model, "feature_names_in_", range(features))) == features,
-        all(isinstance(name, str) for name in getattr(model, "feature_names_in_", ())),
-        isinstance(model.objective_, float) and isinstance(model.gap_, float),
-        all(isinstance(value, np.ndarray) for value in model._statistics.values()),
-        set(model._given_by_row) <= set(spec.parameters),
-        all(isinstance(label, str | int | float | np.number) for label in model._columns),
-        isinstance(getattr(model, "layout_", {}), dict),
-        _is_measurement_whole(model) if spec.measured else model._measurement is None,
+        model.intercept.shape == (outputs,),
+        _are_finite(model.intercept),
+        classes is None or len(set(classes.tolist())) == len(classes) > 1,
+        features.names is None or len(features.names) == features.count,
+        features.names is None or all(isinstance(name, str) for name in features.names),
+        all(isinstance(label, str | int | float | np.number) for label in features.numbered),
+        isinstance(model.objective, float) and isinstance(model.gap, float),
+        all(isinstance(value, np.ndarray) for value in model.statistics.values()),
+        set(model.given_by_row) <= set(spec.parameters),
+        isinstance(model.layout, dict | None),
+        _is_measurement_whole(model) if spec.measured else model.measurement is None,
     ]
-    return all(facts)
+    if not spec.is_linear:
+        return all(facts) and _is_expansion_whole(model, outputs)
+    if model.coef is None or model.gram is not None:
+        return False
+    return all(facts) and model.coef.shape == (outputs, features.count) and _are_finite(model.coef)
 
 
-def _is_measurement_whole(model: Any) -> bool:
-    spec, width = model._model, model.n_features_in_
-    if (measurement := model._measurement) is None:
+def _are_finite(*parts: Any) -> bool:
+    stored = (np.asarray(part.data if sparse.issparse(part) else part) for part in parts)
+    return all(part.dtype == float and np.isfinite(part).all() for part in stored)
+
+
+def _is_expansion_whole(model: FittedModel, outputs: int) -> bool:
+    kernel, expansion, gram, width = model.spec.kernel, model.expansion, model.gram, model.features.count
+    if not (kernel and expansion and gram) or model.coef is not None:
+        return False
+    support = expansion.support
+    facts = [
+        gram.name == kernel.name and gram.arguments.keys() == kernel.arguments.keys(),
+        expansion.coefficients.shape == (outputs, len(support)),
+        _are_finite(expansion.coefficients, expansion.vectors, *(gram.scaling or ())),
+    ]
+    if not all(facts):
+        return False
+    if model.spec.is_precomputed:
+        return bool(support.dtype.kind == "i" and 0 <= min(support) <= max(support) < width)
+    with np.errstate(all="ignore"):
+        return bool(model.scores_at(sparse.csr_array((1, width))).shape == (1, outputs))
+
+
+def _is_measurement_whole(model: FittedModel) -> bool:
+    spec, width = model.spec, model.features.count
+    if (measurement := model.measurement) is None:
         return False
     population, scatter = measurement.population, measurement.scatter
-    shaped = [(value, np.shape(value)) for value in measurement.statistics.values()]
+    shaped: list[Any] = [(value, np.shape(value)) for value in measurement.statistics.values()]
     sizes = []
     if population:
         shaped += [(population.mean, (width,)), (population.covariance, (width, width))]
     if scatter:
         shaped += [(scatter.weighting.w, (width,)), (scatter.weighting.b, ())]
-        sizes += [model.scatter_, scatter.variance, scatter.weighting.variance, scatter.weighting.typical]
+        sizes += [scatter.variance, scatter.weighting.variance, scatter.weighting.typical]
     for forecast in filter(None, [scatter.forecast, scatter.forecast_by_counts] if scatter else []):
         shaped += [(forecast.centre, (width,)), (forecast.root, (width, forecast.root.shape[1]))]
         sizes += [forecast.variance, forecast.freedom - 1, forecast.at_centre]

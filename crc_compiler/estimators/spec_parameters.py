@@ -6,36 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from inspect import signature
-from numbers import Integral, Real
 from typing import Any, Self
 
-import numpy as np
 from numpy.random import RandomState
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import UNCHANGED, MetadataRequest
 
-from crc_compiler.derivation.derivations import Model, compile_model
+from crc_compiler.derivation.compiler import compile_spec
 from crc_compiler.errors import CRCError, DataError, did_you_mean
-from crc_compiler.solvers.choice import METHODS
+from crc_compiler.language.checked import CheckedSpec
 
-
-def _positive(value: Any, kind: type = Real) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and value > 0  # type: ignore[operator]
-
-
-_ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "tol": (_positive, "a positive number"),
-    "method": (lambda v: isinstance(v, str) and v in METHODS, "'auto', 'direct', 'screened' or 'newton'"),
-    "solver": (lambda v: isinstance(v, str), "the name of a cvxpy solver"),
-    "standardize": (lambda v: isinstance(v, bool | np.bool_), "True or False"),
-    "n_components": (lambda v: v is None or _positive(v, Integral), "None or a positive whole number"),
-    "max_time": (lambda v: v is None or _positive(v), "None or a positive number of seconds"),
-    "random_state": (
-        lambda v: v is None or isinstance(v, RandomState) or (isinstance(v, Integral) and int(v) >= 0),
-        "None, a whole number from 0, or a numpy RandomState",
-    ),
-}
 _PREDICTING = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score")
 
 
@@ -107,14 +88,14 @@ class SpecParameters(BaseEstimator):
     _requests: Mapping[tuple[str, str], Any] = {}  # each alias, by method and parameter
 
     @property
-    def _model(self) -> Model:
+    def _spec(self) -> CheckedSpec:
         text = getattr(self.spec, "text", self.spec)
         if not isinstance(text, str | None):
             raise DataError(
                 f"spec must be a spec's text or a Spec, but is {self.spec!r}; to read a file, "
                 "use crc.load(path)"
             )
-        return compile_model(
+        return compile_spec(
             ("regress squared" if self._regression else "") if text is None else text,
             getattr(self.spec, "file", "<spec>"),
         )
@@ -122,14 +103,15 @@ class SpecParameters(BaseEstimator):
     def _declared(self) -> Sequence[str]:
         """The spec's parameter names. A faulty spec is reported by `fit`, as scikit-learn expects."""
         try:
-            return list(self._model.parameters)
+            return list(self._spec.parameters)
         except CRCError:
             return ["C"]
 
     def _by_row(self) -> list[str]:
-        return [
-            name for name in self._declared() if name != "C" and self._model.parameters[name].per == "row"
-        ]
+        try:
+            return self._spec.by_row
+        except CRCError:
+            return []
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The estimator's options and the spec's parameters.
@@ -237,7 +219,7 @@ class SpecParameters(BaseEstimator):
         """
         request = deepcopy(super().get_metadata_routing())
         for name in self._by_row():
-            for method in ("fit", *_PREDICTING) if name in self._model.error_names.get("x", ()) else ("fit",):
+            for method in ("fit", *_PREDICTING) if name in self._spec.error_names.get("x", ()) else ("fit",):
                 getattr(request, method).add_request(param=name, alias=True)
         for (method, name), alias in self._requests.items():
             getattr(request, method).add_request(param=name, alias=alias)
@@ -257,18 +239,12 @@ class SpecParameters(BaseEstimator):
                 setattr(cls, f"set_{method}_request", _request_setter(method))
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "objective_" in vars(self)  # a fit that failed may have left n_features_in_
+        return "objective_" in vars(self)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         with suppress(CRCError):
-            tags.input_tags.allow_nan = "x" in self._model.measured
-            kernel = self._model.kernel
-            tags.input_tags.pairwise = bool(kernel and kernel.name == "precomputed")
+            tags.input_tags.allow_nan = "x" in self._spec.measured
+            tags.input_tags.pairwise = self._spec.is_precomputed
         return tags
-
-    def _check_options(self) -> None:
-        for name, (allowed, wanted) in _ALLOWED.items():
-            if not allowed(getattr(self, name)):
-                raise DataError(f"{name} must be {wanted}, but is {getattr(self, name)!r}")

@@ -1,4 +1,4 @@
-"""A bare expression as a model, with its names declared by their use or by the caller."""
+"""A bare expression as a checked function, with its names declared by their use or by the caller."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import CRCError, SpecError, did_you_mean
 from crc_compiler.language.builtins import BUILTINS, CONSTANTS
 from crc_compiler.language.declarations import FIELDS, TYPES, Declarations, children, prelude
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.language.syntax import tree
 from crc_compiler.language.syntax.parser import parse_expression
 
@@ -28,13 +28,13 @@ _SUBJECTS = {"function": ("d", "s"), "risk": ("X",), "divergence": ("Q",)}  # a 
 _SUBJECT_RANGES = {"positive": ("<",), "nonnegative": ("<=",), "probability": ("<=", "<=")}
 
 
-def compile_expression(
+def check_expression(
     text: str,
     role: str = "function",
     types: Mapping[str, str] | None = None,
     assume: str | Iterable[str] | None = None,
-) -> Model:
-    """The model of a function of d, a risk of X or a divergence of Q."""
+) -> CheckedFunction:
+    """A function of d, a risk of X or a divergence of Q."""
     if not isinstance(text, str):
         raise CRCError(f"the expression must be text, such as 'norm(d)^2', not {type(text).__name__}")
     if not isinstance(types or {}, Mapping) or not all(
@@ -46,7 +46,7 @@ def compile_expression(
         raise CRCError(f"assume must be a condition as text, such as 'p > 1', but is {str(assume)[:60]}")
     declared = tuple((unicodedata.normalize("NFKC", name), kind) for name, kind in (types or {}).items())
     try:
-        return _compile(text, role, declared, tuple(filter(None, conditions)))
+        return _checked(text, role, declared, tuple(filter(None, conditions)))
     except RecursionError:
         raise SpecError(
             "the expression nests too deeply; simplify it", text=text, file="<expression>"
@@ -67,7 +67,9 @@ def role_of(text: str) -> str:
 
 
 @lru_cache(maxsize=128)
-def _compile(text: str, role: str, declared: tuple[tuple[str, str], ...], assumed: tuple[str, ...]) -> Model:
+def _checked(
+    text: str, role: str, declared: tuple[tuple[str, str], ...], assumed: tuple[str, ...]
+) -> CheckedFunction:
     body, types, subjects = parse_expression(text), dict(declared), _SUBJECTS[role]
     uses = _Uses(types, subjects).of(body)
     subject = next((name for name in subjects if name in uses), subjects[0])
@@ -90,7 +92,7 @@ def _compile(text: str, role: str, declared: tuple[tuple[str, str], ...], assume
     is_vector = types[subject] == "vector" if types.get(subject) in ("vector", "real") else uses.get(subject)
     keyword = "scalar function" if role == "function" and not is_vector else role
     declarations.statements["uncertainty"] = tree.Definition(body.place, keyword, "f", (subject,), body)
-    return Model(text, declarations, "<expression>", bare=True).checked()
+    return CheckedFunction(text, declarations, "<expression>")
 
 
 def _check_types(types: dict[str, str], names: set[str], place: tree.Place) -> None:

@@ -12,29 +12,37 @@ from scipy import sparse
 from crc_compiler.arrays import filled
 from crc_compiler.errors import did_you_mean
 from crc_compiler.language.elaborate import DATA, ROW_FIELDS, Elaborator
+from crc_compiler.language.parameters import Parameter
 from crc_compiler.language.preconditions import Preconditions, Unmet, range_fault
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.language.syntax import tree
 from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
+from crc_compiler.symbolic.verify.checks import Cell
 
 Values = dict[str, Array]
 _MOST_FILLED_CELLS = 250_000
 
 
 @dataclass(frozen=True)
-class Parameter:
-    symbol: Var
-    type: str
-    per: str | None = None  # row or class
-    default: tree.Node | None = None
-    place: tree.Place | None = None
-    inferred: bool = False  # whether a bare expression's use gave the type
-    columns: str | None = None  # the pattern of the table's columns that hold it
+class DataFields:
+    """The values of `data.*` and `row.*`, for a fit and for every later use of its model."""
 
-    @property
-    def name(self) -> str:
-        return self.symbol.name
+    recorded: Values  # data.*, as far as they are known
+    compute: Callable[[str], Values] | None = None  # in a fit: one of them, and any that come with it
+    of_rows: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Array:
+        if name in self.of_rows:
+            return self.of_rows[name]()
+        if name in ROW_FIELDS:
+            raise Unmet(f"{name} is not known here; give the parameter that uses it a value", None)
+        if name not in self.recorded:
+            if self.compute is None:
+                raise Unmet(f"the fit did not record {name}; write numbers in its place", None)
+            self.recorded.update(self.compute(name))
+        return self.recorded[name]
 
 
 @dataclass(frozen=True)
@@ -42,20 +50,27 @@ class Setting:
     """What is known of the data."""
 
     features: int | None = None
-    names: Sequence[str] | None = None
+    names: Any = None  # of the features
     rows: int | None = None  # without it, a per-row value is one row's
     classes: Sequence[Any] | None = None  # without them, a per-class value is one class's
-    statistic: Callable[[str], Array] | None = None  # the value of data.std, row.x and the like
+    fields: DataFields | None = None
     kinds: Array | None = None  # each row's class
     screen: Callable[[Parameter, Array], Array] | None = None  # sees each value before its range is checked
+
+
+@dataclass(eq=False)
+class _Must(Exception):
+    """A rule that a value breaks. The caller knows whose value it is."""
+
+    rule: str
+    cell: Cell | None = None
 
 
 @dataclass
 class ParameterBinder:
     """Finds the values for one use of a spec. `invent` supplies those that a mere check lacks."""
 
-    parameters: dict[str, Parameter]
-    elaborator: Elaborator
+    stated: CheckedFunction
     given: Mapping[str, Any]
     setting: Setting
     invent: Callable[[Parameter], float] | None = None
@@ -66,10 +81,15 @@ class ParameterBinder:
     _lengths: dict[Var, int] = field(default_factory=dict)
     _pending: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.elaborator = self.stated.elaborator
+        self.parameters = self.stated.parameters | mapping_parameters(self.elaborator)
+
     def bind(self, needed: Sequence[Var], assumptions: bool = True) -> Values:
         """The values of these symbols, and of all lengths."""
         for name in self.given.keys() - self.parameters.keys():
-            hint = did_you_mean(name, self.parameters) or f"; the spec has {', '.join(self.parameters)}"
+            known = ", ".join(self.parameters) or "none"
+            hint = did_you_mean(name, self.parameters) or f"; the spec has {known}"
             raise Unmet(f"unknown parameter '{name}'{hint}", None)
         for (
             condition
@@ -136,9 +156,10 @@ class ParameterBinder:
     def _statistic(self, symbol: Var) -> Array:
         if symbol == FEATURES:
             return np.full((1, 1), float(self._features()))
-        if self.setting.statistic:
-            self.per |= {symbol.name: "row"} if symbol.name in ROW_FIELDS else {}
-            return self.setting.statistic(symbol.name)
+        if self.setting.fields is not None:
+            if symbol.name in ROW_FIELDS:
+                self.per[symbol.name] = "row"
+            return self.setting.fields[symbol.name]
         if not self.invent:
             raise Unmet(
                 f"there are no data here for {symbol.name}; give the parameter that uses it a value", None
@@ -174,19 +195,19 @@ class ParameterBinder:
                 value = self._shaped(raw, parameter, parameter.per == "row" and place is None)
             if self.setting.screen:
                 value = self.setting.screen(parameter, value)
-            for kind in ("real", "positive" if name == "C" else parameter.type):
+            for kind in ("real", "positive" if parameter.is_loss_weight else parameter.type):
                 if fault := range_fault(kind, value):
                     is_by_row = self.per.get(name) != "class"
                     cell = replace(fault.cell, name=name) if fault.cell and is_by_row else None
-                    raise Unmet(f"must {fault}", None, cell)
-            if name == "C" and np.isinf(value).any():
-                raise Unmet("must be finite; for a hard margin, define a loss with indicator(m >= 1)", None)
-        except Unmet as fault:
-            if not str(fault).startswith("must"):
-                raise
-            hint = f"; to allow more, give '{name}' a type, with types= or --type" * parameter.inferred
+                    raise _Must(fault.rule, cell)
+            if parameter.is_loss_weight and np.isinf(value).any():
+                raise _Must("be finite; for a hard margin, define a loss with indicator(m >= 1)")
+        except _Must as fault:
             what = f"the default of '{name}'" if place else f"'{name}'"
-            raise Unmet(f"{what} {fault}{hint}", place, fault.cell) from None
+            message = f"{what} must {fault.rule}"
+            if parameter.inferred:
+                message += f"; to allow more, give '{name}' a type, with types= or --type"
+            raise Unmet(message, place, fault.cell) from None
         if value.shape[0] > 1:
             self.per.setdefault(name, "row")
         if (parameter.symbol.dims and value.shape[1] > 1) or value.ndim > 2:
@@ -244,17 +265,14 @@ class ParameterBinder:
         found = {_label(key): value for key, value in raw.items()}
         labels = [_label(label) for label in self.setting.classes]
         if missing := [label for label in labels if label not in found]:
-            raise Unmet(
-                f"must have a value for every class, but lacks '{missing[0]}' (it has {', '.join(found)})",
-                None,
-            )
+            raise _Must(f"have a value for every class, but lacks '{missing[0]}' (it has {', '.join(found)})")
         return [found[label] for label in labels]
 
     def _shaped(self, raw: Any, parameter: Parameter, by_row: bool) -> Array:
         rank = len(parameter.symbol.dims)
         if isinstance(raw, _Rows):
             if parameter.per != "row":
-                raise Unmet("must be declared 'per row', because it uses per-row values", None)
+                raise _Must("be declared 'per row', because it uses per-row values")
             return raw.values
         rows = self.setting.rows if by_row else None
         raw = self._by_name(raw, parameter) if rank else raw
@@ -264,29 +282,23 @@ class ParameterBinder:
         try:
             value = np.asarray(raw, dtype=float)
         except (TypeError, ValueError, OverflowError):
-            raise Unmet(f"must be {_EXPECTED[rank]}, but is {str(raw)[:60]!r}", None) from None
+            raise _Must(f"be {_EXPECTED[rank]}, but is {str(raw)[:60]!r}") from None
         least = 2 if parameter.type == "matrix" else 0
         if rows is not None and value.ndim > least and len(value) == rows:
             if value.ndim == 1 and rank and rows == self.setting.features and not hasattr(raw, "shape"):
-                raise Unmet(
-                    f"must be a ({rows}, {rows}) array, since a flat list could go by rows or by features",
-                    None,
-                )
+                raise _Must(f"be a ({rows}, {rows}) array, since a flat list could go by rows or by features")
         elif rows is not None and (
             value.ndim > rank or (value.ndim > max(least, 1) and value.shape[0] != value.shape[1])
         ):
-            raise Unmet(f"must have a value for each of the {rows} rows, but has {len(value)}", None)
+            raise _Must(f"have a value for each of the {rows} rows, but has {len(value)}")
         else:
             value = value[None]
         if (not least <= value.ndim - 1 <= rank and value.shape[1:] != (1,)) or not value.size:
-            raise Unmet(
-                f"must be {_EXPECTED[rank] if not least else 'a matrix'}, but has shape {value.shape[1:]}",
-                None,
-            )
+            raise _Must(f"be {_EXPECTED[rank] if not least else 'a matrix'}, but has shape {value.shape[1:]}")
         if value.ndim == 3 and parameter.type == "covariance" and value.shape[1] != value.shape[2]:
-            raise Unmet(f"must be square, but is {value.shape[1]} × {value.shape[2]}", None)
+            raise _Must(f"be square, but is {value.shape[1]} × {value.shape[2]}")
         if value.ndim == 2 == rank and least:
-            raise Unmet("must be a matrix, with one draw or equation a row", None)
+            raise _Must("be a matrix, with one draw or equation a row")
         if rank and value.shape[1:] == (1,) and len(value) == 1 and np.ndim(raw) == 1:
             self._lengths[parameter.symbol.dims[0]] = 1
         return value[:, None] if value.ndim == 1 else value
@@ -304,7 +316,7 @@ class ParameterBinder:
         if not isinstance(raw, Mapping):
             return raw
         if names is None and not self.invent:
-            raise Unmet("must be a list, because these features have no names; or fit on a data frame", None)
+            raise _Must("be a list, because these features have no names; or fit on a data frame")
         _require_names(list(raw), list(raw) if names is None else names)
         entries = [self._computed(raw[name], parameter.name) for name in (raw if names is None else names)]
         return np.stack(entries, axis=-1) if all(np.ndim(entry) == 1 for entry in entries) else entries
@@ -342,10 +354,10 @@ def _inputs(term: Term, preconditions: Preconditions) -> set[Var]:
 
 def _require_names(given: list[Any], names: Sequence[str]) -> None:
     known, offered = set(names), set(given)
-    for name in (name for name in given if name not in known):
-        raise Unmet(f"must name features only, but has '{name}'{did_you_mean(str(name), names)}", None)
-    for name in (name for name in names if name not in offered):
-        raise Unmet(f"must name every feature, but lacks '{name}'; give it 0 if it is exact", None)
+    if unknown := [name for name in given if name not in known]:
+        raise _Must(f"name features only, but has '{unknown[0]}'{did_you_mean(str(unknown[0]), names)}")
+    if lacking := [name for name in names if name not in offered]:
+        raise _Must(f"name every feature, but lacks '{lacking[0]}'; give it 0 if it is exact")
 
 
 def _label(label: Any) -> str:
@@ -362,4 +374,4 @@ def _stacked(rows: list[Array], covariance: bool) -> Array:
     try:
         return np.concatenate(np.broadcast_arrays(*rows))
     except ValueError:
-        raise Unmet("must have the same shape for every class", None) from None
+        raise _Must("have the same shape for every class") from None

@@ -1,58 +1,47 @@
-"""A spec's statements as terms, with the defaults for those that it leaves out."""
+"""A checked spec: its statements as terms, with the defaults for those that it leaves out."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property, lru_cache
 from typing import Any
 
 import sympy as sp
 
-from crc_compiler.derivation import feature_space
-from crc_compiler.errors import did_you_mean
-from crc_compiler.language.binding import Parameter
+from crc_compiler.errors import SpecError, did_you_mean
 from crc_compiler.language.declarations import Declarations, prelude
-from crc_compiler.language.elaborate import Elaborator, parameter_symbol
+from crc_compiler.language.elaborate import ROW_FIELDS, Elaborator
+from crc_compiler.language.kernels import KERNELS, Kernel
+from crc_compiler.language.parameters import Parameter
+from crc_compiler.language.stated import CheckedFunction, StatedFunction, inputs_of
 from crc_compiler.language.syntax import tree
+from crc_compiler.language.syntax.parser import parse_spec
 from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import (
-    DIMENSION,
-    FEATURES,
-    OUTCOMES,
-    Term,
-    Var,
-    is_random,
-    shape,
-    subterms,
-    symbols,
-    variable,
-)
+from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES, Term, Var, shape, symbols, variable
 from crc_compiler.symbolic.risk.laws import LAWS, Law
 
 _MEASURED = ("measured x", "measured y")
+_ON_NOISE = ("uncertainty", "noise", *_MEASURED)
 
 
-@dataclass(frozen=True)
-class StatedFunction:
-    keyword: str
-    term: Term
-    x: Var
-    place: tree.Place
+@lru_cache(maxsize=128)
+def check_spec(text: str, file: str = "<spec>") -> CheckedSpec:
+    """Check the syntax, names and shapes. Equal texts share one result, and so their derivations."""
+    try:
+        return CheckedSpec(text, Declarations.of(parse_spec(text, file), prelude()), file)
+    except RecursionError:
+        raise SpecError("the spec nests too deeply; simplify it", text=text, file=file) from None
 
 
-class Statements:
+class CheckedSpec(CheckedFunction):
     """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated."""
 
-    def __init__(self, text: str, declarations: Declarations, file: str, bare: bool = False):
-        """`bare` marks one expression on its own, which states no model to train."""
-        self.text, self.file, self.declarations, self.bare = text, file, declarations, bare
-        self._start = tree.Place(tree.Source(text, file), 1, 1)
-        self.elaborator = Elaborator(declarations)
+    def __init__(self, text: str, declarations: Declarations, file: str):
+        super().__init__(text, declarations, file)
         statements: dict[str, Any] = declarations.statements
         self.law = self._law(statements["noise"]) if "noise" in statements else None
-        self._in_kernel = "kernel" in statements and statements["kernel"]
-        self.uncertainty = self._uncertainty(statements.get("uncertainty"))
         self.regression = "classify" in statements and statements["classify"].keyword == "regress"
         self.loss = self._loss(statements.get("classify"))
         self.b = variable("b")
@@ -60,52 +49,157 @@ class Statements:
         self.intercept = self._switch(statements["intercept"]) if "intercept" in statements else True
         self.kernel = self._kernel(statements["kernel"]) if "kernel" in statements else None
         self.measured = {key[-1]: self._variance(statements[key]) for key in _MEASURED if key in statements}
-        self.parameters = {"C": Parameter(Var("C"), "positive", None, tree.Number(self._start, Fraction(1)))}
-        for name, param in declarations.params.items():
-            kind = param.type.name if param.type else "real"
-            self.parameters[name] = Parameter(
-                parameter_symbol(name, kind),
-                kind,
-                param.per.name if param.per else None,
-                param.default,
-                param.place,
-                param.inferred,
-                param.columns,
-            )
+        default = Parameter(Var("C"), "positive", None, tree.Number(self.start, Fraction(1)))
+        loss_weight = replace(self.parameters.pop("C", default), is_loss_weight=True)
+        self.parameters = {"C": loss_weight} | self.parameters
+        self._check_what_varies()
 
-    def _uncertainty(self, statement: tree.Definition | None) -> StatedFunction:
-        if statement is None:
-            return StatedFunction("regularizer", sp.S.Zero, variable("s", (FEATURES,)), self._start)
-        random = statement.keyword in ("risk", "divergence")
-        length = DIMENSION if self._in_kernel and self._in_kernel.in_feature_space else FEATURES
-        if random and not self.law and not self.bare:
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Variables are numbered by process, so a copy is checked anew.
+        if self is check_spec(self.text, self.file):
+            return check_spec, (self.text, self.file)
+        return CheckedSpec, (self.text, self.declarations, self.file)
+
+    def with_statements(self, statements: dict[str, Any]) -> CheckedSpec:
+        """The same declarations, with these statements in place of the spec's own."""
+        return CheckedSpec(self.text, replace(self.declarations, statements=statements), self.file)
+
+    @cached_property
+    def plain(self) -> CheckedSpec:
+        """The spec without its statements on noise."""
+        statements = self.declarations.statements
+        return self.with_statements({slot: statements[slot] for slot in statements if slot not in _ON_NOISE})
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it takes the data as they are."""
+        return self.uncertainty.term == 0 and not self.measured
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the score is linear in the features."""
+        return self.kernel is None or self.kernel.name == "linear"
+
+    @property
+    def is_precomputed(self) -> bool:
+        """Whether X is a kernel matrix."""
+        return self.kernel is not None and self.kernel.name == "precomputed"
+
+    @property
+    def lifts_discount(self) -> bool:
+        """Whether a discount on the inputs must be carried into feature space."""
+        if self.kernel is None or self.kernel.in_feature_space:
+            return False
+        return self.kernel.name in ("rbf", "laplacian") and self.uncertainty.term != 0
+
+    # The symbols that each part needs
+
+    @cached_property
+    def regularizer_inputs(self) -> list[Var]:
+        return inputs_of(self.uncertainty.term, *self.risk_law_arguments)
+
+    @property
+    def risk_law_arguments(self) -> tuple[Term, ...]:
+        """The noise law's arguments, if the regularizer depends on them."""
+        return self.law.arguments if self.law and self.uncertainty.is_random else ()
+
+    @cached_property
+    def law_inputs(self) -> list[Var]:
+        return inputs_of(*self.law.arguments) if self.law else []
+
+    @cached_property
+    def kernel_inputs(self) -> list[Var]:
+        return inputs_of(*self.kernel.arguments.values()) if self.kernel else []
+
+    @cached_property
+    def error_inputs(self) -> dict[str, list[Var]]:
+        return {subject: inputs_of(variance) for subject, variance in self.measured.items()}
+
+    @cached_property
+    def error_names(self) -> dict[str, set[str]]:
+        """The names that each `measured` statement uses, also through defaults."""
+        declared = self.declarations
+        return {
+            subject: declared.names_used(declared.statements[f"measured {subject}"])
+            for subject in self.measured
+        }
+
+    @cached_property
+    def inputs(self) -> list[Var]:
+        """The symbols that training needs."""
+        needed = [
+            Var("C"),
+            *self.regularizer_inputs,
+            *inputs_of(self.loss.term),
+            *inputs_of(self.penalty.term),
+        ]
+        needed += self.kernel_inputs
+        elsewhere = inputs_of(*self.law_inputs, *self.measured.values())
+        for term, _ in self.elaborator.preconditions.ranges:
+            needed += [s for s in symbols(term) if s.name in self.parameters and s not in elsewhere]
+        return list(dict.fromkeys(needed))
+
+    @property
+    def symbols(self) -> list[Var]:
+        declared = [parameter.symbol for parameter in self.parameters.values()]
+        return [*declared, *self.inputs, *self.law_inputs, *inputs_of(*self.measured.values())]
+
+    @cached_property
+    def by_row(self) -> list[str]:
+        """The names of the per-row parameters."""
+        return [name for name, parameter in self.parameters.items() if parameter.per == "row"]
+
+    @property
+    def varying(self) -> set[str]:
+        """The names whose values may differ by row or by class."""
+        return {name for name, parameter in self.parameters.items() if parameter.per} | set(ROW_FIELDS)
+
+    @cached_property
+    def of_errors_alone(self) -> set[str]:
+        """The names that only the `measured` statements use."""
+        statements = self.declarations.statements.items()
+        others = [self.declarations.names_used(s) for key, s in statements if not key.startswith("measured")]
+        return set().union(*self.error_names.values()).difference(*others)
+
+    @property
+    def noise_statistics(self) -> list[str]:
+        """The `data.*` of the noise law, which a fit records for guarantees and stress tests."""
+        noise = self.declarations.statements.get("noise")
+        used = self.declarations.names_used(noise) if noise else set()
+        return [name for name in ("data.rows", "data.std", "data.cov") if name in used]
+
+    # The statements
+
+    def _check_what_varies(self) -> None:
+        statements = self.declarations.statements
+        for slot, inputs in (("penalty", inputs_of(self.penalty.term)), ("kernel", self.kernel_inputs)):
+            if varying := [symbol.name for symbol in inputs if symbol.name in self.varying]:
+                place = self.penalty.place if slot == "penalty" else statements[slot].place
+                raise place.error(
+                    f"this is one for all rows, so it cannot use '{varying[0]}', which differs by row"
+                )
+        by_class = [parameter for parameter in self.parameters.values() if parameter.per == "class"]
+        if by_class and self.regression:
+            raise (by_class[0].place or self.start).error("a regression has no classes; write 'per row'")
+        for subject, inputs in self.error_inputs.items():
+            if used := [parameter.name for parameter in by_class if parameter.symbol in inputs]:
+                raise statements[f"measured {subject}"].place.error(
+                    f"a new row's class is unknown, so its errors cannot use '{used[0]}'; write 'per row'"
+                )
+
+    def _dimensions(self, statement: tree.Definition) -> tuple[Var, ...]:
+        statements: dict[str, Any] = self.declarations.statements
+        dimensions = super()._dimensions(statement)
+        if dimensions != (FEATURES,) and "noise" not in statements:
             raise statement.place.error(
                 f"a {statement.keyword} needs a noise law; add a line such as 'noise ~ gaussian(Sigma)'"
             )
-        x = variable(
-            statement.arguments[0],
-            () if statement.keyword == "scalar function" else (OUTCOMES if random else length,),
-        )
-        return self._formula(statement.keyword, statement.body, {x.name: x}, statement.body.place)
-
-    def _formula(
-        self, keyword: str, body: tree.Node, arguments: dict[str, Var], place: tree.Place
-    ) -> StatedFunction:
-        term = self.elaborator.term(body, arguments)
-        if shape(term):
-            wrap = "E[…]" if is_random(term) else "sum(…) or norm(…)"
-            raise place.error(
-                f"the {keyword} must be one number, but this has one for each entry; wrap it in {wrap}"
-            )
-        x = next(iter(arguments.values()))
-        if x in self.elaborator.signed and keyword != "divergence":
-            raise self.elaborator.signed[x].error(f"'{x.name}' may be negative already; remove this")
-        if not x.dims and any(shape(part) and x in symbols(part) for part in subterms(term)):
-            raise place.error(f"'{x.name}' is one number here, so it cannot be combined with a vector")
-        return StatedFunction(keyword, term, x, place)
+        if dimensions == (FEATURES,) and "kernel" in statements and statements["kernel"].in_feature_space:
+            return (DIMENSION,)
+        return dimensions
 
     def _loss(self, statement: tree.Choice | None) -> StatedFunction:
-        body = statement.body if statement else tree.Name(self._start, "hinge")
+        body = statement.body if statement else tree.Name(self.start, "hinge")
         if not isinstance(body, tree.Name | tree.Call):
             raise body.place.error("name a loss here, such as 'hinge', or define your own with 'let'")
         name, declarations = body.name, self.declarations
@@ -134,13 +228,13 @@ class Statements:
             return StatedFunction(
                 "loss", Elaborator(prelude()).term(call, {"loss argument": x}), x, body.place
             )
-        return self._formula("loss", call, {"loss argument": x}, body.place)
+        return self._function("loss", call, {"loss argument": x}, body.place)
 
     def _penalty(self, statement: tree.Definition | None) -> StatedFunction:
-        w = variable("w", (DIMENSION if self._in_kernel else FEATURES,))
+        w = variable("w", (DIMENSION if "kernel" in self.declarations.statements else FEATURES,))
         if statement is None:
-            return StatedFunction("penalty", atoms.Norm(w, 2) ** 2 / 2, w, self._start)
-        return self._formula(
+            return StatedFunction("penalty", atoms.Norm(w, 2) ** 2 / 2, w, self.start)
+        return self._function(
             "penalty",
             statement.body,
             dict(zip(statement.arguments, (w, self.b), strict=False)),
@@ -189,11 +283,6 @@ class Statements:
             raise statement.body.place.error(f"write this law as {name}({form})")
         return LAWS[name](self._arguments(nodes, kinds))
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether the score is linear in the features."""
-        return self.kernel is None or self.kernel.name == "linear"
-
     def _variance(self, statement: tree.Measured) -> Term:
         error, of_target = statement.place.error, statement.keyword == "measured y"
         if of_target and not self.regression:
@@ -203,7 +292,7 @@ class Statements:
                 "a kernel's residuals do not show the scatter, so it cannot take 'measured y'; "
                 "remove this, and weight the rows instead"
             )
-        if self.kernel and self.kernel.name == "precomputed":
+        if self.is_precomputed:
             raise error("a precomputed kernel has no features to estimate; remove this, or name the kernel")
         if (law := statement.body) is None:
             return sp.S.Zero
@@ -218,9 +307,9 @@ class Statements:
             raise law.place.error("a target has one variance; declare its error bar 'nonnegative per row'")
         return variance
 
-    def _kernel(self, statement: tree.Choice) -> feature_space.Kernel:
-        name, nodes = self._option(statement.body, "kernel", feature_space.KERNELS)
-        slots = feature_space.KERNELS[name]
+    def _kernel(self, statement: tree.Choice) -> Kernel:
+        name, nodes = self._option(statement.body, "kernel", KERNELS)
+        slots = KERNELS[name]
         if len(nodes) > len(slots):
             raise statement.body.place.error(
                 f"write this kernel as {name}" + f"({', '.join(s[0] for s in slots)})" * bool(slots)
@@ -236,4 +325,4 @@ class Statements:
                 f"no discount in input space can be carried through a {name} kernel; "
                 "add 'in feature space', or use rbf or laplacian"
             )
-        return feature_space.Kernel(name, arguments, statement.in_feature_space)
+        return Kernel(name, arguments, statement.in_feature_space)

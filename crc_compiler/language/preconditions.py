@@ -1,8 +1,9 @@
-"""What a spec demands of the values that it is given: lengths that agree, and numbers in range."""
+"""A spec's preconditions on the values that it is given: lengths that agree, and numbers in range."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler import arrays
+from crc_compiler.errors import BadValue, DataError
 from crc_compiler.language.syntax import limits
 from crc_compiler.language.syntax.tree import Place
 from crc_compiler.symbolic import atoms
@@ -25,6 +27,19 @@ class Unmet(Exception):
     def __init__(self, message: str, place: Place | None, cell: Cell | None = None):
         super().__init__(message)
         self.place, self.cell = place, cell
+
+
+@contextmanager
+def blaming_values() -> Iterator[None]:
+    """The spec has passed its checks, so what fails now is due to the values given."""
+    try:
+        yield
+    except Unmet as fault:
+        where = fault.place and f" ({fault.place.source.file}, line {fault.place.line})"
+        message, cell = f"{fault}{where or ''}", fault.cell
+        if cell is None:
+            raise DataError(message) from None
+        raise BadValue(message, message.replace(cell.phrase, ""), cell.name, cell.row, cell.entry) from None
 
 
 @dataclass(frozen=True)
@@ -157,7 +172,7 @@ class Preconditions:
         return known
 
     def check(self, evaluator: Evaluator, assumptions: bool = True) -> None:
-        """Raise Unmet for the first demand that these values settle and break."""
+        """Raise Unmet for the first precondition that these values settle and break."""
 
         def is_settled(term: Term) -> bool:
             return all(s in evaluator.parameters or isinstance(s, Literal) for s in symbols(term))

@@ -10,10 +10,10 @@ import cvxpy as cp
 import numpy as np
 import sympy as sp
 
-from crc_compiler.derivation import example_values
+from crc_compiler.derivation import invented
 from crc_compiler.derivation.cases import Bound
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError, SolveError
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.language.syntax.parser import parse_expression
 from crc_compiler.modelling.native import Spelled, Use, spelled
 from crc_compiler.modelling.objects import Objects, Parameters, reserve_ids
@@ -84,8 +84,10 @@ def curvature(x: Any) -> str:
 class Embedding:
     """One call of `to_cvxpy`. `at` gives the function at plain values."""
 
-    def __init__(self, model: Model, at: Callable[[dict[str, Any]], Instance], values: dict[str, Any]):
-        self.model, self.at = model, at
+    def __init__(
+        self, checked: CheckedFunction, at: Callable[[dict[str, Any]], Instance], values: dict[str, Any]
+    ):
+        self.checked, self.at = checked, at
         self.values = {name: _plain(name, value) for name, value in values.items()}
         self.given = {name: value for name, value in self.values.items() if isinstance(value, cp.Expression)}
         self.parametric = self._following()
@@ -148,13 +150,17 @@ class Embedding:
     def _following(self) -> frozenset[str]:
         """The names whose values change with a cp.Parameter."""
         names = {PROBABILITIES if name == "probabilities" else name for name in self.given} | {*self.given}
-        for _ in self.model.parameters if self.given else ():
-            for name, parameter in self.model.parameters.items():
+        for _ in self.checked.parameters if self.given else ():
+            for name, parameter in self.checked.parameters.items():
                 raw = self.values.get(name)
                 node = (
                     parse_expression(raw, f"<value of {name}>") if isinstance(raw, str) else parameter.default
                 )
-                if node and isinstance(raw, str | None) and self.model.declarations.names_used(node) & names:
+                if (
+                    node
+                    and isinstance(raw, str | None)
+                    and self.checked.declarations.names_used(node) & names
+                ):
                     names.add(name)
         return frozenset(names)
 
@@ -177,18 +183,16 @@ class Embedding:
     def _stand_ins(self) -> Iterator[dict[str, Any]]:
         for attempt in range(_ATTEMPTS if self.given else 1):
             numbers = (
-                example_values.invented(self.model.ranges, max(attempt - len(_NUDGES), 0))
-                if self.given
-                else {}
+                invented.invented(self.checked.ranges, max(attempt - len(_NUDGES), 0)) if self.given else {}
             )
             nudge = _NUDGES[attempt] if attempt < len(_NUDGES) else None
             yield {name: self._stand_in(name, numbers.get(name, 1.0), nudge) for name in self.given}
 
     def _stand_in(self, name: str, invented: float, nudge: float | None) -> Any:
-        own, declared = self.given[name], self.model.parameters.get(name)
+        own, declared = self.given[name], self.checked.parameters.get(name)
         if (
             declared is None
-            or (declared.symbol, "probabilities") in self.model.elaborator.preconditions.ranges
+            or (declared.symbol, "probabilities") in self.checked.elaborator.preconditions.ranges
         ):
             return np.full(own.shape, 1 / own.size)
         if nudge and (value := own.value) is not None and np.isfinite(value).all() and np.all(value != 0):

@@ -11,7 +11,7 @@ import numpy as np
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.rows import Block, distinct
 from crc_compiler.derivation.cases import Bound
-from crc_compiler.derivation.derivations import SCALE
+from crc_compiler.derivation.derivations import SCALE, derive
 from crc_compiler.modelling.native import Use, spelled
 from crc_compiler.modelling.objects import Objects, reserve_ids
 from crc_compiler.modelling.quantity import Quantity
@@ -24,9 +24,9 @@ from crc_compiler.training.formulation.task import Task, is_even
 
 def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
     """The problem, w and b."""
-    model, own = task.model, {name: filled(block.values[name]) for name in task.per}
-    losses = model.derive(model.scaled_losses if SCALE.name in own else model.losses, task.values)
-    penalties, (g, of_g) = model.derive(model.penalties, task.values), task.regularizer(id)
+    spec, own = task.spec, {name: filled(block.values[name]) for name in task.per}
+    losses = (derive(spec).scaled_losses if SCALE.name in own else derive(spec).losses).at(task.values)
+    penalties, (g, of_g) = derive(spec).penalties.at(task.values), task.regularizer(id)
     target = Objects(losses.evaluator(own), len(block), frozenset(own))
 
     def value(
@@ -46,7 +46,7 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
     def penalty(w: Any, b: Any) -> Any:
         if task.scaling:  # it is on the model of the standardised features
             w, b = cp.multiply(task.scaling[1], w), b + task.scaling[0] @ w
-        point = {penalties.derived.x: Quantity(w, 1), model.b: Quantity(b)}
+        point = {penalties.derived.x: Quantity(w, 1), spec.b: Quantity(b)}
         return value("penalty", penalties.derived, penalties, point, None)
 
     varying = [own[s.name] for s in sorted(symbols(g.term), key=str) if s.name in own]
@@ -62,8 +62,8 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
 
     sides = rising_sides(losses.derived, target.evaluator)
     robust = RegularizerAt(hedge, is_even(g), bool(varying), sides) if g.term != 0 else None
-    training = TrainingTerms(target, model.regression, model.intercept, robust, loss, penalty)
-    y = block.offset if model.regression else block.sign
+    training = TrainingTerms(target, spec.regression, spec.intercept, robust, loss, penalty)
+    y = block.offset if spec.regression else block.sign
     problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
     reserve_ids(problem.objective.expr, problem.constraints)
     return problem, w, b

@@ -1,67 +1,181 @@
-"""From an estimator and data to the binary or regression problems that make up its fit."""
+"""A fit on its way to the solvers, and the reductions that bring it there."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
+from scipy import sparse
+from sklearn.utils.class_weight import compute_class_weight
 
-from crc_compiler.data.rows import Rows
-from crc_compiler.derivation.derivations import Model
-from crc_compiler.derivation.feature_space import UNITS
+from crc_compiler.arrays import Array
+from crc_compiler.data import blocks, inputs
+from crc_compiler.data.dataset import Dataset
+from crc_compiler.data.order import require_same_rows
+from crc_compiler.data.per_row import given_values, row_values
+from crc_compiler.data.rows import Block, Rows, moments
 from crc_compiler.errors import DataError
-from crc_compiler.resources import OutOfTime, until
-from crc_compiler.solvers.objective.span import KernelRows
-from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES
-from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
+from crc_compiler.language.binding import DataFields, Values, stays_sparse
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.resources import require_memory
+from crc_compiler.solvers.choice import Options
+from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.formulation.task import Task
-from crc_compiler.training.kernels.gram import Factor, FeatureSpace, Gram
-from crc_compiler.training.measurement.scatter import Weighting
-from crc_compiler.training.row_values import Prepared
+
+R = TypeVar("R", bound="Reduction")
+Starts = list[tuple[Array, float]]  # w and b for each subproblem
+_COVARIANCE_COPIES = 6  # at the peak of taking its root
+_FAIR_SHARES = 4  # of the time that is left, which one subproblem may take
+
+
+class Reduction(ABC):
+    """Rewrites a plan as one that is nearer to a linear model in numbers, and maps its model back.
+
+    An instance holds what `invert` needs, and `apply` records it in the plan that it returns.
+    """
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, plan: Plan) -> bool:
+        """Whether the plan needs it."""
+
+    @classmethod
+    @abstractmethod
+    def apply(cls, plan: Plan) -> Plan: ...
+
+    def invert(self, plan: Plan, model: FittedModel) -> FittedModel:
+        """`plan` is the one that was solved."""
+        return model
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One regression, or one binary subproblem for each class against the rest."""
+
+    dataset: Dataset
+    options: FitOptions
     task: Task
-    prepared: Prepared
-    rows: Rows  # for a kernel, those of K's factor, or of K itself
-    space: FeatureSpace | None = None
-    factor: Factor | None = None
-    weighting: Weighting | None = None  # by which a measured regression's residuals are scaled
+    rows: Rows
+    classes: Array | None
+    class_factors: Array  # these are part of the loss, so they play no part in `data.*`
+    counted: Array  # the positions of the classes that have any weight
+    statistics: Values  # data.*, as far as they were needed
+    row_fields: Mapping[str, Callable[[Block], Array]]  # row.*, for any block
+    deadline: float = np.inf
+    fixed: FittedModel | None = None  # a fit whose estimates are kept, as an analysis of it needs
+    near: FittedModel | None = None  # a fit on like rows, whose estimates are a start
+    starts: Starts | None = None
+    reductions: tuple[Reduction, ...] = ()
+    memo: dict[Any, Any] = field(default_factory=dict)  # what the points of a path share
+
+    @classmethod
+    def of(
+        cls, spec: CheckedSpec, dataset: Dataset, options: FitOptions, fixed: FittedModel | None = None
+    ) -> Plan:
+        """The plan before any reduction."""
+        given = given_values(spec, options.values, dataset.per_row, dataset.features)
+        # Such as noise samples and their probabilities. Values that name the features are in order by now.
+        require_same_rows({name: value for name, value in given.items() if name not in spec.varying})
+        if spec.is_precomputed and not fixed and len(dataset) != dataset.features.count:
+            shape = f"{len(dataset)} × {dataset.features.count}"
+            raise DataError(f"a precomputed kernel must be a square matrix, but X is {shape}")
+        in_chunks = _in_chunks(spec, dataset, given)
+        rows, classes, totals = blocks.as_rows(spec, dataset, in_chunks, fixed.classes if fixed else None)
+        factors = np.ones(1) if classes is None else _class_factors(options.class_weight, classes, totals)
+        counted = np.flatnonzero(totals * factors)
+        if not len(counted):
+            raise DataError("all sample weights are zero; give at least one row a positive weight")
+        if classes is not None and not fixed and len(counted) < 2:
+            raise DataError(
+                f"y has only one class ({classes[counted[0]]}) among the rows that count, "
+                "and a classifier needs 2 classes or more"
+            )
+        statistics, row_fields = dict(fixed.statistics) if fixed else {}, {"row.x": Block.dense}
+        task = Task(spec, {}, {})
+        return cls(
+            dataset, options, task, rows, classes, factors, counted, statistics, row_fields, fixed=fixed
+        )
 
     @property
-    def gram(self) -> Gram | None:
-        return self.space.gram if self.space else None
+    def spec(self) -> CheckedSpec:
+        return self.task.spec
+
+    # Reductions
+
+    def reduced(self, reduction: Reduction, **changes: Any) -> Plan:
+        """With these changes, which the reduction made. It takes the place of an earlier one of its kind."""
+        others = [other for other in self.reductions if type(other) is not type(reduction)]
+        return replace(self, reductions=(*others, reduction), **changes)
+
+    def find(self, kind: type[R]) -> R | None:
+        """The reduction of this kind, if one was applied."""
+        return next((reduction for reduction in self.reductions if isinstance(reduction, kind)), None)
+
+    # Values
 
     @property
-    def explicit(self) -> Plan:
-        """The same plan, with K's factor as the features if it has none."""
-        return _factored(self.task, self.prepared, self.space) if self.space and not self.factor else self
+    def given(self) -> dict[str, Any]:
+        """The parameters that were given a value."""
+        return given_values(self.spec, self.options.values, self.dataset.per_row, self.dataset.features)
+
+    @property
+    def in_chunks(self) -> dict[str, Any]:
+        """The per-row values that Dask holds beside the rows."""
+        return _in_chunks(self.spec, self.dataset, self.given)
+
+    @property
+    def fields(self) -> DataFields:
+        """`data.*` and `row.*` of the rows as they now are."""
+        of_rows = {name: partial(self._row_field, name) for name in self.row_fields}
+        return DataFields(self.statistics, partial(_statistics, self.rows), of_rows)
+
+    def _row_field(self, name: str) -> Array:
+        rows = self.rows
+        if rows.distributed:
+            return blocks.first_rows(rows, self.row_fields[name])
+        if name == "row.x" and stays_sparse(rows.whole.X):
+            return sparse.csr_array(rows.whole.X)
+        return self.row_fields[name](rows.whole)
+
+    # Subproblems
+
+    def solver_options(self, problems_left: int = 1) -> Options:
+        """For the next of so many subproblems, with a deadline that leaves some time for the others."""
+        now, options = time.monotonic(), self.options
+        deadline = self.deadline
+        if deadline > now:
+            deadline = min(deadline, now + (deadline - now) * _FAIR_SHARES / problems_left)
+        return Options(options.tol, options.method, options.solver, deadline)
 
     @property
     def positives(self) -> list[int | None]:
-        """The class that each problem sets against the rest; None for a regression.
+        """The class that each subproblem sets against the rest; None for a regression.
 
         A class of weight 0 has no problem: its score would fall without limit.
         """
-        classes = self.prepared.classes
+        classes = self.classes
         if classes is None:
             return [None]
         if len(classes) == 2:
             return [1]
-        return self.prepared.counted.tolist()
+        return self.counted.tolist()
 
     @property
     def outputs(self) -> int:
         """The number of scores that the model gives a row."""
-        classes = self.prepared.classes
+        classes = self.classes
         return 1 if classes is None or len(classes) == 2 else len(classes)
 
     @property
     def places(self) -> Array:
         """Each problem's place among those scores."""
-        return np.zeros(1, dtype=int) if self.outputs == 1 else self.prepared.counted
+        return np.zeros(1, dtype=int) if self.outputs == 1 else self.counted
 
     def by_output(self, by_problem: Any, fill: float = 0.0) -> Array:
         """One entry for each score, with `fill` for the classes that have no problem."""
@@ -77,48 +191,36 @@ class Plan:
         )
 
 
-def make_plan(estimator: Any, model: Model, prepared: Prepared, earlier: Plan | None = None) -> Plan:
-    scaling, rows, kernel = None, prepared.rows, model.kernel
-    if estimator.standardize:
-        mean, deviation = (prepared.statistics[name][0] for name in ("data.mean", "data.std"))
-        scaling = (mean * model.intercept, np.where(deviation > 0, deviation, 1.0))
-    if kernel is None or kernel.name == "linear":
-        return Plan(Task(model, prepared.values, prepared.per, scaling), prepared, rows)
-    if rows.distributed:
+def _in_chunks(spec: CheckedSpec, dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    return row_values(spec, given, len(dataset)) if dataset.is_distributed else {}
+
+
+def _statistics(rows: Rows, name: str) -> Values:
+    if name == "data.rows":
+        return {name: np.full((1, 1), rows.total(lambda block: block.weight.sum()))}
+    if name == "data.cov":
+        what = f"data.cov, a matrix of {rows.features:,} × {rows.features:,},"
+        require_memory(_COVARIANCE_COPIES * 8 * rows.features**2, what, "use its diagonal, data.std^2")
+        return {name: moments(rows.canonical(), full=True)[2][None]}
+    _, mean, variances = moments(rows.canonical())
+    return {"data.mean": mean[None], "data.std": np.sqrt(variances)[None]}
+
+
+def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
+    if class_weight is None:
+        return np.ones(len(classes))
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        present, factors = np.flatnonzero(totals), np.zeros(len(classes))
+        if len(present):  # each class stands in as one row, with the weight of all its rows
+            factors[present] = compute_class_weight(
+                "balanced", classes=present, y=present, sample_weight=totals[present]
+            )
+        return factors
+    if not isinstance(class_weight, Mapping):
         raise DataError(
-            "a kernel model needs its rows in memory; call .compute() on the data, "
-            "and set n_components if they are many"
+            f"class_weight must be None, 'balanced' or a mapping by label, but is {class_weight!r}"
         )
-    if kernel.name == "precomputed" and estimator.standardize:
-        raise DataError(
-            "a precomputed kernel cannot be standardised; standardise the features before you compute it"
-        )
-    evaluator = Evaluator({s: prepared.values[s.name] for s in (*model.kernel_inputs, FEATURES)})
-    gram = Gram(
-        kernel.name, {name: evaluator.value(term).item() for name, term in kernel.arguments.items()}, scaling
-    )
-    values = prepared.values | ({UNITS.name: scaling[1][None]} if scaling else {})
-    task = Task(model, values, prepared.per, None, bool(scaling) if model.lifts_discount else None)
-    block, components = rows.whole, estimator.n_components
-    space = earlier.space if earlier and earlier.gram and earlier.gram.arguments == gram.arguments else None
-    X: Array = block.X[:, block.index] if kernel.name == "precomputed" else block.X
-    space = space or FeatureSpace(gram, X, components, estimator._seed)
-    by_cones = estimator.method == "direct" or estimator.solver.upper() != "CLARABEL"
-    if by_cones or (components or np.inf) < rows.count:
-        return _factored(task, prepared, space)
-    in_span = KernelRows(replace(block, X=space.matrix))
-    return Plan(_with_dimension(task, 1), prepared, in_span, space)
-
-
-def _with_dimension(task: Task, dimension: int) -> Task:
-    return replace(task, values=task.values | {DIMENSION.name: np.full((1, 1), float(dimension))})
-
-
-def _factored(task: Task, prepared: Prepared, space: FeatureSpace) -> Plan:
-    try:
-        factor = space.factor
-    except OutOfTime:  # no solver will run now, and one component holds the constant model
-        with until(np.inf):
-            factor = replace(space, components=1).factor
-    rows = Rows(replace(prepared.rows.whole, X=factor.L))
-    return Plan(_with_dimension(task, rows.features), prepared, rows, space, factor)
+    labels = classes.tolist()
+    if set(class_weight) - set(labels) and set(labels) - set(class_weight):
+        raise DataError(f"class_weight names {list(class_weight)}, but the classes are {labels}")
+    return inputs.read_weights([class_weight.get(label, 1.0) for label in labels], len(labels))

@@ -90,7 +90,7 @@ def _why_constant(task: Task, rows: Rows, result: Result, options: Options) -> s
             "the penalty is so strong that any weight costs more than it gains; "
             "raise C, or weaken the penalty"
         )
-    if task.model.regression:
+    if task.spec.regression:
         return (
             "no line fits the target better than a constant does; "
             "try other features, standardize=True, or a kernel"

@@ -1,46 +1,31 @@
-"""The spec's values for a fitted model, and the worst case of its noise samples."""
+"""The reweighting of the noise samples that a fitted model guards against."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from crc_compiler.derivation.derivations import blaming_values
+from crc_compiler.arrays import Array
+from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import DataError
-from crc_compiler.language.binding import Setting, Values
-from crc_compiler.language.preconditions import Unmet
-from crc_compiler.symbolic.atoms.symbols import Var
-from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.symbolic.risk import measures
 from crc_compiler.symbolic.risk.laws import Samples
+from crc_compiler.training.fitted import FittedModel
 
 
-def fitted_values(estimator: Any, needed: Sequence[Var], given: dict[str, Any]) -> Values:
-    """Parameters as the fit saw them. Per-row values in `given` are for one row."""
-
-    def statistic(name: str) -> Array:
-        if (value := estimator._statistics.get(name)) is None:
-            raise Unmet(f"{name} is not known here; give the parameter that uses it a value", None)
-        return value
-
-    names = getattr(estimator, "feature_names_in_", None)
-    values = estimator._given(given)
-    with blaming_values():
-        return estimator._model.binder(
-            values, Setting(estimator.n_features_in_, names, None, None, statistic)
-        ).bind(needed)
-
-
-def worst_case_weights(estimator: Any, given: dict[str, Any]) -> Array:
-    model = estimator._model
-    if not isinstance(model.law, Samples) or model.uncertainty.keyword not in ("risk", "divergence"):
+def worst_case_weights(model: FittedModel, one_row: dict[str, Any]) -> Array:
+    """For a linear model. `one_row` holds a value of each per-row parameter."""
+    spec, w = model.spec, model.coef
+    assert w is not None
+    if not isinstance(spec.law, Samples) or not spec.uncertainty.is_random:
         raise DataError("only a risk or a divergence with 'noise ~ samples(…)' has samples to reweight")
     with blaming_values():
-        bound = model.derive(model.chains, fitted_values(estimator, model.chains.inputs, given))
+        bound: Bound[Any] = derive(spec).chains.at(model.bind_without_rows(spec.regularizer_inputs, one_row))
     evaluator, law = bound.evaluator(), bound.derived.under_law.law
-    draws, w = evaluator.value(law.draws)[0], np.atleast_2d(estimator.coef_)
+    draws = evaluator.value(law.draws)[0]
     chances = np.broadcast_to(evaluator.value(law.probabilities), (1, len(draws)))
     outcomes = np.stack([w @ draws.T, -w @ draws.T], axis=1)
     weights = measures.evaluate(

@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression
 
 import crc_compiler as crc
 from crc_compiler import analysis
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.estimator import fitted_model
 
 RANDOM = np.random.default_rng(0)
 ROWS = RANDOM.normal(size=(300, 2)) * [1, 100]
@@ -133,7 +133,7 @@ def test_confidence_is_the_chance_that_the_true_row_has_the_label():
 
 def test_influence_is_that_of_weighted_least_squares():
     model = crc.CRCRegressor(BARS + TARGET_BARS + SQUARED).fit(X, Y, sd=SD, sy=SY)
-    (m, S), weighting = conditioned(model), Fitted(model).measurement.scatter.weighting
+    (m, S), weighting = conditioned(model), fitted_model(model).measurement.scatter.weighting
     weights, step = 1 / (weighting.variance + SY**2 + weighting.w @ S @ weighting.w), 1e-7
     mixed = weights * (1 - step + step * len(Y) * (np.arange(len(Y)) == 3))
     before, after = (LinearRegression().fit(m, Y, own).predict(m) for own in (weights, mixed))

@@ -33,7 +33,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import crc_compiler as crc
 from crc_compiler.errors import CRCNote
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.estimator import fitted_model
 from crc_compiler.training.measurement.conditioning import Population, Readings
 from crc_compiler.training.measurement.probabilities import mean_logistic
 
@@ -88,7 +88,7 @@ def test_the_population_has_the_greatest_likelihood():
         return np.linalg.slogdet(total)[1].mean() + squares.sum(axis=1).mean()
 
     best = optimize.minimize(deviance, [0, 3, 1, 0, 1]).x
-    found = Fitted(crc.CRCRegressor(BARS + SQUARED).fit(rows, y, sd=bars)).measurement.population
+    found = fitted_model(crc.CRCRegressor(BARS + SQUARED).fit(rows, y, sd=bars)).measurement.population
     assert found.mean == pytest.approx(best[:2], abs=1e-3)
     assert found.covariance == pytest.approx(covariance(best), abs=2e-3)
 
@@ -138,7 +138,7 @@ def test_a_regression_is_weighted_least_squares_at_its_own_scatter(line):
 )
 def test_any_loss_takes_the_scaled_residuals(statements, loss, hedge):
     model = crc.CRCRegressor(BARS + TARGET_BARS + statements).fit(X, Y, sd=SD, sy=SY)
-    (m, S), weighting = conditioned(model), Fitted(model).measurement.scatter.weighting
+    (m, S), weighting = conditioned(model), fitted_model(model).measurement.scatter.weighting
     scales = np.sqrt(weighting.typical / (weighting.variance + SY**2 + weighting.w @ S @ weighting.w))
     w, b = cp.Variable(3), cp.Variable()
     rows = loss(cp.multiply(scales, Y - m @ w - b)) + hedge * scales * cp.norm(w)

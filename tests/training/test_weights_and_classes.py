@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from crc_compiler.analysis.examples import Examples
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 import crc_compiler as crc
 from crc_compiler import analysis
-from crc_compiler.analysis.examples import Examples
 from crc_compiler.analysis.scoring import baseline, score
 from crc_compiler.api.evidence import write_report
 from crc_compiler.estimators import estimator
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.estimators.estimator import fitted_model
 from crc_compiler.training.measurement.population import Iteration
 
 RANDOM = np.random.default_rng(0)
@@ -40,7 +40,7 @@ def test_class_weights_leave_the_statistics_alone():
 @pytest.mark.parametrize(("spec", "standardize"), [("", True), ("kernel rbf", False), ("kernel rbf", True)])
 def test_class_weights_leave_scaling_and_the_kernel_alone(spec, standardize):
     model = crc.CRCClassifier(spec, standardize=standardize, class_weight={True: 9, False: 1}).fit(X, RARE)
-    gamma = Fitted(crc.CRCClassifier(spec, standardize=standardize).fit(X, RARE)).kernel
+    gamma = fitted_model(crc.CRCClassifier(spec, standardize=standardize).fit(X, RARE)).gram
     stated = f"kernel rbf({gamma.arguments['gamma']!r})" if gamma else ""
     rows = (X - X.mean(axis=0)) / X.std(axis=0) if standardize else X
     expected = crc.CRCClassifier(stated).fit(rows, RARE, np.where(RARE, 9, 1))

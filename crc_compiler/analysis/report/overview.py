@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from sklearn.base import clone
 from sklearn.metrics import confusion_matrix
 
 from crc_compiler.analysis import comparison, validation
 from crc_compiler.analysis.comparison import ScoreComparison
-from crc_compiler.analysis.examples import Examples
 from crc_compiler.analysis.fit_plot import plot_residuals
+from crc_compiler.analysis.folds import folds_of, most_folds
 from crc_compiler.analysis.report.parts import ReportSection, number
 from crc_compiler.analysis.scoring import LOSS, baseline, default_scoring, quantile_level
 from crc_compiler.arrays import Array
+from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import DataError
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.training.fit import fit
+from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.fitted import FittedModel
 
 _MOST_NAMED, _MOST_TERMS, _MOST_FORMULAS = 6, 12, 6
 _TUNED = (
@@ -25,12 +26,11 @@ _TUNED = (
 )
 
 
-def question(model: Any, target: str, features: list[str]) -> str:
-    fitted = Fitted(model)
+def question(model: FittedModel, target: str, features: list[str]) -> str:
     source = _joined(features, "and") if len(features) <= _MOST_NAMED else f"{len(features):,} features"
-    if fitted.regression:
+    if model.spec.regression:
         return f"How well can {target} be predicted from {source}?"
-    classes = fitted.class_names
+    classes = model.class_names
     choice = _joined(classes, "or") if len(classes) <= _MOST_NAMED else f"{len(classes):,} classes"
     return f"How well can {target} ({choice}) be told from {source}?"
 
@@ -40,11 +40,15 @@ def _joined(names: list[str], word: str) -> str:
 
 
 def held_out(
-    part: ReportSection, model: Any, rows: Examples, trained_here: bool, test: Examples | None, target: str
+    part: ReportSection,
+    model: FittedModel,
+    rows: Dataset,
+    trained_here: bool,
+    test: Dataset | None,
+    target: str,
 ) -> None:
     """Fill in the scores, and the confusion matrix or the residuals of the same predictions."""
-    fitted = Fitted(model)
-    name = default_scoring(fitted.regression)
+    name = default_scoring(model.spec.regression)
     found, scored, part.lead = _compared(model, rows, trained_here, test, name)
     constant = comparison.constant_described(model, baseline(model, rows, name))
     measure = "mean loss (lower is better)" if name == LOSS else name
@@ -55,7 +59,7 @@ def held_out(
     part.finding = f"The model's {'mean ' * (name == LOSS)}{name} is {found.model.spelled()}. {found.verdict}"
     assert found.rows is not None and found.predictions is not None
     observed = scored.y[found.rows]
-    if fitted.regression:
+    if model.spec.regression:
         part.draw("The residuals", plot_residuals, observed, found.predictions, target)
         weights = None if scored.weights is None else scored.weights[found.rows]
         if level := quantile_level(model, rows):
@@ -75,14 +79,14 @@ def held_out(
         part.notes.append(
             f"The plain model has the same loss and penalty, but takes the data as they are{gaps}."
         )
-    elif fitted.spec.uncertainty.term == 0 and not fitted.spec.measured:
+    elif model.spec.is_plain:
         part.notes.append("The spec says nothing of noise, so this model is the plain one.")
     part.notes += [_TUNED] * (trained_here and test is None)
 
 
 def _compared(
-    model: Any, rows: Examples, trained_here: bool, test: Examples | None, name: str
-) -> tuple[ScoreComparison, Examples, str]:
+    model: FittedModel, rows: Dataset, trained_here: bool, test: Dataset | None, name: str
+) -> tuple[ScoreComparison, Dataset, str]:
     """The comparison, the rows that it is on, and how it was made."""
     if not trained_here:
         scored = test or rows
@@ -92,46 +96,53 @@ def _compared(
         )
         return comparison.on_test(model, None, rows, scored, name), scored, how
     if test is not None:
-        found = comparison.on_test(model, comparison.plain_model(model), rows, test, name)
+        found = comparison.on_test(model, _plain(model), rows, test, name)
         return found, test, f"Scored on the {len(test):,} rows of the test table."
-    by_class = not Fitted(model).regression
-    most, scarce = rows.most_folds(by_class)
+    by_class = not model.spec.regression
+    most, scarce = most_folds(rows, by_class)
     if most < 2:
         raise DataError(f"there are too few {scarce} to hold any out")
-    folds = rows.folds(min(most, validation.FOLDS), 0, by_class)
+    folds = folds_of(rows, min(most, validation.FOLDS), 0, by_class)
     if validation.is_small(model, rows):
         how = f"Cross-validated in {len(folds)} folds: each row is predicted by a fit that did not see it."
         return comparison.by_folds(model, rows, folds, name), rows, how
-    kept, held = validation.FoldTrial(model, rows, folds[0], [name]).sets()
-    found = comparison.on_test(kept.train(clone(model)), comparison.plain_model(model), kept, held, name)
+    kept, held = validation.FoldTrial(model.spec, rows, model.options, folds[0], [name]).sets()
+    found = comparison.on_test(fit(model.spec, kept, model.options), _plain(model), kept, held, name)
     return found, held, f"Scored on {len(held):,} rows that were held out from a new fit on the others."
 
 
-def _confusion(model: Any, observed: Array, predicted: Array) -> list[list[str]]:
-    names, counts = Fitted(model).class_names, confusion_matrix(observed, predicted, labels=model.classes_)
+def _plain(model: FittedModel) -> tuple[CheckedSpec, FitOptions] | None:
+    spec = comparison.plain_spec(model.spec)
+    return (spec, model.options) if spec else None
+
+
+def _confusion(model: FittedModel, observed: Array, predicted: Array) -> list[list[str]]:
+    names, counts = model.class_names, confusion_matrix(observed, predicted, labels=model.classes)
     rows = ([f"is {name}", *(f"{count:,}" for count in row)] for name, row in zip(names, counts, strict=True))
     return [["rows", *(f"predicted {name}" for name in names)], *rows]
 
 
-def formulas(model: Any, target: str, features: list[str], order: Array | None) -> tuple[list[str], str]:
+def formulas(
+    model: FittedModel, target: str, features: list[str], order: Array | None
+) -> tuple[list[str], str]:
     """The fitted model written out, and how to read it. `order` has the features that matter most first."""
-    fitted = Fitted(model)
     heads, reading = [target], ""
-    if not fitted.regression and len(classes := fitted.class_names) == 2:
+    if not model.spec.regression and len(classes := model.class_names) == 2:
         heads, reading = ["score"], f"A positive score means {classes[1]}; otherwise it is {classes[0]}."
-    elif not fitted.regression:
+    elif not model.spec.regression:
         heads, reading = (
             [f"score of {name}" for name in classes],
             "The class with the highest score is chosen.",
         )
-    if "x" in fitted.spec.measured:
+    if "x" in model.spec.measured:
         reading += " Each feature stands for its true value, as estimated from the row and its error bars."
     lines, features = [], [f"(column {name})" if name.isdigit() else name for name in features]
-    for k, (head, b) in enumerate(zip(heads[:_MOST_FORMULAS], np.atleast_1d(model.intercept_), strict=False)):
-        if order is None:
-            terms = f" + Σ αᵢ·K(x, xᵢ), over {len(model.support_):,} training rows"
+    for k, (head, b) in enumerate(zip(heads[:_MOST_FORMULAS], model.intercept, strict=False)):
+        if order is None or model.coef is None:
+            assert model.expansion
+            terms = f" + Σ αᵢ·K(x, xᵢ), over {len(model.expansion.support):,} training rows"
         else:
-            w = np.atleast_2d(model.coef_)[k]
+            w = model.coef[k]
             used = order[w[order] != 0]
             terms = "".join(
                 f" {'−' if w[j] < 0 else '+'}\u00a0{number(abs(w[j]))}·{features[j]}"

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from crc_compiler.analysis import plots
-from crc_compiler.analysis.examples import Examples
 from crc_compiler.analysis.fit_plot import MOST_POINTS, plot_fit
+from crc_compiler.analysis.folds import with_row_values
 from crc_compiler.analysis.guarantees import guarantee
 from crc_compiler.analysis.report import overview
 from crc_compiler.analysis.report.parts import ReportSection, new_part, number
@@ -19,10 +19,15 @@ from crc_compiler.analysis.report.typesetting import highlighted, mathml, senten
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.analysis.sensitivity import OtherRows, SolvedProblems, influential_rows, read_ids
 from crc_compiler.analysis.stressing import stress
+from crc_compiler.data.dataset import Dataset
 from crc_compiler.data.rows import moments
-from crc_compiler.errors import CRCError, DataError
-from crc_compiler.estimators.fitted import Fitted
-from crc_compiler.files import StrPath, check_writable, replacing
+from crc_compiler.derivation.explain.document import Explanation
+from crc_compiler.derivation.explain.sections import explain
+from crc_compiler.errors import CRCError
+from crc_compiler.files import StrPath, replacing
+from crc_compiler.language.preconditions import Unmet, blaming_values
+from crc_compiler.training.fit import conditioned, deadline_for, solve
+from crc_compiler.training.fitted import FittedModel
 
 _DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
 _MOST_COEFFICIENTS = 500
@@ -36,62 +41,26 @@ class Choices:
     feature_names: Any = None
     target_name: str | None = None
     noise: Any = None
-    test: Examples | None = None
+    test: Dataset | None = None
     wording: Callable[[str], str] = str  # of the notes, whose advice is in Python's terms
 
 
-def report(
-    model: Any, X: Any, y: Any, path: StrPath, explanation: Any, ids: Any = None, sample_weight: Any = None,
-    *, feature_names: Any = None, noise: Any = None, groups: Any = None, **per_row: Any,
-) -> None:  # fmt: skip
-    """Write one HTML page on a fitted model, with a derivation of your choice.
-
-    Parameters
-    ----------
-    model, X, y, path, ids, sample_weight, feature_names, noise, groups, **per_row
-        As for `crc_compiler.api.evidence.write_report`, which finds the derivation by itself.
-    explanation : Explanation
-        From `Spec.explain`.
-
-    Raises
-    ------
-    DataError
-        If the model is not fitted, the rows or an option are faulty, or the file cannot be written.
-
-    Examples
-    --------
-    >>> from pathlib import Path
-    >>> import crc_compiler as crc
-    >>> from crc_compiler.analysis import report
-    >>> spec, X, y = crc.compile("regress squared"), [[0], [1], [2], [3]], [1, 3, 5, 8]
-    >>> report(spec.estimator().fit(X, y), X, y, "report.html", spec.explain())
-    >>> "Held-out score" in Path("report.html").read_text(encoding="utf-8")
-    True
-    """
-    check_writable(path)
-    if y is None:
-        raise DataError("a report needs the rows' targets; pass y")
-    Sample.read(model, X, y, sample_weight, per_row)  # for its checks
-    Fitted(model).require_rows_in_order({"X": X, "y": y, "ids": ids, "groups": groups}, per_row)
-    choices = Choices(ids, feature_names, getattr(y, "name", None), noise)
-    write_page(model, Examples.of(model, X, y, sample_weight, per_row, groups), path, explanation, choices)
-
-
-def write_page(model: Any, rows: Examples, path: StrPath, explanation: Any, choices: Choices) -> None:
+def write_page(model: FittedModel, rows: Dataset, path: StrPath, choices: Choices) -> None:
     """On rows that are not the fit's, the page goes without the plain model and the influence."""
     import jinja2
 
     page = _Page(model, rows, choices)
-    parts, fitted = page.parts(explanation), Fitted(model)
+    parts = page.parts(explanation := explanation_of(model))
     facts = {"rows": f"{len(rows):,}", "features": f"{len(page.names):,}"}
-    facts |= {"objective": number(model.objective_), "gap": f"{model.gap_:.1e}"}
-    facts |= {"scatter": number(model.scatter_)} if hasattr(model, "scatter_") else {}
+    facts |= {"objective": number(model.objective), "gap": f"{model.gap:.1e}"}
+    if model.scatter:
+        facts["scatter"] = number(np.sqrt(model.scatter.variance))
     source = Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8")
     html = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
-        kind="regressor" if fitted.regression else "classifier",
+        kind="regressor" if model.spec.regression else "classifier",
         question=overview.question(model, page.target, page.names),
-        facts=[*facts.items(), *((name, number(value)) for name, value in fitted.numbers().items())],
-        spec=highlighted(fitted.spec.text),
+        facts=[*facts.items(), *((name, number(value)) for name, value in model.numbers().items())],
+        spec=highlighted(model.spec.text),
         parts=parts,
         sections=explanation.sections,
         math=mathml,
@@ -102,24 +71,38 @@ def write_page(model: Any, rows: Examples, path: StrPath, explanation: Any, choi
         stream.write(html.encode("utf-8", "replace"))
 
 
-class _Page:
-    def __init__(self, model: Any, rows: Examples, choices: Choices):
-        self.model, self.rows, self.choices, self.fitted = model, rows, choices, Fitted(model)
-        self.sample = Sample.read(model, rows.X, rows.y, rows.weights, rows.per_row)
-        self.names, self.ids = plots.names_of(model, choices.feature_names), read_ids(choices.ids, len(rows))
-        self.target = str(getattr(model, "layout_", {}).get("target") or choices.target_name or "the target")
-        self.robust = self.fitted.spec.uncertainty.term != 0
-        self.spread = self.order = None
-        if hasattr(model, "coef_"):
-            data = self.fitted.data(rows.X, rows.y, rows.weights, rows.per_row)
-            self.spread = np.sqrt(moments(data.rows)[2])
-            self.order = np.argsort(
-                -np.abs(np.atleast_2d(model.coef_) * self.spread).max(axis=0), kind="stable"
-            )
+def explanation_of(model: FittedModel) -> Explanation:
+    """The derivation for a fitted model's own values."""
+    parameters = model.spec.parameters
+    # Numbers choose the case that is derived. Arrays stay symbols, and may need the data's column names.
+    scalars = {
+        name: value
+        for name, value in model.given().items()
+        if name in parameters and not (parameters[name].per or parameters[name].symbol.dims)
+    }
+    with blaming_values():
+        try:
+            return explain(model.spec, scalars)
+        except Unmet:  # they do not go with the stand-ins for the other values
+            return explain(model.spec, {})
 
-    def parts(self, explanation: Any) -> list[ReportSection]:
+
+class _Page:
+    def __init__(self, model: FittedModel, rows: Dataset, choices: Choices):
+        self.model, self.choices = model, choices
+        self.rows = rows = with_row_values(model.spec, rows, model.options)
+        self.sample = Sample.read(model, rows, None, None, {})
+        self.names, self.ids = plots.names_of(model, choices.feature_names), read_ids(choices.ids, len(rows))
+        self.target = str((model.layout or {}).get("target") or choices.target_name or "the target")
+        self.robust = model.spec.uncertainty.term != 0
+        self.spread = self.order = None
+        if model.coef is not None:
+            self.spread = np.sqrt(moments(conditioned(model, rows).rows)[2])
+            self.order = np.argsort(-np.abs(model.coef * self.spread).max(axis=0), kind="stable")
+
+    def parts(self, explanation: Explanation) -> list[ReportSection]:
         parts: list[ReportSection] = []
-        spec, rows = self.fitted.spec, self.rows
+        spec, rows = self.model.spec, self.rows
         with new_part(parts, "Held-out score") as part:
             overview.held_out(part, self.model, rows, self._is_training(), self.choices.test, self.target)
         with new_part(parts, "Formula") as part:
@@ -137,7 +120,7 @@ class _Page:
             with new_part(parts, "Coefficients", "The features that move the score most come first.") as part:
                 self._coefficients(part, self.order[:_MOST_COEFFICIENTS])
         if self.robust or self.choices.noise is not None or spec.law:
-            _under_noise(parts, self.sample, (rows.X, rows.y, rows.weights), self.choices.noise, rows.per_row)
+            _under_noise(parts, self.sample, self.choices.noise)
         lead = "The root mean square change in the scores, per share of a row's weight that is taken away."
         with new_part(parts, "Most influential rows", lead) as part:
             self._influence(part)
@@ -145,15 +128,15 @@ class _Page:
 
     def _is_training(self) -> bool:
         try:
-            SolvedProblems.of(self.model, self.rows.X, self.rows.y, self.rows.weights, self.rows.per_row)
+            SolvedProblems.of(self.sample)
         except OtherRows:
             return False
         return True
 
     def _fit(self, part: ReportSection) -> None:
         rows, names = self.rows, {"feature_names": self.names, "target_name": self.target}
-        part.draw("The fit", plot_fit, self.model, rows.X, rows.y, **names, **rows.per_row)
-        if self.fitted.regression and len(rows) > MOST_POINTS:
+        part.draw("The fit", plot_fit, self.model, rows, None, **names)
+        if self.model.spec.regression and len(rows) > MOST_POINTS:
             part.notes.append(f"The picture shows {MOST_POINTS:,} of {len(rows):,} rows, evenly spread.")
 
     def _functions(self, part: ReportSection) -> None:
@@ -161,12 +144,12 @@ class _Page:
             ("The discount", plots.plot_discount),
             ("The regularizer", plots.plot_regularizer),
         ):
-            part.draw(title, plot, self.model, self.rows.X, self.rows.y, **self.rows.per_row)
+            part.draw(title, plot, self.model, self.rows)
         if any(len(value) > 1 for value in self.sample.values.values()):
             part.notes.append("Rows have their own values; these are the first row's.")
 
     def _coefficients(self, part: ReportSection, order: np.ndarray) -> None:
-        model, names, coef = self.model, self.names, np.atleast_2d(self.model.coef_)
+        model, names, coef = self.model, self.names, self.sample.coef
         part.draw(
             "The largest coefficients",
             plots.plot_coefficients,
@@ -174,15 +157,14 @@ class _Page:
             feature_names=names,
             spread=self.spread,
         )
-        head = ["feature", *(self.fitted.class_names if len(coef) > 1 else ["coefficient"])]
+        head = ["feature", *(self.model.class_names if len(coef) > 1 else ["coefficient"])]
         table = [head, *([names[j], *map(number, coef[:, j])] for j in order)]
-        part.tables.append([*table, ["(intercept)", *map(number, np.atleast_1d(model.intercept_))]])
+        part.tables.append([*table, ["(intercept)", *map(number, model.intercept)]])
         if len(order) < len(names):
             part.notes.append(f"The table shows {len(order)} of {len(names):,} features.")
 
     def _influence(self, part: ReportSection) -> None:
-        rows = self.rows
-        head = influential_rows(self.model, rows.X, rows.y, self.ids, rows.weights, **rows.per_row).head(15)
+        head = influential_rows(self.model, self.rows, None, self.ids).head(15)
         if head["influence"].any():  # otherwise a warning says why, and nothing is shown
             part.draw("The most influential rows", plots.plot_influence, head)
             which = "id" if "id" in head else "row"
@@ -191,35 +173,30 @@ class _Page:
             part.notes.append("This is a derivative: deleting a whole row may do less or more.")
 
 
-def _under_noise(
-    parts: list[ReportSection],
-    sample: Sample,
-    rows: tuple[Any, Any, Any],
-    noise: Any,
-    per_row: dict[str, Any],
-) -> None:
+def _under_noise(parts: list[ReportSection], sample: Sample, noise: Any) -> None:
     """The guarantee and the stress test."""
-    model, robust, options = sample.model, sample.spec.uncertainty.term != 0, {"noise": noise, **per_row}
-    draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * model.n_features_in_), 10, 100))
+    model, rows = sample.model, sample.dataset
+    draws = int(np.clip(_DISTURBED_ENTRIES / (len(sample) * model.features.count), 10, 100))
     lead = "A violation is how far noise pushes a row's score past the room that the fit left for it."
     with new_part(parts, "Guarantee", lead) as part:
-        bounds = guarantee(model, *rows, **options)
+        bounds = guarantee(model, rows, noise=noise)
         part.draw("Bounds on each size of violation", plots.plot_guarantee, bounds, draws=draws)
         part.tables, part.notes = [_summary(bounds, sample.weight)], list(bounds.notes)
 
     with new_part(
         parts, "Stress test", f"Each row is disturbed {draws} times, at each scale of the noise."
     ) as part:
-        results = {"this model": (own := stress(model, *rows, draws=draws, **options))}
+        results = {"this model": (own := stress(model, rows, None, draws=draws, noise=noise))}
         part.notes.append(f"The noise is {own.noise}. Rows that a model was fitted on flatter it.")
         if own.tolerance is not None:
             part.notes.append(f"A prediction within {number(own.tolerance)} of its target counts as correct.")
         try:
-            if robust:
-                plain = Fitted(model).without_discount(SolvedProblems.of(model, *rows, per_row).plan)
-                results["without the discount" if sample.spec.measured else "plain model"] = stress(
-                    plain, *rows, draws=draws, **options
-                )
+            if model.spec.uncertainty.term != 0:
+                plan = SolvedProblems.of(sample).plan
+                task = replace(plan.task, robust=False)
+                plain = solve(replace(plan, task=task, deadline=deadline_for(model.options)))
+                title = "without the discount" if model.spec.measured else "plain model"
+                results[title] = stress(plain, rows, None, draws=draws, noise=noise)
         except CRCError as error:
             part.notes.append(f"The plain model is not shown: {error}.")
         part.draw("Error against the scale of the noise", plots.plot_stress, results)

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import sympy as sp
 
 from crc_compiler.derivation.chain import DualityChain
-from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.explain.document import Display, Section
 from crc_compiler.derivation.theory import Slopes, ellipsoidal_profile, inverse_formula
 from crc_compiler.language.binding import Values
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.symbolic.atoms.symbols import variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.calculus.budget import within_budget
@@ -26,15 +27,15 @@ _CHANCES = (
 )
 
 
-def evidence(model: Model, chain: DualityChain, values: Values) -> list[Section]:
-    loss = model.derive(model.losses, values)
+def evidence(spec: CheckedSpec, chain: DualityChain, values: Values) -> list[Section]:
+    loss = derive(spec).losses.at(values)
     slopes, conditions = _attempt(lambda assume: Slopes.of(loss.derived, assume), loss.evaluator().parameters)
     robust, sections = chain.regularizer.term != 0, []
     if robust:
-        sections.append(_guarantee(model, chain, values))
-    if robust and model.regression and slopes and (shift := _quantile(slopes)):
+        sections.append(_guarantee(spec, chain, values))
+    if robust and spec.regression and slopes and (shift := _quantile(slopes)):
         sections.append(shift)
-    return [*sections, Section("influence", "Influence", _influence(model, slopes, robust) + conditions)]
+    return [*sections, Section("influence", "Influence", _influence(spec, slopes, robust) + conditions)]
 
 
 def _attempt(work: Callable[[Assumptions], T], point: Any) -> tuple[T | None, list[Step]]:
@@ -48,10 +49,10 @@ def _attempt(work: Callable[[Assumptions], T], point: Any) -> tuple[T | None, li
     return found, [Step("This is for {}.", (condition.term(),)) for condition in conditions]
 
 
-def _guarantee(model: Model, chain: DualityChain, values: Values) -> Section:
+def _guarantee(spec: CheckedSpec, chain: DualityChain, values: Values) -> Section:
     f, fitted = chain.discount, "guarantee() gives the bound that a fitted w allows, for any discount."
     t = ellipsoidal_profile(f.term, f.x)
-    if model.kernel and model.kernel.name != "linear":
+    if spec.kernel and spec.kernel.name != "linear":
         reason = "Theorems 2 and 3 do not apply, because with a kernel the score is not linear in the noise."
         return Section(
             "guarantee", "Guarantee", [Step(f"{reason} A stress test measures the noise's effect.")]
@@ -61,13 +62,13 @@ def _guarantee(model: Model, chain: DualityChain, values: Values) -> Section:
             "Theorems 2 and 3 do not apply: they need a discount that is a function of one ellipsoidal norm."
         )
         return Section("guarantee", "Guarantee", [Step(f"{reason} {fitted}")])
-    size = variable(free_name("s", model.parameters), positive=True)
-    point = model.derive(model.chains, values).evaluator().parameters
+    size = variable(free_name("s", spec.parameters), positive=True)
+    point = derive(spec).chains.at(values).evaluator().parameters
     inverse, conditions = _attempt(lambda assume: inverse_formula(t, size, assume), point)
-    r = variable(free_name("r", model.parameters))
+    r = variable(free_name("r", spec.parameters))
     violation = (
         "a row's true score passes a given end of its interval by at most s"
-        if model.regression
+        if spec.regression
         else "a row's true margin falls at most s below the one that it paid for (with the hinge loss, 1 − ξ)"
     )
     steps = [
@@ -84,9 +85,9 @@ def _guarantee(model: Model, chain: DualityChain, values: Values) -> Section:
         ),
         Step(f"This holds before training, and is no bound on test error. {fitted}"),
     ]
-    if model.law and model.law.name not in ("gaussian", "moments"):
+    if spec.law and spec.law.name not in ("gaussian", "moments"):
         steps.append(
-            Step(f"The covariance of {model.law.name} noise need not be Σ; guarantee() uses the true one.")
+            Step(f"The covariance of {spec.law.name} noise need not be Σ; guarantee() uses the true one.")
         )
     if inverse is None:
         return Section("guarantee", "Guarantee", steps)
@@ -110,23 +111,23 @@ def _quantile(slopes: Slopes) -> Section | None:
     return Section("quantile", "Quantile", steps)
 
 
-def _influence(model: Model, slopes: Slopes | None, robust: bool) -> list[Step]:
+def _influence(spec: CheckedSpec, slopes: Slopes | None, robust: bool) -> list[Step]:
     if slopes is None:
         return [Step("No Lipschitz constant of the loss was derived, so influence may be unbounded.")]
-    kernel = model.kernel.name if model.kernel else "linear"
+    kernel = spec.kernel.name if spec.kernel else "linear"
     steep, bounded = slopes.lipschitz == sp.oo, kernel in ("rbf", "laplacian")
     steps = [
         Step("The loss is not Lipschitz: its slope grows without limit.")
         if steep
         else Step("The loss's Lipschitz constant is {}.", (slopes.lipschitz,))
     ]
-    if steep and model.regression:
+    if steep and spec.regression:
         verdict = "Influence is not bounded: a row pulls harder the further out its target lies."
     elif kernel == "precomputed":
         verdict = "Influence is bounded if the precomputed kernel is, which the spec does not say."
     elif not bounded:
         verdict = f"Influence is not bounded, since the {kernel} kernel is not: a far x pulls without limit."
-        verdict += " It is bounded in y, at any fixed x." * (model.regression and not steep)
+        verdict += " It is bounded in y, at any fixed x." * (spec.regression and not steep)
     elif steep:
         verdict = (
             f"The theorem of Van Messem and Christmann does not apply. Yet labels are ±1 and the {kernel} "

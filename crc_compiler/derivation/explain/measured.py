@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.derivation.explain.document import Display, Section
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.symbolic.printing.steps import Step
 
 _MEAN = Display("mᵢ = μ + T(T + Vᵢ)⁻¹(xᵢ − μ)", r"m_i = \mu + T (T + V_i)^{-1} (x_i - \mu)")
@@ -13,12 +13,12 @@ _LOSS = Display("Lᵢ(r) = L(r·σ/σᵢ)", r"L_i(r) = L(r \, \sigma / \sigma_i)
 _TYPICAL = Display("σ", r"\sigma")
 
 
-def measurement_section(model: Model) -> Section:
+def measurement_section(spec: CheckedSpec) -> Section:
     steps = []
-    if "x" in model.measured:
+    if "x" in spec.measured:
         steps += [
-            Step("A row xᵢ is a true row plus an error whose covariance Vᵢ is {}.", (model.measured["x"],))
-            if model.measured["x"] != 0
+            Step("A row xᵢ is a true row plus an error whose covariance Vᵢ is {}.", (spec.measured["x"],))
+            if spec.measured["x"] != 0
             else Step("The values of a row xᵢ are exact, so its errors' covariance Vᵢ is 0."),
             Step("A missing value is the limit of an infinite variance."),
             Step(
@@ -29,17 +29,17 @@ def measurement_section(model: Model) -> Section:
             ),
             Step("What stays unknown of that row has the covariance row.cov", gives=_COVARIANCE),
         ]
-    if model.regression and model.is_linear:
-        steps += _scatter_steps(model)
+    if spec.regression and spec.is_linear:
+        steps += _scatter_steps(spec)
     return Section("measurement", "Measurement", steps)
 
 
-def _scatter_steps(model: Model) -> list[Step]:
+def _scatter_steps(spec: CheckedSpec) -> list[Step]:
     text, latex, steps = "σᵢ² = τ²", r"\sigma_i^2 = \tau^2", []
-    if model.measured.get("y", 0) != 0:
-        steps.append(Step("A target has an error whose variance vᵢ is {}.", (model.measured["y"],)))
+    if spec.measured.get("y", 0) != 0:
+        steps.append(Step("A target has an error whose variance vᵢ is {}.", (spec.measured["y"],)))
         text, latex = text + " + vᵢ", latex + " + v_i"
-    if "x" in model.measured:
+    if "x" in spec.measured:
         text, latex = text + " + w·Sᵢw", latex + r" + w^\top S_i w"
     return [
         *steps,

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.derivation.chain import DualityChain
-from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.explain.consequences import evidence
 from crc_compiler.derivation.explain.document import Display, Explanation, Section, as_latex
 from crc_compiler.derivation.explain.measured import measurement_section
 from crc_compiler.derivation.validity import survey
 from crc_compiler.language.binding import Values
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.language.stated import CheckedFunction
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.canonical.cone_form import ConeForm, Kind
@@ -43,10 +45,10 @@ _FORMULA_CHECK = (
 )
 
 
-def explain(model: Model, given: dict[str, Any]) -> Explanation:
-    shown = survey(model, model.chains, lambda chain: chain.regularizer, given)
+def explain(spec: CheckedSpec, given: dict[str, Any]) -> Explanation:
+    shown = survey(spec, derive(spec).chains, lambda chain: chain.regularizer, given)
     values = shown.bound.values
-    bound = model.derive(model.chains, values, lambda chain: (chain.discount, chain.regularizer.lowered))
+    bound = derive(spec).chains.at(values, lambda chain: (chain.discount, chain.regularizer.lowered))
     chain: DualityChain = bound.derived
     g, sections = chain.regularizer, []
     if chain.under_law and chain.measure:
@@ -72,27 +74,27 @@ def explain(model: Model, given: dict[str, Any]) -> Explanation:
         ]
     elif not chain.under_law:
         sections.append(_implied_risk())
-    if assumed := _assumptions(model, chain.discount if chain.keyword != "discount" else g):
+    if assumed := _assumptions(spec, chain.discount if chain.keyword != "discount" else g):
         sections.append(Section("conditions", "Conditions", assumed))
-    if model.lifts_discount:
-        lifted = model.derive(model.lifts[False], values).derived
-        sections.append(_kernel_section(model, lifted))
+    if spec.lifts_discount:
+        lifted = derive(spec).lifts[False].at(values).derived
+        sections.append(_kernel_section(spec, lifted))
         g = lifted.discount.conjugate
-    if model.measured:
-        sections.insert(0, measurement_section(model))
-    sections.append(_program(model, g, values))
-    sections += evidence(model, chain, values)
+    if spec.measured:
+        sections.insert(0, measurement_section(spec))
+    sections.append(_program(spec, g, values))
+    sections += evidence(spec, chain, values)
     facts = {"route": g.lowered[0].value, "convexity": _convexity(chain.stated)}
     return Explanation(sections, facts | {"exact": not (chain.under_law and chain.under_law.sampled)})
 
 
-def explain_measure(model: Model, given: dict[str, Any]) -> Explanation:
-    has_dual = not model.uncertainty.term.has(atoms.Quantile)
-    shown = survey(model, model.measures, lambda m: m.stated.conjugate if has_dual else m.stated, given)
+def explain_measure(spec: CheckedFunction, given: dict[str, Any]) -> Explanation:
+    has_dual = not spec.uncertainty.term.has(atoms.Quantile)
+    shown = survey(spec, derive(spec).measures, lambda m: m.stated.conjugate if has_dual else m.stated, given)
     measure: Measure = shown.bound.derived
     *sections, derived = _measure_sections(measure)
     sections.append(replace(derived, formula=shown.formula))
-    if assumed := _assumptions(model, shown.function):
+    if assumed := _assumptions(spec, shown.function):
         sections.append(Section("conditions", "Conditions", assumed))
     return Explanation(sections, {"convexity": _convexity(measure.stated)})
 
@@ -145,7 +147,7 @@ def _implied_risk() -> Section:
     return Section("risk", "Risk", [Step(note)], Display("ρ(X)", r"\rho(X)"), formula)
 
 
-def _assumptions(model: Model, derived: Convex) -> list[Step]:
+def _assumptions(spec: CheckedFunction, derived: Convex) -> list[Step]:
     case: Any = derived.assume
     fixed = [
         StepLog.equation(symbol, value) for symbol, value in case.substitution.items() if value.is_number
@@ -153,7 +155,7 @@ def _assumptions(model: Model, derived: Convex) -> list[Step]:
     ranges = [
         s
         for s in case.substitution.values()
-        if isinstance(s, Var) and not s.dims and s.name in model.parameters and s.is_positive
+        if isinstance(s, Var) and not s.dims and s.name in spec.parameters and s.is_positive
     ]
     steps = [Step("This derivation is for {}.", (equation,)) for equation in fixed]
     negative = [s for s in case.substitution.values() if s.is_Symbol and s.is_negative]
@@ -177,7 +179,7 @@ def _assumptions(model: Model, derived: Convex) -> list[Step]:
     return steps
 
 
-def _kernel_section(model: Model, lifted: Any) -> Section:
+def _kernel_section(spec: CheckedSpec, lifted: Any) -> Section:
     g = lifted.discount.conjugate
     steps = [
         Step(
@@ -203,21 +205,21 @@ def _cones(form: ConeForm) -> str:
     return ", ".join(["quadratic objective"] * bool(form.squares) + names) or "none"
 
 
-def _objective(model: Model, loss: Convex, g: str | None) -> Display:
+def _objective(spec: CheckedSpec, loss: Convex, g: str | None) -> Display:
     """`g` is the regularizer's name, if there is one."""
-    x = "mᵢ" if "x" in model.measured else "xᵢ"
-    score = (f"w·φ({x})" if model.kernel else f"w·{x}") + " + b" * model.intercept
-    error, sign = (f"yᵢ − ({score})", "") if model.regression else (f"yᵢ·({score})", "yᵢ·")
+    x = "mᵢ" if "x" in spec.measured else "xᵢ"
+    score = (f"w·φ({x})" if spec.kernel else f"w·{x}") + " + b" * spec.intercept
+    error, sign = (f"yᵢ − ({score})", "") if spec.regression else (f"yᵢ·({score})", "yᵢ·")
     far = loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9]))
     if g is None:
         row = f"L({error})"
-    elif model.regression:
+    elif spec.regression:
         row = f"max(L({error} + {g}(w)), L({error} − {g}(−w)))"
     elif far[1] <= far[0] < np.inf:  # a falling loss is worst at the lower end
         row = f"L({error} − {g}({sign}w))"
     else:
         row = f"max(L({error} − {g}({sign}w)), L({error} + {g}(−{sign}w)))"
-    if model.measured and model.regression and model.is_linear:
+    if spec.measured and spec.regression and spec.is_linear:
         row = row.replace("L(", "Lᵢ(")
     typeset = row.replace("w·", r"w^\top ").replace("max", r"\max")
     typeset = typeset.translate(str.maketrans({"ᵢ": "_i", "·": r"\,", "−": "-", "φ": r"\varphi"}))
@@ -227,10 +229,10 @@ def _objective(model: Model, loss: Convex, g: str | None) -> Display:
     )
 
 
-def _program(model: Model, g: Convex, values: Values) -> Section:
-    loss, penalty = (model.derive(cases, values).derived for cases in (model.losses, model.penalties))
-    own = any(symbol.name in model.varying for symbol in symbols(g.term))
-    objective = _objective(model, loss, None if g.term == 0 else "gᵢ" if own else "g")
+def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
+    loss, penalty = (cases.at(values).derived for cases in (derive(spec).losses, derive(spec).penalties))
+    own = any(symbol.name in spec.varying for symbol in symbols(g.term))
+    objective = _objective(spec, loss, None if g.term == 0 else "gᵢ" if own else "g")
     route, form = g.lowered
     forms = [
         lower(f.term, f.assume, tangents=True, squares=f is penalty) or f.as_one_curve
@@ -242,16 +244,16 @@ def _program(model: Model, g: Convex, values: Values) -> Section:
             "The loss is {}, and the penalty {}.",
             (
                 StepLog.equation(call("L", loss.x), loss.term),
-                StepLog.equation(call("r", penalty.x, model.b), penalty.term),
+                StepLog.equation(call("r", penalty.x, spec.b), penalty.term),
             ),
         ),
     ]
-    if model.kernel:
+    if spec.kernel:
         steps.append(
             Step(
                 "With the kernel {}, this is the linear model on the rows of a factor of the "
                 "Gram matrix (Theorem 5).",
-                (call(model.kernel.name, *model.kernel.arguments.values()),),
+                (call(spec.kernel.name, *spec.kernel.arguments.values()),),
             )
         )
     if g.term != 0:

@@ -11,6 +11,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.derivation.cases import Bound
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.modelling.emit.assumed import case_check, condition_check, range_check, require
 from crc_compiler.modelling.emit.constants import Printer, Unprintable
 from crc_compiler.modelling.emit.parameter_table import ParameterTable
@@ -28,14 +29,14 @@ class Checks:
     """Each is written once. Those of g come first, since `build` runs them too."""
 
     def __init__(self, table: ParameterTable):
-        self.table, self.model = table, table.model
+        self.table, self.spec = table, table.spec
         self.written: set[str] = set()
-        self.unchecked = dict(self.model.elaborator.preconditions.ranges)
+        self.unchecked = dict(self.spec.elaborator.preconditions.ranges)
 
     def of_case(
         self, printer: Printer, bound: Bound[Any], found: Spelled, inputs: list[Var]
     ) -> Iterator[str]:
-        preconditions = self.model.elaborator.preconditions
+        preconditions = self.spec.elaborator.preconditions
         checks = [*self._range_checks(printer, inputs), *self._length_checks(printer, inputs)]
         for symbol, stand_in in bound.case.substitution.items():
             if not is_length(symbol.name) and not symbol.name.startswith("data."):
@@ -52,7 +53,7 @@ class Checks:
         for term, kind in [key for key in self.unchecked if self._settled_by(inputs, key[0])]:
             del self.unchecked[term, kind]
             parameter = self.table.parameters.get(term.name) if term.is_Symbol else None
-            covered = (parameter.type, self.model.ranges.get(parameter.name)) if parameter else ()
+            covered = (parameter.type, self.spec.ranges.get(parameter.name)) if parameter else ()
             is_covered = kind in covered or (kind == "scale" and "nonnegative" in covered)
             if not is_covered and not all(isinstance(s, Literal) for s in symbols(term)):
                 yield range_check(printer, term, kind)
@@ -63,7 +64,7 @@ class Checks:
         return all(isinstance(s, Literal) or s in known for s in needed)
 
     def _length_checks(self, printer: Printer, inputs: list[Var]) -> Iterator[str]:
-        preconditions, lengths = self.model.elaborator.preconditions, self.table.lengths
+        preconditions, lengths = self.spec.elaborator.preconditions, self.table.lengths
         parameters = (self.table.parameters.get(symbol.name) for symbol in inputs)
         for matrix in (p.symbol for p in parameters if p and p.type == "matrix"):
             for axis, dim in enumerate(matrix.dims, -2):
@@ -95,7 +96,7 @@ class Checks:
 
     def of_sides(self, script: Script, loss: Convex, sides: list[int]) -> Iterator[str]:
         """An end of the interval is left out only while the loss does not rise that way."""
-        for side in {1, -1} - set(sides) if self.model.losses.inputs else ():
+        for side in {1, -1} - set(sides) if derive(self.spec).losses.inputs else ():
             near, far = (
                 self._at(script, loss, Quantity(PythonSource("np").float64(side * size))) for size in FAR
             )

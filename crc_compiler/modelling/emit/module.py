@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.derivation.cases import Bound
-from crc_compiler.derivation.derivations import Model, compile_model
+from crc_compiler.derivation.derivations import derive
+from crc_compiler.derivation.example_values import derivable
 from crc_compiler.errors import SolveError
 from crc_compiler.language.binding import Values
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.modelling.emit import bundling
 from crc_compiler.modelling.emit.assumed import require
 from crc_compiler.modelling.emit.constants import Unprintable
@@ -34,17 +36,17 @@ _READ = "values = read_rows(PARAMETERS, params, X, y, sample_weight)"
 _ORDINARY = 0.7  # stands for a per-row value whose default is 0
 
 
-def emit(spec: Model, given: Mapping[str, Any]) -> str:
+def emit(spec: CheckedSpec, given: Mapping[str, Any]) -> str:
     """The module's source. `given` holds its defaults, which also choose the case of the derivation."""
     if spec.measured:
         raise SolveError(
             "'measured' estimates the true rows before any program is posed, so it cannot be written as a "
             "stand-alone program; fit it, and emit the model"
         )
-    # A cached model also holds the conditions of whatever else was derived from it.
-    model = compile_model.__wrapped__(spec.text, spec.file)
+    # Shared derivations also hold the conditions of whatever else was derived from them.
+    spec = spec.with_statements(spec.declarations.statements)
     try:
-        return _Module(model, given).source()
+        return _Module(spec, given).source()
     except Unprintable as fault:
         raise SolveError(
             f"{text(fault.args[0])} has no formula in numpy, so it cannot be written as a stand-alone "
@@ -53,19 +55,19 @@ def emit(spec: Model, given: Mapping[str, Any]) -> str:
 
 
 class _Module:
-    def __init__(self, model: Model, given: Mapping[str, Any]):
-        self.model, self.table = model, ParameterTable(model, given)
-        self.values = self._widest(dict(model.derivable(given)))
-        task = Task(model, self.values, {}, lifted=False if model.lifts_discount else None)
+    def __init__(self, spec: CheckedSpec, given: Mapping[str, Any]):
+        self.spec, self.table = spec, ParameterTable(spec, given)
+        self.values = self._widest(dict(derivable(spec, given)))
+        task = Task(spec, self.values, {}, lifted=spec.lifts_discount)
         self.g, self.of_g = task.regularizer(id)
         self.by_row = any(symbol.name in self.table.by_row for symbol in symbols(self.g.term))
-        self.takes_rows = self.by_row and not (model.regression or is_even(self.g))  # of g's argument
+        self.takes_rows = self.by_row and not (spec.regression or is_even(self.g))  # of g's argument
         self.spelled_g = self._spelled("regularizer", self.g, self.of_g, self.by_row)
         self.checks = Checks(self.table)
 
     def _widest(self, values: Values) -> Values:
         """What differs by row gets the widest case, not that of one row."""
-        for symbol in (s for s in self.model.inputs if s.name in self.model.varying):
+        for symbol in (s for s in self.spec.inputs if s.name in self.spec.varying):
             if symbol.name == "row.x":
                 values[symbol.name] = values[symbol.name] * np.resize([-1, 1], values[symbol.name].shape)
             elif not symbol.dims and values[symbol.name].item() == 0:
@@ -81,7 +83,7 @@ class _Module:
             self._regularizer(is_constrained),
             self._fit(),
         ]
-        return bundling.assembled(_DOCSTRING, self.model.text, "\n\n\n".join(functions), self.table.source())
+        return bundling.assembled(_DOCSTRING, self.spec.text, "\n\n\n".join(functions), self.table.source())
 
     def _script(self, rows: PythonSource, width: PythonSource) -> Script:
         def length_of(symbol: Var) -> PythonSource | None:
@@ -99,11 +101,11 @@ class _Module:
 
     def _g(self) -> tuple[str, bool]:
         """Its source, and whether it has constraints."""
-        g, s, model = self.g, PythonSource("s"), self.model
+        g, s, spec = self.g, PythonSource("s"), self.spec
         script, found = self._script(PythonSource("rows"), s.shape[-1]), self.spelled_g
         value = translate(found, {g.x: Quantity(s, 1, self.takes_rows)}, script, self.by_row)
-        chain = model.derive(model.chains, self.values).derived
-        checks = list(self.checks.of_case(script.printer, self.of_g, found, model.chains.inputs))
+        chain = derive(spec).chains.at(self.values).derived
+        checks = list(self.checks.of_case(script.printer, self.of_g, found, spec.regularizer_inputs))
         if not chain.under_law:
             checks += self.checks.at_zero(script, chain.regularizer)
         elif isinstance(law := chain.under_law.law, Student):
@@ -118,9 +120,9 @@ class _Module:
         return written, script.is_constrained
 
     def _build(self, is_constrained: bool) -> str:
-        model, (X, y, weight) = self.model, map(PythonSource, ("X", "y", "weight"))
+        spec, (X, y, weight) = self.spec, map(PythonSource, ("X", "y", "weight"))
         script = self._script(PythonSource("len(y)"), X.shape[1])
-        losses, penalties = (model.derive(cases, self.values) for cases in (model.losses, model.penalties))
+        losses, penalties = derive(spec).losses.at(self.values), derive(spec).penalties.at(self.values)
         of_loss = self._spelled("loss", losses.derived, losses, True)
         of_penalty = self._spelled("penalty", penalties.derived, penalties, False)
 
@@ -137,28 +139,28 @@ class _Module:
 
         def penalty(w: PythonSource, b: PythonSource) -> Any:
             function = penalties.derived
-            script.remark(f"r({function.x.name}, {model.b.name}) = {text(function.term)}")
-            point = {function.x: Quantity(w, 1), model.b: Quantity(b)}
+            script.remark(f"r({function.x.name}, {spec.b.name}) = {text(function.term)}")
+            point = {function.x: Quantity(w, 1), spec.b: Quantity(b)}
             return translate(of_penalty, point, script, False).code
 
         sides = rising_sides(losses.derived, losses.evaluator())
-        is_robust = self.g.term != 0 or model.chains.inputs  # a g of 0 still checks that it is 0
+        is_robust = self.g.term != 0 or spec.regularizer_inputs  # a g of 0 still checks that it is 0
         robust = RegularizerAt(hedge, is_even(self.g), self.by_row, sides) if is_robust else None
-        training = TrainingTerms(script, model.regression, model.intercept, robust, loss, penalty)
+        training = TrainingTerms(script, spec.regression, spec.intercept, robust, loss, penalty)
         result = training.program(X, y, weight, VALUES["C"])
         checks = [
-            *self.checks.of_case(script.printer, penalties, of_penalty, model.penalties.inputs),
-            *self.checks.of_case(script.printer, losses, of_loss, model.inputs),
+            *self.checks.of_case(script.printer, penalties, of_penalty, derive(spec).penalties.inputs),
+            *self.checks.of_case(script.printer, losses, of_loss, spec.inputs),
             *(self.checks.of_sides(script, losses.derived, sides) if self.g.term != 0 else ()),
         ]
-        labels = "targets" if model.regression else "signs"
-        features = "embed(values)(values.X)" if not model.is_linear else "values.X"
+        labels = "targets" if spec.regression else "signs"
+        features = "embed(values)(values.X)" if not spec.is_linear else "values.X"
         opening = [
             *self._without_bars(),
             _READ,
             f"X, y, weight, constraints = {features}, {labels}(values.y), values.weight, []",
         ]
-        summary = "The cvxpy problem, w and b." + " Here w multiplies a factor of K." * (not model.is_linear)
+        summary = "The cvxpy problem, w and b." + " Here w multiplies a factor of K." * (not spec.is_linear)
         return script.function(
             "build(X, y, sample_weight=None, **params)", summary, opening, checks, ", ".join(map(str, result))
         )
@@ -172,7 +174,7 @@ class _Module:
         return [f"X, params = without_bars(X, {params}, {source(patterns)})"] * bool(patterns)
 
     def _embedding(self) -> list[str]:
-        if self.model.is_linear or not (kernel := self.model.kernel):
+        if self.spec.is_linear or not (kernel := self.spec.kernel):
             return []
         script = self._script(PythonSource("1"), VALUES.features)
         arguments = [script.printer(term).code for term in kernel.arguments.values()]
@@ -205,9 +207,9 @@ class _Module:
         ])  # fmt: skip
 
     def _fit(self) -> str:
-        model, rows = self.model, "read_features(X, values.names)"
-        predict = "score" if model.regression else "lambda X: fit.classes[1 * (score(X) > 0)]"
-        fields = f"w=w.value, b={'float(b.value)' if model.intercept else 0.0}, objective=problem.value"
+        spec, rows = self.spec, "read_features(X, values.names)"
+        predict = "score" if spec.regression else "lambda X: fit.classes[1 * (score(X) > 0)]"
+        fields = f"w=w.value, b={'float(b.value)' if spec.intercept else 0.0}, objective=problem.value"
         return "\n    ".join([
             'def fit(X, y, sample_weight=None, solver="CLARABEL", **params):',
             "problem, w, b = build(X, y, sample_weight, **params)",
@@ -216,10 +218,10 @@ class _Module:
             '    raise RuntimeError(f"the solver ended as {problem.status}; try scaling the features")',
             *self._without_bars(),
             _READ,
-            *["features = embed(values)"] * (not model.is_linear),
+            *["features = embed(values)"] * (not spec.is_linear),
             f"fit = SimpleNamespace({fields}, "
-            f"classes={'None' if model.regression else 'np.unique(values.y)'})",
-            f"score = lambda X: {rows if model.is_linear else f'features({rows})'} @ fit.w + fit.b",
+            f"classes={'None' if spec.regression else 'np.unique(values.y)'})",
+            f"score = lambda X: {rows if spec.is_linear else f'features({rows})'} @ fit.w + fit.b",
             f"fit.decision_function, fit.predict = score, {predict}",
             "return fit",
         ])  # fmt: skip

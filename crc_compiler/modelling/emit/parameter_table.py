@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import DataError
-from crc_compiler.language.binding import Parameter, mapping_parameters
+from crc_compiler.language.binding import mapping_parameters
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.elaborate import Elaborator
+from crc_compiler.language.parameters import Parameter
 from crc_compiler.language.preconditions import Preconditions
 from crc_compiler.language.syntax import tree
 from crc_compiler.language.syntax.parser import parse_expression
@@ -44,14 +45,14 @@ _STATISTICS = {
 class ParameterTable:
     """`given` replaces the spec's defaults, and `statistics` the entries of `data.std` and the like."""
 
-    model: Model
+    spec: CheckedSpec
     given: Mapping[str, Any]
     statistics: Mapping[str, str] = field(default_factory=dict)
     required: Iterable[str] = ()  # the parameters that have no default here
 
     def __post_init__(self) -> None:
-        self.parameters = self.model.parameters | mapping_parameters(self.model.elaborator)
-        self.by_row = frozenset(self.model.varying)
+        self.parameters = self.spec.parameters | mapping_parameters(self.spec.elaborator)
+        self.by_row = frozenset(self.spec.varying)
         self.used: set[str] = set()  # the statistics
         self.owners = {  # the array that sets each length, and its axis
             dim: (p.name, axis - len(p.symbol.dims))
@@ -63,7 +64,7 @@ class ParameterTable:
 
     def _resolved(self) -> dict[Var, Term]:
         """Each length in terms of the number of features, and of the lengths that arrays are free to set."""
-        pairs = [pair for both in self.model.elaborator.preconditions.equal for pair in (both, both[::-1])]
+        pairs = [pair for both in self.spec.elaborator.preconditions.equal for pair in (both, both[::-1])]
         free = sorted(self.owners, key=lambda dim: self.parameters[self.owners[dim][0]].type != "matrix")
         lengths: dict[Var, Term] = {}
         for dim in (FEATURES, *free, *(s for pair in pairs for s in symbols(pair[0]))):
@@ -128,7 +129,7 @@ class ParameterTable:
             default, default_by_row = self._formula(raw, parameter)
         else:
             default = str(source(None if raw is None else self._plain(raw, parameter)))
-        kind = "positive" if parameter.name == "C" else self.model.ranges.get(parameter.name, "real")
+        kind = "positive" if parameter.name == "C" else self.spec.ranges.get(parameter.name, "real")
         rules = rule(kind) if parameter.type not in ("covariance", "matrix") else []
         return ", ".join([self._reader(parameter, default_by_row), default, *rules])
 
@@ -144,7 +145,7 @@ class ParameterTable:
         return reader
 
     def _term(self, node: tree.Node) -> tuple[Term, Elaborator]:
-        own = Elaborator(self.model.declarations, Preconditions())
+        own = Elaborator(self.spec.declarations, Preconditions())
         return own.term(node), own
 
     def _formula(self, node: tree.Node, parameter: Parameter) -> tuple[str, bool]:

@@ -7,52 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.analysis.sample import require_fitted
 from crc_compiler.arrays import filled
 from crc_compiler.errors import DataError, SolveError
-from crc_compiler.estimators.fitted import Fitted
 from crc_compiler.modelling.emit import bundling
 from crc_compiler.modelling.emit.constants import Unprintable
 from crc_compiler.modelling.emit.parameter_table import ParameterTable
 from crc_compiler.modelling.emit.source import source
 from crc_compiler.symbolic.printing import text
+from crc_compiler.training.fitted import FittedModel, has_logistic_loss
 
 MOST_NUMBERS = 2_000_000
 _DOCSTRING = '"""A model that crc-compiler fitted with the spec below. It needs only numpy."""'
 _WIDTH = 110
 
 
-def emit_predictor(model: Any) -> str:
-    """A Python module that predicts as a fitted model does, with only numpy.
-
-    Parameters
-    ----------
-    model : CRCClassifier or CRCRegressor
-
-    Returns
-    -------
-    str
-        The source. It has `predict`, and those of `decision_function`, `predict_proba`, `predict_interval`
-        and `true_values` that apply to the model.
-
-    Raises
-    ------
-    DataError
-        If the model is not fitted, holds more than 2,000,000 numbers, or has labels that are neither text nor
-        numbers.
-    SolveError
-        If the errors of `measured x` have no formula in numpy.
-
-    Examples
-    --------
-    >>> import crc_compiler as crc
-    >>> model = crc.CRCClassifier().fit([[0], [1], [3], [4]], ["low", "low", "high", "high"])
-    >>> module = {}
-    >>> exec(crc.emit_predictor(model), module)
-    >>> module["predict"]([[3.5]]).tolist()
-    ['high']
-    """
-    require_fitted(model)
+def predictor_source(model: FittedModel) -> str:
     try:
         return _Predictor(model).source()
     except Unprintable as fault:
@@ -82,13 +51,13 @@ def _literal(value: Any) -> str:
 
 
 class _Predictor:
-    def __init__(self, model: Any):
-        self.model, self.fitted = model, Fitted(model)
-        self.spec, self.measurement = self.fitted.spec, self.fitted.measurement
+    def __init__(self, model: FittedModel):
+        self.model = model
+        self.spec, self.measurement = model.spec, model.measurement
         self.population = self.measurement.population if self.measurement else None
         self.numbers: dict[str, Any] = {
-            "FEATURES": [str(name) for name in getattr(model, "feature_names_in_", ())],
-            "WIDTH": model.n_features_in_,
+            "FEATURES": [] if model.features.names is None else list(map(str, model.features.names)),
+            "WIDTH": model.features.count,
         }
         self.arguments = "X, **params" if self.population else "X"
         self.tables: list[str] = []
@@ -110,11 +79,11 @@ class _Predictor:
         arguments, model = self.arguments, self.model
         scores = f"scores_of(rows_of({arguments})[0])"
         found = []
-        if self.fitted.regression:
+        if (classes := model.classes) is None:
             found.append(_function(f"predict({arguments})", "Each row's target.", f"return {scores}[:, 0]"))
             found += self._interval()
         else:
-            if (classes := model.classes_).dtype.kind not in "biufUO":
+            if classes.dtype.kind not in "biufUO":
                 raise DataError(
                     f"labels of type {classes.dtype} cannot be written out; fit with text or numbers"
                 )
@@ -135,7 +104,7 @@ class _Predictor:
                     f"decision_function({arguments})", summary, f"return {scores}{'[:, 0]' * is_binary}"
                 )
             )
-        if hasattr(model, "predict_proba"):
+        if has_logistic_loss(self.spec):
             body = f"rows, unknown = rows_of({arguments})", "return probabilities(scores_of(rows), unknown)"
             found.append(_function(f"predict_proba({arguments})", "Each class's probability.", *body))
         if self.population:
@@ -166,15 +135,16 @@ class _Predictor:
         ]
 
     def _scores(self) -> str:
-        model, kernel, lines = self.model, self.fitted.kernel, []
-        self.numbers["INTERCEPT"] = np.atleast_1d(model.intercept_)
-        self.numbers["COEF"] = np.atleast_2d(model.dual_coef_ if kernel else model.coef_)
+        model, lines = self.model, []
+        kernel, expansion = model.gram, model.expansion
+        self.numbers["INTERCEPT"] = model.intercept
+        self.numbers["COEF"] = expansion.coefficients if kernel and expansion else model.coef
         features = "rows"
-        if kernel and kernel.name == "precomputed":
-            self.numbers["SUPPORT"], features = model.support_, "rows[:, SUPPORT]"
-        elif kernel:
+        if expansion and kernel and kernel.name == "precomputed":
+            self.numbers["SUPPORT"], features = expansion.support, "rows[:, SUPPORT]"
+        elif expansion and kernel:
             self.numbers["SUPPORT_VECTORS"], lines = (
-                model.support_vectors_,
+                expansion.vectors,
                 ['A, B = floats(rows, "X"), SUPPORT_VECTORS'],
             )
             if kernel.scaling:
@@ -204,7 +174,7 @@ class _Predictor:
             for name, value in self.measurement.statistics.items()
         }
         statistics["row.x"] = "lambda value, name, values: np.nan_to_num(value), lambda values: values.X"
-        table = ParameterTable(self.spec, self.fitted.values(), statistics, self.measurement.needs)
+        table = ParameterTable(self.spec, self.model.given(), statistics, self.measurement.needs)
         variance = table.printer.compact(self.spec.measured["x"])
         names = [
             name
@@ -213,7 +183,7 @@ class _Predictor:
         ]
         self.tables.append(table.source(names))
         patterns = {
-            n: p for n, p in table.patterns.items() if n in names and self.fitted.values().get(n) is None
+            n: p for n, p in table.patterns.items() if n in names and self.model.given().get(n) is None
         }
         return _function(
             "rows_of(X, **params)",
@@ -221,6 +191,6 @@ class _Predictor:
             *[f"params = bars_in(X, params, {source(patterns)}, FEATURES)"] * bool(patterns),
             "values = readings(PARAMETERS, params, X, FEATURES, WIDTH)",
             f"variances = {variance.code if variance.by_row else f'[{variance.code}] * len(values.X)'}",
-            f"weights = {'np.zeros((1, WIDTH))' if self.fitted.kernel else 'COEF'}",
+            f"weights = {'np.zeros((1, WIDTH))' if self.model.gram else 'COEF'}",
             "return conditioned(values.X, variances, TRUE_MEAN, TRUE_COVARIANCE, weights)",
         )

@@ -29,10 +29,10 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     own_cones : bool
         Describe g by its cones, even where cuts would be quicker.
     """
-    model = task.model
+    spec = task.spec
     sample = rows.sample(_SAMPLED_ROWS) if rows.distributed else rows.whole
     targets = sample.offset[:: max(len(sample) // _SAMPLED_ROWS, 1)]
-    level = float(np.median(targets)) if model.intercept else None
+    level = float(np.median(targets)) if spec.intercept else None
     deviations = np.abs(targets - (level or 0))
     unit = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
 
@@ -48,7 +48,7 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
         basis = basis.within(largest_weights(task, sizes, loss.height * total_weight))
     else:
         rows, basis = in_span(rows, level, unit)
-    if model.b in symbols(model.penalty.term):
+    if spec.b in symbols(spec.penalty.term):
         basis = replace(basis, origin=task.scaling[0] if task.scaling else np.zeros(rows.features))
 
     sizes, hedge = basis.argument_sizes, Regularizer()

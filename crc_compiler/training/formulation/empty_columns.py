@@ -14,6 +14,7 @@ from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, Rows
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     Literal,
@@ -35,15 +36,15 @@ def without_empty_columns(task: Task, rows: Rows) -> tuple[Task, Rows, Array] | 
     """The smaller task, its rows and their columns; None if that gains little, or is not the same model."""
     if rows.distributed or not sparse.issparse(rows.whole.X):
         return None
-    model, columns = task.model, np.flatnonzero(np.bincount(rows.whole.X.indices))
+    spec, columns = task.spec, np.flatnonzero(np.bincount(rows.whole.X.indices))
     if not 1 < len(columns) < min(rows.features - _FEWEST_LEFT_OUT, rows.features / 2):
         return None
     if any(value.ndim > 2 or np.isinf(value[:, 1:]).any() for value in task.values.values()):
         return None
-    if any(map(_sees_all_features, [*model.chains.terms, model.penalty.term, model.loss.term])):
+    if any(map(_sees_all_features, [*derive(spec).chains.terms, spec.penalty.term, spec.loss.term])):
         return None
-    r = model.derive(model.penalties, task.values).derived
-    if model.b in symbols(r.term) or not _is_best_at_zero(r.term, r.x):
+    r = derive(spec).penalties.at(task.values).derived
+    if spec.b in symbols(r.term) or not _is_best_at_zero(r.term, r.x):
         return None
     task, rows = _on_columns(task, rows, columns)
     g = task.regularizer()[0]

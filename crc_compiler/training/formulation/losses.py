@@ -9,7 +9,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.data.rows import Block
-from crc_compiler.derivation.derivations import SCALE
+from crc_compiler.derivation.derivations import SCALE, derive
 from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.objective.datafit import Loss
 from crc_compiler.symbolic import atoms
@@ -80,9 +80,9 @@ class _ForBlocks:
 
 def loss_of(task: Task, unit: float, robust: bool) -> Loss:
     """The task's loss, for errors of about this unit."""
-    losses = task.model.scaled_losses if SCALE.name in task.per else task.model.losses
-    in_error = partial(_in_error, regression=task.model.regression)
-    bound = task.model.derive(losses, task.values, in_error)
+    losses = derive(task.spec).scaled_losses if SCALE.name in task.per else derive(task.spec).losses
+    in_error = partial(_in_error, regression=task.spec.regression)
+    bound = losses.at(task.values, in_error)
     symbolic = in_error(bound.derived)
     evaluator = ConicEvaluator({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
     formula = Compiled(symbolic, evaluator, unit=unit)

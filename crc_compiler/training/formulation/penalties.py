@@ -9,6 +9,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.arrays import Array
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import SolveError
 from crc_compiler.solvers.functions.function import Function
 from crc_compiler.symbolic import atoms
@@ -67,8 +68,8 @@ def largest_weights(task: Task, sizes: Array, height: float) -> Array:
 
     It is tried on the weights whose `sizes` are largest, and is ∞ unless it holds for all of those.
     """
-    model = task.model
-    bound = model.derive(model.penalties, task.values)
+    spec = task.spec
+    bound = derive(spec).penalties.at(task.values)
     r, evaluator = bound.derived, bound.evaluator()
     units = task.scaling[1] if task.scaling else np.ones(len(sizes))
     picks = np.argsort(-sizes * units)[:_TRIED_WEIGHTS]
@@ -76,7 +77,7 @@ def largest_weights(task: Task, sizes: Array, height: float) -> Array:
     axes[np.arange(len(picks)), picks] = 1
 
     def penalty(w: Array) -> Array:
-        return evaluator.value(r.term, {r.x: w, model.b: np.zeros((1, 1))})
+        return evaluator.value(r.term, {r.x: w, spec.b: np.zeros((1, 1))})
 
     first = largest = float(np.max(sizes * units))
     if not is_explicit(r.term) or not np.isfinite(at_zero := penalty(0 * axes[:1])).all():
@@ -90,12 +91,12 @@ def largest_weights(task: Task, sizes: Array, height: float) -> Array:
 
 def penalties_of(task: Task, sizes: Array, height: float) -> tuple[Function, ...]:
     """The task's penalty. `sizes` are those of the model's entries, and `height` that of the objective."""
-    model, n = task.model, len(sizes) - 1
-    bound = model.derive(model.penalties, task.values, partial(_parts, b=model.b))
+    spec, n = task.spec, len(sizes) - 1
+    bound = derive(spec).penalties.at(task.values, partial(_parts, b=spec.b))
     units = np.append(task.scaling[1] if task.scaling else np.ones(n), 1.0)
     evaluator, found = bound.evaluator(), []
-    for part in _parts(bound.derived, model.b):
-        columns = slice(n if part.arguments[0] == model.b else 0, n + (model.b in part.arguments))
+    for part in _parts(bound.derived, spec.b):
+        columns = slice(n if part.arguments[0] == spec.b else 0, n + (spec.b in part.arguments))
         recipe = Recipe.of(
             part, evaluator, columns=columns, sizes=sizes[columns], height=height,
             cone_size=float(np.median((sizes * units)[columns])),

@@ -1,4 +1,4 @@
-"""A model with its values: everything of a fit but the rows."""
+"""A spec with its values: everything of a fit but the rows."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 
 from crc_compiler.arrays import Array
 from crc_compiler.derivation.cases import Bound
-from crc_compiler.derivation.derivations import Model
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.edges import by_cases
+from crc_compiler.derivation.feature_space import UNITS
 from crc_compiler.language.binding import Values
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.symbolic.conjugate.convex import Convex
 
 
@@ -23,24 +25,26 @@ def _lowered(g: Convex) -> Any:
 class Task:
     """`values` holds each class's value, or sample rows of a per-row one; `per` says which those are."""
 
-    model: Model
+    spec: CheckedSpec
     values: Values
     per: dict[str, str]
     scaling: tuple[Array, Array] | None = None  # the mean and deviation that `standardize` removes
-    lifted: bool | None = None  # for a discount carried into feature space: whether features were scaled
+    lifted: bool = False  # whether the discount is carried into feature space
     robust: bool = True  # False leaves the discount out
 
     def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
         """g and its values. `need` derives what the caller will use, so that its conditions are checked."""
-        return by_cases(partial(self._regularizer, need), self.model, self.values)
+        return by_cases(partial(self._regularizer, need), self.spec, self.values)
 
     def _regularizer(self, need: Callable[[Convex], Any], values: Values) -> tuple[Convex, Bound[Any]]:
-        model = self.model
+        spec = self.spec
         # Values such as a radius of 0 leave no discount to carry over.
-        if self.lifted is None or model.derive(model.chains, values).derived.regularizer.term == 0:
-            bound = model.derive(model.chains, values, lambda chain: need(chain.regularizer))
+        if not self.lifted or derive(spec).chains.at(values).derived.regularizer.term == 0:
+            bound = derive(spec).chains.at(values, lambda chain: need(chain.regularizer))
             return bound.derived.regularizer, bound
-        bound = model.derive(model.lifts[self.lifted], values, lambda lift: need(lift.discount.conjugate))
+        bound = (
+            derive(spec).lifts[UNITS.name in values].at(values, lambda lift: need(lift.discount.conjugate))
+        )
         return bound.derived.discount.conjugate, bound
 
 

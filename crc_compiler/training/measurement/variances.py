@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.inputs import column_name, is_dask
-from crc_compiler.derivation.derivations import Model, blaming_values
 from crc_compiler.errors import BadValue, DataError
-from crc_compiler.language.binding import Parameter, Setting, Values
+from crc_compiler.language.binding import DataFields, ParameterBinder, Setting, Values
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.elaborate import DATA
-from crc_compiler.language.preconditions import range_fault
+from crc_compiler.language.parameters import Parameter
+from crc_compiler.language.preconditions import blaming_values, range_fault
 from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 
@@ -26,26 +27,15 @@ def needs_array(name: str) -> DataError:
     return DataError(f"with Dask data, pass the per-row parameter '{name}' as an array")
 
 
-def row_values(model: Model, given: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """The values that have an entry for each of so many rows."""
-    return {
-        name: value
-        for name, value in given.items()
-        if name in model.parameters
-        and model.parameters[name].per == "row"
-        and (is_dask(value) or np.shape(value)[:1] == (rows,))
-    }
-
-
 @dataclass(frozen=True)
 class Given:
     """The parameters' values for one call."""
 
     values: Mapping[str, Any]
-    by_call: frozenset[str]  # the names that came with the rows, and not from the estimator
+    by_call: frozenset[str]  # the names that came with the rows, and not from the options
     in_chunks: Mapping[str, Any]  # the values that Dask holds beside the rows
     names: Any  # of the features
-    shared: bool = False  # whether the estimator's own arrays are known to hold for all rows
+    shared: bool = False  # whether the options' own arrays are known to hold for all rows
 
 
 @dataclass(frozen=True)
@@ -102,12 +92,18 @@ class Variance:
 
     @classmethod
     def bind(
-        cls, model: Model, subject: str, X: Any, given: Given, statistic: Callable[[str], Array], width: int
+        cls,
+        spec: CheckedSpec,
+        subject: str,
+        X: Any,
+        given: Given,
+        observed_fields: DataFields,
+        width: int,
     ) -> Variance:
         """X holds the observed rows, of this width; it is None for rows in chunks."""
-        inputs, stray = model.error_inputs[subject], []
+        inputs, stray = spec.error_inputs[subject], []
         signless = frozenset(
-            name for name, kind in model.ranges.items() if kind in ("positive", "nonnegative")
+            name for name, kind in spec.ranges.items() if kind in ("positive", "nonnegative")
         )
         screen = _Screen(signless, given.names, subject == "x")
         # Any number of stand-ins will do that is not the number of features.
@@ -124,16 +120,16 @@ class Variance:
                 )
             return screen.bars(parameter.name, bars, missing, np.arange(count))
 
-        def known(name: str) -> Array:
-            return np.nan_to_num(filled(observed)) if name == _ROW.name else statistic(name)
-
+        fields = replace(observed_fields, of_rows={_ROW.name: lambda: np.nan_to_num(filled(observed))})
         values = {name: v for name, v in given.values.items() if name not in given.in_chunks}
-        binder = model.binder(values, Setting(width, given.names, count, None, known, screen=screened))
-        for name in (given.by_call & model.error_names[subject]) - given.in_chunks.keys():
-            _require_unambiguous(model.parameters[name], values[name], count, width)
+        binder = ParameterBinder(
+            spec, values, Setting(width, given.names, count, None, fields, screen=screened)
+        )
+        for name in (given.by_call & spec.error_names[subject]) - given.in_chunks.keys():
+            _require_unambiguous(spec.parameters[name], values[name], count, width)
         for name in values.keys() - given.by_call if given.shared else ():
-            if name in model.parameters and not isinstance(values[name], str):
-                binder.parameters[name] = replace(model.parameters[name], per=None)
+            if name in spec.parameters and not isinstance(values[name], str):
+                binder.parameters[name] = replace(spec.parameters[name], per=None)
         for name, bars in given.in_chunks.items():
             binder.values[name], binder.per[name] = np.ones((count, *(bars.shape[1:] or (1,)))), "row"
         with blaming_values():
@@ -144,9 +140,9 @@ class Variance:
                 raise needs_array(symbol.name)
         lengths = [Var(name, positive=True) for name in bound if is_length(name)]
         arrays = {name for name in binder.per if not isinstance(given.values.get(name, ""), str)}
-        used = (given.by_call | arrays) & bound.keys() & model.error_names[subject]
+        used = (given.by_call | arrays) & bound.keys() & spec.error_names[subject]
         point = {symbol: bound[symbol.name] for symbol in (*inputs, *lengths)}
-        return cls(model.measured[subject], point, screen, by_chunk, sorted(used), stray)
+        return cls(spec.measured[subject], point, screen, by_chunk, sorted(used), stray)
 
     @property
     def by_row(self) -> bool:
@@ -191,9 +187,9 @@ def _is_symmetric(value: Any) -> bool:
     return matrix.dtype.kind in "iuf" and np.allclose(matrix, matrix.T, atol=0)
 
 
-def without_void_bars(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
+def without_void_bars(spec: CheckedSpec, values: Mapping[str, Any]) -> dict[str, Any]:
     """Checked error bars, for any hedge that uses them too: 0 where a missing value has none."""
-    robust = model.error_names.get("x", set()) - model.of_errors_alone
+    robust = spec.error_names.get("x", set()) - spec.of_errors_alone
     return {
         name: np.nan_to_num(value, posinf=np.inf) if name in robust and _has_gaps(value) else value
         for name, value in values.items()

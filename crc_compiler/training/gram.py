@@ -18,6 +18,7 @@ from crc_compiler.solvers.objective.span import KernelMatrix
 
 MOST_EXACT_ROWS = 20_000
 _CELLS_AT_ONCE = 1 << 21
+_SCORED_AT_ONCE = 1 << 24  # cells of the kernel matrix
 _COPIES = 4  # of the Gram matrix, at the peak of factoring it
 _MOST_DENSE_CELLS = 2_000_000  # past it, sparse features stay sparse
 
@@ -72,6 +73,27 @@ class Gram:
     def is_semidefinite(self) -> bool:
         """Whether it is so on any rows."""
         return self.name != "precomputed" and self.arguments.get("degree", 1) % 1 == 0
+
+
+@dataclass(frozen=True)
+class KernelExpansion:
+    """w = Σ αᵢ·φ(xᵢ) over the support rows, with a row of α for each score. A linear kernel has no `gram`."""
+
+    gram: Gram | None
+    support: Array
+    vectors: Any  # empty for a precomputed kernel
+    coefficients: Array
+
+    def scores(self, X: Any) -> Array:
+        """Without the intercept."""
+        assert self.gram
+        if self.gram.name == "precomputed":
+            return np.asarray(X[:, self.support] @ self.coefficients.T)
+        size = max(1, _SCORED_AT_ONCE // len(self.support))
+        parts = [
+            self.gram(X[i : i + size], self.vectors) @ self.coefficients.T for i in range(0, X.shape[0], size)
+        ]
+        return np.vstack(parts)
 
 
 @dataclass(frozen=True)

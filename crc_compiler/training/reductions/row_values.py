@@ -1,71 +1,76 @@
-"""The spec's values for some data: shared ones, and those that go with each row."""
+"""Binding: the spec's parameters become numbers, and each row gets its own values and its class's weight."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from crc_compiler.arrays import filled
-from crc_compiler.data.dataset import STAND_INS, Data
+from crc_compiler.arrays import Array, filled
+from crc_compiler.data import blocks
 from crc_compiler.data.inputs import as_numbers, in_memory
 from crc_compiler.data.rows import Block, Rows
-from crc_compiler.derivation.derivations import Model, blaming_values
+from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import BadValue, CRCWarning, DataError
-from crc_compiler.language.binding import Setting, Values
-from crc_compiler.symbolic.evaluation.evaluator import Array
+from crc_compiler.language.binding import ParameterBinder, Setting, Values
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.symbolic.risk.laws import Samples
-from crc_compiler.training.measurement.error_bars import needs_array
-from crc_compiler.training.measurement.measuring import MeasurementStage
+from crc_compiler.training.measurement.variances import needs_array, without_void_bars
+from crc_compiler.training.plan import Plan, Reduction
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """The data's rows that count, each with its own values, and the spec's values for them."""
+class Binding(Reduction):
+    """It also drops the rows of weight 0."""
 
-    rows: Rows
-    classes: Array | None
-    counted: Array  # the positions of the classes that have any weight
-    values: Values
-    per: dict[str, str]  # the values that go by row or by class
-    statistics: Values
-    measured: MeasurementStage | None
+    @classmethod
+    def accepts(cls, plan: Plan) -> bool:
+        return True
+
+    @classmethod
+    def apply(cls, plan: Plan) -> Plan:
+        spec, rows = plan.spec, plan.rows
+        stand_ins = blocks.stand_ins(rows, list(plan.in_chunks)) if plan.in_chunks else {}
+        with numbering_rows(rows, stand_ins), blaming_values():
+            binder = _binder(plan, stand_ins)
+            values = binder.bind(spec.inputs)
+            _mention_mean(spec, values)
+        for name in spec.noise_statistics:
+            _ = plan.fields[name]  # which records it for the analyses
+        per = {name: how for name, how in binder.per.items() if name in {s.name for s in spec.inputs}}
+        own = {
+            name: ("class", binder.by_class[name]) if name in binder.by_class else ("row", values[name])
+            for name in per.keys() - stand_ins.keys()
+        }
+        fields = plan.row_fields if rows.distributed else {}
+        for name, (how, _) in own.items():
+            if rows.distributed and how == "row" and name not in fields:
+                raise needs_array(name)
+        if (plan.class_factors != 1).any():
+            rows = rows.changed(partial(_weighted_by_class, plan.class_factors))
+        rows = rows.changed(partial(_attached, own, fields))
+        if not rows.distributed:
+            values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
+        values = {name: value for name, value in values.items() if not sparse.issparse(value)}
+        return plan.reduced(cls(), task=replace(plan.task, values=values, per=per), rows=rows)
 
 
-def prepare(model: Model, data: Data, given: dict[str, Any], standardize: bool) -> Prepared:
-    rows, labels = data.rows, None if data.classes is None else data.classes.tolist()
-    given = {name: in_memory(as_numbers(v, f"'{name}'")) for name, v in (given | data.stand_ins).items()}
-    kinds = np.arange(STAND_INS) % len(labels or [0]) if rows.distributed else rows.whole.kind
-    with numbering_rows(rows, data.stand_ins), blaming_values():
-        binder = model.binder(
-            given, Setting(rows.features, data.names, len(kinds), labels, data.statistic, kinds)
-        )
-        values = binder.bind(model.inputs)
-        _mention_mean(model, values)
-    for name in [*model.noise_statistics, *["data.std"] * standardize]:
-        data.statistic(name)
-    per = {name: how for name, how in binder.per.items() if name in {symbol.name for symbol in model.inputs}}
-    own = {
-        name: ("class", binder.by_class[name]) if name in binder.by_class else ("row", values[name])
-        for name in per.keys() - data.stand_ins.keys()
-    }
-    fields = data.row_fields if rows.distributed else {}
-    for name in (name for name, (how, _) in own.items() if rows.distributed and how == "row"):
-        if name not in fields:
-            raise needs_array(name)
-    if (data.class_factors != 1).any():
-        rows = rows.changed(partial(_weighted_by_class, data.class_factors))
-    rows = rows.changed(partial(_attached, own, fields))
-    if not rows.distributed:
-        values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
-    values = {name: value for name, value in values.items() if not sparse.issparse(value)}
-    return Prepared(rows, data.classes, data.counted, values, per, dict(data.statistics), data.measured)
+def _binder(plan: Plan, stand_ins: Values) -> ParameterBinder:
+    given = plan.given | without_void_bars(plan.spec, plan.dataset.per_row) | stand_ins
+    given = {name: in_memory(as_numbers(value, f"'{name}'")) for name, value in given.items()}
+    labels = None if plan.classes is None else plan.classes.tolist()
+    kinds = (
+        np.arange(blocks.STAND_INS) % len(labels or [0]) if plan.rows.distributed else plan.rows.whole.kind
+    )
+    features = plan.dataset.features
+    setting = Setting(features.count, features.names, len(kinds), labels, plan.fields, kinds)
+    return ParameterBinder(plan.spec, given, setting)
 
 
 @contextmanager
@@ -108,7 +113,7 @@ def _weighted_by_class(factors: Array, block: Block) -> Block:
     return replace(block, weight=block.weight * factors[block.kind])
 
 
-def _attached(own: dict[str, tuple[str, Array]], fields: dict[str, Any], block: Block) -> Block:
+def _attached(own: dict[str, tuple[str, Array]], fields: Mapping[str, Any], block: Block) -> Block:
     """The block with its rows' own values, less the rows of weight 0, which impose nothing."""
     values = {
         name: fields[name](block) if name in fields else value[block.kind] if how == "class" else value
@@ -118,10 +123,10 @@ def _attached(own: dict[str, tuple[str, Array]], fields: dict[str, Any], block: 
     return block if block.weight.all() else block[block.weight > 0]
 
 
-def _mention_mean(model: Model, values: Values) -> None:
-    if not isinstance(model.law, Samples) or model.uncertainty.keyword not in ("risk", "divergence"):
+def _mention_mean(spec: CheckedSpec, values: Values) -> None:
+    if not isinstance(spec.law, Samples) or not spec.uncertainty.is_random:
         return
-    bound = model.derive(model.laws, values)
+    bound = derive(spec).laws.at(values)
     evaluator, law = bound.evaluator(), bound.derived
     draws, chances = evaluator.value(law.arguments[0]), evaluator.value(law.probabilities)[:, :, None]
     mean = (chances * draws).sum(axis=1)

@@ -1,4 +1,4 @@
-"""The stage that `measured` puts before the solver: observed rows become the true rows' estimates."""
+"""The reduction for `measured`: observed rows become the posterior means of the true rows."""
 
 from __future__ import annotations
 
@@ -15,45 +15,25 @@ from sklearn.exceptions import ConvergenceWarning
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.inputs import column_name
 from crc_compiler.data.rows import Block, Rows
-from crc_compiler.derivation.derivations import Model
 from crc_compiler.errors import CRCWarning, DataError
-from crc_compiler.language.binding import Values
-from crc_compiler.resources import require_memory
+from crc_compiler.language.binding import DataFields, Values
 from crc_compiler.solvers.linalg import serial
+from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.measurement.column_statistics import ColumnStatistics, sampled
 from crc_compiler.training.measurement.conditioning import Population, Readings
-from crc_compiler.training.measurement.error_bars import Given, Variance
 from crc_compiler.training.measurement.population import Iteration, Scales
-from crc_compiler.training.measurement.scatter import Scatter
+from crc_compiler.training.measurement.posterior import MOST_FEATURES, Measurement, covariances
+from crc_compiler.training.measurement.variances import Given, Variance
+from crc_compiler.training.plan import Plan, Reduction
 
-MOST_FEATURES = 2000
-_COVARIANCE_COPIES = 6  # of row.cov, at the peak of taking its roots
 _MOST_NAMED = 5  # columns in one warning
 _OBSERVED = "observed x"  # the keys of a block's values, which no parameter can have
 _VARIANCE = {"x": "variance of x", "y": "variance of y"}
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """What a fitted model keeps of the stage."""
-
-    population: Population | None  # None without `measured x`
-    statistics: Values  # data.* of the observed rows, as far as the errors use them
-    needs: list[str]  # the parameters that new rows must bring
-    scatter: Scatter | None = None
-
-
-@dataclass(frozen=True)
-class Effort:
-    """When the search for the population must end, and a like fit that it may start from."""
-
-    deadline: float = np.inf
-    like: Measurement | None = None
-
-
-@dataclass(frozen=True)
-class MeasurementStage:
-    """The stage on some rows. A block keeps its readings among its values."""
+class Conditioning(Reduction):
+    """A block keeps its readings among its values."""
 
     measurement: Measurement
     shared: Values  # the errors' variance, by subject, where all rows have the same
@@ -61,6 +41,49 @@ class MeasurementStage:
     share: float  # of the rows, on which iterations run
     rows: int  # that have any weight
     whole_weights: bool
+
+    @classmethod
+    def accepts(cls, plan: Plan) -> bool:
+        return bool(plan.spec.measured)
+
+    @classmethod
+    def apply(cls, plan: Plan) -> Plan:
+        """The population is estimated from these rows, unless the plan has a fixed one."""
+        of_features = "x" in plan.spec.measured
+        rows = _with_observed_rows(plan.rows) if of_features else plan.rows
+        fixed, near = (model.measurement if model else None for model in (plan.fixed, plan.near))
+        columns, statistics = ColumnStatistics(rows, of_features), dict(fixed.statistics if fixed else {})
+        variances = _variances(
+            plan, rows, DataFields(statistics, lambda name: {name: columns.statistic(name)})
+        )
+        shared = {}
+        for subject, variance in variances.items():
+            if variance.by_row:
+                rows = rows.changed(partial(_with_variance, subject, variance))
+            else:
+                shared[subject] = variance.of(np.zeros((1, rows.features)), {}, np.zeros(1, dtype=int))
+        needs = variances["x"].from_rows if of_features else []
+        start = (
+            replace(near, needs=needs, statistics=statistics)
+            if near
+            else Measurement(None, statistics, needs)
+        )
+        counts = columns.count, columns.share, columns.weighted_rows, columns.has_whole_weights
+        stage = cls(fixed or start, shared, *counts)
+        if not of_features:
+            return plan.reduced(stage, rows=rows)
+        with serial():
+            if not fixed:
+                names, halfway = plan.dataset.features.names, (time.monotonic() + plan.deadline) / 2
+                _mention_stray_bars(variances["x"], names)
+                population = _population(rows, columns, stage, names, halfway)
+                stage = replace(stage, measurement=replace(start, population=population))
+            rows = rows.changed(stage.conditioned)
+        return plan.reduced(stage, rows=rows, row_fields={**plan.row_fields, "row.cov": stage.covariances})
+
+    def invert(self, plan: Plan, model: FittedModel) -> FittedModel:
+        """New rows will be conditioned on the same population. A regression has its scatter by now."""
+        return model if model.measurement else replace(model, measurement=self.measurement)
 
     def readings(self, block: Block) -> Readings:
         return Readings(block.values[_OBSERVED], self._variance("x", block))
@@ -88,65 +111,22 @@ class MeasurementStage:
         return block.values.get(_VARIANCE[subject], self.shared.get(subject, np.zeros((1, 1))))
 
 
-def covariances(population: Population, readings: Readings) -> Array:
-    """Each row's, if they fit in memory."""
-    rows, width = readings.X.shape
-    what = f"row.cov, a matrix of {width:,} × {width:,} for each of {rows:,} rows,"
-    require_memory(_COVARIANCE_COPIES * 8 * rows * width**2, what, "hedge over the error bars instead")
-    return population.covariances(readings)
-
-
-def measure(
-    model: Model, rows: Rows, given: Given, fitted: Measurement | None, effort: Effort
-) -> tuple[Rows, MeasurementStage]:
-    """The true rows. Their population is estimated from these rows, unless one was `fitted` before."""
-    if "x" in model.measured:
-        if rows.features > MOST_FEATURES:
-            raise DataError(
-                f"'measured x' takes {MOST_FEATURES:,} features at most, and X has {rows.features:,}; "
-                "use fewer, or hedge over their errors with a discount"
-            )
-        rows = rows.changed(_with_observed)
-    survey, statistics = (
-        ColumnStatistics(rows, "x" in model.measured),
-        dict(fitted.statistics if fitted else {}),
-    )
-
-    def statistic(name: str) -> Array:
-        if name not in statistics:
-            statistics[name] = survey.statistic(name)
-        return statistics[name]
-
-    variances = {
-        subject: Variance.bind(
-            model, subject, None if rows.distributed else rows.whole.X, given, statistic, rows.features
-        )
-        for subject in model.measured
+def _variances(plan: Plan, rows: Rows, fields: DataFields) -> dict[str, Variance]:
+    dataset, X = plan.dataset, None if rows.distributed else rows.whole.X
+    given = Given(plan.given, frozenset(dataset.per_row), plan.in_chunks, dataset.features.names)
+    return {
+        subject: Variance.bind(plan.spec, subject, X, given, fields, rows.features)
+        for subject in plan.spec.measured
     }
-    shared = {}
-    for subject, variance in variances.items():
-        if variance.by_row:
-            rows = rows.changed(partial(_with_variance, subject, variance))
-        else:
-            shared[subject] = variance.of(np.zeros((1, rows.features)), {}, np.zeros(1, dtype=int))
-    needs = variances["x"].from_rows if "x" in variances else []
-    like = replace(effort.like, needs=needs, statistics=statistics) if effort.like else None
-    measured = MeasurementStage(
-        fitted or like or Measurement(None, statistics, needs),
-        shared,
-        survey.count,
-        survey.share,
-        survey.weighted_rows,
-        survey.has_whole_weights,
-    )
-    if "x" not in model.measured:
-        return rows, measured
-    with serial():
-        if fitted is None:
-            _mention_stray_bars(variances["x"], given.names)
-            population = _population(rows, survey, measured, given.names, effort.deadline)
-            measured = replace(measured, measurement=replace(measured.measurement, population=population))
-        return rows.changed(measured.conditioned), measured
+
+
+def _with_observed_rows(rows: Rows) -> Rows:
+    if rows.features > MOST_FEATURES:
+        raise DataError(
+            f"'measured x' takes {MOST_FEATURES:,} features at most, and X has {rows.features:,}; "
+            "use fewer, or hedge over their errors with a discount"
+        )
+    return rows.changed(_with_observed)
 
 
 def _with_observed(block: Block) -> Block:
@@ -162,16 +142,16 @@ def _with_variance(subject: str, variance: Variance, block: Block) -> Block:
 
 
 def _population(
-    rows: Rows, survey: ColumnStatistics, measured: MeasurementStage, names: Any, deadline: float
+    rows: Rows, columns: ColumnStatistics, measured: Conditioning, names: Any, deadline: float
 ) -> Population:
-    for column in np.flatnonzero(survey.present == 0)[:1]:
+    for column in np.flatnonzero(columns.present == 0)[:1]:
         raise DataError(
             f"X is missing in every row of {column_name(names, column)}, so that column holds no "
             "information; leave it out"
         )
     sample = sampled(rows, measured.share)
     readings = measured.readings(sample)
-    scales = Scales(*survey.centres_and_spreads).refined(readings, sample.weight)
+    scales = Scales(*columns.centres_and_spreads).refined(readings, sample.weight)
     _mention_noise(scales.uninformative(readings, sample.weight, measured.share * measured.count), names)
 
     def over_all(moments: Callable[[Readings, Array], Any]) -> Any:

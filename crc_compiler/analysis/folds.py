@@ -1,0 +1,73 @@
+"""Splitting a dataset into folds, and giving each side the form that a spec takes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
+
+from crc_compiler.arrays import Array
+from crc_compiler.data.dataset import Dataset
+from crc_compiler.data.inputs import Features
+from crc_compiler.data.per_row import given_values, row_values
+from crc_compiler.errors import DataError
+from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.training.fit_options import FitOptions
+
+Fold = tuple[Array, Array]  # the rows that are kept for training, and those that are held out
+
+
+def with_row_values(spec: CheckedSpec, dataset: Dataset, options: FitOptions) -> Dataset:
+    """With those of the options' values that have an entry for each row, so that folds split them."""
+    given = given_values(spec, options.values, dataset.per_row, dataset.features)
+    return replace(dataset, per_row=dataset.per_row | row_values(spec, given, len(dataset)))
+
+
+def most_folds(dataset: Dataset, by_class: bool, among: Array | None = None) -> tuple[int, str]:
+    """How many folds these rows allow, and what runs short."""
+    rows = _counted(dataset, among)
+    sizes = [(len(rows), "rows")]
+    if dataset.groups is not None:
+        sizes.append((len(set(dataset.groups[rows])), "groups"))
+    if by_class:
+        counts = np.unique(dataset.y[rows], return_counts=True)[1]
+        sizes.append((int(min(counts, default=0)), "rows in the smallest class"))
+    return min(sizes, key=lambda size: size[0])
+
+
+def folds_of(
+    dataset: Dataset, count: int, seed: int, by_class: bool, among: Array | None = None
+) -> list[Fold]:
+    """Shuffled folds that keep groups whole and classes in proportion, without the rows of weight 0."""
+    most, what = most_folds(dataset, by_class, among)
+    if most < count:
+        fix = "lower --cv" if most > 1 else "that is too few to hold any out"
+        where = "the table" if among is None else "a training fold"
+        raise DataError(f"{count} folds need {count} {what}, and {where} has {most}; {fix}")
+    rows = _counted(dataset, among)
+    if dataset.groups is None:
+        groups, kind = None, StratifiedKFold if by_class else KFold
+    else:
+        groups, kind = dataset.groups[rows], StratifiedGroupKFold if by_class else GroupKFold
+    splitter = kind(count, shuffle=True, random_state=seed % 2**32)
+    return [(rows[kept], rows[held]) for kept, held in splitter.split(rows, dataset.y[rows], groups)]
+
+
+def _counted(dataset: Dataset, among: Array | None) -> Array:
+    rows = np.arange(len(dataset)) if among is None else among
+    return rows if dataset.weights is None else rows[dataset.weights[rows] > 0]
+
+
+def side_of(spec: CheckedSpec, dataset: Dataset, rows: Array, kept: Array) -> Dataset:
+    """These rows, for a model that is trained on those `kept`. A kernel matrix keeps only their columns."""
+    side = dataset[rows]
+    return replace(side, X=side.X[:, kept], features=Features(len(kept))) if spec.is_precomputed else side
+
+
+def imputed(spec: CheckedSpec, dataset: Dataset, training: Dataset) -> Dataset:
+    """Without `measured x`, each gap gets its column's mean in training, or 0 if there is none."""
+    if "x" in spec.measured or not dataset.has_gaps:
+        return dataset
+    means = np.ma.filled(np.ma.average(np.ma.masked_invalid(training.X), axis=0, weights=training.weights), 0)
+    return replace(dataset, X=np.where(np.isnan(dataset.X), means, dataset.X))
