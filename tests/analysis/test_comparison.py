@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 
 import crc_compiler as crc
 from crc_compiler.analysis import validation
-from crc_compiler.analysis.comparison import Score, plain_model
+from crc_compiler.analysis.comparison import Score, plain_spec
 from crc_compiler.api.evidence import write_report
 
 RANDOM = np.random.default_rng(1)
@@ -131,12 +131,10 @@ def test_the_plain_model_of_a_table_with_gaps_fills_in_each_fold_s_means(run):
 def test_the_plain_model_keeps_all_but_the_noise():
     text = "noise ~ gaussian(0.1)\r\nrisk rho(X) = (\r\n cvar(X, 0.9))\r\nregress absolute\r\n"
     text += "penalty r(w) = norm(w, 1)\r\nmeasured x"
-    assert plain_model(crc.CRCRegressor(text, C=3)).spec.split("\n")[3:5] == [
-        "regress absolute",
-        "penalty r(w) = norm(w, 1)",
-    ]
-    assert not re.search("noise|cvar|measured", plain_model(crc.CRCRegressor(text)).spec)
-    assert plain_model(crc.CRCRegressor("regress absolute")) is None
+    plain = plain_spec(crc.compile(text).compiled)
+    assert plain.text.splitlines() == ["regress absolute", "penalty r(w) = norm(w, 1)"]
+    assert plain.is_plain and plain.law is None
+    assert plain_spec(crc.compile("regress absolute").compiled) is None
 
 
 def test_one_row_in_each_fold_is_no_clear_gain():

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from crc_compiler.analysis.examples import Examples
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 import crc_compiler as crc
 from crc_compiler import analysis
 from crc_compiler.analysis.scoring import baseline, score
+from crc_compiler.analysis.validation import FoldTrial
 from crc_compiler.api.evidence import write_report
 from crc_compiler.estimators import estimator
 from crc_compiler.estimators.estimator import fitted_model
@@ -155,21 +155,25 @@ def test_a_column_that_varies_in_two_rows_has_no_interval():
 )
 def test_the_baseline_is_the_best_constant(loss, t, best):
     model = crc.CRCRegressor(f"param t: real per row\nlet L(r) = {loss}\nregress L").fit(X, Y, t=t)
-    rows = Examples(X, Y, None, {"t": t})
+    model = fitted_model(model)
+    rows = model.read(X, Y, None, {"t": t})
     losses = analysis.scoring.loss_function(model, rows)
     found = score(model, rows, "loss", baseline(model, rows, "loss"))
     assert found == pytest.approx(losses(Y - best - 1e-12).mean())
 
 
 def test_the_baseline_is_the_best_constant_by_another_score():
-    model, rows = crc.CRCRegressor().fit(X, np.exp(Y)), Examples(X, np.exp(Y))
+    model = fitted_model(crc.CRCRegressor().fit(X, np.exp(Y)))
+    rows = model.read(X, np.exp(Y))
     assert baseline(model, rows, "neg_max_error").predict([[0]]) == pytest.approx(
         (rows.y.min() + rows.y.max()) / 2
     )
 
 
 def test_held_out_rows_are_disturbed_as_the_model_says():
-    assert Examples(np.ones((1, 1)), [0]).disturbed(np.ones((1, 1))).X.item() == 0
+    model, fold = fitted_model(crc.CRCRegressor().fit(X, Y)), (np.arange(1, len(X)), np.arange(1))
+    trial = FoldTrial(model.spec, model.read(X, Y), model.options, fold, [], noise=X)
+    assert not trial.sets()[1].X.any()
 
 
 def test_fit_shows_the_best_constant_of_a_loss_by_row(run, tmp_path, monkeypatch):
