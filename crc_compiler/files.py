@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import json
 import os
 import secrets
 import shutil
@@ -11,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from crc_compiler.errors import DataError
 
 StrPath = str | os.PathLike[str]
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE)
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -29,17 +31,16 @@ def bundled(relative: str) -> Path:
 
 def decoded(data: bytes) -> tuple[str, str | None]:
     """The text, and a remark if its encoding is a guess. Raises UnicodeError for bytes that are no text."""
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
-    if not readings:
+    if data in _EMPTY:  # UnicodeDammit takes empty text for a failure, and logs it
+        return "", None
+    # json names the UTF, even without a byte order mark. Latin-1 takes any bytes, so that UnicodeDammit
+    # never goes on to ask whichever detector happens to be installed.
+    found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
+    if found.unicode_markup is None or found.original_encoding == "latin-1":
         raise UnicodeError("neither Unicode nor Windows-1252")
-    # The library's own ranking expects prose, and takes a UTF-8 δ among formulas for two other letters.
-    best = max(readings, key=lambda reading: _ascii_share(str(reading))) if len(readings) > 1 else readings[0]
-    is_guess = best.encoding == "cp1252" and not str(best).isascii()
-    return str(best), "it is not UTF-8, so it was read as Windows-1252 (cp1252)" if is_guess else None
-
-
-def _ascii_share(text: str) -> float:
-    return (len(text.encode("ascii", "ignore")) - text.count("\0")) / (len(text) or 1)
+    if found.original_encoding == "cp1252":
+        return found.unicode_markup, "it is not UTF-8, so it was read as Windows-1252 (cp1252)"
+    return found.unicode_markup, None
 
 
 def check_writable(path: StrPath) -> None:
