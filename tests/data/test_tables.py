@@ -177,6 +177,42 @@ def test_read_table(saved, content, options, expected):
     assert read_table(saved(content), **options).to_dict("list") == expected
 
 
+LONG = "a,b,y\n" + "1,2,u\n" * 300  # longer than the rows that show the header
+
+
+def test_untidy_rows_far_down_keep_their_cells_and_lines(saved):
+    rows = ['# 5" apart', '3, 4, "v, w"', ",,", "", "5,6,x,,", '7,8,"p', 'q"', "---", "9,10,11 # checked"]
+    table = load_table(saved(LONG + "\n".join(rows)))
+    assert table.spelled("y").to_pylist()[300:] == ["v, w", "x", "p\nq", "11"]
+    assert table.numbers("b").tolist()[300:] == [4, 6, 8, 10]
+    assert (table.lines.tolist()[300:], table.blank_lines) == ([303, 306, 307, 310], [304])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('1,2,"u\nv"\n3,4\n', "line 304: '3, 4' has 2 cells"),
+        ("1,2,u,9\n3\n", "line 302: '1, 2, u, 9' has 4 cells"),
+        ('1,2,"u\n3,4,v\n', "line 302: a quote is never closed"),
+        ('1,"2\n' + "3,4,v\n" * 2_000_000, "line 302: a quote is never closed"),
+        ('1,2,"u\n' + "3,4,v\n" * 30_000 + '5,6,w"\n', "line 302: a quote is never closed"),
+    ],
+    ids=["short", "long", "open quote", "open quote in a large file", "two stray quotes"],
+)
+def test_refusals_far_down(saved, rows, message):
+    with pytest.raises(DataError, match=message):
+        load_table(saved(LONG + rows))
+
+
+def test_no_installed_detector_guesses_an_encoding(saved, caplog):
+    with pytest.raises(DataError, match="--encoding"):
+        load_table(saved("名前、値,b\n東京、大阪,2\n".encode("shift_jis")))
+    for empty in (b"", "".encode("utf-8-sig"), "".encode("utf-16")):
+        with pytest.raises(DataError, match="no rows"):
+            load_table(saved(empty))
+    assert not caplog.records
+
+
 def test_missing_codes_match_as_numbers(saved):
     frame = read_table(saved("a,b\n-999.0,1\n2,none\n3,4\n"), na=[-999, "None"])
     np.testing.assert_array_equal(frame, [[np.nan, 1], [2, np.nan], [3, 4]])

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from crc_compiler.data.tables.cells import shown
 from crc_compiler.data.tables.delimited import read_delimited
 from crc_compiler.data.tables.excel import UNSAVED, UNSAVED_FIX, sheet_cells
-from crc_compiler.data.tables.grid import fill_table, name_columns
+from crc_compiler.data.tables.grid import CellBlock, fill_table, name_columns, read_head
 from crc_compiler.data.tables.header import Row
 from crc_compiler.data.tables.table import LIBSVM_TARGET, ReadOptions, Table
 from crc_compiler.errors import DataError
@@ -60,8 +60,8 @@ def load_table(source: StrPath, options: ReadOptions | None = None, row_group: i
     elif data.startswith(b"\x93NUMPY"):
         _read_npy(data, table)
     else:
-        for kind, start in () if options.skip else UNREAD.items():
-            if re.match(start, data[:20_000].removeprefix(b"\xef\xbb\xbf")):
+        for kind, start in UNREAD.items():
+            if not options.skip and re.match(start, data[:20_000].removeprefix(b"\xef\xbb\xbf")):
                 raise DataError(f"{name} is {kind}, which is not read; {SAVE}, or --skip its header")
         table.unit = "line"
         data = _as_utf8(data, table, options.encoding)
@@ -101,7 +101,8 @@ def _as_utf8(data: bytes, table: Table, encoding: str | None) -> bytes:
     text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     if (control := re.search(r"[\x01-\x08\x0e-\x19]", text[:4096])) or "\0" in text:
         line = text.count("\n", 0, control.start() if control else text.index("\0")) + 1
-        raise table.error(f"with a NUL or control character, this is not a table; remove it, or {SAVE}", line)
+        fix = f"remove it, give the file's --encoding, or {SAVE}"
+        raise table.error(f"with a NUL or control character, this is not a table; {fix}", line)
     return text.encode()
 
 
@@ -120,8 +121,11 @@ def _read_excel(data: bytes, table: Table, options: ReadOptions) -> None:
     with readable_as("an Excel workbook", table.source), warnings.catch_warnings(action="ignore"):
         grid = sheet_cells(data, table, options)
     width = max(map(len, grid), default=0)
-    rows = (Row(i, row + [""] * (width - len(row))) for i, row in enumerate(grid, 1))
-    head = fill_table(table, rows, options)
+    grid = [row + [""] * (width - len(row)) for row in grid]
+    head = read_head(table, (Row(i, row) for i, row in enumerate(grid, 1)), options)
+    first = head.data[0].line
+    cells = pa.table({str(j): column for j, column in enumerate(zip(*grid[first - 1 :], strict=True))})
+    fill_table(table, head, [CellBlock(cells, first + np.arange(len(cells)))])
     if UNSAVED in (head.names or ()):
         raise table.error(f"a column's name is a formula with no saved value; {UNSAVED_FIX}", head.line)
     for name, column in table.columns.items():

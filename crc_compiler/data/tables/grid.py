@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,54 +14,86 @@ from crc_compiler.data.replicates import ERROR
 from crc_compiler.data.tables.cells import PLUS_MINUS, listed, shown
 from crc_compiler.data.tables.header import HEAD_ROWS, Head, Row, find_head, first_rows
 from crc_compiler.data.tables.table import ReadOptions, Table, matches
-from crc_compiler.errors import DataError
 
-Body = tuple[list[Any], np.ndarray]  # the columns, and the line of each row
-Shortcut = Callable[[Head], Body | None] | None
 INDEX = "row name"
 _NUMBER = r"[-+−]?[\d.,]+(?:[eE][-+]?\d+)?"
 _PAIR = rf"^\s*(?P<value>{_NUMBER}){PLUS_MINUS}(?P<bar>{_NUMBER})\s*$"
+_BLANK_OR_RULE = r"^[\s\pZ]*$|^\s*[+:|]*[-=_]{2}"
 
 
-def fill_table(table: Table, rows: Iterator[Row], options: ReadOptions, shortcut: Shortcut = None) -> Head:
-    """Give `table` its columns. `shortcut` may read the data faster, once it is known where they begin."""
+class CellBlock(NamedTuple):
+    """Rows that have one number of cells, and the line of each."""
+
+    cells: pa.Table
+    lines: np.ndarray
+
+
+def read_head(table: Table, rows: Iterator[Row], options: ReadOptions) -> Head:
+    """Find the names and the first data, and note what lies above them."""
     rows = (row for row in rows if any(row.cells) and row.line > options.skip)
-    first = list(first_rows(rows))
-    head = find_head(first, table, options.header)
+    head = find_head(list(first_rows(rows)), table, options.header)
     if head.skipped:
         texts = [f"{table.unit} {r.line} ({shown(' '.join(r.cells).strip())})" for r in head.skipped[:4]]
         more = f" and {len(head.skipped) - 4} more" if len(head.skipped) > 4 else ""
         table.note(f"skipped as titles, comments or units: {', '.join(texts)}{more}")
-    data = (row for row in chain(first, rows) if row.line >= head.data[0].line)
-    columns, table.lines = (shortcut and shortcut(head)) or _collect(table, data, head)
+    return head
+
+
+def fill_table(table: Table, head: Head, blocks: Sequence[CellBlock]) -> set[int]:
+    """Give `table` its columns, and return the lines of blank rows. `blocks` begin with the first data."""
+    blanks, comments = _skipped_lines(table, head, blocks)
+    blocks = [block for block in blocks if block.cells.num_columns >= head.width]
+    cells = pa.concat_tables(block.cells.select(range(head.width)) for block in blocks)
+    lines = np.concatenate([block.lines for block in blocks])
+    if len(blocks) > 1:
+        cells, lines = cells.take(np.argsort(lines)), np.sort(lines)
+    if not (is_data := np.isin(lines, blanks + comments, invert=True)).all():
+        cells, lines = cells.filter(is_data), lines[is_data]
+    table.lines = lines
+    if comments:
+        table.note(f"skipped comments on {table.unit} {listed(comments)}")
     if head.width == 1 and len(gaps := np.flatnonzero(np.diff(table.lines) > 1)):
         table.note(f"skipped {table.unit} {listed(table.lines[gaps] + 1)}; for a missing value, write NA")
     if head.names is None:
         table.note("found no header, so columns are named by position; --header takes the first row as names")
-    name_columns(table, head.names, columns)
-    return head
+    name_columns(table, head.names, cells.columns)
+    return set(blanks)
 
 
-def _collect(table: Table, rows: Iterator[Row], head: Head) -> Body:
-    batches, lines, comments = [], [], []
-    while chunk := list(islice(rows, 1 + 500_000 // head.width)):
-        kept = []
-        for row in chunk:
-            if row.is_comment and not head.hash_is_data:
-                comments.append(row.line)
-                continue
-            if len(row.cells) < head.width or any(row.cells[head.width :]):
-                raise DataError(
-                    f"{table.source}, {table.unit} {row.line}: {shown(', '.join(row.cells))} has "
-                    f"{len(row.cells)} cells, but other rows have {head.width}; correct or remove it, "
-                    "put quotes around text that holds the separator, or give the separator with --sep"
-                )
-            kept.append(row.cells)
-            lines.append(row.line)
-        batches.append([pa.array([cells[j] for cells in kept], pa.string()) for j in range(head.width)])
-    if comments:
-        table.note(f"skipped comments on {table.unit} {listed(comments)}")
-    return [pa.chunked_array(parts) for parts in zip(*batches, strict=True)], np.array(lines)
+def _skipped_lines(table: Table, head: Head, blocks: Sequence[CellBlock]) -> tuple[list[int], list[int]]:
+    """The lines of blank rows and comments. Any other row that does not fit the header is refused."""
+    blanks, comments = [], []
+    for row in sorted(row for block in blocks for row in _doubtful_rows(block, head.width)):
+        if not any(row.cells):
+            blanks.append(row.line)
+        elif row.is_comment and not head.hash_is_data:
+            comments.append(row.line)
+        elif len(row.cells) < head.width or any(row.cells[head.width :]):
+            raise table.error(
+                f"{shown(', '.join(row.cells))} has {len(row.cells)} cells, but other rows have "
+                f"{head.width}; correct or remove it, put quotes around text that holds the separator, "
+                "or give the separator with --sep",
+                row.line,
+            )
+    return blanks, comments
+
+
+def _doubtful_rows(block: CellBlock, width: int) -> Iterator[Row]:
+    """The rows that may be no data. Arrow finds them, since Python is too slow to look at every row."""
+    cells, lines = block
+    if cells.num_columns == width:
+        rows = np.arange(len(lines))
+        for column in cells.columns:
+            rows = rows[np.asarray(pc.match_substring_regex(column.take(rows), _BLANK_OR_RULE))]
+            if not len(rows):
+                break
+        comments = np.flatnonzero(pc.match_substring_regex(cells[0], r"^\s*(#|```)"))
+        rows = np.union1d(rows, comments)
+        if not len(rows):
+            return
+        cells, lines = cells.take(rows), lines[rows]
+    for line, *row in zip(lines.tolist(), *cells.to_pydict().values(), strict=True):
+        yield Row(line, [cell.strip() for cell in row])
 
 
 def name_columns(table: Table, names: Sequence[str] | None, columns: Sequence[Any]) -> None:
