@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import crc_compiler as crc
+from crc_compiler.modelling.emit.source import PythonSource
+from crc_compiler.modelling.emit.source import source as literal
 
 ROOT = Path(__file__).parents[2]
 CASES = json.loads((ROOT / "tests/fixtures/cases/conjugates.json").read_text(encoding="utf-8"))
@@ -198,6 +200,13 @@ def test_a_root_keeps_all_its_squares(count):
     text = f"regress squared\npenalty r(w) = sum(sqrt({squares}))"
     fit, model = emitted(text).fit(X, TARGET), crc.CRCRegressor(text).fit(X, TARGET)
     assert fit.objective == pytest.approx(model.objective_, rel=1e-6)
+
+
+def test_source_keeps_its_meaning():
+    x = PythonSource("x")
+    assert eval(str(literal(-2) ** x), {"x": 2}) == 4
+    assert eval(str((x + 1) * (x - (x - 1))), {"x": 2}) == 3
+    assert eval(str(sum([x] * 600, x)), {"x": 1}) == 601
 
 
 def test_exponents_stay_exact():

@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy as sp
 
-from crc_compiler.modelling.emit.source import Binding, PythonSource, source
+from crc_compiler.modelling.emit.source import PythonSource, source
 from crc_compiler.modelling.quantity import Quantity, by_entry
 from crc_compiler.modelling.translation import as_fraction, is_decimal, is_negated
 from crc_compiler.symbolic import atoms
@@ -60,11 +60,8 @@ class Printer:
         """A covariance, which is left as its diagonal where it is held so."""
         if isinstance(term, Var) and not isinstance(term, Literal):
             return self.symbol(term)
-        if (
-            len(shape(term)) == 2
-            and term.is_Mul
-            and len(matrices := [factor for factor in term.args if shape(factor)]) == 1
-        ):
+        matrices = [factor for factor in term.args if shape(factor)] if term.is_Mul else []
+        if len(shape(term)) == 2 and len(matrices) == 1:
             factor = self(term / matrices[0])
             if factor.is_number:
                 return by_entry(operator.mul, factor, self.compact(matrices[0]))
@@ -77,7 +74,10 @@ class Printer:
     def _arithmetic(self, term: Term) -> Quantity:
         if term.is_Add:
             first, *others = sorted(term.args, key=is_negated)
-            return reduce(lambda a, b: a - self(-b) if is_negated(b) else a + self(b), others, self(first))
+            total = self(first)
+            for other in others:
+                total = total - self(-other) if is_negated(other) else total + self(other)
+            return total
         if is_negated(term):
             return -self(-term)
         above, below = as_fraction(term)
@@ -121,11 +121,9 @@ class Printer:
         atom, parts = atoms.atom_of(term), [self(part) for part in term.args]
         if not atom.numpy:
             return Quantity(_evaluated(term))
-        is_infix = atom.numpy.startswith("{")
-        binding = Binding.COMPARISON if is_infix else Binding.SIGN if atom.numpy[0] == "-" else Binding.ATOM
 
         def call(*codes: Any) -> PythonSource:
-            return PythonSource(atom.source(*(source(code).within(is_infix) for code in codes)), binding)
+            return PythonSource(atom.source(*(f"({source(code)})" for code in codes)))
 
         if not hasattr(term, "dims"):
             return by_entry(call, *parts)

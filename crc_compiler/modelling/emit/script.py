@@ -46,9 +46,12 @@ class Script:
         """A user's name only if Python reads it as that very name."""
         name = name.rpartition(".")[2]
         name = name if name.isidentifier() and unicodedata.normalize("NFKC", name) == name else "value"
-        first = f"{name}_" if keyword.iskeyword(name) else name
-        candidates = (f"{name}{k}" if k > 1 else first for k in range(1, len(self._taken) + 2))
-        self._taken.add(free := next(candidate for candidate in candidates if candidate not in self._taken))
+        free = f"{name}_" if keyword.iskeyword(name) else name
+        number = 2
+        while free in self._taken:
+            free = f"{name}{number}"
+            number += 1
+        self._taken.add(free)
         return PythonSource(free)
 
     def _symbol(self, symbol: Var) -> Quantity:
@@ -67,7 +70,10 @@ class Script:
         groups = (zip(*pairs[k : k + _READ_A_LINE], strict=True) for k in range(0, len(pairs), _READ_A_LINE))
         reads = [f"{', '.join(names)} = {', '.join(values)}" for names, values in groups]
         body = [f'"""{summary}"""', *opening, *reads, *checks, *self.lines, f"return {result}"]
-        return '@np.errstate(all="ignore")\n' * self.divides_by_zero + "\n    ".join([f"def {head}:", *body])
+        definition = "\n    ".join([f"def {head}:", *body])
+        if self.divides_by_zero:
+            return f'@np.errstate(all="ignore")\n{definition}'
+        return definition
 
     def remark(self, words: str) -> None:
         self.lines += [line for line in comment(words) if line not in self.lines]
@@ -105,12 +111,13 @@ class Script:
 
     def variable(self, name: str, size: tuple[Any, ...], **attributes: bool) -> PythonSource:
         local = self._identifier(name)
-        shapes = [size if len(size) > 1 else size[0]] if size else []
+        shapes = [size] if len(size) > 1 else size
         self.lines.append(f"{local} = {self.cp.Variable(*shapes, **attributes, name=str(local))}")
         return local
 
     def named(self, name: str, code: Any) -> PythonSource:
-        self.lines.append(f"{(local := self._identifier(name))} = {source(code)}")
+        local = self._identifier(name)
+        self.lines.append(f"{local} = {source(code)}")
         return local
 
     def require(self, constraint: Any) -> None:
