@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from crc_compiler.errors import CRCNote
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_UNLIMITED = 10**9  # a width at which rich neither wraps nor cuts
 _PLAIN_SIGNS = {
     "−": "-", "·": "*", "×": "x", "≤": "<=", "≥": ">=", "‖": "||", "±": "+-", "…": "...", "∞": "inf",
     "²": "^2", "³": "^3", "ᵢ": "_i", "₂": "_2", "₊": "_+", "₋": "_-", "½": "1/2", "√": "sqrt", "⁻": "^-",
@@ -97,16 +98,19 @@ def notes(messages: Iterable[str]) -> None:
 
 def section(title: str, rows: Sequence[Sequence[str]], numbers_from: int | None = None) -> None:
     """Aligned columns under a title. Those from `numbers_from` on are set to the right."""
-    cells = [[_harmless(" ".join(cell.split("\n"))) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     show(title, "bold")
-    for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = [
-            cell + gap if numbers_from is None or j < numbers_from else gap + cell
-            for j, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-        ]
-        show("  " + "  ".join(padded).rstrip())
+    if not rows:
+        return
+    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    for row in rows:
+        cells = (" ".join(_harmless(cell).splitlines()).expandtabs() for cell in row)
+        table.add_row(*map(Text, cells))
+    if numbers_from is not None:
+        for column in table.columns[numbers_from:]:
+            column.justify = "right"
+    console = Console()
+    for line in console.render_lines(table, console.options.update_width(_UNLIMITED), pad=False):
+        show("".join(segment.text for segment in line).rstrip())
 
 
 def write(content: str, out: str | None = None) -> None:
