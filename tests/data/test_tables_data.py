@@ -14,9 +14,9 @@ from crc_compiler.errors import DataError
 
 STUDY = """id,a,a err,site,w,y,y err
 01,1,0.1,north,1,+1,9
-02,,0.2,south,1,-1,9
+02,4,0.2,south,1,-1,9
 03,5,0.3,north,3,1.0,9
-04,4,,?,4,+1,9
+04,4,0.4,?,4,+1,9
 """
 ROLES = Roles("y", categorical=["site"], columns=["sd={} err"], weight="w", id="id", missing="mean")
 
@@ -36,15 +36,39 @@ def study(saved):
 
 
 def test_every_part_of_training_data(study):
-    deviation = np.sqrt((9 + 3 * 1) / 8)
     assert study.feature_names == ["a", "site=north", "site=south"]
     np.testing.assert_allclose(study.X, [[1, 1, 0], [4, 0, 1], [5, 1, 0], [4, 0.8, 0.2]])
-    np.testing.assert_allclose(study.per_row["sd"], np.outer([0.1, deviation, 0.3, deviation], [1, 0, 0]))
+    np.testing.assert_allclose(study.per_row["sd"], np.outer([0.1, 0.2, 0.3, 0.4], [1, 0, 0]))
     assert study.y.tolist() == [1, -1, 1, 1]
     assert tables.spell_labels([-1, 1], study.layout) == ["-1", "+1"]
     assert study.weights.tolist() == [1, 1, 3, 4]
     assert study.ids.tolist() == ["01", "02", "03", "04"]
     assert json.loads(json.dumps(study.layout)) == study.layout
+
+
+GAPPED = STUDY.replace("02,4,", "02,,")
+
+
+def test_a_gap_gets_the_weighted_mean(saved):
+    data = training_data(load_table(saved(GAPPED)), Roles("y", features=["a"], weight="w", missing="mean"))
+    assert data.X.ravel().tolist() == [1, 4, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [(GAPPED, "line 3, column 'a'"), (STUDY.replace("0.4", ""), "line 5, column 'a err'")],
+)
+def test_a_mean_has_no_error_bar(saved, study, text, place):
+    with pytest.raises(DataError, match=f"{place}.*measured x"):
+        training_data(load_table(saved(text)), ROLES)
+    with pytest.raises(DataError, match=f"{place}.*measured x"):
+        matching_data(load_table(saved(text)), study.layout, per_row="required")
+
+
+def test_an_older_model_keeps_its_bars_for_gaps(saved, study):
+    layout = study.layout | {"deviations": {"a": 1.5}}
+    data = matching_data(load_table(saved(GAPPED.replace("0.4", ""))), layout, per_row="required")
+    assert data.per_row["sd"][:, 0].tolist() == [0.1, 1.5, 0.3, 1.5]
 
 
 def test_listed_and_single_columns(saved):
@@ -171,6 +195,9 @@ def test_folder_equals_one_file(tmp_path, study):
     np.testing.assert_allclose(data.per_row["sd"].compute(), study.per_row["sd"])
     for part in ("y", "weights", "ids"):
         assert getattr(data, part).compute().tolist() == getattr(study, part).tolist()
+    pd.read_csv(io.StringIO(GAPPED))[1:].to_parquet(folder / "1.parquet", row_group_size=2)
+    filled = tables.folder_data(folder, Roles("y", features=["a"], weight="w", missing="mean"))
+    assert filled.X.compute().tolist() == [[1], [4], [5], [4]]
     dropped = tables.folder_data(folder / "*", Roles("y", features=["a"], missing="drop"))
     assert dropped.X.compute().tolist() == [[1], [5], [4]]
     with pytest.raises(DataError, match=r"1\.parquet, row 1, column 'a'"):

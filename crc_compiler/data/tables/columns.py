@@ -61,19 +61,19 @@ class Columns:
         """The rows whose gaps `layout.missing` lets pass."""
         present = {n: v for n, v in (self.numbers | self.texts).items() if n not in layout.pooled_bars}
         gaps = {name: rows for name, values in present.items() if (rows := pd.isna(values)).any()}
+        bars = [c for used in layout.per_row.values() if isinstance(used, dict) for c in used.values()]
         if layout.missing == "refuse":
             if empty := [self.where[name] for name, rows in gaps.items() if rows.all()]:
                 problem = f"column {listed(empty)} is missing in every row from here on"
                 raise self.table.error(f"{problem}; fill it in, or use --ignore or --missing", self.lines[0])
-            self.refuse(gaps, "is a missing value; correct it, or use --missing drop or --missing mean")
-        if layout.missing == "mean":
-            bars = [c for used in layout.per_row.values() if isinstance(used, dict) for c in used.values()]
-            if means := {self.where[n]: gaps.pop(n).sum() for n in [*layout.features, *bars] if n in gaps}:
-                self.table.note(f"filled in {sum(means.values())} missing values in column {listed(means)}")
-        estimated = {*layout.features, *layout.per_row_columns} if layout.missing == "keep" else set()
-        gaps = {name: rows for name, rows in gaps.items() if name not in estimated}
+            ways = "--missing drop" if bars else "--missing drop or --missing mean"
+            self.refuse(gaps, f"is a missing value; correct it, or use {ways}")
+        allowed = {"mean": {*layout.features, *bars}, "keep": {*layout.features, *layout.per_row_columns}}
+        gaps = {name: rows for name, rows in gaps.items() if name not in allowed.get(layout.missing, ())}
         kept = self._without(gaps) if gaps else self
-        if estimated:
+        if layout.missing == "mean":
+            kept._check_means(layout, bars)
+        if layout.missing == "keep":
             kept._check_bars(layout)
         return kept
 
@@ -85,6 +85,20 @@ class Columns:
         )
         numbers, texts = ({n: v[~dropped] for n, v in part.items()} for part in (self.numbers, self.texts))
         return replace(self, numbers=numbers, texts=texts, rows=self.rows[~dropped])
+
+    def _check_means(self, layout: Layout, bars: list[str]) -> None:
+        """A mean has no error bar, so no number is filled in where the features have `bars`."""
+        values = self.numbers | self.texts
+        names = (name for name in [*layout.features, *bars] if name not in layout.pooled_bars)
+        gaps = {name: pd.isna(values[name]) for name in names if name in values}
+        if bars and not layout.deviations:
+            self.refuse(
+                {name: rows for name, rows in gaps.items() if name in self.numbers},
+                "is a missing value, and --missing mean has no error bar for it; correct it, use "
+                "--missing drop, or estimate missing features with 'measured x' and --missing keep",
+            )
+        if counts := {self.where[name]: rows.sum() for name, rows in gaps.items() if rows.any()}:
+            self.table.note(f"filled in {sum(counts.values())} missing values in column {listed(counts)}")
 
     def _check_bars(self, layout: Layout) -> None:
         """Where gaps are kept, a per-row value may be missing only if its feature is."""
@@ -103,7 +117,9 @@ class Columns:
                 {name: np.isnan(values[name]) & ~void for name, void in voids.items()},
                 "is a missing error bar, though its value is there; give it, or 0 if the value is exact",
             )
-            for name, void in voids.items() if isinstance(used, dict) else ():
+            if isinstance(used, str):
+                continue
+            for name, void in voids.items():
                 if (stray := void & (values[name] > 0)).any():
                     self.table.note(
                         f"column {shown(self.where[name])} has an error bar with no value in "

@@ -1,6 +1,5 @@
 """The arrays that a model is trained on, or applied to."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,7 +81,7 @@ class Summary(NamedTuple):
 
     rows: int
     levels: dict[str, dict[str, float]]  # column -> spelling -> weight
-    moments: dict[str, tuple[float, float, float]]  # column -> weight, mean, variance
+    means: dict[str, tuple[float, float]]  # column -> mean, weight
 
 
 class UsedRows:
@@ -104,14 +103,13 @@ class UsedRows:
             c: pd.Series(weights).groupby(self.texts[c], observed=True).sum().to_dict()
             for c in self.layout.coded
         }
-        moments = {}
-        for name in self.numbers.keys() & self.layout.features if self.layout.missing == "mean" else ():
-            present = ~np.isnan(self.numbers[name])
-            values, share = self.numbers[name][present], weights[present]
-            if share.sum() > 0:
-                mean = np.average(values, weights=share)
-                moments[name] = (share.sum(), mean, np.average((values - mean) ** 2, weights=share))
-        return Summary(len(self.lines), levels, moments)
+        means = {}
+        if self.layout.missing == "mean":
+            for name in self.numbers.keys() & self.layout.features:
+                present = ~np.isnan(self.numbers[name])
+                if (total := weights[present].sum()) > 0:
+                    means[name] = (np.average(self.numbers[name][present], weights=weights[present]), total)
+        return Summary(len(self.lines), levels, means)
 
     def encode(self, layout: Layout) -> Dataset:
         """`layout` is this object's own, with levels, labels and means filled in."""
@@ -154,6 +152,7 @@ class UsedRows:
         return np.where(np.isnan(self.numbers[name]), 0.0, self.numbers[name])
 
     def _error_bars(self, columns: Mapping[str, str], layout: Layout) -> np.ndarray:
+        """A gap that is left belongs to a value that `measured x` estimates, where it makes no difference."""
         bars = []
         for name in layout.features:
             if name in layout.categories:
@@ -202,7 +201,7 @@ def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
     """The layout with the levels, labels and means of all parts. Notes go to `table`."""
     if not sum(part.rows for part in parts):
         raise table.error(_NONE_LEFT)
-    layout = replace(layout, categories={}, means={}, deviations={})
+    layout = replace(layout, categories={}, means={})
     for name in parts[0].levels:
         weights = _merged_levels(name, (part.levels[name] for part in parts), table)
         if name == layout.target:
@@ -217,12 +216,12 @@ def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
         layout.categories[name] = list(weights)
         if layout.missing == "mean":
             layout.means[name] = [weight / (sum(weights.values()) or 1) for weight in weights.values()]
-    for name in layout.features if layout.missing == "mean" and not table.stays_sparse else ():
-        if moments := [part.moments[name] for part in parts if name in part.moments]:
-            shares, means, variances = np.array(moments).T
-            layout.means[name] = mean = float(np.average(means, weights=shares))
-            variance = np.average(variances + (means - mean) ** 2, weights=shares)
-            layout.deviations[name] = math.sqrt(variance)
+    if layout.missing != "mean" or table.stays_sparse:
+        return layout
+    for name in layout.features:
+        if found := [part.means[name] for part in parts if name in part.means]:
+            means, totals = np.array(found).T
+            layout.means[name] = float(np.average(means, weights=totals))
         elif name not in layout.categories:
             raise DataError(f"{table.source}: column {shown(name)} has no values, so no mean; use --ignore")
     return layout

@@ -58,7 +58,7 @@ class Layout:
     id: str | None = None
     missing: str = "refuse"
     means: dict[str, Any] = field(default_factory=dict)  # of a categorical column: each level's share
-    deviations: dict[str, float] = field(default_factory=dict)
+    deviations: dict[str, float] = field(default_factory=dict)  # only in older files: the bar of a gap
     na: list[str] = field(default_factory=list)
     order: list[str] = field(default_factory=list)  # every column of the training table
     named: bool = True
@@ -86,7 +86,9 @@ class Layout:
     @property
     def coded(self) -> list[str]:
         """The columns of levels or labels."""
-        return [*self.categories, *([self.target] if self.target and self.labels is not None else [])]
+        if self.target and self.labels is not None:
+            return [*self.categories, self.target]
+        return list(self.categories)
 
     @property
     def used(self) -> list[str]:
@@ -154,9 +156,12 @@ def plan(table: Table, roles: Roles) -> Layout:
     if not features:
         raise table.error("no column is left as a feature; check --ignore, and the separator (--sep)")
     measured = [name for name in features if name not in categorical]
-    for name in () if chosen or libsvm else measured:
-        _check_not_identifier(table, name)
-    pooled = [*measured, *[target] * (not roles.labels)] if replicates else []
+    if not chosen and not libsvm:
+        for name in measured:
+            _check_not_identifier(table, name)
+    pooled = []
+    if replicates:
+        pooled = measured if roles.labels else [*measured, target]
     offered, own = _with_pooled_bars(table, pooled), {name: name for name in measured}
     layout = Layout(
         features,
