@@ -13,6 +13,7 @@ import pytest
 
 import crc_compiler as crc
 from crc_compiler.cli import main
+from crc_compiler.estimators.fitted import Fitted
 
 MODELS = Path(__file__).parents[1] / "fixtures" / "models"
 SPECS = [
@@ -166,13 +167,25 @@ def with_damaged_content(raw, rng):
 def test_damaged_bytes_never_change_a_prediction(sound, tmp_path):
     original, path, refused = crc.load_model(sound), tmp_path / "damaged.crcmodel", 0
     X = np.random.default_rng(0).normal(size=(5, original.n_features_in_))
+    bars = dict.fromkeys(Fitted(original).needs, np.full(X.shape, 0.1))
+    expected = original._scores(X, bars)
     for seed in range(100):
         path.write_bytes(with_damaged_bytes(sound.read_bytes(), random.Random(seed)))
         try:
-            assert np.array_equal(crc.load_model(path)._scores(X, {}), original._scores(X, {})), seed
+            damaged = crc.load_model(path)
         except crc.DataError:
             refused += 1
-    assert refused > 50
+        else:
+            assert np.array_equal(damaged._scores(X, bars), expected), seed
+    assert 50 < refused < 100  # some damage is harmless, so that predictions are compared
+
+
+def rows_for(model, folder):
+    """A table that the sound model predicts for."""
+    if layout := getattr(model, "layout_", None):
+        return MODELS / ("rows.csv" if "site" in layout["features"] else "readings.csv")
+    np.savetxt(folder / "rows.txt", np.random.default_rng(0).normal(size=(5, model.n_features_in_)))
+    return folder / "rows.txt"
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -180,10 +193,12 @@ def test_damaged_bytes_never_change_a_prediction(sound, tmp_path):
 def test_a_model_with_damaged_content_predicts_or_is_refused(sound, tmp_path, monkeypatch):
     monkeypatch.setenv("CRC_TRACEBACK", "1")
     path, statuses = tmp_path / "damaged.crcmodel", []
+    rows = rows_for(crc.load_model(sound), tmp_path)
     for seed in range(60):
         path.write_bytes(with_damaged_content(sound.read_bytes(), random.Random(seed)))
         with suppress(crc.DataError):
             crc.load_model(path)
-            statuses.append(main(["predict", str(path), str(MODELS / "rows.csv")]))
+            statuses.append(main(["predict", str(path), str(rows)]))
     assert set(statuses) <= {0, 1}
+    assert 0 in statuses
     assert len(statuses) < 60
