@@ -8,7 +8,13 @@ from importlib import resources
 
 from crc_compiler.modelling.emit.source import comment
 
-_FILES = ("reading.py", "training_rows.py", "operations.py", "predicting.py")
+_FILES = (
+    "modelling/runtime/reading.py",
+    "data/feature_names.py",
+    "modelling/runtime/training_rows.py",
+    "modelling/runtime/operations.py",
+    "modelling/runtime/predicting.py",
+)
 _IMPORTS = (
     {
         "re": "import re",
@@ -25,7 +31,7 @@ def definitions() -> dict[str, str]:
     """Each helper's source, by name."""
     found = {}
     for file in _FILES:
-        text = resources.files("crc_compiler.modelling.runtime").joinpath(file).read_text(encoding="utf-8")
+        text = resources.files("crc_compiler").joinpath(file).read_text(encoding="utf-8")
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 found[node.name] = ast.get_source_segment(text, node) or ""
@@ -43,7 +49,7 @@ def _names(code: str) -> set[str]:
 def assembled(docstring: str, spec: str, model: str, tables: str) -> str:
     """A whole module: the spec as a comment, the model, its helpers, and the tables made of helpers."""
     stated = "\n".join(line for line in spec.splitlines() if line.strip()[:1] not in ("", "#"))
-    head = "\n".join([docstring, *[""] * bool(stated), *comment(stated)])
+    head = "\n".join([docstring, "", *comment(stated)]) if stated else docstring
     known, used = definitions(), _names(model) | _names(tables)
     while more := set().union(*(_names(known[name]) for name in used & known.keys())) - used:
         used |= more

@@ -15,8 +15,15 @@ def times(factor: Any, x: Any, constraints: list[Any], free: bool = False) -> An
         return product
     forced = np.broadcast_to(infinite, product.shape)
     held = cp.vec(x + np.zeros(product.shape), order="C")[np.flatnonzero(forced)]
-    constraints.append(held == 0 if x.is_affine() else held <= 0 if x.is_convex() else held >= 0)
-    return product + cp.multiply(1.0 * forced, cp.Variable(product.shape, name="free")) if free else product
+    if x.is_affine():
+        constraints.append(held == 0)
+    elif x.is_convex():
+        constraints.append(held <= 0)
+    else:
+        constraints.append(held >= 0)
+    if free:
+        return product + cp.multiply(forced.astype(float), cp.Variable(product.shape, name="free"))
+    return product
 
 
 def products(matrices: Any, X: Any) -> Any:
@@ -34,24 +41,26 @@ def sum_largest(x: Any, k: float, axis: int | None = None) -> Any:
     """cvxpy's atom fails for a fraction of k, or for all entries, once x has a value."""
     if k >= x.shape[-1]:
         return cp.sum(x, axis=axis)
-    if k % 1 == 0 < k:
+    if k > 0 and k % 1 == 0:
         return cp.sum_largest(x, int(k), axis=axis)
     threshold = cp.Variable(x.shape[:-1], name="threshold")
-    return k * threshold + cp.sum(cp.pos(x - (threshold[:, None] if axis else threshold)), axis=axis)
+    excess = cp.pos(x - (threshold[:, None] if axis else threshold))
+    return k * threshold + cp.sum(excess, axis=axis)
 
 
 def weighted_log_sum_exp(x: Any, weights: Any, axis: int | None = None) -> Any:
     """log(sum(weights * exp(x))), without the entries of weight 0."""
-    x, weights = x if weights.all() else x[..., np.flatnonzero(weights)], weights[weights > 0]
-    return cp.log_sum_exp(x + np.log(weights[None] if axis else weights), axis=axis)
+    if not weights.all():
+        x = x[..., np.flatnonzero(weights)]
+    logs = np.log(weights[weights > 0])
+    return cp.log_sum_exp(x + (logs[None] if axis else logs), axis=axis)
 
 
 def rel_entr(x: Any, y: Any) -> Any:
     """cvxpy's atom does not broadcast."""
     shape = np.broadcast_shapes(np.shape(x), np.shape(y))
-    return cp.rel_entr(
-        *(part if np.shape(part) in ((), shape) else part + np.zeros(shape) for part in (x, y))
-    )
+    x, y = (part if np.shape(part) in ((), shape) else part + np.zeros(shape) for part in (x, y))
+    return cp.rel_entr(x, y)
 
 
 # Constants
@@ -74,13 +83,16 @@ def in_full(matrix: Any) -> Any:
 
 def top_sum(x: Any, k: Any) -> Any:
     """The sum of the k largest entries; a fraction of k takes that share of the next."""
-    return (-np.sort(-x) * np.clip(k - np.arange(x.shape[-1]), 0, 1)).sum(axis=-1)
+    descending = -np.sort(-x)
+    shares = np.clip(k - np.arange(x.shape[-1]), 0, 1)
+    return (descending * shares).sum(axis=-1)
 
 
 def centred(draws: Any, probabilities: Any) -> Any:
     """The draws less their mean. One of probability 0 becomes the mean."""
     weights = (probabilities + np.zeros(draws.shape[:-1]))[..., None]
-    return np.where(weights > 0, draws - (weights * draws).sum(axis=-2, keepdims=True), 0.0)
+    mean = (weights * draws).sum(axis=-2, keepdims=True)
+    return np.where(weights > 0, draws - mean, 0.0)
 
 
 def log_sinhc(x: Any) -> Any:

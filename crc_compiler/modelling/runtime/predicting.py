@@ -27,46 +27,71 @@ def of_width(X: Any, features: int) -> Any:
 def readings(table: Any, given: Any, X: Any, names: Any, features: int) -> Values:
     """Rows with NaN for a missing value, and their error bars, which may be empty there."""
     check(set(names) <= set(getattr(X, "columns", names)), f"X must have the columns {names}")
-    X = np.column_stack([np.asarray(X[n], float) for n in names]) if names and hasattr(X, "columns") else X
-    X = np.ma.asarray(X.toarray() if hasattr(X, "toarray") else X, float).filled(np.nan)
+    if names and hasattr(X, "columns"):
+        X = np.column_stack([np.asarray(X[name], float) for name in names])
+    if hasattr(X, "toarray"):
+        X = X.toarray()
+    X = np.ma.asarray(X, float).filled(np.nan)
     check(X.ndim == 2 and not np.isinf(X).any(), "X must be a table of finite or missing values")
-    gaps, given = np.isnan(of_width(X, features)), dict(given)
-    voids = {1: gaps.all(axis=1), 2: gaps}
-    for name, bars in given.items():
-        bars = in_order(bars, names)
-        if np.shape(bars) == gaps.shape + gaps.shape[1:]:
-            given[name] = np.where(gaps[:, :, None] | gaps[:, None, :], 0, bars)
-        elif np.shape(bars) in (gaps.shape, gaps.shape[:1]) and len(X) != features:
-            given[name] = np.where(voids[np.ndim(bars)], 1, np.asarray(bars, float))
-        elif np.shape(bars) == gaps.shape:
-            given[name] = np.where(gaps & np.isnan(bars := np.asarray(bars, float)), 1, bars)
-        check(np.shape(bars) != (features,) or not 1 < features == len(X), f"give {name!r} as a table")
+    gaps = np.isnan(of_width(X, features))
+    given = {name: bars_at_gaps(bars, name, names, gaps) for name, bars in given.items()}
     return Values(table, given, X=X, names=names, features=features, kept=np.ones(len(X), bool))
+
+
+def bars_at_gaps(bars: Any, name: str, names: Any, gaps: Any) -> Any:
+    """The error bars, with a valid number wherever the value is missing. That number has no effect."""
+    count, features = gaps.shape
+    ordered = in_order(bars, names)
+    shape = np.shape(ordered)
+    is_square = count == features  # so that the bars could also be one covariance for all rows
+    check(not (is_square and features > 1 and shape == (features,)), f"give {name!r} as a table")
+    if shape == (count, features, features):
+        return np.where(gaps[:, :, None] | gaps[:, None, :], 0, ordered)
+    if shape == (count, features):
+        ordered = np.asarray(ordered, float)
+        unused = gaps & np.isnan(ordered) if is_square else gaps
+        return np.where(unused, 1, ordered)
+    if shape == (count,) and not is_square:
+        return np.where(gaps.all(axis=1), 1, np.asarray(ordered, float))
+    return bars
 
 
 def conditioned(X: Any, variances: Any, mean: Any, T: Any, W: Any) -> Any:
     """Each true row's mean m = mean + T(T + V)⁻¹(x − mean), and wᵀSw for each w, with S = T − T(T + V)⁻¹T."""
-    means, unknown, units = np.empty(X.shape), np.empty((len(X), len(W))), np.sqrt(np.diag(T))
+    means = np.empty(X.shape)
+    score_variances = np.empty((len(X), len(W)))
+    units = np.sqrt(np.diag(T))
     for i, (x, V) in enumerate(zip(X, variances, strict=True)):
-        V = V if np.ndim(V) == 2 else np.diag(V + np.zeros(len(x)))
+        if np.ndim(V) < 2:
+            V = np.diag(V + np.zeros(len(x)))
         check(np.isfinite(V).all() and np.diag(V).min() >= 0, f"row {i} needs finite variances from 0")
         seen = ~np.isnan(x) & (units > 0)
-        u = units[seen, None]
-        gain = np.linalg.solve((T + V)[np.ix_(seen, seen)] / u / u.T, T[seen] / u) / u
-        means[i] = np.where(~np.isnan(x) & (np.diag(V) == 0), x, mean + (x - mean)[seen] @ gain)
-        unknown[i] = np.maximum((W @ (T - T[:, seen] @ gain) * W).sum(axis=1), 0)
-    return means, unknown
+        u = units[seen, None]  # the system is solved in these units, for accuracy
+        total = (T + V)[np.ix_(seen, seen)] / u / u.T
+        gain = np.linalg.solve(total, T[seen] / u) / u
+        is_exact = ~np.isnan(x) & (np.diag(V) == 0)
+        means[i] = np.where(is_exact, x, mean + (x - mean)[seen] @ gain)
+        S = T - T[:, seen] @ gain
+        score_variances[i] = np.maximum((W @ S * W).sum(axis=1), 0)
+    return means, score_variances
+
+
+def logistic(x: Any) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def probabilities(scores: Any, variances: Any) -> Any:
     """The logistic function, averaged over each score's Gaussian error by the trapezoid rule."""
-    scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
-    chances = np.exp(-np.logaddexp(0, -scores))
-    for i in np.flatnonzero(deviations := np.sqrt(variances.mean(axis=1))):
+    if scores.shape[1] == 1:
+        scores = np.hstack([-scores, scores])
+    chances = logistic(scores)
+    deviations = np.sqrt(variances.mean(axis=1))
+    for i in np.flatnonzero(deviations):
         nodes = np.linspace(-9, 9, 41 + int(min(25 * deviations[i], 1e6)))
         density = np.exp(-(nodes**2) / 2)
-        chances[i] = np.exp(-np.logaddexp(0, -scores[i, :, None] - deviations[i] * nodes)) @ density
-    return (chances + 1e-300) / (chances + 1e-300).sum(axis=1, keepdims=True)
+        chances[i] = logistic(scores[i, :, None] + deviations[i] * nodes) @ density
+    chances += 1e-300  # so that no row sums to 0
+    return chances / chances.sum(axis=1, keepdims=True)
 
 
 def student_width(level: float, freedom: float) -> Any:

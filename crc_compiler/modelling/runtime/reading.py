@@ -1,9 +1,10 @@
 """Reading an emitted module's arguments. This needs only numpy."""
 
-import re
 from typing import Any
 
 import numpy as np
+
+from crc_compiler.data.feature_names import feature_order
 
 
 def check(holds: Any, message: str) -> None:
@@ -17,9 +18,10 @@ class Values(dict[str, Any]):
         vars(self).update({"X": None, "names": [], "kept": [True]} | data, table=table, given=given)
 
     def __missing__(self: Any, name: str) -> Any:  # a parameter is read when it is first used
-        (read, default, *rule), value = self.table[name], self.given.get(name)
+        read, default, *rule = self.table[name]
         check("." not in name or self.X is not None, f"no data here for {name}; give what uses it a value")
-        value = value if value is not None else default(self) if callable(default) else default
+        if (value := self.given.get(name)) is None:
+            value = default(self) if callable(default) else default
         check(value is not None, f"the parameter {name!r} has no value; give it as a keyword")
         self[name] = value = read(value, repr(name), self)
         check(not rule or rule[0](value), f"{name!r} must {rule and rule[1]}")
@@ -50,7 +52,8 @@ def number(value: Any, name: str, values: Any) -> Any:
 def vector(value: Any, name: str, values: Any, size: int = 0) -> Any:
     """A number stands for every entry. The size 0 is the number of features, and -1 is any."""
     value = floats(value, name, values.names)
-    size = size if size > 0 else len(value) if size < 0 < value.ndim else values.features
+    if size <= 0:
+        size = len(value) if size < 0 and value.ndim else values.features
     check(value.shape in ((), (size,)), f"{name} must be a vector of size {size}, not {value.shape}")
     return value + np.zeros(size)
 
@@ -64,46 +67,12 @@ def matrix(value: Any, name: str, values: Any) -> Any:
 def covariance(value: Any, name: str, values: Any, size: int = 0) -> Any:
     """A matrix, or its diagonal. The size 0 is the number of features, and -1 is any."""
     value = floats(value, name, values.names)
-    n = size if size > 0 else len(value) if size < 0 < value.ndim else values.features
+    n = len(value) if size < 0 and value.ndim else max(size, 0) or values.features
     check(value.shape in ((), (n,), (n, n)), f"{name} must be of size {n} × {n}, not {value.shape}")
     S = value / np.sqrt(np.abs(np.outer(*[np.diag(value)] * 2)) + 1e-300) if value.ndim == 2 else value
     valid = np.allclose(S, S.T) and np.linalg.eigvalsh(S)[0] > -1e-7 if S.ndim == 2 else S >= 0
     check(np.isfinite(value) & valid, f"{name} must be finite, symmetric and positive semidefinite")
     return value + np.zeros(n)
-
-
-def name_words(label: Any) -> Any:
-    """Those of 'ageErr', 'age_err' and 'ageerr' are the same."""
-    text = re.sub(r"(?<=[a-z])(?=[A-Z]|err(or)?s?\b)", " ", str(label))
-    return set(re.findall(r"[^\W\d_]+|\d+", text.casefold()))
-
-
-def feature_order(labels: Any, names: Any, what: str) -> Any:
-    """The labels in the order of the features that they name, as 'age error' names 'age'; or else None."""
-    if not len(labels) == len(set(labels)) == len(names) > 1:
-        return None
-    if set(labels) == set(names):
-        return list(names)
-    if not all(isinstance(label, str) for label in (*labels, *names)):
-        return None
-    for label in labels:  # the names within the same other text
-        for start in (k for k in range(len(label)) if label.startswith(names[0], k)):
-            wanted = [label[:start] + name + label[start + len(names[0]) :] for name in names]
-            if set(wanted) == set(labels):
-                return wanted
-    common = set.intersection(*map(name_words, names))
-    marks, owners = [name_words(re.sub(r"\s[(\[].*[)\]]$", "", name)) - common for name in names], {}
-    for label in labels:  # a label names the feature with the most words, if it holds all of them
-        words = name_words(label)
-        sizes = [len(own) * (own <= words) for own in marks]
-        if sizes.count(max(sizes)) == 1:
-            owners[label] = names[np.argmax(sizes)]
-    if len(set(owners.values())) == len(names):
-        return sorted(labels, key=lambda label: names.index(owners[label]))
-    for label, name in zip(labels, names, strict=True):
-        fault = f"{what} has {label!r} in the place of the feature {name!r}"
-        check(owners.get(label, name) == name, f"{fault}; name each entry as its feature, or give an array")
-    return None
 
 
 def in_order(bars: Any, names: Any) -> Any:
@@ -112,22 +81,30 @@ def in_order(bars: Any, names: Any) -> Any:
     return bars if order is None else bars[order]
 
 
+def stacked_rows(rows: Any, rank: int) -> Any:
+    """One array of the rows' values. A matrix that is given as its diagonal is written out."""
+    return np.array([np.diag(row) if rank == 2 and row.ndim == 1 else row for row in rows])
+
+
 def by_row(read: Any, rank: int, default_by_row: bool = False) -> Any:
     """A reader of one value for each row, or of one for all. A value has `rank` axes or fewer."""
 
     def reader(value: Any, name: str, values: Any) -> Any:
-        count, is_given = np.count_nonzero(values.kept), values.given.get(name[1:-1]) is not None
-        value = in_order(value, values.names) if rank == 1 else value
-        is_list, value = isinstance(value, list | tuple), floats(value, name, values.names if rank else ())
-        if is_given and value.ndim > 2 * (read is matrix) and len(value) == len(values.kept):
-            flat = is_list and rank and value.shape == (values.features,) != (1,)
-            check(not flat, f"{name} could go by rows or by features; give it as a table")
+        is_given = values.given.get(name[1:-1]) is not None  # the name comes in quotes
+        is_list = isinstance(value, list | tuple)
+        if rank == 1:
+            value = in_order(value, values.names)
+        value = floats(value, name, values.names if rank else ())
+        least_axes = 3 if read is matrix else 1
+        if is_given and value.ndim >= least_axes and len(value) == len(values.kept):
+            is_ambiguous = is_list and rank > 0 and values.features > 1 and value.shape == (values.features,)
+            check(not is_ambiguous, f"{name} could go by rows or by features; give it as a table")
             rows = [read(row, name, values) for row in value[values.kept]]
         elif default_by_row and not is_given:
             rows = [read(row, name, values) for row in value]
         else:
-            rows = [read(value, name, values)] * count
-        return np.array([np.diag(row) if row.ndim == 1 < rank else row for row in rows])
+            rows = [read(value, name, values)] * np.count_nonzero(values.kept)
+        return stacked_rows(rows, rank)
 
     return reader
 
@@ -147,8 +124,7 @@ def by_class(read: Any, rank: int) -> Any:
             own = {spelled(label): entry for label, entry in value.items()}
             check(set(map(spelled, values.y)) <= own.keys(), f"{name} must have a value for every class")
             rows = [own[spelled(label)] for label in values.y]
-        rows = [read(row, name, values) for row in rows]
-        return np.array([np.diag(row) if row.ndim == 1 < rank else row for row in rows])
+        return stacked_rows([read(row, name, values) for row in rows], rank)
 
     return reader
 
@@ -161,12 +137,15 @@ def columns_for(pattern: Any, features: Any) -> Any:
 
 def bars_in(X: Any, params: Any, patterns: Any, features: Any) -> Any:
     """The parameters, with those that a data frame's columns hold."""
+    if not features or not hasattr(X, "columns"):
+        return params
     params = dict(params)
-    for name, pattern in patterns.items() if features and hasattr(X, "columns") else ():
-        wanted, table = columns_for(pattern, features), X if params.get(name) is None else params[name]
+    for name, pattern in patterns.items():
+        wanted = columns_for(pattern, features)
+        table = X if params.get(name) is None else params[name]
         if hasattr(table, "columns") and set(wanted) <= {*table.columns, "0"}:  # "0" is an exact feature
-            bars = np.column_stack([table[c] if c in table.columns else np.zeros(len(X)) for c in wanted])
-            bars = bars.astype(float)
+            columns = [table[c] if c in table.columns else np.zeros(len(X)) for c in wanted]
+            bars = np.column_stack(columns).astype(float)
             params[name] = bars[:, 0] if wanted == [pattern] else bars
         check(params.get(name) is not None, f"X must have the columns {wanted}, or {name!r} be given")
     return params
@@ -177,7 +156,10 @@ def without_bars(X: Any, params: Any, patterns: Any) -> Any:
     names = [name for name in getattr(X, "columns", ()) if isinstance(name, str)]
     taken = {column for pattern in patterns.values() for column in columns_for(pattern, names)}
     features = [name for name in names if name not in taken]
-    return X[features] if names else X, bars_in(X, params, patterns, features)
+    params = bars_in(X, params, patterns, features)
+    if names:
+        X = X[features]
+    return X, params
 
 
 def read_features(X: Any, names: Any = ()) -> Any:

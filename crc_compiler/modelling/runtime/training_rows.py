@@ -26,7 +26,8 @@ def signs(y: Any) -> Any:
 
 
 def targets(y: Any) -> Any:
-    check(np.isfinite(y := floats(y, "y")), "y must be finite")
+    y = floats(y, "y")
+    check(np.isfinite(y), "y must be finite")
     return y
 
 
@@ -37,7 +38,8 @@ def data_std(values: Any) -> Any:
 
 def data_cov(values: Any) -> Any:
     X = floats(values.X, "X")
-    return np.atleast_2d(np.cov((X - X[0]).T, aweights=values.weight, bias=True))
+    X = X - X[0]  # so that a constant column gets exactly 0
+    return np.atleast_2d(np.cov(X.T, aweights=values.weight, bias=True))
 
 
 def embedding(kernel: Any, X: Any) -> Any:
