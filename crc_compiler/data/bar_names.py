@@ -55,7 +55,8 @@ def _stems(name: str) -> list[str]:
 def lone_bar(pattern: str, features: Iterable[str]) -> str | None:
     """What to say of the first feature that is itself named by a pattern such as '{}_err'."""
     start, slot, end = pattern.partition("{}")
-    for name in (name for name in features if slot and name.startswith(start) and name.endswith(end)):
-        value = name[len(start) : len(name) - len(end)]
-        return f"column {name!r} is an error bar with no value, since there is no column {value!r}"
+    for name in features:
+        if slot and name.startswith(start) and name.endswith(end):
+            value = name[len(start) : len(name) - len(end)]
+            return f"column {name!r} is an error bar with no value, since there is no column {value!r}"
     return None

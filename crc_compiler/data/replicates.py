@@ -97,17 +97,18 @@ def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
     for name, column in frame.items():
         if name in keys or column.dtype.kind not in "iuf":
             firsts, others = agreed(column, group)
-            for row in others[:1]:
+            if len(others):
                 raise DataError(
-                    f"column '{name}' holds no numbers to average, and changes within a group in row {row} "
-                    "(counting from 0); convert it to numbers, correct it, or leave it out"
+                    f"column '{name}' holds no numbers to average, and changes within a group in row "
+                    f"{others[0]} (counting from 0); convert it to numbers, correct it, or leave it out"
                 )
             found[name] = column.array[firsts]
             continue
         if (bar := ERROR.format(name)) in frame.columns:
             raise DataError(f"the frame has a column '{bar}' already; rename it, or leave it out")
         readings = column.to_numpy(dtype=float, na_value=np.nan)
-        for row in np.flatnonzero(np.isinf(readings))[:1]:
+        if np.isinf(readings).any():
+            row = np.isinf(readings).argmax()
             raise DataError(f"column '{name}' is infinite in row {row} (counting from 0); correct it")
         pooled = Pooled.of(readings, group)
         if np.isnan(pooled.deviation):
@@ -120,12 +121,14 @@ def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
 def _groups(frame: Any, keys: list[Any]) -> Array:
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"the readings must be a pandas DataFrame, but are a {type(frame).__name__}")
-    for name in frame.columns[frame.columns.duplicated()][:1]:
-        raise DataError(f"the frame has two columns '{name}'; rename one")
-    for key in (key for key in keys or [""] if key not in list(frame.columns)):
-        hint = did_you_mean(str(key), frame.columns) or "; name the column that tells the groups apart"
-        raise DataError(f"the frame has no column '{key}'{hint}")
-    for row, k in np.argwhere(frame[keys].isna().to_numpy())[:1]:
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise DataError(f"the frame has two columns '{repeated[0]}'; rename one")
+    for key in keys or [""]:
+        if key not in list(frame.columns):
+            hint = did_you_mean(str(key), frame.columns) or "; name the column that tells the groups apart"
+            raise DataError(f"the frame has no column '{key}'{hint}")
+    if len(gaps := np.argwhere(frame[keys].isna().to_numpy())):
+        row, k = gaps[0]
         raise DataError(f"column '{keys[k]}' is empty in row {row} (counting from 0); name its group")
     group = frame.reset_index(drop=True).groupby(keys, sort=False, observed=True).ngroup().to_numpy()
     if len(np.unique(group)) == len(group):

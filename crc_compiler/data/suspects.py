@@ -46,12 +46,12 @@ def _stands_out(code: float, ordinary: Array) -> bool:
 def summary_row(columns: Sequence[Array]) -> tuple[int, str] | None:
     """The first of the last rows that is the "sum" or the "mean" of those above it, in every column."""
     count = len(columns[0]) if columns else 0
+    words = ("sum", "mean") if len(columns) > 1 else ("sum",)  # one column often meets its mean by chance
     for row in range(max(count - _LAST_ROWS, _LEAST_ROWS), count):
-        # One column alone would often meet its mean by chance.
-        for word in ("sum", "mean") if len(columns) > 1 else ("sum",):
-            if any(column[row] for column in columns) and all(
-                _sums_up(c[row], c[:row], word) for c in columns
-            ):
+        if not any(column[row] for column in columns):
+            continue
+        for word in words:
+            if all(_sums_up(column[row], column[:row], word) for column in columns):
                 return row, word
     return None
 

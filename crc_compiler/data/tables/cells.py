@@ -57,7 +57,9 @@ def guess_decimal(cells: Iterable[str]) -> str | None:
     """The mark that most of the unambiguous cells use."""
     parts = (part for cell in cells for part in re.split(PLUS_MINUS, cell))
     votes = sum(bool(_WITH_POINT.match(part)) - bool(_WITH_COMMA.match(part)) for part in parts)
-    return None if votes == 0 else "." if votes > 0 else ","
+    if votes == 0:
+        return None
+    return "." if votes > 0 else ","
 
 
 def plain_number(text: str) -> int | float | None:
@@ -77,7 +79,8 @@ def folded(name: str) -> str:
 
 def shown(text: object) -> str:
     """Quoted, short, and safe to print on a terminal."""
-    return repr(text if len(text := str(text)) <= 60 else text[:57] + "...")
+    whole = str(text)
+    return repr(whole if len(whole) <= 60 else whole[:57] + "...")
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

@@ -66,7 +66,10 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         weights=lazy("weights", float) if layout.weight else None,
         groups=lazy("groups", object) if layout.group else None,
         ids=lazy("ids", object) if layout.id else None,
-        per_row={n: lazy(f"={n}", float, *[width] * isinstance(c, dict)) for n, c in layout.per_row.items()},
+        per_row={
+            name: lazy(f"={name}", float, width) if isinstance(used, dict) else lazy(f"={name}", float)
+            for name, used in layout.per_row.items()
+        },
         lines=lazy("lines", int),
         notes=[*notes, *whole.notes, f"{source}: {rows} rows are used, from {read} file(s)"],
         layout=dict(vars(layout)),

@@ -77,9 +77,8 @@ def find_head(rows: list[Row], table: Table, header: bool | None) -> Head:
     top = None if header is False else _best_names(plain[:start], comments, shape)
     if top is None:
         may_be_names = header is not False and start < len(plain)
-        top = (
-            plain[start] if may_be_names and (header or _numbers_the_columns(plain[start:], table)) else None
-        )
+        if may_be_names and (header or _numbers_the_columns(plain[start:], table)):
+            top = plain[start]
     elif header is None and (top in comments or all(map(UNIT.fullmatch, top.cells))):
         table.note(
             f"took {listed(top.cells)} on line {top.line} as the header; if it is none, use --no-header"
@@ -191,7 +190,8 @@ def _uncommented(rows: list[Row], first: Row, shape: _Shape) -> list[Row]:
             continue
         if not (len(cells) == shape.width > 1 and all(cells[1:]) and not any(map(is_number, cells))):
             break
-        found += [Row(row.line, cells)] * row.cells[0].startswith("#")
+        if row.cells[0].startswith("#"):
+            found.append(Row(row.line, cells))
     return found
 
 

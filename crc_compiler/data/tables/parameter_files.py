@@ -36,9 +36,11 @@ def read_parameter(
     if not names:
         raise DataError(f"{table.source} has no column of numbers; check how it was saved")
     values = np.column_stack([table.numbers(name) for name in names])
-    for row, column in np.argwhere(np.isnan(values))[:1]:
+    if len(gaps := np.argwhere(np.isnan(values))):
+        row, column = gaps[0]
         raise DataError(f"{table.place(row, names[column])}: the value is missing; fill in every cell")
-    across, down = names if table.named else [], table.spelled(row_column).to_pylist() if row_column else []
+    across = names if table.named else []
+    down = table.spelled(row_column).to_pylist() if row_column else []
     if kind != "matrix" and 1 in values.shape:
         order = _order(table, down if len(names) == 1 else across, features, required=True)
         return values.ravel()[order], table.notes

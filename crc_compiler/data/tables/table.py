@@ -101,7 +101,8 @@ class Table:
         return f"{self.source}, {self.unit} {self.lines[row]}, column {shown(name)}"
 
     def error(self, message: str, line: int | None = None) -> DataError:
-        return DataError(f"{self.source}{f', {self.unit} {line}' if line else ''}: {message}")
+        place = f"{self.source}, {self.unit} {line}" if line else self.source
+        return DataError(f"{place}: {message}")
 
     def note(self, message: str) -> None:
         if (note := f"{self.source}: {message}") not in self.notes[-1:]:

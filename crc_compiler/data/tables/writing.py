@@ -36,6 +36,7 @@ def _inert(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value.lstrip()
-    is_formula = len(text) > 1 and text[0] in "=+-@" and plain_number(text) is None
+    if len(text) > 1 and text[0] in "=+-@" and plain_number(text) is None:
+        value = "'" + value
     # The csv module may leave a lone CR unquoted, and the text after it would begin a new row.
-    return ("'" * is_formula + value).replace("\r\n", "\n").replace("\r", "\n")
+    return value.replace("\r\n", "\n").replace("\r", "\n")

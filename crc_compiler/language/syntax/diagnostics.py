@@ -71,5 +71,6 @@ def _message(found: str, before: list[str], expected: set[str]) -> str:
             return f"an operator is missing before {shown}; write a product as '2 * x'"
         return f"{shown} is not an operator; use + - * / ^ @ or a comparison"
     wanted = "'=' is missing before" if expected == {"EQUAL"} else "did not expect"
-    form = FORMS.get(before[0]) if before else None
-    return f"{wanted} {shown}" + (f"; the statement's form is '{form}'" if form else "")
+    if before and before[0] in FORMS:
+        return f"{wanted} {shown}; the statement's form is '{FORMS[before[0]]}'"
+    return f"{wanted} {shown}"
