@@ -164,9 +164,9 @@ def _tidy_text(text: bytes, sep: str, table: Table) -> bytes:
     marks = [" #", "\n#", "\n`", f'{sep} "', '\n "', '  "']
     if sep == " ":
         marks = [" #", "\n#", "\n`", "  ", "\t", "\n ", " \n", " ±", " +", " \\"]
-    # A search for one byte is much faster than one for several.
-    candidates = (mark for mark in map(str.encode, marks) if all(byte in text for byte in mark))
-    if not text.startswith((b" ", b"#")) and not any(mark in text for mark in candidates):
+    # A search for one byte is the fastest, and for several, `re` is faster than `in`.
+    patterns = (re.escape(mark) for mark in map(str.encode, marks) if all(byte in text for byte in mark))
+    if not text.startswith((b" ", b"#")) and not any(re.search(pattern, text) for pattern in patterns):
         return text
     tidy = "".join(_tidy_line(line.decode(), sep, table) for line in io.BytesIO(text)).removesuffix("\n")
     # The spaces that begin a cell are dropped. Quoted text is matched too, so that its own are kept.
