@@ -16,7 +16,7 @@ from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.conic import worker
-from crc_compiler.conic.program import ConeBlock, Kind
+from crc_compiler.conic.cones import ConeBlock
 from crc_compiler.errors import SolveError
 from crc_compiler.resources import GRACE, seconds_left
 
@@ -81,20 +81,7 @@ def by_clarabel(data: SolverInput, extra: dict[str, Any], tolerance: float) -> A
     own = {"time_limit": _time_limit(), "direct_solve_method": "qdldl" if _factors_lightly(data) else "auto"}
     for name, value in (_SETTINGS | tolerances | own | extra).items():
         setattr(settings, name, value)
-    cones: list[Any] = []
-    for block in data.blocks:
-        count, width = block.entries.shape
-        match block.kind:
-            case Kind.ZERO:
-                cones.append(clarabel.ZeroConeT(count))
-            case Kind.NONNEGATIVE:
-                cones.append(clarabel.NonnegativeConeT(count))
-            case Kind.NORM:
-                cones += [clarabel.SecondOrderConeT(width)] * count
-            case Kind.EXPONENTIAL:
-                cones += [clarabel.ExponentialConeT()] * count
-            case Kind.POWER:
-                cones += map(clarabel.PowerConeT, block.alpha)  # type: ignore[arg-type]
+    cones = [cone for block in data.blocks for cone in block.kind.cone.to_clarabel(clarabel, block)]
     upper = sparse.triu(data.P, format="csc")
     result = clarabel.DefaultSolver(upper, data.q, data.A, data.b, cones, settings).solve()
     status = str(result.status)
@@ -123,10 +110,8 @@ def _cvxpy_options(name: str, tolerance: float, is_quadratic: bool) -> dict[str,
 def by_cvxpy(data: SolverInput, name: str, tolerance: float) -> Answer:
     import cvxpy as cp
 
-    from crc_compiler.conic.to_cvxpy import constraint, multipliers
-
     x = cp.Variable(len(data.q))
-    constraints = [constraint(block, x) for block in data.blocks]
+    constraints = [block.kind.cone.to_cvxpy(cp, block, x) for block in data.blocks]
     quadratic = cp.quad_form(x, data.P, assume_PSD=True) / 2 if data.P.nnz else 0
     problem = cp.Problem(cp.Minimize(data.q @ x + quadratic), constraints)
     try:
@@ -144,6 +129,13 @@ def by_cvxpy(data: SolverInput, name: str, tolerance: float) -> Answer:
         outcome = Outcome.INFEASIBLE if "infeasible" in problem.status else Outcome.STALLED
         outcome = Outcome.UNBOUNDED if "unbounded" in problem.status else outcome
         return outcome, np.full(x.size, np.nan), np.zeros(len(data.b))
-    duals = [multipliers(block, c) for block, c in zip(data.blocks, constraints, strict=True)]
+    duals = [_multipliers(block, c) for block, c in zip(data.blocks, constraints, strict=True)]
     outcome = Outcome.SOLVED if problem.status == cp.OPTIMAL else Outcome.STALLED
     return outcome, x.value, np.concatenate([np.zeros(0), *duals])
+
+
+def _multipliers(block: ConeBlock, solved: Any) -> Array:
+    """A solved constraint's dual point, in the order of the block's entries."""
+    parts = solved.dual_value if isinstance(solved.dual_value, list) else [solved.dual_value]
+    joined = np.hstack([np.reshape(part, (block.entries.shape[0], -1)) for part in parts])
+    return block.kind.cone.cvxpy_sign * joined.ravel()

@@ -11,7 +11,8 @@ from scipy import sparse
 
 from crc_compiler.conic.affine import Affine, side_by_side
 from crc_compiler.conic.backends import Outcome, by_clarabel, by_cvxpy, run
-from crc_compiler.conic.program import ConeBlock, ConeProgram
+from crc_compiler.conic.cones import ConeBlock
+from crc_compiler.conic.program import ConeProgram
 from crc_compiler.resources import seconds_left
 
 _RAY_LENGTH = 1e6  # a ray must rule out every solution up to this size

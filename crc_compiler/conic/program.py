@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.conic.affine import Affine, side_by_side
+from crc_compiler.conic.affine import Affine
+from crc_compiler.conic.cones import ConeBlock, Kind
 from crc_compiler.errors import DataError
-
-
-class Kind(Enum):
-    """The cones. All but NORM act by entry on their parts."""
-
-    ZERO = "equation"  # a = 0
-    NONNEGATIVE = "linear"  # a ≥ 0
-    HYPOT = "second-order (by entry)"  # a ≥ √(b² + c² + …)
-    NORM = "second-order"  # a ≥ ‖b‖₂
-    EXPONENTIAL = "exponential"  # b·exp(a / b) ≤ c
-    POWER = "power"  # a^α · b^(1 − α) ≥ |c|
 
 
 class CuttingPlanes(Protocol):
@@ -48,15 +37,6 @@ class Constraint:
         return own.reshape(self.divisors.shape) / self.divisors
 
 
-@dataclass(frozen=True)
-class ConeBlock:
-    """Each row of `entries` lies in one cone."""
-
-    kind: Kind
-    entries: Affine
-    alpha: np.ndarray | None = None
-
-
 @dataclass
 class ConeProgram:
     """Minimise Σ `linear` + Σ `squares`² + ½ xᵀ`hessian`x over the leading unknowns, under `blocks`."""
@@ -79,24 +59,14 @@ class ConeProgram:
         return Affine(cells, cells + self.unknowns - cells.size, np.ones(cells.size), np.zeros((rows, width)))
 
     def require(self, kind: Kind, *parts: Affine, alpha: np.ndarray | None = None) -> None:
-        if alpha is not None and (alpha == 0.5).all():
-            kind, parts, alpha = Kind.HYPOT, (parts[0] + parts[1], parts[0] - parts[1], parts[2] * 2.0), None
-        if kind is Kind.NORM:
-            entries = side_by_side(list(parts))
-        else:
-            size = np.broadcast_shapes(*(part.shape for part in parts), () if alpha is None else alpha.shape)
-            entries = side_by_side([part.broadcast(size).reshape(-1, 1) for part in parts])
-            alpha = None if alpha is None else np.broadcast_to(alpha, size).ravel()
-        if kind is Kind.NONNEGATIVE and (loose := entries.constant[:, 0] == np.inf).any():
-            entries = entries[~loose]
-        if kind is Kind.EXPONENTIAL and (vanished := entries.constant[:, 0] == -np.inf).any():
-            self.require(Kind.NONNEGATIVE, entries[vanished, 2:])  # an outcome of probability 0
-            entries = entries[~vanished]
-        if not (np.isfinite(entries.constant).all() and np.isfinite(entries.weights).all()):
-            raise DataError("a formula is infinite or undefined at these parameter values; give finite ones")
-        if entries.constant.size:
-            entries = entries * (1 / entries.row_sizes())  # a cone is the same at any scale; a solver is not
-            self.blocks.append(ConeBlock(Kind.NORM if kind is Kind.HYPOT else kind, entries, alpha))
+        for block in kind.cone.blocks(parts, alpha):
+            entries = block.entries
+            if not (np.isfinite(entries.constant).all() and np.isfinite(entries.weights).all()):
+                raise DataError(
+                    "a formula is infinite or undefined at these parameter values; give finite ones"
+                )
+            if entries.constant.size:  # a cone is the same at any scale; a solver is not
+                self.blocks.append(replace(block, entries=entries * (1 / entries.row_sizes())))
 
     def constrain(self, kind: Kind, entries: Affine) -> Constraint:
         """Require finite entries to be 0, or non-negative, so that their multipliers can be read."""

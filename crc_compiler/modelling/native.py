@@ -280,10 +280,7 @@ def _with_sums_apart(found: Spelled) -> Spelled:
     vectors = [part for term in found.terms for part in subterms(term) if shape(part)]
     vectors += [x for z, call in found.calls.items() if z.dims for x in call.arguments]
     vectors += [
-        x
-        for cone in found.form.cones
-        if cone.kind is not Kind.NORM and any(cone.shapes())
-        for x in cone.parts
+        x for cone in found.form.cones if cone.kind.cone.by_entry and any(cone.shapes()) for x in cone.parts
     ]
     sums = (part for vector in vectors for part in subterms(vector) if isinstance(part, atoms.Sum))
     named = {

@@ -7,7 +7,6 @@ import sympy
 from scipy import stats
 from support import minimum
 
-from crc_compiler.conic import to_cvxpy
 from crc_compiler.conic.program import ConeProgram
 from crc_compiler.language.declarations import Declarations, prelude
 from crc_compiler.language.elaborate import Elaborator
@@ -140,8 +139,9 @@ def test_cone_form(call):
     form, program = lower(sign * atoms.total(term_of(call)), Assumptions({})), ConeProgram()
     program.linear.append(assemble(program, form, {v: program.variable(1, 3)}, NUMBERS))
     x = cp.Variable(program.unknowns)
-    constraints = [x[:3] == V, *(to_cvxpy.constraint(block, x) for block in program.blocks)]
-    least = minimum(cp.sum(to_cvxpy.expression(program.linear[0], x)), constraints)
+    constraints = [x[:3] == V, *(block.kind.cone.to_cvxpy(cp, block, x) for block in program.blocks)]
+    (value,) = program.linear
+    least = minimum(cp.sum(value.matrix(x.size) @ x + value.constant.ravel()), constraints)
     assert sign * least == pytest.approx(np.sum(CALLS[call]), abs=1e-6)
 
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Protocol
 import sympy as sp
 
 from crc_compiler.arrays import Array, chain
-from crc_compiler.conic.program import Kind
+from crc_compiler.conic.cones import Kind
 from crc_compiler.symbolic.atoms.intervals import Interval
 from crc_compiler.symbolic.atoms.symbols import Shape, Term, Var, symbols
 

@@ -29,7 +29,7 @@ class Cone:
 
     def shapes(self) -> list[Shape]:
         own = [shape(part) for part in self.parts]
-        return own if self.kind is Kind.NORM else [max(own, key=len)] * len(own)
+        return [max(own, key=len)] * len(own) if self.kind.cone.by_entry else own
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,8 @@ class ConeForm:
         for cone in self.cones:
             duals = [variable("y", dims) for dims in cone.shapes()]
             multipliers += duals
-            cones += _dual_cone(cone, duals)
+            if parts := cone.kind.cone.dual(duals, cone.alpha):
+                cones.append(replace(cone, parts=parts))
             for y, part in zip(duals, cone.parts, strict=True):
                 pairings.append((y, part))
                 value += (y * constant_part(part)) if by_entry else atoms.total(y * constant_part(part))
@@ -126,17 +127,6 @@ def homogenised(term: Term, t: Term) -> Term:
 
 def constant_part(term: Term) -> Term:
     return term.xreplace(dict.fromkeys(variables(term), sp.S.Zero))
-
-
-def _dual_cone(cone: Cone, y: list[Var]) -> list[Cone]:
-    match cone.kind:
-        case Kind.ZERO:
-            return []
-        case Kind.EXPONENTIAL:
-            return [replace(cone, parts=(y[0] - y[1], -y[0], y[2]))]
-        case Kind.POWER:
-            return [replace(cone, parts=(y[0] / cone.alpha, y[1] / (1 - cone.alpha), y[2]))]
-    return [replace(cone, parts=tuple(y))]
 
 
 def adjoint(term: Term, weight: Term, z: Var, context: Shape = ()) -> Term:
