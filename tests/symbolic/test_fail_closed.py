@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import cvxpy as cp
 import numpy as np
@@ -12,6 +13,7 @@ from support import minimum
 
 import crc_compiler as crc
 from crc_compiler.language.syntax import limits
+from crc_compiler.resources import until
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.calculus.budget import within_budget, within_time
 from crc_compiler.symbolic.canonical import cutting_planes
@@ -226,14 +228,53 @@ def endless(*_):
         pass
 
 
+def restless(goal, log):
+    while True:
+        goal.of(goal.f, log)
+
+
 def test_a_derivation_that_runs_on_is_left_as_its_definition(monkeypatch):
-    monkeypatch.setattr(rules, "RULES", [endless])
-    monkeypatch.setattr(limits, "SECONDS_FOR_A_FORMULA", 0.05)
+    monkeypatch.setattr(rules, "RULES", [restless])
     assert crc.conjugate("d^2 # endless")(2) == pytest.approx(1)
-    monkeypatch.setattr(limits, "SECONDS_FOR_A_FORMULA", 60)
+    monkeypatch.setattr(rules, "RULES", [endless])
     monkeypatch.setattr(limits, "SECONDS_FOR_A_STATEMENT", 0.05)
     with pytest.raises(crc.SpecError, match="took more than"):
         crc.conjugate("d^2 # endless again")(1)
+
+
+def test_a_pause_does_not_change_the_formula(monkeypatch):
+    class HastyTimer(threading.Timer):
+        """With it, a tenth of a second counts as 100."""
+
+        def __init__(self, seconds, function):
+            super().__init__(seconds / 1000, function)
+
+    def pause(goal, log):
+        time.sleep(0.1)
+
+    monkeypatch.setattr(threading, "Timer", HastyTimer)
+    monkeypatch.setattr(rules, "RULES", [pause, *rules.RULES])
+    paused = "abs(d) + d^2/2 # paused"
+    with pytest.raises(crc.SpecError, match="took more than"):
+        str(crc.conjugate(paused))
+    monkeypatch.setattr(limits, "SECONDS_FOR_A_STATEMENT", 1e6)
+    assert str(crc.conjugate(paused)) == "pos(abs(s) - 1)^2/2"
+
+
+def test_a_deadline_that_has_passed_does_not_change_the_formula():
+    expression = "norm(d) + norm(d, inf)"  # the cone solver checks its conjugate
+    with until(time.monotonic()):
+        late = crc.conjugate(f"{expression} # late")
+        assert str(late) == "infconv(indicator(norm(s, 1) <= 1), indicator(norm(s) <= 1))"
+
+
+def test_an_inner_budget_never_outlasts_an_outer_one():
+    def busy():
+        while True:
+            at_most(1, 2)
+
+    assert within_budget(lambda: [within_budget(busy, 1000)], 10**9) == [None]
+    assert within_budget(lambda: [within_budget(busy, 10**9)], 1000) is None
 
 
 def test_the_time_limit_holds_in_any_thread():

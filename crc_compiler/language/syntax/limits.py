@@ -7,5 +7,4 @@ EXPONENT = 1_000
 DIGITS = 400
 POSITION = 1_000_000
 SAMPLES = 1_000_000
-SECONDS_FOR_A_FORMULA = 15  # past it, a conjugate is left as its definition
 SECONDS_FOR_A_STATEMENT = 90  # with all its checks

@@ -1,7 +1,8 @@
 """Limits on symbolic work, which need no signal and hold in any thread.
 
-One attempt of sympy's gets a budget of calls, so that the formula found is the same on every machine.
-Counting slows Python by half, so a whole derivation gets a limit of time instead, far above its needs.
+One attempt of sympy's gets a budget of calls, which a tracer counts. sympy's cache changes the count, so
+budgets lie far above need. The time is only a last limit, whose caller must report an error. Both stop the
+work by an `_Interruption`.
 """
 
 from __future__ import annotations
@@ -15,24 +16,32 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from sympy.core.cache import clear_cache
 from sympy.core.function import PoleError
 from sympy.polys.polyerrors import BasePolynomialError
 
 T = TypeVar("T")
-CALLS = 400_000  # about half a second; the formulas that we find take under half of it
+CALLS = 3_000_000  # a few seconds; an equation or a limit that sympy can solve takes under a tenth
 # How sympy says that it cannot do something. They count only when sympy itself raises them.
 _GIVING_UP = (NotImplementedError, BasePolynomialError, PoleError, ArithmeticError, ValueError)
 _SYMBOLIC_PACKAGES = ("sympy", "mpmath")
 
 
-class _Spent(BaseException):
-    """Not an Exception, which sympy would catch."""
+class _Interruption:
+    """Stops work in the thread that made it, when it is sent from any thread."""
+
+    def __init__(self) -> None:
+        # A class of its own lets limits nest. It is no Exception, which sympy would catch.
+        self.error: Any = type("Interrupted", (BaseException,), {})
+        self._thread = ctypes.c_ulong(threading.get_ident())
+
+    def send(self) -> None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(self._thread, ctypes.py_object(self.error))
 
 
 class _Meter(threading.local):
     calls = 0  # made so far under any budget
     limit = sys.maxsize  # of the tightest budget in force
+    interruption: Any = None  # of that budget
     watcher: Any = None  # a debugger's or a coverage tool's tracer, which goes on seeing every call
 
 
@@ -47,7 +56,7 @@ def _may_be_cleaning_up(frame: FrameType) -> bool:
 def _count(frame: FrameType, event: str, argument: Any) -> Any:
     _meter.calls += 1
     if _meter.calls > _meter.limit and not _may_be_cleaning_up(frame):
-        raise _Spent
+        _meter.interruption.send()
     if _meter.watcher is None:
         return None
     local = _meter.watcher(frame, event, argument)
@@ -63,21 +72,21 @@ def _raised_by_sympy(error: Exception) -> bool:
     return module.partition(".")[0] in _SYMBOLIC_PACKAGES
 
 
-def within_budget(work: Callable[[], T], calls: int = CALLS, cold: bool = False) -> T | None:
+def within_budget(work: Callable[[], T], calls: int = CALLS) -> T | None:
     """The result, or None if sympy gives up or the calls run out. Any other error is raised.
 
-    Budgets nest, and an inner one never outlasts an outer one. `cold` makes the count repeatable.
+    Budgets nest, and an inner one never outlasts an outer one.
     """
-    if cold:
-        clear_cache()
-    tracer, outer_limit = sys.gettrace(), _meter.limit
+    interruption, tracer = _Interruption(), sys.gettrace()
+    outer = _meter.limit, _meter.interruption
     if tracer is not _count:
         _meter.watcher = tracer
-    _meter.limit = min(outer_limit, _meter.calls + calls)
+    if _meter.calls + calls < _meter.limit:
+        _meter.limit, _meter.interruption = _meter.calls + calls, interruption
     try:
         sys.settrace(_count)
         return work()
-    except (_Spent, RecursionError):
+    except (interruption.error, RecursionError):
         return None
     except (*_GIVING_UP, TypeError) as error:
         _meter.limit = sys.maxsize
@@ -85,19 +94,18 @@ def within_budget(work: Callable[[], T], calls: int = CALLS, cold: bool = False)
             return None
         raise
     finally:
-        _meter.limit = outer_limit
+        _meter.limit, _meter.interruption = outer
         sys.settrace(tracer)
 
 
 def within_time(work: Callable[[], T], seconds: float) -> T | None:
     """The result, or None if the time runs out."""
-    late: Any = type("_Late", (BaseException,), {})  # this call's own, so that limits can nest
-    thread, lock, running = ctypes.c_ulong(threading.get_ident()), threading.Lock(), True
+    interruption, lock, running = _Interruption(), threading.Lock(), True
 
     def interrupt() -> None:
         with lock:
             if running:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(late))
+                interruption.send()
 
     timer = threading.Timer(seconds, interrupt)
     timer.daemon = True
@@ -109,5 +117,5 @@ def within_time(work: Callable[[], T], seconds: float) -> T | None:
             with lock:
                 running = False
             timer.cancel()  # an interruption that is under way arrives by the end of this call
-    except late:
+    except interruption.error:
         return None

@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
-from crc_compiler.symbolic.calculus.budget import CALLS, within_budget
+from crc_compiler.symbolic.calculus.budget import within_budget
 from crc_compiler.symbolic.calculus.signs import FAR, Axis, Run, split_point
 from crc_compiler.symbolic.expressions.algebra import has_infinity, rewrite
 from crc_compiler.symbolic.expressions.rational import factored
@@ -63,7 +63,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         return [found for value in values for found in solutions(inner, x, value)]
     if term.is_Mul and target == 0:
         return [found for factor in varying for found in solutions(factor, x, target)]
-    return within_budget(lambda: _solve(term, x, target), 2 * CALLS) or []
+    return within_budget(lambda: _solve(term, x, target)) or []
 
 
 def _solve(term: Term, x: Var, target: Term) -> list[Term]:
@@ -88,7 +88,7 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     plain = sp.Dummy("x", real=True)
     options = {"check": False, "simplify": False, "cubics": False, "quartics": False, "rational": False}
     equation = (term - target).xreplace({x: plain})
-    return within_budget(lambda: sp.solve(equation, plain, **options), cold=True) or []
+    return within_budget(lambda: sp.solve(equation, plain, **options)) or []
 
 
 def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
@@ -240,7 +240,7 @@ def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term
         inverse = factored(moved.xreplace({y: 1 / y})).xreplace({y: sp.S.Zero})
         if not inverse.has(sp.nan) and not has_infinity(inverse):
             return inverse
-    value = within_budget(lambda: sp.limit(moved, y, sp.oo), cold=True)
+    value = within_budget(lambda: sp.limit(moved, y, sp.oo))
     if value is None or value.has(sp.Limit, sp.nan, sp.zoo, sp.I, sp.sign):
         raise Undecided
     return sp.oo * int(np.sign(assume.number(value))) if has_infinity(value) else value

@@ -18,9 +18,9 @@ from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.calculus.equations import derivative, grid, limit, roots
 from crc_compiler.symbolic.calculus.signs import Axis, sign_of
 from crc_compiler.symbolic.expressions.algebra import is_affine, summands
+from crc_compiler.symbolic.expressions.complexity import simplest
 from crc_compiler.symbolic.expressions.domains import limits_of, without_limits
 from crc_compiler.symbolic.expressions.rational import factored
-from crc_compiler.symbolic.printing.shortening import shortest
 
 _MOST_PIECES = 200  # that are found by cutting; a maximum of lines may have any number
 _FEW_PIECES = 8
@@ -106,7 +106,7 @@ class Pieces:
             )
             if level._is_even():
                 tilted = level.formula(argument) + tilt.xreplace({self.x: argument})
-                return shortest(tilted, self._bounded(self._body(), argument, of_size))
+                return simplest(tilted, self._bounded(self._body(), argument, of_size))
         if first.low == last.high:
             return first.body + atoms.Indicator(
                 atoms.AtMost(argument, 0) if of_size else atoms.Equal(argument, first.low)
@@ -177,7 +177,7 @@ class Pieces:
         branches = parts[-1].body
         for piece in reversed(parts[:-1]):
             branches = atoms.If(atoms.AtMost(x, piece.high), piece.body, branches)
-        return shortest(*forms) if forms else branches
+        return simplest(*forms) if forms else branches
 
     def _mirrors_joined(self) -> tuple[Piece, ...]:
         """The pieces, with two that meet at 0 as one of |x|, if they mirror each other but for a line."""

@@ -17,10 +17,10 @@ from crc_compiler.symbolic.atoms.symbols import (
     variables,
 )
 from crc_compiler.symbolic.expressions.algebra import rewrite, summands
+from crc_compiler.symbolic.expressions.complexity import simplest
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of
 from crc_compiler.symbolic.expressions.rational import factors_of
 from crc_compiler.symbolic.expressions.recognise import isolated
-from crc_compiler.symbolic.printing.shortening import shortest
 
 _MOST_LIMITS = 12  # that are compared with each other
 _NO_FACTS = Facts()
@@ -99,7 +99,7 @@ def _constrained(term: Term, facts: Facts) -> Term:
 
     for equation in [limit for limit in limits if _fixes_a_sum(limit.comparison)]:
         whole, value = equation.comparison.args
-        rest = shortest(
+        rest = simplest(
             *(_with_total(form, whole, value) for form in (rest, rewrite(rest, _unscaled_entropy)))
         )
         moved = (limit if limit == equation else _with_total(limit, whole, value) for limit in limits)

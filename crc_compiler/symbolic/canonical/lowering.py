@@ -39,6 +39,7 @@ from crc_compiler.symbolic.expressions.powers import split_logs
 from crc_compiler.symbolic.expressions.recognise import recognise
 
 UP, DOWN = 1, -1
+_CALLS = 200_000  # for one way to rewrite a piece; those that succeed take under a tenth
 
 
 def lower(term: Term, assume: Assumptions, tangents: bool = False, squares: bool = False) -> ConeForm | None:
@@ -357,7 +358,7 @@ class Lowering:
         self.tried.add(term)
 
         def attempt(respell: Callable[[Term], Term]) -> Term:
-            other = within_budget(lambda: recognise(respell(term)), 50_000)
+            other = within_budget(lambda: recognise(respell(term)), _CALLS)
             if other is None or other == term or not other.is_Add:
                 raise Undecided
             return self._by_structure(other, UP)

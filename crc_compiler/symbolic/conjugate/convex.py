@@ -10,11 +10,10 @@ from functools import cached_property
 import numpy as np
 import sympy as sp
 
-from crc_compiler.language.syntax import limits
+from crc_compiler.resources import until
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, rows_with_zeros, with_fewer_features
-from crc_compiler.symbolic.calculus.budget import within_time
 from crc_compiler.symbolic.canonical.cone_form import ConeForm, Curve
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.canonical.lowering import lower
@@ -22,14 +21,15 @@ from crc_compiler.symbolic.conjugate import rules
 from crc_compiler.symbolic.conjugate.goal import Goal
 from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
 from crc_compiler.symbolic.evaluation.probing import is_dear, is_explicit
+from crc_compiler.symbolic.expressions.complexity import operations
 from crc_compiler.symbolic.expressions.domains import limits_of, violation, without_limits
 from crc_compiler.symbolic.printing.presentation import free_name
-from crc_compiler.symbolic.printing.shortening import size
 from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.verify import convexity, fenchel
 from crc_compiler.symbolic.verify.convexity import Evidence
 
 _DUAL_NAMES = {"d": "s", "s": "d", "X": "Q", "Q": "X"}
+_MOST_GROWTH = 2.5  # of the operation count, from the definition to a minimum over several vectors
 
 
 class Canonicalization(Enum):
@@ -56,13 +56,19 @@ class Convex:
     def conjugate(self) -> Convex:
         if self.source:
             return self.source
+        with until(np.inf):  # a fit's deadline would stall the solver in a check, and so reject a formula
+            return self._conjugate_by_rules() or self.conjugate_by_definition()
+
+    def _conjugate_by_rules(self) -> Convex | None:
         goal = self._goal()
-        term = within_time(lambda: rules.conjugate(goal), limits.SECONDS_FOR_A_FORMULA)
-        definition = self.conjugate_by_definition()
-        if term is None or _obscures(term, definition.term):
-            return definition
+        try:
+            term = rules.conjugate(goal)
+        except rules.OutOfWork:
+            return None
+        if _obscures(term, self.conjugate_by_definition().term):
+            return None
         derived = Convex(term, goal.y, self.assume, goal.log, self)
-        return derived if derived.agrees(self.assume.values) else definition
+        return derived if derived.agrees(self.assume.values) else None
 
     def conjugate_by_definition(self) -> Convex:
         goal = self._goal()
@@ -195,4 +201,4 @@ def _obscures(term: Term, definition: Term) -> bool:
     if any(inner.bound.dims and inner != term for inner in new):
         return True
     unknowns = {binder.bound for binder in term.atoms(atoms.Minimize) if binder.bound.dims}
-    return len(unknowns) > 1 and size(term) > 2 * size(definition)
+    return len(unknowns) > 1 and operations(term) > _MOST_GROWTH * operations(definition)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
 from crc_compiler.symbolic.canonical.lowering import lower
-from crc_compiler.symbolic.expressions.algebra import (
-    summands,
-)
+from crc_compiler.symbolic.expressions.algebra import summands
 from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.verify.checks import Refusal
 from crc_compiler.symbolic.verify.convexity import require_convex
@@ -26,6 +25,7 @@ class Goal:
     assume: Assumptions
     log: StepLog
     solve: Callable[[Goal], Term]  # applies the rules
+    counter: Iterator[int] = field(default_factory=count)  # of goals, shared by a whole derivation
 
     @property
     def parts(self) -> list[Term]:

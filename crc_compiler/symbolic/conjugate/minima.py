@@ -32,6 +32,7 @@ from crc_compiler.symbolic.calculus.pieces import Pieces
 from crc_compiler.symbolic.calculus.simplify import largest, simplify
 from crc_compiler.symbolic.conjugate.univariate import conjugate_pieces
 from crc_compiler.symbolic.expressions.algebra import degree, is_affine, prenex, rewrite, summands
+from crc_compiler.symbolic.expressions.complexity import simplest
 from crc_compiler.symbolic.expressions.domains import (
     Facts,
     excess_of,
@@ -42,7 +43,6 @@ from crc_compiler.symbolic.expressions.domains import (
 from crc_compiler.symbolic.expressions.powers import merged_powers, split_logs
 from crc_compiler.symbolic.expressions.rational import factored, factors_of
 from crc_compiler.symbolic.expressions.recognise import recognise
-from crc_compiler.symbolic.printing.shortening import shortest
 from crc_compiler.symbolic.printing.steps import StepLog
 
 
@@ -63,7 +63,7 @@ def least(body: Term, t: Var, assume: Assumptions) -> Term:
         if (closed := eliminated(candidate, t, assume)) is not None:
             return least(closed, u, assume) if inner else closed
     forms = [simplify(recognise(form), assume.facts) for b in bodies for form in (_scaled_in(b, t), b)]
-    return shortest(*(atoms.Minimize(atoms.Minimize(form, u) if inner else form, t) for form in forms))
+    return simplest(*(atoms.Minimize(atoms.Minimize(form, u) if inner else form, t) for form in forms))
 
 
 def eliminated(body: Term, t: Var, assume: Assumptions) -> Term | None:
@@ -115,7 +115,7 @@ def _tidied(body: Term, u: Var) -> Term:
             return node
         if isinstance(node, atoms.Comparison):
             return node.func(sp.expand_mul(excess_of(node)), 0)
-        plain = [shortest(sp.expand_mul(a), factored(a)) if _is_polynomial_sum(a) else a for a in node.args]
+        plain = [simplest(sp.expand_mul(a), factored(a)) if _is_polynomial_sum(a) else a for a in node.args]
         return node.func(*plain)
 
     return sp.Add(*_multiplied_out(rewrite(body, rule)))

@@ -25,19 +25,25 @@ from crc_compiler.symbolic.conjugate import compositions, duality, maps
 from crc_compiler.symbolic.conjugate.goal import Goal
 from crc_compiler.symbolic.conjugate.minima import eliminated
 from crc_compiler.symbolic.conjugate.univariate import conjugate_pieces
-from crc_compiler.symbolic.expressions.algebra import (
-    is_affine,
-    summands,
-)
+from crc_compiler.symbolic.expressions.algebra import is_affine, summands
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of, without_limits
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.symbolic.printing.steps import StepLog
 
 _DEEPEST = 14  # of rules within rules
+_MOST_GOALS = 2000  # to which one derivation applies the rules; the published functions need at most 20
+
+
+class OutOfWork(Exception):
+    """A derivation has applied the rules too often."""
 
 
 def conjugate(goal: Goal) -> Term:
-    for rule in RULES if goal.log.depth < _DEEPEST else ():
+    if next(goal.counter) >= _MOST_GOALS:
+        raise OutOfWork
+    if goal.log.depth >= _DEEPEST:
+        return by_definition(goal)
+    for rule in RULES:
         try:
             with goal.assume.on_trial():
                 if (result := rule(goal, goal.log.nested())) is None:

@@ -5,7 +5,7 @@ Shifts and scales are absorbed first. For f(x) = c·F(a·x + b) + m·x + n,
     f*(s) = c·F*(v) − c·b·v − n,   v = (s − m) / (a·c).
 
 A power F has its dual exponent. For any other, the slope is inverted, and of the many ways to write the
-result the shortest that keeps its digits is taken.
+result the simplest that keeps its digits is taken.
 """
 
 from __future__ import annotations
@@ -25,13 +25,12 @@ from crc_compiler.symbolic.calculus.budget import within_budget
 from crc_compiler.symbolic.calculus.equations import FLATTEST, derivative, elementary, grid, solutions
 from crc_compiler.symbolic.calculus.pieces import Piece
 from crc_compiler.symbolic.expressions.algebra import is_affine, rewrite, summands
+from crc_compiler.symbolic.expressions.complexity import complexity, operations, simplest
 from crc_compiler.symbolic.expressions.powers import Sign, merged_powers, split_logs
 from crc_compiler.symbolic.expressions.rational import factored
 from crc_compiler.symbolic.expressions.recognise import recognise
-from crc_compiler.symbolic.printing.shortening import shortest, size
 
-_CALLS = 200_000  # for one way of writing a result
-_SHORT_ENOUGH = 18  # characters beyond the function's own, within which no shorter result is sought
+_SIMPLE_ENOUGH = 4  # operations beyond the function's own, within which no simpler result is sought
 
 
 def stationary(
@@ -50,7 +49,7 @@ def stationary(
     m, n = line.diff(x), line.xreplace({x: sp.S.Zero})
 
     def scaled(slope: Term) -> Term:
-        return shortest(sp.expand_mul((slope - m) / (a * c)), factored((slope - m) / (a * c)))
+        return simplest(sp.expand_mul((slope - m) / (a * c)), factored((slope - m) / (a * c)))
 
     def number(end: Term, scale: Term, offset: Term) -> float:
         return assume.number(scale) * assume.number(end) + assume.number(offset)
@@ -71,7 +70,7 @@ def _of_parabola(body: Term, x: Var, s: Var) -> tuple[Term, Term]:
     opened = (
         s**2 / (2 * curvature) - factored(tilt / curvature) * s + factored(tilt**2 / (2 * curvature) - level)
     )
-    return (s - tilt) / curvature, shortest(opened, square)
+    return (s - tilt) / curvature, simplest(opened, square)
 
 
 def _inner_line(term: Term, x: Var, z: Var) -> tuple[Term, Term, Term]:
@@ -82,7 +81,7 @@ def _inner_line(term: Term, x: Var, z: Var) -> tuple[Term, Term, Term]:
             yield from [node] if is_affine(node) else (line for part in node.args for line in lines(part))
 
     first, *others = found = sorted(
-        set(lines(term)), key=lambda line: (size(line), sp.default_sort_key(line))
+        set(lines(term)), key=lambda line: (complexity(line), sp.default_sort_key(line))
     )
     ratios = [sp.S.One, *(factored(other / first) for other in others)]
     if not all(ratio.is_Rational for ratio in ratios):
@@ -178,11 +177,11 @@ class _Core:
                 continue
             for forms in _Writer(self.body, self.x, best, side * y, typical, self.assume).batches():
                 forms = [recognise(form.xreplace({y: side * self.s})) for form in dict.fromkeys(forms)]
-                results += islice(filter(self.is_accurate, sorted(forms, key=size)), 1)
-                if results and min(map(size, results)) <= _SHORT_ENOUGH + size(self.body):
+                results += islice(filter(self.is_accurate, sorted(forms, key=complexity)), 1)
+                if results and min(map(operations, results)) <= _SIMPLE_ENOUGH + operations(self.body):
                     break
             if results:
-                return inverse, min(results, key=size)
+                return inverse, simplest(*results)
         raise Undecided
 
 
@@ -207,12 +206,8 @@ class _Writer:
         for value in self._eliminations():
             yield self._forms(value)
         raw = self._unsigned(self.y * self.best - elementary(self.body).xreplace({self.x: self.best}))
-        yield (
-            within_budget(
-                partial(_without_exp_lambert if raw.has(sp.LambertW) else self._in_root, raw), _CALLS
-            )
-            or []
-        )
+        rewritten = _without_exp_lambert if raw.has(sp.LambertW) else self._in_root
+        yield within_budget(partial(rewritten, raw)) or []
 
     def _unsigned(self, term: Term) -> Term:
         return term.replace(sp.Abs, lambda inner: inner * self.sign(inner))
@@ -249,7 +244,7 @@ class _Writer:
             return self.best if term == self.x else term
         args = [self._placed(part) for part in term.args]
         if not (term.is_Add or term.is_Mul or (term.is_Pow and term.exp.is_Integer)):
-            args[0] = shortest(args[0], factored(sp.expand_mul(sp.expand_multinomial(args[0]))))
+            args[0] = simplest(args[0], factored(sp.expand_mul(sp.expand_multinomial(args[0]))))
         return term.func(*args)
 
     def _forms(self, value: Term) -> list[Term]:
@@ -292,7 +287,7 @@ def _by_logarithm(term: Term) -> Term:
         return term
     rest = factored(linear.xreplace(dict.fromkeys(names.values(), sp.S.Zero)))
     multiples = [factored(rate) * log for rate, log in zip(rates, names, strict=True)]
-    return sp.Add(*multiples) + shortest(rest, sp.expand_mul(rest))
+    return sp.Add(*multiples) + simplest(rest, sp.expand_mul(rest))
 
 
 def _other_exponential(term: Term) -> Term:

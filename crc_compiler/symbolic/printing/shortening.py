@@ -8,7 +8,7 @@ choices, such as (a + b)/2, so those are held in a `Group`.
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import permutations
@@ -36,22 +36,6 @@ def _length(term: Term) -> float:
     names = sum(len(name) - min(len(name), 2) for name in _NAME.findall(written))
     fractions = written.count("/") + 2 * written.count("- 1/")
     return len(written) - names + fractions - 0.1 * (written.count("(") + written.count("(1 - "))
-
-
-def size(term: Term) -> float:
-    """About how long the term prints, if what is long and repeats gets a name."""
-    counts = Counter(part for part in sp.preorder_traversal(term) if part.args)
-    savings = (
-        (count - 1) * _length(part) - count - len(" where u = ")
-        for part, count in counts.items()
-        if count > 1
-    )
-    return _length(term) - max(max(savings, default=0), 0)
-
-
-def shortest(*terms: Term) -> Term:
-    """Of equal terms, the first that prints in the fewest characters."""
-    return min(terms, key=size) if len(set(terms)) > 1 else terms[0]
 
 
 def respell(term: Term) -> Term:
