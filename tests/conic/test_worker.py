@@ -88,7 +88,7 @@ def test_what_else_prints_does_not_matter(tmp_path, monkeypatch):
 
 def test_it_runs_nothing_from_the_current_folder(tmp_path):
     (tmp_path / "random.py").write_text("print('shadowed')")
-    source = "from crc_compiler.programs import worker; print(worker.call(abs, -2))"
+    source = "from crc_compiler.conic import worker; print(worker.call(abs, -2))"
     done = subprocess.run([sys.executable, "-P", "-c", source], cwd=tmp_path, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("2\n", "")
 
