@@ -33,6 +33,7 @@ from crc_compiler.symbolic.canonical.lowering import DOWN, UP, Lowering
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.symbolic.expressions.algebra import is_affine, summands
+from crc_compiler.symbolic.expressions.named_forms import huber_weight
 
 _NAMED_POWERS = {sp.S(2): "square", sp.S.Half: "sqrt", sp.S.NegativeOne: "inv_pos"}
 _KEPT_CASES = 8
@@ -263,16 +264,16 @@ class _Spelling(Lowering):
         r, parts = pieces.x, pieces.parts
         if self.use.homogeneous or len(parts) != 3 - of_size or parts[-1].high != sp.oo:
             raise Undecided
-        a, knot = parts[-2].body / r**2, parts[-2].high
-        if r in symbols(a) or not self._is_plain(knot):
+        inside, knot = parts[-2].body, parts[-2].high
+        weight = huber_weight(inside, parts[-1].body, r, knot)
+        if weight is None or not self._is_plain(knot):
             raise Undecided
-        tangents = [(parts[-1], 1), *[(parts[0], -1)] * (not of_size)]
-        gaps = [piece.body - a * knot * (2 * sign * r - knot) for piece, sign in tangents]
-        if any(sp.expand(gap) != 0 for gap in gaps) or not (of_size or parts[0].low == -sp.oo):
+        if not of_size and (parts[0].low != -sp.oo or huber_weight(inside, parts[0].body, -r, knot) is None):
             raise Undecided
         if of_size and not self._is_evident(argument):
             argument = self._ramp(argument)
-        return a * self._call(NativeCall(_of_cvxpy("huber"), UP, (argument,), (knot,)))
+        # cvxpy's huber is twice ours.
+        return weight / 2 * self._call(NativeCall(_of_cvxpy("huber"), UP, (argument,), (knot,)))
 
 
 def _with_sums_apart(found: Spelled) -> Spelled:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import sympy as sp
 
@@ -20,11 +20,11 @@ from crc_compiler.symbolic.atoms.symbols import (
     Var,
     is_random,
     shape,
-    split_factor,
     symbols,
     variables,
 )
 from crc_compiler.symbolic.expressions.algebra import degree, distribute, leaves, rewrite, summands
+from crc_compiler.symbolic.expressions.named_forms import as_cvar, huber_weight
 from crc_compiler.symbolic.expressions.rational import factored
 from crc_compiler.symbolic.printing.forms import (
     Between,
@@ -58,7 +58,7 @@ def _spelled(term: Term) -> Term:
     for x in (x for x in variables(term) if x.dims == (FEATURES,) and term.has(FEATURES)):
         term = term.xreplace({FEATURES: Var(f"len({x.name})", positive=True)})
     term = rewrite(term.replace(atoms.Opaque, lambda _, label: label), _as_minimum)
-    return respell(rewrite(_rename_bound(term), _abbreviate))
+    return respell(rewrite(_rename_bound(term), partial(_abbreviate, free=variables(term))))
 
 
 def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
@@ -86,7 +86,7 @@ def _as_minimum(term: Term) -> Term:
 # The prelude's names
 
 
-def _abbreviate(term: Term) -> Term:
+def _abbreviate(term: Term, free: frozenset[Var]) -> Term:
     if isinstance(term, atoms.If):
         return _huber(term) or term
     if isinstance(term, atoms.LogAddExp):
@@ -101,10 +101,8 @@ def _abbreviate(term: Term) -> Term:
         return _moment(*term.args)
     if isinstance(term, atoms.Largest) and _is_negated(term.args[0]):
         return -call("min", -term.args[0])
-    if isinstance(term, atoms.Largest) and term.args[0].is_Symbol and term.args[0].name == "Q":
-        return call("max", term.args[0])
     if isinstance(term, atoms.Minimize) and not term.by_entry:
-        return _cvar(term) or _expectile(term) or _infconv(term) or term
+        return _cvar(term) or _expectile(term) or _infconv(term, free) or term
     return term
 
 
@@ -118,10 +116,7 @@ def _huber(term: atoms.If) -> Term | None:
     (size, corner), (inside, outside) = term.args[0].args, term.args[1:]
     sizes = [p for p in sp.Add.make_args(size - corner) if isinstance(p, atoms.Abs | atoms.Gauge)]
     size, corner = (sizes[0], sizes[0] - size + corner) if len(sizes) == 1 else (size, corner)
-    scale = 2 * inside / size**2
-    if not size.is_extended_nonnegative or variables(scale) or variables(corner):
-        return None
-    if sp.expand(outside - scale * corner * (size - corner / 2)) != 0:
+    if not size.is_extended_nonnegative or (scale := huber_weight(inside, outside, size, corner)) is None:
         return None
     return scale * call("huber", size.args[0] if isinstance(size, atoms.Abs) else size, corner)
 
@@ -129,22 +124,16 @@ def _huber(term: atoms.If) -> Term | None:
 def _moment(x: Term, p: Term) -> Term:
     if p == sp.oo:
         return call("worst", atoms.Abs(x))
-    for centre in (v for v in variables(x) if p == 2 and x in (v - atoms.total(v), atoms.total(v) - v)):
-        return sp.sqrt(call("var", centre))
+    for v in variables(x):
+        if p == 2 and x in (v - atoms.total(v), atoms.total(v) - v):
+            return sp.sqrt(call("var", v))
     return atoms.total(atoms.Abs(x) ** p) ** (1 / p)
 
 
 def _cvar(term: atoms.Minimize) -> Term | None:
-    """min a·t + b·E[pos(X − t)] is a·cvar(X, 1 − a/b)."""
-    t, parts = term.bound, summands(term.args[0])
-    if len(parts) != 2 or t.is_positive:
+    if (cvar := as_cvar(term)) is None:
         return None
-    (a, linear), (b, tail) = sorted((split_factor(p, variables(p)) for p in parts), key=lambda p: p[1] != t)
-    if linear != t or not isinstance(tail, atoms.Sum) or not is_random(ramp := tail.args[0]):
-        return None
-    if not isinstance(ramp, atoms.Max) or ramp.ramp is None or t in symbols(ramp.ramp + t):
-        return None
-    return a * call("cvar", ramp.ramp + t, factored(1 - a / b))
+    return cvar.weight * call("cvar", cvar.loss, cvar.level)
 
 
 def _expectile(term: atoms.Minimize) -> Term | None:
@@ -169,16 +158,19 @@ def _expectile(term: atoms.Minimize) -> Term | None:
     return call("expectile", x, factored(b / both))
 
 
-def _infconv(term: atoms.Minimize) -> Term | None:
-    z, outer = term.bound, [v for v in variables(term) if v.serial > 0]
-    if len(outer) != 1 or not shape(z) or shape(outer[0]) != shape(z) or outer[0].name not in "dswXQ":
+def _infconv(term: atoms.Minimize, free: frozenset[Var]) -> Term | None:
+    """The language's `infconv` acts on the one variable of the whole formula, and never on a bound one."""
+    if len(free) != 1 or variables(term) != free:
+        return None
+    (x,), z = free, term.bound
+    if not shape(z) or shape(x) != shape(z):
         return None
     parts = summands(term.args[0])
-    left = sp.Add(*(part for part in parts if outer[0] not in symbols(part)))
-    right = sp.Add(*(part for part in parts if outer[0] in symbols(part))).xreplace({outer[0]: outer[0] + z})
+    left = sp.Add(*(part for part in parts if x not in symbols(part)))
+    right = sp.Add(*(part for part in parts if x in symbols(part))).xreplace({x: x + z})
     if z in symbols(right):
         return None
-    return call("infconv", left.xreplace({z: outer[0]}), right)
+    return call("infconv", left.xreplace({z: x}), right)
 
 
 # Names for what repeats

@@ -9,7 +9,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
+from crc_compiler.symbolic.atoms.symbols import Term, Var, split_factor, symbols, variable, variables
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
@@ -17,6 +17,7 @@ from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
 from crc_compiler.symbolic.evaluation.probing import is_explicit
 from crc_compiler.symbolic.expressions.algebra import leaves, prenex, summands, weigh
 from crc_compiler.symbolic.expressions.domains import Facts, limits_of
+from crc_compiler.symbolic.expressions.named_forms import WeightedCvar, as_cvar
 from crc_compiler.symbolic.verify.checks import Refusal, show
 
 PROBABILITIES = "probabilities'"  # the name of their symbol, which no parameter can have
@@ -215,20 +216,18 @@ def scales(rho: Convex) -> bool:
     return bool(np.allclose(2 * once, twice, rtol=1e-6, atol=1e-6))
 
 
-def cvar_level(term: Term, x: Var) -> Term | None:
-    """p, if the term is min t + E[pos(x − t)] / (1 − p)."""
-    if not isinstance(term, atoms.Minimize) or shape(term.bound) or term.bound.is_positive:
-        return None
-    factor, rest = split_factor(term.args[0] - term.bound, variables(term.args[0]))
-    return 1 - 1 / factor if rest == atoms.total(atoms.Max(x - term.bound, 0)) else None
+def cvar_of(term: Term, x: Var) -> WeightedCvar | None:
+    """The term as a multiple of a cvar of x itself."""
+    cvar = as_cvar(term)
+    return cvar if cvar and cvar.loss == x else None
 
 
 def known_as(rho: Convex) -> tuple[str, tuple[Term, ...]] | None:
     """The prelude's name for this risk, and its arguments after X, judged by the dual."""
     q = rho.conjugate.x
     parts = set(summands(rho.conjugate.term)) - set(summands(on_densities(sp.S.Zero, q)))
-    if (level := cvar_level(rho.term, rho.x)) is not None:
-        return "cvar", (level,)
+    if cvar := cvar_of(rho.term, rho.x):
+        return "cvar", (cvar.level,)
     if len(parts) != 1:
         return None
     (part,), entropy = parts, atoms.total(atoms.XLogX(q))

@@ -40,7 +40,7 @@ from crc_compiler.symbolic.printing import text
 from crc_compiler.symbolic.printing.forms import call
 from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.risk import laws
-from crc_compiler.symbolic.risk.measures import cvar_level, evaluate
+from crc_compiler.symbolic.risk.measures import cvar_of, evaluate
 from crc_compiler.symbolic.verify.checks import Refusal
 
 _FEWEST_DRAWS = 50
@@ -211,9 +211,12 @@ class UnderLaw:
 
     def _closed_form(self, term: Term, size: Term) -> Term | None:
         x, law = self.rho.x, self.law
-        if (level := cvar_level(term, x)) is not None:
+        if cvar := cvar_of(term, x):
             self._note_growth(term)
-            return sp.S.Zero if self.assume.compare(level) == 0 else law.cvar(size, level)
+            if self.assume.compare(cvar.level) == 0:
+                return sp.S.Zero
+            closed = law.cvar(size, cvar.level)
+            return None if closed is None else cvar.weight * closed
         if isinstance(term, atoms.Minimize):
             try:
                 return self._least(self._reduce(term.args[0], size), term.bound, size)
@@ -275,8 +278,8 @@ class UnderLaw:
         result, tails, others = sp.S.Zero, [], []
         for part in summands(term):
             factor, rest = split_factor(part, variables(part))
-            if (level := cvar_level(rest, x)) is not None:
-                tails.append((factor, level))
+            if cvar := cvar_of(rest, x):
+                tails.append((factor * cvar.weight, cvar.level))
             elif x not in symbols(part.xreplace({atoms.Norm(x, 2): size})):
                 result += part.xreplace({atoms.Norm(x, 2): size})
             else:
