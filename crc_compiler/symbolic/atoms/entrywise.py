@@ -14,7 +14,7 @@ from crc_compiler.symbolic.atoms import intervals
 from crc_compiler.symbolic.atoms.base import Atom, Cones, Kind, Slope, Writer, bracketed
 from crc_compiler.symbolic.atoms.elementary import Exp
 from crc_compiler.symbolic.atoms.intervals import Interval
-from crc_compiler.symbolic.atoms.symbols import Term, variables
+from crc_compiler.symbolic.atoms.symbols import Term, has_minus_sign, variables
 
 _FEW_PARTS = 8  # of a maximum, up to which every pair is compared
 
@@ -35,7 +35,7 @@ class Abs(Atom):
             return x
         if x.is_extended_nonpositive:
             return -x
-        factors = sp.Mul.make_args(-x if x.could_extract_minus_sign() else x)
+        factors = sp.Mul.make_args(-x if has_minus_sign(x) else x)
         scale = [f for f in factors if f.is_positive]
         rest = sp.Mul(*(f for f in factors if f not in scale))
         return None if rest == x else sp.Mul(*scale) * cls(rest)

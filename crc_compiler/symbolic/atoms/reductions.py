@@ -17,7 +17,7 @@ from crc_compiler.symbolic.atoms.entrywise import Abs, Max, Min, RelEntr, XLogX
 from crc_compiler.symbolic.atoms.intervals import Interval
 from crc_compiler.symbolic.atoms.linear import Diag, Product, Root, Transpose, indexed, total
 from crc_compiler.symbolic.atoms.masks import Nonzero, Support
-from crc_compiler.symbolic.atoms.symbols import Term, is_random, shape, variables
+from crc_compiler.symbolic.atoms.symbols import Term, has_minus_sign, is_random, shape, variables
 
 _TWO = np.full((1, 1), 2)
 _OFF_RANGE = 1e-9  # the share of a vector that rounding may leave outside a singular covariance's range
@@ -119,7 +119,7 @@ class Ellipsoidal(Gauge):
             return x
         if len(shape(covariance)) < 2:
             return Norm(x * (sp.oo if covariance == 0 and cls.power < 0 else covariance**cls.power), 2)
-        return cls(-x, covariance) if x.could_extract_minus_sign() else None
+        return cls(-x, covariance) if has_minus_sign(x) else None
 
 
 class QuadNorm(Ellipsoidal):

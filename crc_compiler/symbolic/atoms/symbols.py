@@ -89,7 +89,9 @@ def variables(term: Term) -> frozenset[Var]:
 def shape(term: Term) -> Shape:
     if hasattr(term, "dims"):
         return tuple(term.dims)
-    return max(map(shape, term.args), key=len, default=())
+    # Equal lengths may have several names. That of a variable is taken, wherever sympy sorts it.
+    parts = sorted(term.args, key=lambda part: not variables(part))
+    return max(map(shape, parts), key=len, default=())
 
 
 def is_random(term: Term) -> bool:
@@ -107,6 +109,17 @@ def split_factor(term: Term, varying: frozenset[Var]) -> tuple[Term, Term]:
     factors = sp.Mul.make_args(term)
     fixed = [factor for factor in factors if not symbols(factor) & varying]
     return sp.Mul(*fixed), sp.Mul(*(factor for factor in factors if factor not in fixed))
+
+
+def has_minus_sign(term: Term) -> bool:
+    """Whether −term is the normal form. In a difference the oldest variable decides; sympy goes by name."""
+    parts = sp.Add.make_args(term)
+    if variables(term) and 2 * sum(part.could_extract_minus_sign() for part in parts) == len(parts):
+        oldest = min(variables(term), key=lambda x: x.serial)
+        deciding = [part for part in parts if oldest in variables(part)]
+        if len(deciding) == 1:
+            return bool(deciding[0].could_extract_minus_sign())
+    return bool(term.could_extract_minus_sign())
 
 
 def exact(value: float) -> Term:

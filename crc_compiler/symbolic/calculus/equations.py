@@ -14,6 +14,7 @@ from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
 from crc_compiler.symbolic.calculus.budget import within_budget
 from crc_compiler.symbolic.calculus.signs import FAR, Axis, Run, split_point
 from crc_compiler.symbolic.expressions.algebra import has_infinity, rewrite
+from crc_compiler.symbolic.expressions.complexity import ordered
 from crc_compiler.symbolic.expressions.rational import factored
 
 _MOST_OPERATIONS = 16  # of an equation in parameters whose roots are sought
@@ -72,7 +73,7 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     if found := _from_logarithms(term, x, target) or _lambert(term, x, target):
         return found
     term = term.rewrite(sp.cosh, sp.sinh, sp.tanh, sp.exp)
-    inners = sorted(term.atoms(sp.exp, sp.Pow), key=lambda t: (sp.count_ops(t), sp.default_sort_key(t)))
+    inners = sorted(ordered(term.atoms(sp.exp, sp.Pow)), key=sp.count_ops)
     for inner in [x, *(i for i in inners if x in symbols(i) and not i.as_base_exp()[1].is_Integer)]:
         equation = (term - target).subs(inner, y)
         if not equation.has(x) and equation.is_rational_function(y):
@@ -112,7 +113,7 @@ def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
 def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
     """Solutions by both real branches of Lambert's W; sympy's own solver leaves out the second."""
     y = sp.Dummy("y", positive=True)
-    for inner in sorted((a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)), key=sp.default_sort_key):
+    for inner in ordered(a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)):
         exponent = inner.args[0] if isinstance(inner, sp.exp) else inner
         for x_of_y in solutions(exponent, x, y)[:1]:
             # In y = the exponent, look for a·y + b·exp(m·y) = c, or for b·y^k·exp(y) = c.

@@ -20,8 +20,11 @@ from crc_compiler.symbolic.atoms.symbols import (
 )
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
 from crc_compiler.symbolic.expressions.algebra import is_affine, leaves, rewrite, summands
-from crc_compiler.symbolic.expressions.domains import limits_of
+from crc_compiler.symbolic.expressions.complexity import complexity, ordered
+from crc_compiler.symbolic.expressions.domains import limits_of, without_limits
 from crc_compiler.symbolic.expressions.recognise import as_power_of_norm, recognise
+
+_MOST_SCALES = 8  # of x, that are tried
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,36 @@ def as_profile(f: Term, x: Var, sums_too: bool = False) -> Profile | None:
     if gauges and x not in symbols(profile := f.xreplace({gauges[0]: r})) and not shape(profile):
         return Profile(profile, r, gauges[0])
     return None
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """The function outer·core(inner·x), for two positive numbers."""
+
+    outer: Term
+    core: Term
+    inner: Term
+
+
+def as_rescaled(f: Term, x: Var) -> Rescaled | None:
+    """f with the scales of its value and of x taken out, if it has any."""
+    cores = {sp.S.One: f}
+    for product in ordered(t for t in subterms(f) if t.is_Mul and x in symbols(t)):
+        factors = ordered(sp.Mul.make_args(_positive_factor(product)))
+        for scale in (sp.Mul(*factors), *factors):
+            if scale not in cores and len(cores) <= _MOST_SCALES:
+                cores[scale] = recognise(f.xreplace({x: x / scale}))
+    inner = min(cores, key=lambda scale: complexity(cores[scale]))
+    finite = without_limits(cores[inner])
+    outer = _positive_factor(finite) if variables(finite) else sp.S.One
+    if outer == inner == 1:
+        return None
+    return Rescaled(outer, finite / outer + (cores[inner] - finite), inner)
+
+
+def _positive_factor(term: Term) -> Term:
+    factors = sp.Mul.make_args(term)
+    return sp.Mul(*(f for f in factors if f.is_positive and not variables(f) and not shape(f)))
 
 
 def dual_gauge(gauge: Term, x: Var, y: Term, assume: Assumptions) -> Term | None:

@@ -23,6 +23,7 @@ from crc_compiler.symbolic.expressions.algebra import (
     leaves,
     through,
 )
+from crc_compiler.symbolic.expressions.complexity import ordered
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.symbolic.printing.steps import StepLog
@@ -64,13 +65,15 @@ def linear_map(goal: Goal, inner: StepLog) -> Term | None:
 
 
 def dead_zone(goal: Goal, inner: StepLog) -> Term | None:
-    """F(pos(|x| − a)), for an F that grows with the size of each entry."""
+    """F(pos(c·|x| − a)), for an F that grows with the size of each entry."""
     x, y = goal.x, goal.y
-    for ramp in sorted(goal.f.atoms(atoms.Max), key=sp.default_sort_key):
+    for ramp in ordered(goal.f.atoms(atoms.Max)):
         if ramp.ramp is None or not shape(ramp):
             continue
-        z = variable(x.name, shape(x))
-        outer, width = goal.f.xreplace({ramp: z}), atoms.Abs(x) - ramp.ramp
+        z, excess = variable(x.name, shape(x)), distribute(ramp.ramp)
+        if not (scale := excess.coeff(atoms.Abs(x))).is_positive:
+            continue
+        outer, width = goal.f.xreplace({ramp: scale * z}), (scale * atoms.Abs(x) - excess) / scale
         if x in symbols(outer) or not patterns.ignores_signs(outer, z):
             continue
         if not variables(width) and goal.assume.compare(width) >= 0:
@@ -155,7 +158,7 @@ def homogeneous(goal: Goal, inner: StepLog) -> Term | None:
     if not shape(goal.x) or degree(goal.f, frozenset([goal.x])) not in (1, sp.oo):
         return None
     facts = Facts.where_finite(goal.f)
-    for entry in sorted(goal.f.atoms(atoms.Entry), key=sp.default_sort_key, reverse=True):
+    for entry in reversed(ordered(goal.f.atoms(atoms.Entry))):
         if entry.args[0] != goal.x or not facts.nonnegative(entry):
             continue
         base = recognise(goal.f.xreplace({entry: sp.S.One})) + atoms.Indicator(atoms.Equal(entry, 1))

@@ -62,7 +62,7 @@ class Convex:
     def _conjugate_by_rules(self) -> Convex | None:
         goal = self._goal()
         try:
-            term = rules.conjugate(goal)
+            term = rules.derive(goal)
         except rules.OutOfWork:
             return None
         if _obscures(term, self.conjugate_by_definition().term):

@@ -10,6 +10,7 @@ from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
 from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.expressions.algebra import summands
+from crc_compiler.symbolic.expressions.complexity import ordered
 from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.verify.checks import Refusal
 from crc_compiler.symbolic.verify.convexity import require_convex
@@ -29,7 +30,7 @@ class Goal:
 
     @property
     def parts(self) -> list[Term]:
-        return summands(self.f)
+        return ordered(summands(self.f))
 
     def is_convex(self, part: Term) -> bool:
         """A part of a convex sum need not be convex itself."""

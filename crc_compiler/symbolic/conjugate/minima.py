@@ -32,7 +32,7 @@ from crc_compiler.symbolic.calculus.pieces import Pieces
 from crc_compiler.symbolic.calculus.simplify import largest, simplify
 from crc_compiler.symbolic.conjugate.univariate import conjugate_pieces
 from crc_compiler.symbolic.expressions.algebra import degree, is_affine, prenex, rewrite, summands
-from crc_compiler.symbolic.expressions.complexity import simplest
+from crc_compiler.symbolic.expressions.complexity import ordered, simplest
 from crc_compiler.symbolic.expressions.domains import (
     Facts,
     excess_of,
@@ -90,7 +90,7 @@ def _recentred(body: Term, u: Var) -> Iterator[Term]:
         if not (node.is_Add or node.is_Mul)
         for argument in node.args
     }
-    for argument in sorted((a for a in arguments if shape(a) and u in symbols(a)), key=sp.default_sort_key):
+    for argument in ordered(a for a in arguments if shape(a) and u in symbols(a)):
         parts = sp.Add.make_args(sp.expand_mul(argument, deep=True))
         own = sp.Add(*(part for part in parts if u in symbols(part)))
         vector = sp.Add(*(part for part in parts if shape(part) and u not in symbols(part)))
@@ -198,7 +198,7 @@ def _separated_sum(x: Term, length: Term, t: Var) -> Term:
         own = sp.Mul(*(f for f in sp.Mul.make_args(part) if t in symbols(f) and not shape(f)))
         groups[own, bool(shape(part))] = groups.get((own, bool(shape(part))), 0) + part / own
     # Fractions over one denominator may cancel.
-    plain = {key: min(rest, factored(rest), key=sp.count_ops) for key, rest in groups.items()}
+    plain = {key: simplest(rest, factored(rest)) for key, rest in groups.items()}
     return sp.Add(*(own * atoms.Sum(rest, length) for (own, _), rest in plain.items()))
 
 
@@ -330,11 +330,13 @@ def _at_bound(body: Term, t: Var, assume: Assumptions) -> Term:
     # The rest must not need t > 0, or closing the bound at 0 would change it.
     if rest.has(1 / t) or any(t in symbols(log) for log in rest.atoms(sp.log)):
         raise Undecided
-    for mean in rest.atoms(atoms.Sum):  # a·t + a·E[pos(V − t)] is a·E[max(V, t)], which plainly rises
+    # a·t + b·E[pos(V − t)] is (a − b)·t + b·E[max(V, t)], which plainly rises if a ≥ b.
+    for mean in ordered(rest.atoms(atoms.Sum)):
         ramps = [m for m in sp.Add.make_args(mean.args[0]) if isinstance(m, atoms.Max) and m.ramp is not None]
-        if is_random(mean.args[0]) and len(ramps) == 1 and rest.coeff(mean) == rest.coeff(t) != 0:
+        a, b = rest.coeff(t), rest.coeff(mean)
+        if is_random(mean.args[0]) and len(ramps) == 1 and b != 0 and (a - b).is_nonnegative:
             raised = atoms.Max(ramps[0].ramp + t, t)
-            rest = rest.xreplace({ramps[0]: raised}) - rest.coeff(t) * t
+            rest = rest.xreplace({ramps[0]: raised}) - b * t
     side = _trend(rest, t, Facts.of(body), assume)
     if side and not bounds[side]:
         raise Undecided

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import sympy as sp
@@ -20,12 +21,12 @@ from crc_compiler.symbolic.atoms.symbols import (
 from crc_compiler.symbolic.calculus import patterns
 from crc_compiler.symbolic.calculus.assumptions import Undecided
 from crc_compiler.symbolic.calculus.pieces import Pieces
-from crc_compiler.symbolic.calculus.simplify import simplify
+from crc_compiler.symbolic.calculus.simplify import largest, simplify
 from crc_compiler.symbolic.conjugate import compositions, duality, maps
 from crc_compiler.symbolic.conjugate.goal import Goal
 from crc_compiler.symbolic.conjugate.minima import eliminated
 from crc_compiler.symbolic.conjugate.univariate import conjugate_pieces
-from crc_compiler.symbolic.expressions.algebra import is_affine, summands
+from crc_compiler.symbolic.expressions.algebra import distribute, is_affine, summands
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of, without_limits
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.symbolic.printing.steps import StepLog
@@ -36,6 +37,32 @@ _MOST_GOALS = 2000  # to which one derivation applies the rules; the published f
 
 class OutOfWork(Exception):
     """A derivation has applied the rules too often."""
+
+
+def derive(goal: Goal) -> Term:
+    """The conjugate by the rules. A scale may hide a form from them, so they get a second try without it."""
+    result = conjugate(goal)
+    if not result.has(atoms.Binder) or (found := patterns.as_rescaled(goal.f, goal.x)) is None:
+        return result
+    with suppress(Undecided), goal.assume.on_trial():
+        inner = goal.log.nested()
+        dual = goal.of(found.core, inner, at=goal.y / (found.outer * found.inner))
+        rescaled = simplify(recognise(atoms.times(found.outer, dual)), goal.assume.facts)
+        if _unsolved(rescaled) >= _unsolved(result):
+            raise Undecided
+        goal.log.steps.clear()
+        sentence = "The function is {} times {} at {}, which scales the conjugate and its argument"
+        return goal.log.conclude(
+            inner, sentence, found.outer, found.core, found.inner * goal.x, gives=rescaled
+        )
+    return result
+
+
+def _unsolved(term: Term) -> tuple[int, int]:
+    """How many optimisations it holds: over vectors, and over numbers. One by definition counts twice."""
+    binders = [*term.atoms(atoms.Binder), *term.atoms(atoms.Conjugate)]
+    over_vectors = sum(1 for binder in binders if shape(binder.bound))
+    return over_vectors, len(binders) - over_vectors
 
 
 def conjugate(goal: Goal) -> Term:
@@ -184,14 +211,29 @@ def _restated(goal: Goal, inner: StepLog) -> Term | None:
             if isinstance(f, atoms.Max)
             else atoms.LogSumExp(atoms.Stack(*f.args), 1)
         )
-    elif (half := f.coeff(atoms.Largest(x))) != 0 and sp.expand(
-        f - half * (atoms.Largest(x) + atoms.Largest(-x))
-    ) == 0:
-        t = variable("t")
-        same = 2 * half * atoms.Minimize(atoms.Norm(x - t, sp.oo), t)
     if same is None:
         return None
     return goal.log.conclude(inner, "The function equals {}", same, gives=goal.of(same, inner))
+
+
+def _extremes(goal: Goal, inner: StepLog) -> Term | None:
+    """a·max(x) − b·min(x) supports the differences a·p − b·q of two distributions, for a, b > 0."""
+    if not shape(goal.x) or not goal.f.has(atoms.Largest):
+        return None
+    top, bottom = atoms.Largest(goal.x), atoms.Largest(-goal.x)
+    f = distribute(goal.f.replace(atoms.Largest, lambda v: largest(v, goal.assume.compare)))
+    a, b = f.coeff(top), f.coeff(bottom)
+    constant = f.xreplace({top: sp.S.Zero, bottom: sp.S.Zero})
+    if a == 0 or b == 0 or variables(a + b) or variables(constant):
+        return None
+    if sp.expand(f - a * top - b * bottom - constant) != 0:
+        return None
+    if goal.assume.compare(a) <= 0 or goal.assume.compare(b) <= 0:
+        return None
+    result = atoms.Indicator(atoms.Equal(atoms.total(goal.y), a - b)) - constant
+    result += atoms.Indicator(atoms.AtMost(atoms.Norm(goal.y, 1), a + b))
+    sentence = "The largest and the least entry, with weights {} and {}, fix the sum and bound the 1-norm"
+    return goal.log.conclude(inner, sentence, a, b, gives=result)
 
 
 def _maximum(goal: Goal, inner: StepLog) -> Term | None:
@@ -222,6 +264,7 @@ RULES: list[Callable[[Goal, StepLog], Term | None]] = [
     duality.least_perspective,
     duality.partial_minimum,
     _restated,
+    _extremes,
     compositions.soft_threshold,
     compositions.orthant,
     compositions.homogeneous,

@@ -25,7 +25,7 @@ from crc_compiler.symbolic.calculus.budget import within_budget
 from crc_compiler.symbolic.calculus.equations import FLATTEST, derivative, elementary, grid, solutions
 from crc_compiler.symbolic.calculus.pieces import Piece
 from crc_compiler.symbolic.expressions.algebra import is_affine, rewrite, summands
-from crc_compiler.symbolic.expressions.complexity import complexity, operations, simplest
+from crc_compiler.symbolic.expressions.complexity import complexity, operations, ordered, simplest
 from crc_compiler.symbolic.expressions.powers import Sign, merged_powers, split_logs
 from crc_compiler.symbolic.expressions.rational import factored
 from crc_compiler.symbolic.expressions.recognise import recognise
@@ -80,9 +80,7 @@ def _inner_line(term: Term, x: Var, z: Var) -> tuple[Term, Term, Term]:
         if x in symbols(node):
             yield from [node] if is_affine(node) else (line for part in node.args for line in lines(part))
 
-    first, *others = found = sorted(
-        set(lines(term)), key=lambda line: (complexity(line), sp.default_sort_key(line))
-    )
+    first, *others = found = sorted(ordered(set(lines(term))), key=complexity)
     ratios = [sp.S.One, *(factored(other / first) for other in others)]
     if not all(ratio.is_Rational for ratio in ratios):
         return term.xreplace({x: z}), sp.S.One, sp.S.Zero
@@ -220,9 +218,7 @@ class _Writer:
             for c in body.atoms(sp.Function, sp.Pow)
             if x in symbols(c) and not (c.is_Pow and c.exp.is_Integer)
         ]
-        names = {
-            curve: sp.Symbol(f"c'{i}") for i, curve in enumerate(sorted(curves, key=sp.default_sort_key))
-        }
+        names = {curve: sp.Symbol(f"c'{i}") for i, curve in enumerate(ordered(curves))}
         meanings = {name: curve for curve, name in names.items()}
         f = body.xreplace(names)
         df = sp.Add(f.diff(x), *(f.diff(name) * curve.diff(x) for curve, name in names.items())).xreplace(
@@ -261,7 +257,7 @@ class _Writer:
         (y,) = self.typical
         split = merged_powers(raw, self.sign)
         roots = [p for p in split.atoms(sp.Pow) if p.exp.is_Rational and p.exp.q == 2 and p.has(y)]
-        radicands = sorted({root.base for root in roots}, key=sp.default_sort_key)
+        radicands = ordered({root.base for root in roots})
         q, inner = Var("q", serial=-3, positive=True), sp.expand(sp.Mul(*radicands))
         if not inner.is_polynomial(y) or inner in (1, y):
             return []
@@ -278,9 +274,7 @@ class _Writer:
 
 def _by_logarithm(term: Term) -> Term:
     """The term as a rational part plus multiples of logarithms, so that x·log(x) can be seen."""
-    names = {
-        log: sp.Symbol(f"l'{i}") for i, log in enumerate(sorted(term.atoms(sp.log), key=sp.default_sort_key))
-    }
+    names = {log: sp.Symbol(f"l'{i}") for i, log in enumerate(ordered(term.atoms(sp.log)))}
     linear = term.xreplace(names)
     rates = [linear.diff(name) for name in names.values()]
     if any(rate.has(*names.values()) for rate in rates):
@@ -293,14 +287,15 @@ def _by_logarithm(term: Term) -> Term:
 def _other_exponential(term: Term) -> Term:
     """log(exp(a) + c) is a + log(1 + c·exp(−a))."""
     if isinstance(term, sp.log) and term.args[0].is_Add:
-        for power in (part for part in term.args[0].args if isinstance(part, sp.exp)):
-            return power.args[0] + sp.log(sp.expand_mul(term.args[0] / power))
+        for power in ordered(term.args[0].args):
+            if isinstance(power, sp.exp):
+                return power.args[0] + sp.log(sp.expand_mul(term.args[0] / power))
     return term
 
 
 def _by_identities(term: Term) -> Term:
     """cosh² − sinh² = 1, and asinh(sinh(a)) = a."""
-    for sine in term.atoms(sp.sinh):
+    for sine in ordered(term.atoms(sp.sinh)):
         angle = sine.args[0]
         term = term.xreplace({sine**2 + 1: sp.cosh(angle) ** 2, sp.asinh(sine): angle})
     return term.replace(sp.Abs, lambda inner: inner if isinstance(inner, sp.cosh) else sp.Abs(inner))
@@ -308,7 +303,7 @@ def _by_identities(term: Term) -> Term:
 
 def _without_exp_lambert(raw: Term) -> list[Term]:
     """exp(W(z)) is z / W(z), and the exponentials that cancel can then not overflow."""
-    w, name = next(iter(raw.atoms(sp.LambertW))), sp.Dummy()
+    w, name = ordered(raw.atoms(sp.LambertW))[0], sp.Dummy()
 
     def rule(node: Term) -> Term:
         k = node.args[0].coeff(name) if isinstance(node, sp.exp) else 0

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 import sympy as sp
 
 from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import Term
+from crc_compiler.symbolic.atoms.symbols import Term, shape, variables
 
 _ROOT, _CALL = 2, 3  # what a fractional power and a function count, in arithmetic operations
 _NAMING = 3  # the same, for computing a part once and naming it
@@ -17,6 +19,11 @@ _NAMING = 3  # the same, for computing a part once and naming it
 def simplest(*terms: Term) -> Term:
     """Of equal terms, the first that is least complex."""
     return min(terms, key=complexity)
+
+
+def ordered(terms: Iterable[Term]) -> list[Term]:
+    """The terms in order of their structure. Names decide only between terms that differ in nothing else."""
+    return sorted(terms, key=lambda term: (_structure(term), sp.default_sort_key(term)))
 
 
 def complexity(term: Term) -> tuple[int, int]:
@@ -75,3 +82,16 @@ def _as_fraction(term: Term) -> int:
 @lru_cache(maxsize=50_000)
 def _occurrences(term: Term) -> int:
     return 1 if term.is_Symbol else sum(map(_occurrences, term.args))
+
+
+@lru_cache(maxsize=50_000)
+def _structure(term: Term) -> tuple[Any, ...]:
+    """Numbers come first, then symbols, products, and other operations."""
+    if term.is_Number:
+        return 0, float(term)
+    if term.is_Symbol:
+        return 1, bool(variables(term)), len(shape(term))
+    parts = [_structure(part) for part in term.args]
+    if term.is_Add or term.is_Mul or isinstance(term, atoms.Extreme):  # sympy sorts their parts by name
+        parts.sort()
+    return 2, not term.is_Mul, type(term).__name__, len(parts), tuple(parts)

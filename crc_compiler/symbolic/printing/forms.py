@@ -31,7 +31,7 @@ class CallForm(atoms.Atom):
         name, (x, *rest) = args[0].name, args[1:] or (sp.Symbol(""),)
         if name == "quad":
             return rf"{write.wrap(x)}^\top {write.wrap(rest[0])}\, {write.wrap(x)}"
-        if name in ("min", "worst"):
+        if name in ("min", "max", "worst"):
             largest = atoms.Largest.latex(write, x)
             return largest if name != "min" else largest.replace("sup", "inf", 1).replace("max", "min", 1)
         if name == "infconv":

@@ -58,7 +58,7 @@ def _spelled(term: Term) -> Term:
     for x in (x for x in variables(term) if x.dims == (FEATURES,) and term.has(FEATURES)):
         term = term.xreplace({FEATURES: Var(f"len({x.name})", positive=True)})
     term = rewrite(term.replace(atoms.Opaque, lambda _, label: label), _as_minimum)
-    return respell(rewrite(_rename_bound(term), partial(_abbreviate, free=variables(term))))
+    return respell(rewrite(_rename_bound(term), partial(_abbreviate, whole=term)))
 
 
 def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
@@ -86,7 +86,7 @@ def _as_minimum(term: Term) -> Term:
 # The prelude's names
 
 
-def _abbreviate(term: Term, free: frozenset[Var]) -> Term:
+def _abbreviate(term: Term, whole: Term) -> Term:
     if isinstance(term, atoms.If):
         return _huber(term) or term
     if isinstance(term, atoms.LogAddExp):
@@ -101,8 +101,10 @@ def _abbreviate(term: Term, free: frozenset[Var]) -> Term:
         return _moment(*term.args)
     if isinstance(term, atoms.Largest) and _is_negated(term.args[0]):
         return -call("min", -term.args[0])
+    if isinstance(term, atoms.Largest) and is_random(x := term.args[0]) and whole.has(atoms.Largest(-x)):
+        return call("max", x)  # beside min(x), it reads better than worst(x)
     if isinstance(term, atoms.Minimize) and not term.by_entry:
-        return _cvar(term) or _expectile(term) or _infconv(term, free) or term
+        return _cvar(term) or _expectile(term) or _infconv(term, variables(whole)) or term
     return term
 
 
