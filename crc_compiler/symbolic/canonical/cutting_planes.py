@@ -23,6 +23,7 @@ from scipy import optimize
 
 from crc_compiler.arrays import Array
 from crc_compiler.symbolic.canonical.bfgs import bfgs
+from crc_compiler.symbolic.evaluation.probing import bisected
 
 Oracle = Callable[[Array], tuple[Array, Array]]  # points to a column of values, and subgradients
 
@@ -110,11 +111,11 @@ class Planes:
         """Add the supporting hyperplanes where the segments from the anchor to these points leave the set."""
         if self.anchor is None:
             return
-        inner = np.broadcast_to(self.anchor, outer.shape)
-        for _ in range(_BISECTIONS):
-            middle = (inner + outer) / 2
-            is_outside = self._broken(middle, self._answers(middle)).any(axis=0, keepdims=True).T
-            inner, outer = np.where(is_outside, inner, middle), np.where(is_outside, middle, outer)
+
+        def is_inside(points: Array) -> Array:
+            return ~self._broken(points, self._answers(points)).any(axis=0)[:, None]
+
+        _, outer = bisected(is_inside, np.broadcast_to(self.anchor, outer.shape), outer, _BISECTIONS)
         answers = self._answers(outer)
         broken = self._broken(outer, answers)
         for source, is_broken in enumerate(broken, 1):  # in a corner, a gradient need not support the set

@@ -1,4 +1,7 @@
-"""Tangents that bound from below a convex function with no cone form."""
+"""Outer approximation: in a cone program, tangents stand for a convex function with no cone form.
+
+Each row and entry has tangents of its own. `ConeSolver.solve_with_cuts` solves, and asks for more.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,11 @@ import numpy as np
 from crc_compiler.conic.affine import Affine
 from crc_compiler.symbolic.canonical.cone_form import Curve
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.evaluation.probing import bisected
 
 _STEEPEST = 1e7  # a steeper tangent would swamp the solver
 _KEPT = 300  # tangents of a function of a vector
+_BISECTIONS = 50
 
 
 @dataclass
@@ -99,11 +104,8 @@ class Tangents:
     def _retreat(self, x: np.ndarray, outside: np.ndarray) -> np.ndarray:
         """A usable point toward the anchor. An end of the domain that lies between becomes a bound."""
         assert self.anchor is not None
-        inner, outer = np.where(outside, self.anchor, x), x
-        for _ in range(50):
-            middle = (inner + outer) / 2
-            usable = self._usable(*self._probe(middle))
-            inner, outer = np.where(usable, middle, inner), np.where(usable, outer, middle)
+        start = np.where(outside, self.anchor, x)
+        inner, outer = bisected(lambda z: self._usable(*self._probe(z)), start, x, _BISECTIONS)
         if self.by_entry:
             ends = outside & np.isinf(self._probe(outer)[0]) & (np.abs(self._probe(inner)[0]) < 1e100)
             side = np.sign(x - self.anchor) * ends

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import sympy as sp
 
@@ -105,7 +107,7 @@ def beside_the_edge(term: Term, x: Var, points: Array, evaluator: Evaluator) -> 
     finite = np.isfinite(values_at(term, x, points, evaluator))
     count = min(finite.sum(), (~finite).sum(), _EDGE_PAIRS)
     start, end = points[finite][:count], points[~finite][:count]
-    inner, outer = _bisected(term, x, start, end, evaluator, _BISECTIONS if count else 0)
+    inner, outer = _around_boundary(term, x, start, end, evaluator, _BISECTIONS if count else 0)
     return np.vstack([inner + _BESIDE * (start - inner), outer + _BESIDE * (end - outer)])
 
 
@@ -119,14 +121,21 @@ def on_a_thin_edge(term: Term, x: Var, inside: Array, evaluator: Evaluator) -> A
     if not equations or not len(inside):
         return inside
     outer = projected(sp.Add(*equations), x, sample(width, _PROJECTED, 1), evaluator)
-    return _bisected(term, x, np.resize(inside, outer.shape), outer, evaluator, 2 * _BISECTIONS)[0]
+    return _around_boundary(term, x, np.resize(inside, outer.shape), outer, evaluator, 2 * _BISECTIONS)[0]
 
 
-def _bisected(
+def _around_boundary(
     term: Term, x: Var, inner: Array, outer: Array, evaluator: Evaluator, steps: int
 ) -> tuple[Array, Array]:
+    return bisected(lambda z: np.isfinite(values_at(term, x, z, evaluator))[:, None], inner, outer, steps)
+
+
+def bisected(
+    is_inside: Callable[[Array], Array], inner: Array, outer: Array, steps: int
+) -> tuple[Array, Array]:
+    """Points on both sides of a convex set's boundary, by bisection from points inside and outside it."""
     for _ in range(steps):
         middle = (inner + outer) / 2
-        within = np.isfinite(values_at(term, x, middle, evaluator))[:, None]
+        within = is_inside(middle)
         inner, outer = np.where(within, middle, inner), np.where(within, outer, middle)
     return inner, outer
