@@ -50,7 +50,8 @@ class ConeSolver:
         if self.name.upper() != "CLARABEL":
             return data.judge(*run(by_cvxpy, data, self.name.upper(), self.tolerance))
         solutions = []
-        for settings in _RETRIES if retry else _RETRIES[:1]:
+        attempts = _RETRIES if retry else _RETRIES[:1]
+        for settings in attempts:
             started = time.monotonic()
             settings = settings if self.stops_at_rays else settings | _NO_RAYS
             solutions.append(last := data.judge(*run(by_clarabel, data, settings, self.tolerance)))

@@ -26,7 +26,7 @@ class Binder(Atom):
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
-        """A sketch, for measuring. `presentation` gives the form that parses."""
+        """A sketch, by which spellings are compared. `presentation` gives the form that parses."""
         return f"min({write(args[0])} for {write(args[1])})"
 
 

@@ -103,8 +103,9 @@ class Extreme(Atom):
     @classmethod
     def adjoint(cls, weight: Array, i: int, y: Array, *x: Any) -> Array:
         chosen = x[i] == y
-        for later in x[i + 1 :] if chosen.any() else ():
-            chosen = chosen & (later != y)
+        if chosen.any():
+            for later in x[i + 1 :]:
+                chosen = chosen & (later != y)
         return weight * chosen
 
     @classmethod

@@ -7,7 +7,7 @@ vector over `OUTCOMES`, whose sum is its expectation, so one set of rules serves
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -30,7 +30,11 @@ class Var(sp.Symbol):
     def __new__(
         cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False, negative: bool = False
     ) -> Any:
-        sign = "positive" if positive else "negative" if negative else "real"
+        sign = "real"
+        if positive:
+            sign = "positive"
+        elif negative:
+            sign = "negative"
         # sympy hands out one object for each name, and these differ by more than their names.
         symbol = super().__new__(cls, str(next(_objects)), **{sign: True})
         symbol.name, symbol.dims, symbol.serial = name, tuple(dims), serial
@@ -69,6 +73,12 @@ OUTCOMES = Var("outcomes", positive=True)
 def variable(name: str, dims: Shape = (), positive: bool = False) -> Var:
     """A new variable, distinct from all others."""
     return Var(name, dims, next(_serial), positive)
+
+
+def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
+    wanted, used = list(wanted), set(taken)
+    numbered = (f"{wanted[0]}{i}" for i in itertools.count(1))
+    return next(name for name in itertools.chain(wanted, numbered) if name not in used)
 
 
 @lru_cache(maxsize=50_000)

@@ -62,9 +62,9 @@ class Condition:
         return sign, unsigned
 
     def term(self) -> Term:
-        kind = (
-            atoms.Equal if self.sign == 0 else atoms.AtMost if shape(self.left - self.right) else atoms.Below
-        )
+        kind: type[atoms.Comparison] = atoms.Equal
+        if self.sign:
+            kind = atoms.AtMost if shape(self.left - self.right) else atoms.Below
         sign, unsigned = self.unsigned_factors()
         left, right = sp.Mul(*unsigned), sp.S.Zero
         if not unsigned or shape(self.left - self.right) or not self.sign:
@@ -92,8 +92,10 @@ class Assumptions:
         """The sign of left − right."""
         left, right = sp.S(left), sp.S(right)
         gap = sp.S.Zero if left == right else left - right
-        if gap == 0 or gap.is_extended_positive or gap.is_extended_negative:
-            return 0 if gap == 0 else 1 if gap.is_extended_positive else -1
+        if gap == 0:
+            return 0
+        if gap.is_extended_positive or gap.is_extended_negative:
+            return 1 if gap.is_extended_positive else -1
         if variables(gap) or symbols(gap) & self._free:
             simpler = factored(gap)
             if simpler == gap:

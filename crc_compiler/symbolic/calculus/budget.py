@@ -20,7 +20,7 @@ from sympy.core.function import PoleError
 from sympy.polys.polyerrors import BasePolynomialError
 
 T = TypeVar("T")
-CALLS = 3_000_000  # a few seconds; an equation or a limit that sympy can solve takes under a tenth
+CALLS = 3_000_000  # a few seconds; the attempts for the published functions take an eighth at most
 # How sympy says that it cannot do something. They count only when sympy itself raises them.
 _GIVING_UP = (NotImplementedError, BasePolynomialError, PoleError, ArithmeticError, ValueError)
 _SYMBOLIC_PACKAGES = ("sympy", "mpmath")

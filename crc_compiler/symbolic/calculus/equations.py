@@ -115,7 +115,8 @@ def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
     y = sp.Dummy("y", positive=True)
     for inner in ordered(a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)):
         exponent = inner.args[0] if isinstance(inner, sp.exp) else inner
-        for x_of_y in solutions(exponent, x, y)[:1]:
+        if inverses := solutions(exponent, x, y):
+            x_of_y = inverses[0]
             # In y = the exponent, look for a·y + b·exp(m·y) = c, or for b·y^k·exp(y) = c.
             moved = sp.expand(
                 term.xreplace({inner: sp.exp(y) if isinstance(inner, sp.exp) else y}).xreplace({x: x_of_y})
@@ -141,7 +142,7 @@ def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
 
 
 def grid(low: float, high: float, count: int = 160) -> np.ndarray:
-    """Increasing points strictly inside an interval, crowded toward its ends."""
+    """Increasing points strictly inside an interval, denser toward its ends."""
     steps = np.geomspace(1.234e-7, 1.234e7, count)
     if np.isinf(low) and np.isinf(high):
         return np.concatenate([-steps[::-1], steps])
@@ -218,10 +219,13 @@ def _is_root(term: Term, x: Var, at: float, assume: Assumptions) -> bool:
 
 def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term:
     """The limit of a smooth term as x nears `end` from above (side 1) or below (side −1)."""
-    value = rewrite(
-        term.xreplace({x: end}),
-        lambda t: (0 if assume.compare(t.exp) > 0 else sp.zoo) * sp.S.One if t.is_Pow and t.base == 0 else t,
-    )
+
+    def power_of_zero(node: Term) -> Term:
+        if not node.is_Pow or node.base != 0:
+            return node
+        return sp.S.Zero if assume.compare(node.exp) > 0 else sp.zoo
+
+    value = rewrite(term.xreplace({x: end}), power_of_zero)
     value = value.replace(lambda t: t.is_Pow and t.base == sp.oo, lambda t: sp.oo ** assume.compare(t.exp))
     if not value.has(sp.nan, sp.AccumBounds) and not has_infinity(value):
         return value

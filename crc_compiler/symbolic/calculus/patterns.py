@@ -197,7 +197,10 @@ def grouped(parts: list[Term], x: Var) -> list[Term]:
     """The parts of a sum, with those joined that one rule can conjugate together."""
     groups: dict[Term, Term] = {}
     for part in parts:
-        profile = as_profile(part, x)
-        key = x if as_entry_function(part, x, x) is not None else profile.gauge if profile else part
+        key = part
+        if as_entry_function(part, x, x) is not None:
+            key = x
+        elif profile := as_profile(part, x):
+            key = profile.gauge
         groups[key] = groups.get(key, 0) + part
     return list(groups.values())

@@ -165,14 +165,12 @@ class Pieces:
                 and (self.assume.along(rise, x, points) <= 0).all()
             ):
                 forms.append(parts[0].body + scale * atoms.Max(rise, 0))
-        for flat, curved, edge in (
-            ((*parts, parts[0].high), (*parts[::-1], parts[0].high)) if len(parts) == 2 else ()
-        ):
-            if (
-                x not in symbols(flat.body)
-                and (clamped := self._clamped(curved, flat.body, edge)) is not None
-            ):
-                forms.append(clamped)
+        if len(parts) == 2:
+            for flat, curved in (parts, parts[::-1]):
+                if x in symbols(flat.body):
+                    continue
+                if (clamped := self._clamped(curved, flat.body, parts[0].high)) is not None:
+                    forms.append(clamped)
         parts = self._mirrors_joined()
         branches = parts[-1].body
         for piece in reversed(parts[:-1]):

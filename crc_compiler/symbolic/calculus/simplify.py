@@ -17,7 +17,7 @@ from crc_compiler.symbolic.atoms.symbols import (
     variables,
 )
 from crc_compiler.symbolic.expressions.algebra import rewrite, summands
-from crc_compiler.symbolic.expressions.complexity import simplest
+from crc_compiler.symbolic.expressions.complexity import ordered, simplest
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of
 from crc_compiler.symbolic.expressions.rational import factors_of
 from crc_compiler.symbolic.expressions.recognise import isolated
@@ -110,15 +110,22 @@ def _constrained(term: Term, facts: Facts) -> Term:
     if limits == [sp.oo]:
         return sp.oo
 
-    # A constraint may lean on the others, but then they may not lean on it.
-    for limit in sorted(limits, key=sp.count_ops, reverse=True) if len(limits) <= _MOST_LIMITS else ():
+    if len(limits) <= _MOST_LIMITS:
+        limits = _without_redundant(limits, facts)
+    known = facts.given(limit.comparison for limit in limits if isinstance(limit, atoms.Indicator))
+    return simplify(rest, known) + sp.Add(*dict.fromkeys(limits))
+
+
+def _without_redundant(limits: list[Term], facts: Facts) -> list[Term]:
+    """A constraint may lean on the others, but then they may not lean on it."""
+    limits = list(limits)
+    for limit in sorted(ordered(limits), key=sp.count_ops, reverse=True):
         others = facts.given(other.comparison for other in limits if other != limit)
         limits.remove(limit)
         if not _decided(limit.comparison, others):
             plainer = limit.comparison.func(*(simplify(side, others) for side in limit.comparison.args))
             limits += [p for p in sp.Add.make_args(_restated(limit, isolated(plainer, facts))) if p != 0]
-    known = facts.given(limit.comparison for limit in limits if isinstance(limit, atoms.Indicator))
-    return simplify(rest, known) + sp.Add(*dict.fromkeys(limits))
+    return limits
 
 
 def _spread(part: Term) -> list[Term]:

@@ -122,7 +122,9 @@ def homogenised(term: Term, t: Term) -> Term:
         return factor * homogenised(rest, t)
     if term.is_Add or isinstance(term, atoms.Stack):
         return term.func(*(homogenised(part, t) for part in term.args))
-    return term.func(*(homogenised(x, t) if variables(x) else x for x in term.args)) if term.args else term
+    if not term.args:
+        return term
+    return term.func(*(homogenised(x, t) if variables(x) else x for x in term.args))
 
 
 def constant_part(term: Term) -> Term:

@@ -80,8 +80,8 @@ class Planes:
         """Whether each constraint is broken at each point."""
         room = _FEASIBLE * (1 + np.abs(points).max(axis=1))
         # Just beyond a linear bound, the objective may be anything.
-        pairs = zip(answers[1:], self.constraints, strict=True)
-        broken = [~(excess[:, 0] <= room * (not constraint.is_linear)) for (excess, _), constraint in pairs]
+        rooms = [0.0 if constraint.is_linear else room for constraint in self.constraints]
+        broken = [~(excess[:, 0] <= allowed) for (excess, _), allowed in zip(answers[1:], rooms, strict=True)]
         return np.reshape(broken, (-1, len(points)))
 
     def _confined(self, points: Array, answers: list[tuple[Array, Array]]) -> Array:
@@ -207,7 +207,9 @@ def _kelley(planes: Planes) -> CertifiedMinimum | None:
     start, radius = planes.best, 1.0
     planes.touch(_descend(planes.objective, [c.room for c in planes.constraints], start)[None])
     planes.surround(planes.size * np.eye(len(start)), _NEARBY)
-    for _ in range(_ROUNDS if planes.cuts else 0):
+    if not planes.cuts:
+        return None
+    for _ in range(_ROUNDS):
         if planes.falls_without_limit(start):
             return CertifiedMinimum(-np.inf)
         whole = planes.relaxation(None)

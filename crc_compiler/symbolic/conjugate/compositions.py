@@ -31,11 +31,13 @@ from crc_compiler.symbolic.printing.steps import StepLog
 
 def linear_map(goal: Goal, inner: StepLog) -> Term | None:
     x, y = goal.x, goal.y
+    if not shape(x):
+        return None
     two_sided = [
         c for c in goal.f.atoms(atoms.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))
     ]
     goal = replace(goal, f=goal.f.xreplace({c: c.func(excess_of(c), 0) for c in two_sided}))
-    for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else []:
+    for argument in inner_terms(goal.f, frozenset([x])):
         z = variable(x.name if shape(argument) == shape(x) else "z", shape(argument))
         if argument == x or not is_affine(argument) or patterns.is_selection(argument, x):
             continue
@@ -87,7 +89,9 @@ def dead_zone(goal: Goal, inner: StepLog) -> Term | None:
 def sizes(goal: Goal, inner: StepLog) -> Term | None:
     """F(φ(x)), where φ ≥ 0 acts by entry and F grows with each entry: F* is taken at the polar of φ."""
     x = goal.x
-    for size in inner_terms(goal.f, frozenset([x])) if shape(x) else ():
+    if not shape(x):
+        return None
+    for size in inner_terms(goal.f, frozenset([x])):
         if not shape(size) or leaves(size) != [x] or not Facts().nonnegative(size):
             continue
         z = variable("z", shape(x))
@@ -131,7 +135,9 @@ def _through_polar(dual: Term, z: Var, size: Term, goal: Goal, log: StepLog) -> 
 def orthant(goal: Goal, inner: StepLog) -> Term | None:
     """F(x) on x ≥ 0, for an F that depends on the sizes of the entries alone."""
     x, y = goal.x, goal.y
-    for sign in (1, -1) if shape(x) else ():
+    if not shape(x):
+        return None
+    for sign in (1, -1):
         limit = atoms.Indicator(atoms.Every(atoms.AtMost(0, x) if sign > 0 else atoms.AtMost(x, 0)))
         if limit in goal.parts and patterns.ignores_signs(rest := sp.Add(*goal.parts) - limit, x):
             result = goal.of(rest, inner, at=atoms.Max(sign * y, 0))
@@ -174,7 +180,9 @@ def homogeneous(goal: Goal, inner: StepLog) -> Term | None:
 def rising_function(goal: Goal, inner: StepLog) -> Term | None:
     """H(G(x)), for a rising H of one number, has the conjugate min over k ≥ 0 of H*(k) + k·G*(y / k)."""
     x, r, k = goal.x, variable("r"), variable("k", positive=True)
-    for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else ():
+    if not shape(x):
+        return None
+    for argument in inner_terms(goal.f, frozenset([x])):
         if shape(argument) or is_affine(argument) or not isinstance(argument, atoms.Reduction):
             continue
         outer = goal.f.xreplace({argument: r})

@@ -12,7 +12,7 @@ import sympy as sp
 
 from crc_compiler.resources import until
 from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
+from crc_compiler.symbolic.atoms.symbols import Term, Var, free_name, symbols, variable
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, rows_with_zeros, with_fewer_features
 from crc_compiler.symbolic.canonical.cone_form import ConeForm, Curve
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
@@ -23,7 +23,6 @@ from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
 from crc_compiler.symbolic.evaluation.probing import is_dear, is_explicit
 from crc_compiler.symbolic.expressions.complexity import operations
 from crc_compiler.symbolic.expressions.domains import limits_of, violation, without_limits
-from crc_compiler.symbolic.printing.presentation import free_name
 from crc_compiler.symbolic.printing.steps import StepLog
 from crc_compiler.symbolic.verify import convexity, fenchel
 from crc_compiler.symbolic.verify.convexity import Evidence

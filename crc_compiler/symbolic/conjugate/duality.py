@@ -75,9 +75,11 @@ def partial_minimum(goal: Goal, inner: StepLog) -> Term | None:
         if (
             x not in symbols(image)
             and is_affine(image)
-            and not (pulled := adjoint(image, y, t)).has(atoms.Embed)
+            and not (transposed := adjoint(image, y, t)).has(atoms.Embed)
         ):
-            result = goal.of(own, inner, free, at=pulled) + atoms.total(y * image.xreplace({t: sp.S.Zero}))
+            result = goal.of(own, inner, free, at=transposed) + atoms.total(
+                y * image.xreplace({t: sp.S.Zero})
+            )
             return goal.log.conclude(inner, "An image under {} becomes a composition", image, gives=result)
     for argument in inner_terms(coupled + z, frozenset([x, t])):
         scale, shift = (distribute(argument).coeff(v) for v in (x, t))
@@ -163,7 +165,10 @@ def constraint(goal: Goal, inner: StepLog) -> Term | None:
 def sum_of_parts(goal: Goal, inner: StepLog) -> Term | None:
     if len(goal.parts) < 2 or not shape(goal.x):
         return None
-    first, *others = patterns.grouped(goal.parts, goal.x)
+    groups = patterns.grouped(goal.parts, goal.x)
+    if len(groups) > 2:  # among the others, a 1-norm may become a soft threshold
+        groups.sort(key=lambda group: patterns.one_norm_weights(group, goal.x) is not None)
+    first, *others = groups
     if not others or not all(map(goal.is_convex, (first, *others))):
         return None
     z = variable("z", shape(goal.x))

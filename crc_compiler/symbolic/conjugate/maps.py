@@ -42,10 +42,8 @@ def image(dual: Term, v: Var, linear: Term, x: Var, y: Var, assume: Assumptions)
         and (factor := linear.coeff(x)) != 0
         and distribute(linear / factor) == x - atoms.total(x)
     ):
-        t, centred = (
-            variable("t"),
-            atoms.Indicator(atoms.Equal(atoms.total(y), 0)),
-        )  # centring is its own adjoint
+        t = variable("t")
+        centred = atoms.Indicator(atoms.Equal(atoms.total(y), 0))  # centring is its own adjoint
         if v not in symbols(dual.xreplace({atoms.Norm(v, 2): t})):  # the 2-norm is least about the mean
             return centred + dual.xreplace({v: y / factor})
         return centred + least(dual.xreplace({v: (y - t) / factor}), t, assume)
@@ -54,9 +52,9 @@ def image(dual: Term, v: Var, linear: Term, x: Var, y: Var, assume: Assumptions)
         if square and np.linalg.cond(matrix.array) < 1e6:
             inverse = [[float(f"{entry:.15g}") for entry in row] for row in np.linalg.inv(matrix.array.T)]
             return dual.xreplace({v: atoms.Product(Literal(inverse), y) / scale})
-    if (pulled := adjoint(linear, v, x)).has(atoms.Embed) or isinstance(linear, atoms.Stack):
+    if (transposed := adjoint(linear, v, x)).has(atoms.Embed) or isinstance(linear, atoms.Stack):
         return _by_entries(dual, v, linear, x, y, assume)
-    equation = dual + atoms.Indicator(atoms.Every(atoms.Equal(pulled, y)))
+    equation = dual + atoms.Indicator(atoms.Every(atoms.Equal(transposed, y)))
     return atoms.Minimize(equation, v) if shape(v) else least(equation, v, assume)
 
 
@@ -119,12 +117,6 @@ def _by_entries(dual: Term, v: Var, linear: Term, x: Var, y: Var, assume: Assump
             return least(body, t, assume) + tied + unused
     if not shape(v) or not all(entry.is_number for column in matrix for entry in column):
         raise Undecided
-    pulled = atoms.Product(Literal(matrix), v)
-    return (
-        atoms.Minimize(
-            dual
-            + atoms.Indicator(atoms.Every(atoms.Equal(pulled, atoms.Slice(y, 0, width) if unused else y))),
-            v,
-        )
-        + unused
-    )
+    transposed = atoms.Product(Literal(matrix), v)
+    equation = atoms.Equal(transposed, atoms.Slice(y, 0, width) if unused else y)
+    return atoms.Minimize(dual + atoms.Indicator(atoms.Every(equation)), v) + unused

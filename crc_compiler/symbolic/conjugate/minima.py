@@ -55,11 +55,14 @@ def least(body: Term, t: Var, assume: Assumptions) -> Term:
         return atoms.Minimize(body, t)
     (u,) = inner or [t]
     # Only in the recentred unknown is a nested perspective jointly convex.
-    bodies = list(dict.fromkeys([*_recentred(body, u), *[body] * (not inner)]))
+    bodies = list(dict.fromkeys(_recentred(body, u)))
+    if not inner and body not in bodies:
+        bodies.append(body)
     if not bodies:
         rescaled = sp.Add(*_multiplied_out(body.xreplace({u: u / t})))
         bodies = [rescaled if t.is_positive and degree(rescaled, variables(rescaled)) == 1 else body]
-    for candidate in bodies if inner else [body, *bodies]:
+    candidates = bodies if inner else [body, *bodies]
+    for candidate in candidates:
         if (closed := eliminated(candidate, t, assume)) is not None:
             return least(closed, u, assume) if inner else closed
     forms = [simplify(recognise(form), assume.facts) for b in bodies for form in (_scaled_in(b, t), b)]
@@ -249,9 +252,8 @@ def _at_root(body: Term, t: Var, assume: Assumptions) -> Term:
             continue
         if not shape(b) and not shape(a) and assume.compare(a) != 0:
             return _placed(body - limit, t, sp.expand_mul(-b / a))
-        if (
-            shape(b) and a.is_number and not b.has(atoms.Slice)
-        ):  # if any t meets all entries, it is their mean
+        if shape(b) and a.is_number and not b.has(atoms.Slice):
+            # If any t meets all entries, it is their mean.
             return _placed(body, t, -atoms.total(b) / (a * shape(b)[0]))
     raise Undecided
 
@@ -273,6 +275,12 @@ def _bound_from(excess: Term, t: Var, assume: Assumptions) -> tuple[int, Term] |
     return side, sp.expand_mul(split_logs(roots[0], lambda _: 1))
 
 
+def _sign(term: Term, facts: Facts, assume: Assumptions) -> int:
+    if facts.nonnegative(term):
+        return 1
+    return -1 if facts.nonnegative(-term) else assume.compare(term)
+
+
 def _trend(term: Term, t: Var, facts: Facts, assume: Assumptions) -> int:
     """1 if the term plainly rises with t, −1 if it falls, and 0 if it is free of t."""
     if t not in symbols(term):
@@ -282,14 +290,7 @@ def _trend(term: Term, t: Var, facts: Facts, assume: Assumptions) -> int:
     if term.is_Mul:
         factor, rest = split_factor(term, frozenset([t]))
         if not rest.is_Mul:
-            sign = (
-                1
-                if facts.nonnegative(factor)
-                else -1
-                if facts.nonnegative(-factor)
-                else assume.compare(factor)
-            )
-            return sign * _trend(rest, t, facts, assume)
+            return _sign(factor, facts, assume) * _trend(rest, t, facts, assume)
     x = term.args[0]
     if isinstance(term, atoms.Indicator) and isinstance(term.comparison, atoms.AtMost | atoms.Below):
         return _trend(excess_of(term.comparison), t, facts, assume)
@@ -301,14 +302,15 @@ def _trend(term: Term, t: Var, facts: Facts, assume: Assumptions) -> int:
             return trends.pop()
     if isinstance(term, atoms.Norm | atoms.Abs) or (term.is_Pow and t not in symbols(term.exp)):
         power = assume.compare(term.exp) if term.is_Pow else 1
-        for sign in (1, -1) if not term.is_Pow or term.exp.is_even else (1,):
+        signs = (1, -1) if not term.is_Pow or term.exp.is_even else (1,)
+        for sign in signs:
             if facts.nonnegative(sp.expand_mul(sign * x)):
                 return sign * power * _trend(x, t, facts, assume)
     raise Undecided
 
 
 def _at_bound(body: Term, t: Var, assume: Assumptions) -> Term:
-    bounds: dict[int, list[Term]] = {1: [sp.S.Zero] * bool(t.is_positive), -1: []}
+    bounds: dict[int, list[Term]] = {1: [sp.S.Zero] if t.is_positive else [], -1: []}
     rest = sp.S.Zero
     # One strict bound has the infimum of a closed one, if the rest is linear.
     closed = (
@@ -341,7 +343,9 @@ def _at_bound(body: Term, t: Var, assume: Assumptions) -> Term:
     if side and not bounds[side]:
         raise Undecided
     fits = sp.Add(*(atoms.Indicator(atoms.AtMost(low, high)) for low in bounds[1] for high in bounds[-1]))
-    best = (atoms.Max if side > 0 else atoms.Min)(*bounds[side]) if side else sp.S.Zero
+    best = sp.S.Zero
+    if side:
+        best = atoms.Max(*bounds[1]) if side > 0 else atoms.Min(*bounds[-1])
     return rest.xreplace({t: best}) + fits
 
 
@@ -371,7 +375,7 @@ def _by_conjugate(body: Term, t: Var, assume: Assumptions) -> Term:
         return free - dual.formula(-price)
 
     # With signs known, A and B are positive numbers, whose powers and logarithms come apart.
-    sign = 1 if facts.nonnegative(price) else -1 if facts.nonnegative(-price) else assume.compare(price)
+    sign = _sign(price, facts, assume)
     half = dual.between(*((-sp.oo, sp.S.Zero) if sign > 0 else (sp.S.Zero, sp.oo)))
     if not sign or len(half.parts) != 1 or not (half.parts[0].low - half.parts[0].high).is_infinite:
         raise Undecided

@@ -1,6 +1,6 @@
 """The conjugate on one smooth piece: s·x − f(x) at the x where f′(x) = s.
 
-Shifts and scales are absorbed first. For f(x) = c·F(a·x + b) + m·x + n,
+Shifts and scales are taken out first. For f(x) = c·F(a·x + b) + m·x + n,
 
     f*(s) = c·F*(v) − c·b·v − n,   v = (s − m) / (a·c).
 
@@ -26,6 +26,7 @@ from crc_compiler.symbolic.calculus.equations import FLATTEST, derivative, eleme
 from crc_compiler.symbolic.calculus.pieces import Piece
 from crc_compiler.symbolic.expressions.algebra import is_affine, rewrite, summands
 from crc_compiler.symbolic.expressions.complexity import complexity, operations, ordered, simplest
+from crc_compiler.symbolic.expressions.domains import Facts
 from crc_compiler.symbolic.expressions.powers import Sign, merged_powers, split_logs
 from crc_compiler.symbolic.expressions.rational import factored
 from crc_compiler.symbolic.expressions.recognise import recognise
@@ -126,10 +127,9 @@ class _Core:
         self.trial_points, self.trial_slopes = points[ordinary], slopes[ordinary]
         self.points, self.slopes, self.values = points[fair], slopes[fair], values[fair]
         self.room = 2e-9 * (np.abs(self.slopes * self.points) + np.abs(self.values)) + 1e-11
+        # The curve's own rounding error.
         for term in (*sp.Add.make_args(self.body), *(self.x * part for part in sp.Add.make_args(self.slope))):
-            self.room += 1e-14 * np.abs(
-                self.assume.along(term, self.x, self.points)
-            )  # the curve's own rounding
+            self.room += 1e-14 * np.abs(self.assume.along(term, self.x, self.points))
 
     @cached_property
     def anchors(self) -> list[float]:
@@ -139,7 +139,9 @@ class _Core:
         for slope, end in zip(self.end_slopes, self.ends, strict=True):
             if np.isfinite(slope) and np.isinf(end) and self._settles(slope, np.sign(end)):
                 anchors.append(slope)
-        return anchors + [0.0] * (self.end_slopes[0] < 0 < self.end_slopes[1])
+        if self.end_slopes[0] < 0 < self.end_slopes[1]:
+            anchors.append(0.0)
+        return anchors
 
     def is_accurate(self, form: Term) -> bool:
         """A right formula may still lose its digits, or be 0/0 at 0; then it is of no use."""
@@ -163,9 +165,9 @@ class _Core:
 
     def solved(self) -> tuple[Term, Term]:
         # Where the slopes have one sign, sympy can simplify roots and powers of them.
-        side = 1 if self.end_slopes[0] >= 0 else -1 if self.end_slopes[1] <= 0 else 0
-        y = Var(self.s.name, serial=-2, positive=bool(side))
-        side = side or 1
+        low, high = self.end_slopes
+        y = Var(self.s.name, serial=-2, positive=bool(low >= 0 or high <= 0))
+        side = -1 if low < 0 and high <= 0 else 1
         typical = {y: side * float(self.trial_slopes[0])}
         results: list[Term] = []
         for best in solutions(self.slope, self.x, side * y):
@@ -261,6 +263,8 @@ class _Writer:
         q, inner = Var("q", serial=-3, positive=True), sp.expand(sp.Mul(*radicands))
         if not inner.is_polynomial(y) or inner in (1, y):
             return []
+        if sp.degree(inner, y) == 2 and not Facts().sign(factored(inner.coeff(y, 2))):
+            return []  # y would be another root, with a case for each sign
         stand_in = q / sp.sqrt(sp.Mul(*radicands[1:]))
         moved = split.xreplace(
             {root: stand_in ** (2 * root.exp) for root in roots if root.base == radicands[0]}

@@ -35,7 +35,7 @@ class Unbracketed(SolveError):
 
 
 class Evaluator:
-    """Evaluates terms at fixed parameters; `slack` is the rounding that a condition forgives."""
+    """Evaluates terms at fixed parameters; `slack` is the rounding error that a condition forgives."""
 
     def __init__(self, parameters: Point, slack: float = 1e-15):
         self.parameters, self.slack = parameters, slack

@@ -1,4 +1,4 @@
-"""An optimisation over one number inside a term: a search for each row and entry (see `search`).
+"""An optimisation over one number inside a term: a search for each row and entry (see `scalar_search`).
 
 Double precision comes first. Where an overflow may have been taken for the domain's edge, or the least value
 has cancelled, the search runs again on values and slopes from interval arithmetic.

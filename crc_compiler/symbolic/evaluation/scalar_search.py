@@ -123,7 +123,9 @@ def _next_point(low: Array, high: Array, crossing: Array, step: int, positive: b
     t = np.where(np.isfinite(low[_VALUE] + high[_VALUE]) & (t > a) & (t < b), t, middle)
     remote = (a * b > 0) & (width > 1e3 * np.minimum(np.abs(a), np.abs(b)))
     t = np.where(remote, np.sign(a) * np.sqrt(a * b), t)
-    for end, side in ((low, 1), (high, -1)) if step % 3 != 2 else ():
+    if step % 3 == 2:
+        return t
+    for end, side in ((low, 1), (high, -1)):
         # A minimum often lies on a constraint, so look just inside a cut.
         nudge = 2 * _ROUNDING * np.maximum(np.abs(end[_LIMIT]), width * 0.1)
         on_cut = np.isinf(end[_VALUE]) & np.isfinite(end[_SLOPE]) & (nudge < width)
@@ -131,10 +133,10 @@ def _next_point(low: Array, high: Array, crossing: Array, step: int, positive: b
     return t
 
 
-def _wobble(probe: Probe, t: Array) -> Array:
-    """The rounding in the function near t, by how far it fails to be convex."""
-    bends = np.diff([probe(t * (1 + k * 1.1e-7))[0] for k in range(-4, 5)], 2, axis=0)
-    return -np.where(np.isfinite(bends), bends, 0).min(axis=0)
+def _noise(probe: Probe, t: Array) -> Array:
+    """The rounding error of the function near t, by how far it fails to be convex."""
+    curvatures = np.diff([probe(t * (1 + k * 1.1e-7))[0] for k in range(-4, 5)], 2, axis=0)
+    return -np.where(np.isfinite(curvatures), curvatures, 0).min(axis=0)
 
 
 def minimise(
@@ -162,7 +164,9 @@ def _minimise(
 ) -> Bracket:
     """Without `cuts_deep`, a cut says only on which side of its point the domain lies."""
     end_at = partial(_end_at, probe, violation, cuts_deep)
-    start = 1.0 if positive else 0.0 if violation is None else _OFF_BOUNDARY
+    start = 0.0 if violation is None else _OFF_BOUNDARY
+    if positive:
+        start = 1.0
     first, stride = hint or (np.full((1, 1), start), np.ones((1, 1)))
     new = end_at(first)
     for guess in (guess for guess in _STARTS if guess > 0 or not positive):
@@ -203,7 +207,7 @@ def _minimise(
         )
         record = np.fmin(record, near[_VALUE])
 
-        # Cuts that cross by a rounding may still leave one point, which gets one more look.
+        # Cuts that cross by a rounding error may still leave one point, which gets one more look.
         empty |= ~done & ~found & (crossed | (new[_SLOPE] == 0) | (positive & (high[_LIMIT] < 0)))
         crossed = closed
         far = ~done & open_ended & (np.abs(near[_LIMIT]) > _FAR)
@@ -215,7 +219,8 @@ def _minimise(
             break
         if hint and step and (open_ended & ~done).any():  # from a remote start, rounding could mislead us
             return _minimise(probe, positive, None, violation, cuts_deep)
-        stride = np.maximum(reach if step else stride, 1e-3 * np.abs(near[_LIMIT]) * (not hint))
+        least_stride = 0.0 if hint else 1e-3 * np.abs(near[_LIMIT])
+        stride = np.maximum(reach if step else stride, least_stride)
         outward = np.where(np.isinf(high[_LIMIT]), low[_LIMIT] + stride, high[_LIMIT] - stride)
         reach = min(reach * (3 if step < 8 else reach**0.2), 1e120)
         t = np.where(open_ended, outward, _next_point(low, high, crossing, step, positive))
@@ -227,7 +232,7 @@ def _minimise(
     if (remote := found & ~unbounded & (np.abs(best) > _REMOTE)).any():
         # Far out, cancellation can fake a minimum. If the fall was steady until then, it has no end.
         allowed = np.clip(1e-14 * np.abs(best), _NOISE * size, 1e-4 * size)
-        noisy = remote & (np.maximum(near[_VALUE] - record, _wobble(probe, best)) > allowed)
+        noisy = remote & (np.maximum(near[_VALUE] - record, _noise(probe, best)) > allowed)
         levelled = np.abs(other[_SLOPE] * best) > 1e-3 * size
         unbounded |= noisy & steady & ~levelled
         lost = lost | (noisy & ~unbounded)

@@ -143,14 +143,18 @@ def leaves(term: Term) -> list[Term]:
 
 def through(term: Term, inner: Term, z: Term, varying: frozenset[Var]) -> Term | None:
     """`term` with z for `inner`, if it depends on `varying` through `inner` alone."""
-    attempts = [lambda: term.xreplace({inner: z})]
+    if not symbols(outer := term.xreplace({inner: z})) & varying:
+        return outer
+    if len(variables(inner)) < 2:
+        return None
     # A sum loses its identity inside a larger one, so solve it for one of its parts.
-    for part in summands(inner) if len(variables(inner)) > 1 else []:
+    for part in summands(inner):
         factor, leaf = split_factor(part, varying)
         if leaf != 1 and len(shape(leaf)) == len(shape(inner)):
-            solved = {leaf: (z - inner + part) / factor}
-            attempts.append(lambda solved=solved: distribute(term.xreplace(solved)))  # type: ignore[misc]
-    return next((outer for attempt in attempts if not symbols(outer := attempt()) & varying), None)
+            outer = distribute(term.xreplace({leaf: (z - inner + part) / factor}))
+            if not symbols(outer) & varying:
+                return outer
+    return None
 
 
 def inner_terms(term: Term, varying: frozenset[Var]) -> Iterator[Term]:

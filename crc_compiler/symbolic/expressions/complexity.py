@@ -14,6 +14,7 @@ from crc_compiler.symbolic.atoms.symbols import Term, shape, variables
 
 _ROOT, _CALL = 2, 3  # what a fractional power and a function count, in arithmetic operations
 _NAMING = 3  # the same, for computing a part once and naming it
+_ARITHMETIC = {sp.Pow: 0, sp.Mul: 1, sp.Add: 2}
 
 
 def simplest(*terms: Term) -> Term:
@@ -86,7 +87,7 @@ def _occurrences(term: Term) -> int:
 
 @lru_cache(maxsize=50_000)
 def _structure(term: Term) -> tuple[Any, ...]:
-    """Numbers come first, then symbols, products, and other operations."""
+    """Numbers come first, then symbols, arithmetic, and other operations."""
     if term.is_Number:
         return 0, float(term)
     if term.is_Symbol:
@@ -94,4 +95,4 @@ def _structure(term: Term) -> tuple[Any, ...]:
     parts = [_structure(part) for part in term.args]
     if term.is_Add or term.is_Mul or isinstance(term, atoms.Extreme):  # sympy sorts their parts by name
         parts.sort()
-    return 2, not term.is_Mul, type(term).__name__, len(parts), tuple(parts)
+    return 2, _ARITHMETIC.get(type(term), len(_ARITHMETIC)), type(term).__name__, len(parts), tuple(parts)

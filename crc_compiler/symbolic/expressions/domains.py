@@ -80,7 +80,9 @@ def violation(term: Term) -> Term:
 def linear_parts(excess: Term) -> list[Term]:
     """Terms that are all at most 0 exactly when this one is, with sizes and maxima taken apart."""
     parts = summands(excess)
-    for part in parts if len(parts) < _FEW_PARTS else ():
+    if len(parts) >= _FEW_PARTS:
+        return [excess]
+    for part in parts:
         factor, core = split_factor(part, variables(part))
         is_size = isinstance(core, atoms.Abs) or (isinstance(core, atoms.Norm) and core.args[1] == sp.oo)
         if factor.is_positive and (is_size or (isinstance(core, atoms.Max) and len(core.args) < _FEW_PARTS)):

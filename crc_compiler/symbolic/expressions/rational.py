@@ -63,7 +63,7 @@ def _irreducible(term: Term, unknowns: tuple[Term, ...]) -> list[tuple[Term, int
         content, factors = _polynomial_factors(polynomial)
         number *= sp.Integer(int(content)) ** side
         found += [(factor.as_expr(), side * k) for factor, k in factors]
-    return [(number, 1)] * (number != 1) + found
+    return found if number == 1 else [(number, 1), *found]
 
 
 @lru_cache(maxsize=64)

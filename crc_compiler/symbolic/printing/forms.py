@@ -12,7 +12,7 @@ from crc_compiler.symbolic.atoms.symbols import Shape, Term, shape
 
 
 class CallForm(atoms.Atom):
-    """Call(name, …): a function of the prelude, or any other name with arguments."""
+    """CallForm(name, …): a function of the prelude, or any other name with arguments."""
 
     @property
     def dims(self) -> Shape:
@@ -112,13 +112,13 @@ class Clause(atoms.Atom):
 
 
 class WhereForm(Clause):
-    """Where(body, definitions…)."""
+    """WhereForm(body, definitions…)."""
 
     word = "where"
 
 
 class ProvidedForm(Clause):
-    """Provided(formula, provisos…)."""
+    """ProvidedForm(formula, provisos…)."""
 
     word = "for"
 
@@ -148,7 +148,7 @@ class Least(atoms.Atom):
 
     @classmethod
     def text(cls, write: Writer, *args: Term) -> str:
-        ranges = (t.name + (": vector" if shape(t) else " > 0" if t.is_positive else "") for t in args[1:])
+        ranges = (f"{t.name}: vector" if shape(t) else _with_sign(t.name, t) for t in args[1:])
         return f"min({write(args[0])} for {', '.join(ranges)})"
 
     @classmethod
@@ -159,5 +159,9 @@ class Least(atoms.Atom):
             inside = rf"{write(body.args[1])} \;:\; {write(body.args[0])}"
         if definitions:
             inside += (r",\ " if ":" in inside else r" \;:\; ") + r",\ ".join(map(write, definitions))
-        ranges = r",\, ".join(write(t) + " > 0" * bool(t.is_positive) for t in args[1:])
+        ranges = r",\, ".join(_with_sign(write(t), t) for t in args[1:])
         return rf"\min_{{{ranges}}} " + bracketed(inside, r"\{", r"\}")
+
+
+def _with_sign(written: str, t: Term) -> str:
+    return f"{written} > 0" if t.is_positive else written

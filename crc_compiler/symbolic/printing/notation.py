@@ -35,8 +35,10 @@ def _is_reciprocal(term: Term) -> bool:
 def _factors(term: Term) -> tuple[Term, list[Term], list[Term]]:
     """A product's number, and its other factors above and below the line, constants first."""
     number, rest = term.as_coeff_Mul()
+    if rest == 1:
+        return number, [], []
     above, below = [], []
-    for factor in sp.Mul.make_args(rest) if rest != 1 else ():
+    for factor in sp.Mul.make_args(rest):
         if _is_reciprocal(factor):
             below.append(
                 factor.base if factor.exp == -1 else sp.Pow(factor.base, -factor.exp, evaluate=False)
@@ -48,7 +50,8 @@ def _factors(term: Term) -> tuple[Term, list[Term], list[Term]]:
 
 def _factor_order(factor: Term) -> tuple[Any, ...]:
     base = factor.base if factor.is_Pow and factor.exp.is_Integer else factor
-    return bool(variables(factor)), not base.is_Symbol, len(TEXT(base)) * (not base.is_Symbol), TEXT(base)
+    length = 0 if base.is_Symbol else len(TEXT(base))
+    return bool(variables(factor)), length, TEXT(base)
 
 
 def _summands(term: Term) -> list[Term]:
@@ -119,10 +122,10 @@ class Notation:
         if not number.is_Rational or (number.p != 1 and number.q != 1 and _decimal(number)):
             above = [number, *above]
         else:
-            above, below = (
-                [sp.S(number.p)] * (number.p != 1) + above,
-                [sp.S(number.q)] * (number.q != 1) + below,
-            )
+            if number.p != 1:
+                above = [sp.S(number.p), *above]
+            if number.q != 1:
+                below = [sp.S(number.q), *below]
         return self.fraction(above or [sp.S.One], below)
 
     def bracket(self, written: str) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 
 import sympy as sp
@@ -18,6 +18,7 @@ from crc_compiler.symbolic.atoms.symbols import (
     FEATURES,
     Term,
     Var,
+    free_name,
     is_random,
     shape,
     symbols,
@@ -59,12 +60,6 @@ def _spelled(term: Term) -> Term:
         term = term.xreplace({FEATURES: Var(f"len({x.name})", positive=True)})
     term = rewrite(term.replace(atoms.Opaque, lambda _, label: label), _as_minimum)
     return respell(rewrite(_rename_bound(term), partial(_abbreviate, whole=term)))
-
-
-def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
-    wanted, used = list(wanted), set(taken)
-    numbered = (f"{wanted[0]}{i}" for i in itertools.count(1))
-    return next(name for name in itertools.chain(wanted, numbered) if name not in used)
 
 
 def _rename_bound(term: Term) -> Term:

@@ -86,7 +86,7 @@ class Measure:
 
 
 def _is_one_point(alpha: Convex) -> bool:
-    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1: by Jensen, if φ bends there."""
+    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1: by Jensen, if φ is curved there."""
     q, r = alpha.x, variable("r")
     for limit in (
         limit.args[0] for limit in limits_of(alpha.term) if isinstance(limit.args[0], atoms.AtMost)
@@ -168,16 +168,20 @@ def require_risk(rho: Convex) -> bool:
     if not abs(values[0]) <= room[0]:
         raise Refusal(f"must be 0 at {name} = 0, but is {values[0]:.9g}; subtract that constant")
     with np.errstate(invalid="ignore"):
-        for i in np.flatnonzero(np.abs(moved - values - 1) > room)[:1]:
-            raise Refusal(
-                f"is not translation invariant: adding 1 to {name} = {show(trials[i])} adds "
-                f"{moved[i] - values[i]:.9g} to it, not 1; for a loss ℓ, "
-                f"try min(t + E[ℓ({name} - t)] for t), "
-                f"and for a spread, add E[{name}]"
-            )
+        varies = np.abs(moved - values - 1) > room
+    if varies.any():
+        i = varies.argmax()
+        raise Refusal(
+            f"is not translation invariant: adding 1 to {name} = {show(trials[i])} adds "
+            f"{moved[i] - values[i]:.9g} to it, not 1; for a loss ℓ, "
+            f"try min(t + E[ℓ({name} - t)] for t), "
+            f"and for a spread, add E[{name}]"
+        )
     if rho.term.has(atoms.Quantile):
         return True
-    for i in np.flatnonzero(values < (means := trials @ _CHANCES[0]) - room)[:1]:
+    means = trials @ _CHANCES[0]
+    if (below := values < means - room).any():
+        i = below.argmax()
         raise Refusal(
             f"is below the mean: it is {values[i]:.9g} at {name} = {show(trials[i])} {where}, whose mean is "
             f"{means[i]:.9g}; try max(E[{name}], …) or cvar({name}, p)"
@@ -196,7 +200,8 @@ def require_divergence(alpha: Convex) -> None:
             f"must be 0 at {name} = 1, the noise law itself, but is {values[0]:.9g}; "
             f"measure the distance from 1, as in E[({name} - 1)^2]"
         )
-    for i in np.flatnonzero(values < -1e-7)[:1]:
+    if (negative := values < -1e-7).any():
+        i = negative.argmax()
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {name} = {show(trials[i])}")
 
 

@@ -173,8 +173,9 @@ def _saddle(law: Transform, x: Array, mass: Array) -> _Tilted:
 def _inverted(law: Transform, x: Array, mass: Array) -> tuple[Array, Array]:
     value, gradient = np.empty(mass.shape), np.empty(x.shape)
     tilted, pending = _saddle(law, x, mass), np.arange(len(x))
-    counts = _NODE_COUNTS[law.has_atoms * _FEWEST_LATTICE_NODES <= _NODE_COUNTS]
-    for count in counts if law.top else [len(_HYPERBOLA)]:
+    fewest = _FEWEST_LATTICE_NODES if law.has_atoms else 0
+    counts = _NODE_COUNTS[fewest <= _NODE_COUNTS] if law.top else [len(_HYPERBOLA)]
+    for count in counts:
         for chunk in _chunks(len(pending), count):
             rows = pending[chunk]
             own = tilted.rows(rows)

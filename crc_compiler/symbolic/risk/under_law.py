@@ -145,11 +145,12 @@ class UnderLaw:
 
     def require_finite(self, evaluator: Evaluator) -> None:
         if not self.law.bears(self.growth, evaluator):
-            need = (
-                "bounded noise" if self.growth > laws.EXPONENTIAL
-                else "exponentially light tails" if self.growth == laws.EXPONENTIAL
-                else f"finite moments of order {max(self.growth, 1):g}"
-            )  # fmt: skip
+            if self.growth > laws.EXPONENTIAL:
+                need = "bounded noise"
+            elif self.growth == laws.EXPONENTIAL:
+                need = "exponentially light tails"
+            else:
+                need = f"finite moments of order {max(self.growth, 1):g}"
             raise Refusal(
                 f"is infinite under {self.law.name} noise, because it needs {need}; "
                 f"use cvar({self.rho.x.name}, p), which needs only a mean, or a law with lighter tails"

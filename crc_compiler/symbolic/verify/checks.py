@@ -25,6 +25,7 @@ from crc_compiler.symbolic.evaluation.probing import (
     with_domain_points,
 )
 from crc_compiler.symbolic.expressions.algebra import is_affine
+from crc_compiler.symbolic.expressions.complexity import ordered
 
 _MOST_ENTRIES_TO_TRY = 1000
 
@@ -48,7 +49,9 @@ class Refusal(Exception):
 
 
 def show(point: np.ndarray) -> str:
-    entries = [f"{value + 0.0:.9g}" for value in point[:8]] + ["…"] * (len(point) > 8)
+    entries = [f"{value + 0.0:.9g}" for value in point[:8]]
+    if len(point) > 8:
+        entries.append("…")
     return entries[0] if len(entries) == 1 else f"[{', '.join(entries)}]"
 
 
@@ -128,7 +131,7 @@ def _without_minima(term: Term) -> Term:
 
 def _require_no_bulge(joint: Term, x: Var, evaluator: Evaluator, alone: bool = False) -> None:
     """`alone` moves only x along the chords, and not the term's other variables."""
-    evaluator = type(evaluator)(evaluator.parameters, slack=1e-12)  # projections end a rounding outside
+    evaluator = type(evaluator)(evaluator.parameters, slack=1e-12)  # projections may end just outside
     f = _Surface(joint, [x, *sorted(variables(joint) - {x}, key=lambda v: v.serial)], evaluator)
     slow = joint.has(atoms.Binder, atoms.Opaque)
     points = sample(int(f.ends[-1]), 24 if slow else 3000, 1 if joint.has(atoms.Binder) else 7)
@@ -167,7 +170,7 @@ def _require_no_bulge(joint: Term, x: Var, evaluator: Evaluator, alone: bool = F
     failing = np.flatnonzero(excess > 0)
     ordinary = np.isfinite(left) & (np.abs(centre - reach).max(axis=1) < 10)
     if failing.size and ordinary.any():
-        # A chord along the domain's edge may pass a rounding outside it, or where the function is steepest.
+        # A chord along the domain's edge may round to outside it, or pass where the function is steepest.
         inner = (centre - reach)[ordinary].mean(axis=0)
         nudged = f(centre[failing] + 1e-11 * (inner - centre[failing]))
         failing = failing[nudged > (left[failing] + right[failing]) / 2 + 1e-9 * size[failing] + 1e-10]
@@ -198,9 +201,8 @@ def _seams(f: _Surface, points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray
     """Points where a branch changes, with directions that cross it. A small kink or jump shows only there."""
     found = []
     switches = [n.args[0] - n.args[1] for n in f.term.atoms(atoms.Comparison, atoms.Extreme)]
-    for switch in sorted(switches + [n.args[0] for n in f.term.atoms(atoms.Abs)], key=sp.default_sort_key)[
-        :20
-    ]:
+    switches += [n.args[0] for n in f.term.atoms(atoms.Abs)]
+    for switch in ordered(switches)[:20]:
         side = partial(_side, f, switch)
         a, b = points, np.roll(points, 1, axis=0)
         crossing = side(a) != side(b)
@@ -258,8 +260,9 @@ def _cell_to_blame(term: Term, x: Var, evaluator: Evaluator, row: int) -> Cell:
     for symbol, value in evaluator.parameters.items():
         if value.shape[0] > 1 and value.ndim == 2 and value.shape[1] <= _MOST_ENTRIES_TO_TRY:
             trials = np.where(np.eye(value.shape[1]), 0.0, own[symbol])
-            for entry in np.flatnonzero(type(evaluator)(own | {symbol: trials}).value(term, origin) == 0)[:1]:
-                return Cell(f" for row {row}", row, int(entry), symbol.name)
+            mending = np.flatnonzero(type(evaluator)(own | {symbol: trials}).value(term, origin) == 0)
+            if len(mending):
+                return Cell(f" for row {row}", row, int(mending[0]), symbol.name)
     return Cell(f" for row {row}", row)
 
 

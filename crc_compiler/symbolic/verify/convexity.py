@@ -1,8 +1,8 @@
 """Whether a stated function is convex: by a cone form, by interval arithmetic, or else by sampling.
 
 The composition rules take a function apart into cones and *curves*: functions of one number, applied to an
-affine term or a norm. If every curve is proved convex (see `proof`), so is the function. A curve that is not
-convex shows where to look for a counterexample.
+affine term or a norm. If every curve is proved convex (see `convexity_proof`), so is the function. A curve
+that is not convex shows where to look for a counterexample.
 """
 
 from __future__ import annotations

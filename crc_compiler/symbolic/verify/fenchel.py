@@ -28,7 +28,7 @@ _SOLVER_TOLERANCE = 1e-4
 _POINTS, _SEARCHED_POINTS, _SOLVED_POINTS = 240, 24, 4
 _LARGEST_VALUE, _STEEPEST = 1e12, 1e7  # past these, rounding swamps the identity
 _NEAR = 10  # further out, a slope rounds to its limit, where the conjugate may rightly be infinite
-_INWARD = (0, 1e-12, 1e-7)  # a subgradient may lie a rounding outside the other function's domain
+_INWARD = (0, 1e-12, 1e-7)  # a subgradient may lie a rounding error outside the other function's domain
 _RAY = 10.0 ** np.arange(1, 9)
 
 
