@@ -72,11 +72,10 @@ def check_generated(expression, g, read, points, variable="d"):
     text = str(g)
     written = read(text)
     assert g.latex().count("{") == g.latex().count("}")
-    for point in points:
-        value, expected = (
-            g(point, **used_in(expression, VALUES)),
-            supremum(expression, point, variable, **VALUES),
-        )
+    suprema = [supremum(expression, point, variable, **VALUES) for point in points]
+    assert any(expected is not None for expected in suprema), f"the oracle has no value for {expression}"
+    for point, expected in zip(points, suprema, strict=True):
+        value = g(point, **used_in(expression, VALUES))
         assert expected is None or value == pytest.approx(expected, rel=2e-5, abs=2e-5)
         try:
             assert written(point, **used_in(text, VALUES)) == pytest.approx(value, rel=2e-5, abs=2e-5)
