@@ -7,7 +7,7 @@ vector over `OUTCOMES`, whose sum is its expectation, so one set of rules serves
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -30,7 +30,11 @@ class Var(sp.Symbol):
     def __new__(
         cls, name: str, dims: Shape = (), serial: int = 0, positive: bool = False, negative: bool = False
     ) -> Any:
-        sign = "positive" if positive else "negative" if negative else "real"
+        sign = "real"
+        if positive:
+            sign = "positive"
+        elif negative:
+            sign = "negative"
         # sympy hands out one object for each name, and these differ by more than their names.
         symbol = super().__new__(cls, str(next(_objects)), **{sign: True})
         symbol.name, symbol.dims, symbol.serial = name, tuple(dims), serial
@@ -71,6 +75,12 @@ def variable(name: str, dims: Shape = (), positive: bool = False) -> Var:
     return Var(name, dims, next(_serial), positive)
 
 
+def free_name(wanted: Iterable[str], taken: Iterable[str]) -> str:
+    wanted, used = list(wanted), set(taken)
+    numbered = (f"{wanted[0]}{i}" for i in itertools.count(1))
+    return next(name for name in itertools.chain(wanted, numbered) if name not in used)
+
+
 @lru_cache(maxsize=50_000)
 def symbols(term: Term) -> frozenset[Var]:
     """The free symbols of a term."""
@@ -89,7 +99,9 @@ def variables(term: Term) -> frozenset[Var]:
 def shape(term: Term) -> Shape:
     if hasattr(term, "dims"):
         return tuple(term.dims)
-    return max(map(shape, term.args), key=len, default=())
+    # Equal lengths may have several names. That of a variable is taken, wherever sympy sorts it.
+    parts = sorted(term.args, key=lambda part: not variables(part))
+    return max(map(shape, parts), key=len, default=())
 
 
 def is_random(term: Term) -> bool:
@@ -107,6 +119,17 @@ def split_factor(term: Term, varying: frozenset[Var]) -> tuple[Term, Term]:
     factors = sp.Mul.make_args(term)
     fixed = [factor for factor in factors if not symbols(factor) & varying]
     return sp.Mul(*fixed), sp.Mul(*(factor for factor in factors if factor not in fixed))
+
+
+def has_minus_sign(term: Term) -> bool:
+    """Whether −term is the normal form. In a difference the oldest variable decides; sympy goes by name."""
+    parts = sp.Add.make_args(term)
+    if variables(term) and 2 * sum(part.could_extract_minus_sign() for part in parts) == len(parts):
+        oldest = min(variables(term), key=lambda x: x.serial)
+        deciding = [part for part in parts if oldest in variables(part)]
+        if len(deciding) == 1:
+            return bool(deciding[0].could_extract_minus_sign())
+    return bool(term.could_extract_minus_sign())
 
 
 def exact(value: float) -> Term:

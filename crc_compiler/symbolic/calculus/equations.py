@@ -11,9 +11,10 @@ from scipy.optimize import brentq
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.calculus.assumptions import Assumptions, Undecided
-from crc_compiler.symbolic.calculus.budget import CALLS, within_budget
+from crc_compiler.symbolic.calculus.budget import within_budget
 from crc_compiler.symbolic.calculus.signs import FAR, Axis, Run, split_point
 from crc_compiler.symbolic.expressions.algebra import has_infinity, rewrite
+from crc_compiler.symbolic.expressions.complexity import ordered
 from crc_compiler.symbolic.expressions.rational import factored
 
 _MOST_OPERATIONS = 16  # of an equation in parameters whose roots are sought
@@ -63,7 +64,7 @@ def solutions(term: Term, x: Var, target: Term) -> list[Term]:
         return [found for value in values for found in solutions(inner, x, value)]
     if term.is_Mul and target == 0:
         return [found for factor in varying for found in solutions(factor, x, target)]
-    return within_budget(lambda: _solve(term, x, target), 2 * CALLS) or []
+    return within_budget(lambda: _solve(term, x, target)) or []
 
 
 def _solve(term: Term, x: Var, target: Term) -> list[Term]:
@@ -72,7 +73,7 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     if found := _from_logarithms(term, x, target) or _lambert(term, x, target):
         return found
     term = term.rewrite(sp.cosh, sp.sinh, sp.tanh, sp.exp)
-    inners = sorted(term.atoms(sp.exp, sp.Pow), key=lambda t: (sp.count_ops(t), sp.default_sort_key(t)))
+    inners = sorted(ordered(term.atoms(sp.exp, sp.Pow)), key=sp.count_ops)
     for inner in [x, *(i for i in inners if x in symbols(i) and not i.as_base_exp()[1].is_Integer)]:
         equation = (term - target).subs(inner, y)
         if not equation.has(x) and equation.is_rational_function(y):
@@ -88,7 +89,7 @@ def _solve(term: Term, x: Var, target: Term) -> list[Term]:
     plain = sp.Dummy("x", real=True)
     options = {"check": False, "simplify": False, "cubics": False, "quartics": False, "rational": False}
     equation = (term - target).xreplace({x: plain})
-    return within_budget(lambda: sp.solve(equation, plain, **options), cold=True) or []
+    return within_budget(lambda: sp.solve(equation, plain, **options)) or []
 
 
 def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
@@ -112,9 +113,10 @@ def _from_logarithms(term: Term, x: Var, target: Term) -> list[Term]:
 def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
     """Solutions by both real branches of Lambert's W; sympy's own solver leaves out the second."""
     y = sp.Dummy("y", positive=True)
-    for inner in sorted((a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)), key=sp.default_sort_key):
+    for inner in ordered(a for a in term.atoms(sp.exp, sp.log) if x in symbols(a)):
         exponent = inner.args[0] if isinstance(inner, sp.exp) else inner
-        for x_of_y in solutions(exponent, x, y)[:1]:
+        if inverses := solutions(exponent, x, y):
+            x_of_y = inverses[0]
             # In y = the exponent, look for a·y + b·exp(m·y) = c, or for b·y^k·exp(y) = c.
             moved = sp.expand(
                 term.xreplace({inner: sp.exp(y) if isinstance(inner, sp.exp) else y}).xreplace({x: x_of_y})
@@ -140,7 +142,7 @@ def _lambert(term: Term, x: Var, target: Term) -> list[Term]:
 
 
 def grid(low: float, high: float, count: int = 160) -> np.ndarray:
-    """Increasing points strictly inside an interval, crowded toward its ends."""
+    """Increasing points strictly inside an interval, denser toward its ends."""
     steps = np.geomspace(1.234e-7, 1.234e7, count)
     if np.isinf(low) and np.isinf(high):
         return np.concatenate([-steps[::-1], steps])
@@ -217,10 +219,13 @@ def _is_root(term: Term, x: Var, at: float, assume: Assumptions) -> bool:
 
 def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term:
     """The limit of a smooth term as x nears `end` from above (side 1) or below (side −1)."""
-    value = rewrite(
-        term.xreplace({x: end}),
-        lambda t: (0 if assume.compare(t.exp) > 0 else sp.zoo) * sp.S.One if t.is_Pow and t.base == 0 else t,
-    )
+
+    def power_of_zero(node: Term) -> Term:
+        if not node.is_Pow or node.base != 0:
+            return node
+        return sp.S.Zero if assume.compare(node.exp) > 0 else sp.zoo
+
+    value = rewrite(term.xreplace({x: end}), power_of_zero)
     value = value.replace(lambda t: t.is_Pow and t.base == sp.oo, lambda t: sp.oo ** assume.compare(t.exp))
     if not value.has(sp.nan, sp.AccumBounds) and not has_infinity(value):
         return value
@@ -240,7 +245,7 @@ def limit(term: Term, x: Var, end: Term, side: int, assume: Assumptions) -> Term
         inverse = factored(moved.xreplace({y: 1 / y})).xreplace({y: sp.S.Zero})
         if not inverse.has(sp.nan) and not has_infinity(inverse):
             return inverse
-    value = within_budget(lambda: sp.limit(moved, y, sp.oo), cold=True)
+    value = within_budget(lambda: sp.limit(moved, y, sp.oo))
     if value is None or value.has(sp.Limit, sp.nan, sp.zoo, sp.I, sp.sign):
         raise Undecided
     return sp.oo * int(np.sign(assume.number(value))) if has_infinity(value) else value

@@ -23,6 +23,7 @@ from scipy import optimize
 
 from crc_compiler.arrays import Array
 from crc_compiler.symbolic.canonical.bfgs import bfgs
+from crc_compiler.symbolic.evaluation.probing import bisected
 
 Oracle = Callable[[Array], tuple[Array, Array]]  # points to a column of values, and subgradients
 
@@ -79,8 +80,8 @@ class Planes:
         """Whether each constraint is broken at each point."""
         room = _FEASIBLE * (1 + np.abs(points).max(axis=1))
         # Just beyond a linear bound, the objective may be anything.
-        pairs = zip(answers[1:], self.constraints, strict=True)
-        broken = [~(excess[:, 0] <= room * (not constraint.is_linear)) for (excess, _), constraint in pairs]
+        rooms = [0.0 if constraint.is_linear else room for constraint in self.constraints]
+        broken = [~(excess[:, 0] <= allowed) for (excess, _), allowed in zip(answers[1:], rooms, strict=True)]
         return np.reshape(broken, (-1, len(points)))
 
     def _confined(self, points: Array, answers: list[tuple[Array, Array]]) -> Array:
@@ -110,11 +111,11 @@ class Planes:
         """Add the supporting hyperplanes where the segments from the anchor to these points leave the set."""
         if self.anchor is None:
             return
-        inner = np.broadcast_to(self.anchor, outer.shape)
-        for _ in range(_BISECTIONS):
-            middle = (inner + outer) / 2
-            is_outside = self._broken(middle, self._answers(middle)).any(axis=0, keepdims=True).T
-            inner, outer = np.where(is_outside, inner, middle), np.where(is_outside, middle, outer)
+
+        def is_inside(points: Array) -> Array:
+            return ~self._broken(points, self._answers(points)).any(axis=0)[:, None]
+
+        _, outer = bisected(is_inside, np.broadcast_to(self.anchor, outer.shape), outer, _BISECTIONS)
         answers = self._answers(outer)
         broken = self._broken(outer, answers)
         for source, is_broken in enumerate(broken, 1):  # in a corner, a gradient need not support the set
@@ -206,7 +207,9 @@ def _kelley(planes: Planes) -> CertifiedMinimum | None:
     start, radius = planes.best, 1.0
     planes.touch(_descend(planes.objective, [c.room for c in planes.constraints], start)[None])
     planes.surround(planes.size * np.eye(len(start)), _NEARBY)
-    for _ in range(_ROUNDS if planes.cuts else 0):
+    if not planes.cuts:
+        return None
+    for _ in range(_ROUNDS):
         if planes.falls_without_limit(start):
             return CertifiedMinimum(-np.inf)
         whole = planes.relaxation(None)

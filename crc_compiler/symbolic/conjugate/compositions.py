@@ -23,6 +23,7 @@ from crc_compiler.symbolic.expressions.algebra import (
     leaves,
     through,
 )
+from crc_compiler.symbolic.expressions.complexity import ordered
 from crc_compiler.symbolic.expressions.domains import Facts, excess_of, limits_of
 from crc_compiler.symbolic.expressions.recognise import recognise
 from crc_compiler.symbolic.printing.steps import StepLog
@@ -30,11 +31,13 @@ from crc_compiler.symbolic.printing.steps import StepLog
 
 def linear_map(goal: Goal, inner: StepLog) -> Term | None:
     x, y = goal.x, goal.y
+    if not shape(x):
+        return None
     two_sided = [
         c for c in goal.f.atoms(atoms.Comparison) if all(map(variables, c.args)) and is_affine(excess_of(c))
     ]
     goal = replace(goal, f=goal.f.xreplace({c: c.func(excess_of(c), 0) for c in two_sided}))
-    for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else []:
+    for argument in inner_terms(goal.f, frozenset([x])):
         z = variable(x.name if shape(argument) == shape(x) else "z", shape(argument))
         if argument == x or not is_affine(argument) or patterns.is_selection(argument, x):
             continue
@@ -64,13 +67,15 @@ def linear_map(goal: Goal, inner: StepLog) -> Term | None:
 
 
 def dead_zone(goal: Goal, inner: StepLog) -> Term | None:
-    """F(pos(|x| − a)), for an F that grows with the size of each entry."""
+    """F(pos(c·|x| − a)), for an F that grows with the size of each entry."""
     x, y = goal.x, goal.y
-    for ramp in sorted(goal.f.atoms(atoms.Max), key=sp.default_sort_key):
+    for ramp in ordered(goal.f.atoms(atoms.Max)):
         if ramp.ramp is None or not shape(ramp):
             continue
-        z = variable(x.name, shape(x))
-        outer, width = goal.f.xreplace({ramp: z}), atoms.Abs(x) - ramp.ramp
+        z, excess = variable(x.name, shape(x)), distribute(ramp.ramp)
+        if not (scale := excess.coeff(atoms.Abs(x))).is_positive:
+            continue
+        outer, width = goal.f.xreplace({ramp: scale * z}), (scale * atoms.Abs(x) - excess) / scale
         if x in symbols(outer) or not patterns.ignores_signs(outer, z):
             continue
         if not variables(width) and goal.assume.compare(width) >= 0:
@@ -84,7 +89,9 @@ def dead_zone(goal: Goal, inner: StepLog) -> Term | None:
 def sizes(goal: Goal, inner: StepLog) -> Term | None:
     """F(φ(x)), where φ ≥ 0 acts by entry and F grows with each entry: F* is taken at the polar of φ."""
     x = goal.x
-    for size in inner_terms(goal.f, frozenset([x])) if shape(x) else ():
+    if not shape(x):
+        return None
+    for size in inner_terms(goal.f, frozenset([x])):
         if not shape(size) or leaves(size) != [x] or not Facts().nonnegative(size):
             continue
         z = variable("z", shape(x))
@@ -128,7 +135,9 @@ def _through_polar(dual: Term, z: Var, size: Term, goal: Goal, log: StepLog) -> 
 def orthant(goal: Goal, inner: StepLog) -> Term | None:
     """F(x) on x ≥ 0, for an F that depends on the sizes of the entries alone."""
     x, y = goal.x, goal.y
-    for sign in (1, -1) if shape(x) else ():
+    if not shape(x):
+        return None
+    for sign in (1, -1):
         limit = atoms.Indicator(atoms.Every(atoms.AtMost(0, x) if sign > 0 else atoms.AtMost(x, 0)))
         if limit in goal.parts and patterns.ignores_signs(rest := sp.Add(*goal.parts) - limit, x):
             result = goal.of(rest, inner, at=atoms.Max(sign * y, 0))
@@ -155,7 +164,7 @@ def homogeneous(goal: Goal, inner: StepLog) -> Term | None:
     if not shape(goal.x) or degree(goal.f, frozenset([goal.x])) not in (1, sp.oo):
         return None
     facts = Facts.where_finite(goal.f)
-    for entry in sorted(goal.f.atoms(atoms.Entry), key=sp.default_sort_key, reverse=True):
+    for entry in reversed(ordered(goal.f.atoms(atoms.Entry))):
         if entry.args[0] != goal.x or not facts.nonnegative(entry):
             continue
         base = recognise(goal.f.xreplace({entry: sp.S.One})) + atoms.Indicator(atoms.Equal(entry, 1))
@@ -171,7 +180,9 @@ def homogeneous(goal: Goal, inner: StepLog) -> Term | None:
 def rising_function(goal: Goal, inner: StepLog) -> Term | None:
     """H(G(x)), for a rising H of one number, has the conjugate min over k ≥ 0 of H*(k) + k·G*(y / k)."""
     x, r, k = goal.x, variable("r"), variable("k", positive=True)
-    for argument in inner_terms(goal.f, frozenset([x])) if shape(x) else ():
+    if not shape(x):
+        return None
+    for argument in inner_terms(goal.f, frozenset([x])):
         if shape(argument) or is_affine(argument) or not isinstance(argument, atoms.Reduction):
             continue
         outer = goal.f.xreplace({argument: r})

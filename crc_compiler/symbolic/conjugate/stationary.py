@@ -1,11 +1,11 @@
 """The conjugate on one smooth piece: s·x − f(x) at the x where f′(x) = s.
 
-Shifts and scales are absorbed first. For f(x) = c·F(a·x + b) + m·x + n,
+Shifts and scales are taken out first. For f(x) = c·F(a·x + b) + m·x + n,
 
     f*(s) = c·F*(v) − c·b·v − n,   v = (s − m) / (a·c).
 
 A power F has its dual exponent. For any other, the slope is inverted, and of the many ways to write the
-result the shortest that keeps its digits is taken.
+result the simplest that keeps its digits is taken.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from crc_compiler.symbolic.calculus.budget import within_budget
 from crc_compiler.symbolic.calculus.equations import FLATTEST, derivative, elementary, grid, solutions
 from crc_compiler.symbolic.calculus.pieces import Piece
 from crc_compiler.symbolic.expressions.algebra import is_affine, rewrite, summands
+from crc_compiler.symbolic.expressions.complexity import complexity, operations, ordered, simplest
+from crc_compiler.symbolic.expressions.domains import Facts
 from crc_compiler.symbolic.expressions.powers import Sign, merged_powers, split_logs
 from crc_compiler.symbolic.expressions.rational import factored
 from crc_compiler.symbolic.expressions.recognise import recognise
-from crc_compiler.symbolic.printing.shortening import shortest, size
 
-_CALLS = 200_000  # for one way of writing a result
-_SHORT_ENOUGH = 18  # characters beyond the function's own, within which no shorter result is sought
+_SIMPLE_ENOUGH = 4  # operations beyond the function's own, within which no simpler result is sought
 
 
 def stationary(
@@ -50,7 +50,7 @@ def stationary(
     m, n = line.diff(x), line.xreplace({x: sp.S.Zero})
 
     def scaled(slope: Term) -> Term:
-        return shortest(sp.expand_mul((slope - m) / (a * c)), factored((slope - m) / (a * c)))
+        return simplest(sp.expand_mul((slope - m) / (a * c)), factored((slope - m) / (a * c)))
 
     def number(end: Term, scale: Term, offset: Term) -> float:
         return assume.number(scale) * assume.number(end) + assume.number(offset)
@@ -71,7 +71,7 @@ def _of_parabola(body: Term, x: Var, s: Var) -> tuple[Term, Term]:
     opened = (
         s**2 / (2 * curvature) - factored(tilt / curvature) * s + factored(tilt**2 / (2 * curvature) - level)
     )
-    return (s - tilt) / curvature, shortest(opened, square)
+    return (s - tilt) / curvature, simplest(opened, square)
 
 
 def _inner_line(term: Term, x: Var, z: Var) -> tuple[Term, Term, Term]:
@@ -81,9 +81,7 @@ def _inner_line(term: Term, x: Var, z: Var) -> tuple[Term, Term, Term]:
         if x in symbols(node):
             yield from [node] if is_affine(node) else (line for part in node.args for line in lines(part))
 
-    first, *others = found = sorted(
-        set(lines(term)), key=lambda line: (size(line), sp.default_sort_key(line))
-    )
+    first, *others = found = sorted(ordered(set(lines(term))), key=complexity)
     ratios = [sp.S.One, *(factored(other / first) for other in others)]
     if not all(ratio.is_Rational for ratio in ratios):
         return term.xreplace({x: z}), sp.S.One, sp.S.Zero
@@ -129,10 +127,9 @@ class _Core:
         self.trial_points, self.trial_slopes = points[ordinary], slopes[ordinary]
         self.points, self.slopes, self.values = points[fair], slopes[fair], values[fair]
         self.room = 2e-9 * (np.abs(self.slopes * self.points) + np.abs(self.values)) + 1e-11
+        # The curve's own rounding error.
         for term in (*sp.Add.make_args(self.body), *(self.x * part for part in sp.Add.make_args(self.slope))):
-            self.room += 1e-14 * np.abs(
-                self.assume.along(term, self.x, self.points)
-            )  # the curve's own rounding
+            self.room += 1e-14 * np.abs(self.assume.along(term, self.x, self.points))
 
     @cached_property
     def anchors(self) -> list[float]:
@@ -142,7 +139,9 @@ class _Core:
         for slope, end in zip(self.end_slopes, self.ends, strict=True):
             if np.isfinite(slope) and np.isinf(end) and self._settles(slope, np.sign(end)):
                 anchors.append(slope)
-        return anchors + [0.0] * (self.end_slopes[0] < 0 < self.end_slopes[1])
+        if self.end_slopes[0] < 0 < self.end_slopes[1]:
+            anchors.append(0.0)
+        return anchors
 
     def is_accurate(self, form: Term) -> bool:
         """A right formula may still lose its digits, or be 0/0 at 0; then it is of no use."""
@@ -166,9 +165,9 @@ class _Core:
 
     def solved(self) -> tuple[Term, Term]:
         # Where the slopes have one sign, sympy can simplify roots and powers of them.
-        side = 1 if self.end_slopes[0] >= 0 else -1 if self.end_slopes[1] <= 0 else 0
-        y = Var(self.s.name, serial=-2, positive=bool(side))
-        side = side or 1
+        low, high = self.end_slopes
+        y = Var(self.s.name, serial=-2, positive=bool(low >= 0 or high <= 0))
+        side = -1 if low < 0 and high <= 0 else 1
         typical = {y: side * float(self.trial_slopes[0])}
         results: list[Term] = []
         for best in solutions(self.slope, self.x, side * y):
@@ -178,11 +177,11 @@ class _Core:
                 continue
             for forms in _Writer(self.body, self.x, best, side * y, typical, self.assume).batches():
                 forms = [recognise(form.xreplace({y: side * self.s})) for form in dict.fromkeys(forms)]
-                results += islice(filter(self.is_accurate, sorted(forms, key=size)), 1)
-                if results and min(map(size, results)) <= _SHORT_ENOUGH + size(self.body):
+                results += islice(filter(self.is_accurate, sorted(forms, key=complexity)), 1)
+                if results and min(map(operations, results)) <= _SIMPLE_ENOUGH + operations(self.body):
                     break
             if results:
-                return inverse, min(results, key=size)
+                return inverse, simplest(*results)
         raise Undecided
 
 
@@ -207,12 +206,8 @@ class _Writer:
         for value in self._eliminations():
             yield self._forms(value)
         raw = self._unsigned(self.y * self.best - elementary(self.body).xreplace({self.x: self.best}))
-        yield (
-            within_budget(
-                partial(_without_exp_lambert if raw.has(sp.LambertW) else self._in_root, raw), _CALLS
-            )
-            or []
-        )
+        rewritten = _without_exp_lambert if raw.has(sp.LambertW) else self._in_root
+        yield within_budget(partial(rewritten, raw)) or []
 
     def _unsigned(self, term: Term) -> Term:
         return term.replace(sp.Abs, lambda inner: inner * self.sign(inner))
@@ -225,9 +220,7 @@ class _Writer:
             for c in body.atoms(sp.Function, sp.Pow)
             if x in symbols(c) and not (c.is_Pow and c.exp.is_Integer)
         ]
-        names = {
-            curve: sp.Symbol(f"c'{i}") for i, curve in enumerate(sorted(curves, key=sp.default_sort_key))
-        }
+        names = {curve: sp.Symbol(f"c'{i}") for i, curve in enumerate(ordered(curves))}
         meanings = {name: curve for curve, name in names.items()}
         f = body.xreplace(names)
         df = sp.Add(f.diff(x), *(f.diff(name) * curve.diff(x) for curve, name in names.items())).xreplace(
@@ -249,7 +242,7 @@ class _Writer:
             return self.best if term == self.x else term
         args = [self._placed(part) for part in term.args]
         if not (term.is_Add or term.is_Mul or (term.is_Pow and term.exp.is_Integer)):
-            args[0] = shortest(args[0], factored(sp.expand_mul(sp.expand_multinomial(args[0]))))
+            args[0] = simplest(args[0], factored(sp.expand_mul(sp.expand_multinomial(args[0]))))
         return term.func(*args)
 
     def _forms(self, value: Term) -> list[Term]:
@@ -266,10 +259,12 @@ class _Writer:
         (y,) = self.typical
         split = merged_powers(raw, self.sign)
         roots = [p for p in split.atoms(sp.Pow) if p.exp.is_Rational and p.exp.q == 2 and p.has(y)]
-        radicands = sorted({root.base for root in roots}, key=sp.default_sort_key)
+        radicands = ordered({root.base for root in roots})
         q, inner = Var("q", serial=-3, positive=True), sp.expand(sp.Mul(*radicands))
         if not inner.is_polynomial(y) or inner in (1, y):
             return []
+        if sp.degree(inner, y) == 2 and not Facts().sign(factored(inner.coeff(y, 2))):
+            return []  # y would be another root, with a case for each sign
         stand_in = q / sp.sqrt(sp.Mul(*radicands[1:]))
         moved = split.xreplace(
             {root: stand_in ** (2 * root.exp) for root in roots if root.base == radicands[0]}
@@ -283,29 +278,28 @@ class _Writer:
 
 def _by_logarithm(term: Term) -> Term:
     """The term as a rational part plus multiples of logarithms, so that x·log(x) can be seen."""
-    names = {
-        log: sp.Symbol(f"l'{i}") for i, log in enumerate(sorted(term.atoms(sp.log), key=sp.default_sort_key))
-    }
+    names = {log: sp.Symbol(f"l'{i}") for i, log in enumerate(ordered(term.atoms(sp.log)))}
     linear = term.xreplace(names)
     rates = [linear.diff(name) for name in names.values()]
     if any(rate.has(*names.values()) for rate in rates):
         return term
     rest = factored(linear.xreplace(dict.fromkeys(names.values(), sp.S.Zero)))
     multiples = [factored(rate) * log for rate, log in zip(rates, names, strict=True)]
-    return sp.Add(*multiples) + shortest(rest, sp.expand_mul(rest))
+    return sp.Add(*multiples) + simplest(rest, sp.expand_mul(rest))
 
 
 def _other_exponential(term: Term) -> Term:
     """log(exp(a) + c) is a + log(1 + c·exp(−a))."""
     if isinstance(term, sp.log) and term.args[0].is_Add:
-        for power in (part for part in term.args[0].args if isinstance(part, sp.exp)):
-            return power.args[0] + sp.log(sp.expand_mul(term.args[0] / power))
+        for power in ordered(term.args[0].args):
+            if isinstance(power, sp.exp):
+                return power.args[0] + sp.log(sp.expand_mul(term.args[0] / power))
     return term
 
 
 def _by_identities(term: Term) -> Term:
     """cosh² − sinh² = 1, and asinh(sinh(a)) = a."""
-    for sine in term.atoms(sp.sinh):
+    for sine in ordered(term.atoms(sp.sinh)):
         angle = sine.args[0]
         term = term.xreplace({sine**2 + 1: sp.cosh(angle) ** 2, sp.asinh(sine): angle})
     return term.replace(sp.Abs, lambda inner: inner if isinstance(inner, sp.cosh) else sp.Abs(inner))
@@ -313,7 +307,7 @@ def _by_identities(term: Term) -> Term:
 
 def _without_exp_lambert(raw: Term) -> list[Term]:
     """exp(W(z)) is z / W(z), and the exponentials that cancel can then not overflow."""
-    w, name = next(iter(raw.atoms(sp.LambertW))), sp.Dummy()
+    w, name = ordered(raw.atoms(sp.LambertW))[0], sp.Dummy()
 
     def rule(node: Term) -> Term:
         k = node.args[0].coeff(name) if isinstance(node, sp.exp) else 0

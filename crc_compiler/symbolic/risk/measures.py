@@ -9,7 +9,7 @@ import numpy as np
 import sympy as sp
 
 from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, split_factor, symbols, variable, variables
+from crc_compiler.symbolic.atoms.symbols import Term, Var, split_factor, symbols, variable, variables
 from crc_compiler.symbolic.calculus.assumptions import Assumptions
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
@@ -17,6 +17,7 @@ from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
 from crc_compiler.symbolic.evaluation.probing import is_explicit
 from crc_compiler.symbolic.expressions.algebra import leaves, prenex, summands, weigh
 from crc_compiler.symbolic.expressions.domains import Facts, limits_of
+from crc_compiler.symbolic.expressions.named_forms import WeightedCvar, as_cvar
 from crc_compiler.symbolic.verify.checks import Refusal, show
 
 PROBABILITIES = "probabilities'"  # the name of their symbol, which no parameter can have
@@ -85,7 +86,7 @@ class Measure:
 
 
 def _is_one_point(alpha: Convex) -> bool:
-    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1: by Jensen, if φ bends there."""
+    """Whether a constraint E[φ(Q)] ≤ φ(1) leaves only Q = 1: by Jensen, if φ is curved there."""
     q, r = alpha.x, variable("r")
     for limit in (
         limit.args[0] for limit in limits_of(alpha.term) if isinstance(limit.args[0], atoms.AtMost)
@@ -167,16 +168,20 @@ def require_risk(rho: Convex) -> bool:
     if not abs(values[0]) <= room[0]:
         raise Refusal(f"must be 0 at {name} = 0, but is {values[0]:.9g}; subtract that constant")
     with np.errstate(invalid="ignore"):
-        for i in np.flatnonzero(np.abs(moved - values - 1) > room)[:1]:
-            raise Refusal(
-                f"is not translation invariant: adding 1 to {name} = {show(trials[i])} adds "
-                f"{moved[i] - values[i]:.9g} to it, not 1; for a loss ℓ, "
-                f"try min(t + E[ℓ({name} - t)] for t), "
-                f"and for a spread, add E[{name}]"
-            )
+        varies = np.abs(moved - values - 1) > room
+    if varies.any():
+        i = varies.argmax()
+        raise Refusal(
+            f"is not translation invariant: adding 1 to {name} = {show(trials[i])} adds "
+            f"{moved[i] - values[i]:.9g} to it, not 1; for a loss ℓ, "
+            f"try min(t + E[ℓ({name} - t)] for t), "
+            f"and for a spread, add E[{name}]"
+        )
     if rho.term.has(atoms.Quantile):
         return True
-    for i in np.flatnonzero(values < (means := trials @ _CHANCES[0]) - room)[:1]:
+    means = trials @ _CHANCES[0]
+    if (below := values < means - room).any():
+        i = below.argmax()
         raise Refusal(
             f"is below the mean: it is {values[i]:.9g} at {name} = {show(trials[i])} {where}, whose mean is "
             f"{means[i]:.9g}; try max(E[{name}], …) or cvar({name}, p)"
@@ -195,7 +200,8 @@ def require_divergence(alpha: Convex) -> None:
             f"must be 0 at {name} = 1, the noise law itself, but is {values[0]:.9g}; "
             f"measure the distance from 1, as in E[({name} - 1)^2]"
         )
-    for i in np.flatnonzero(values < -1e-7)[:1]:
+    if (negative := values < -1e-7).any():
+        i = negative.argmax()
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {name} = {show(trials[i])}")
 
 
@@ -215,20 +221,18 @@ def scales(rho: Convex) -> bool:
     return bool(np.allclose(2 * once, twice, rtol=1e-6, atol=1e-6))
 
 
-def cvar_level(term: Term, x: Var) -> Term | None:
-    """p, if the term is min t + E[pos(x − t)] / (1 − p)."""
-    if not isinstance(term, atoms.Minimize) or shape(term.bound) or term.bound.is_positive:
-        return None
-    factor, rest = split_factor(term.args[0] - term.bound, variables(term.args[0]))
-    return 1 - 1 / factor if rest == atoms.total(atoms.Max(x - term.bound, 0)) else None
+def cvar_of(term: Term, x: Var) -> WeightedCvar | None:
+    """The term as a multiple of a cvar of x itself."""
+    cvar = as_cvar(term)
+    return cvar if cvar and cvar.loss == x else None
 
 
 def known_as(rho: Convex) -> tuple[str, tuple[Term, ...]] | None:
     """The prelude's name for this risk, and its arguments after X, judged by the dual."""
     q = rho.conjugate.x
     parts = set(summands(rho.conjugate.term)) - set(summands(on_densities(sp.S.Zero, q)))
-    if (level := cvar_level(rho.term, rho.x)) is not None:
-        return "cvar", (level,)
+    if cvar := cvar_of(rho.term, rho.x):
+        return "cvar", (cvar.level,)
     if len(parts) != 1:
         return None
     (part,), entropy = parts, atoms.total(atoms.XLogX(q))
