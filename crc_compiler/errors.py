@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import shlex
 from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+ON_COMMAND_LINE = ContextVar("on_command_line", default=False)  # so that advice names flags, not keywords
 
 
 class CRCError(Exception):
@@ -77,20 +82,37 @@ class DataError(CRCError, ValueError):
     """
 
 
+@dataclass(frozen=True)
+class Cell:
+    """Where a per-row value is at fault. It prints as the row's number between the two `words`."""
+
+    words: tuple[str, str]
+    row: int
+    entry: int | None = None
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.row).join(self.words)
+
+
 class BadValue(DataError):
     """A fault in one row's value. Its place is data, so that a file's reader can give it by line."""
 
-    def __init__(self, message: str, problem: str, name: str | None, row: int, entry: int | None):
-        super().__init__(message, problem, name, row, entry)
-        self.message, self.problem, self.name, self.row, self.entry = self.args
+    def __init__(self, fault: str, advice: str, cell: Cell):
+        super().__init__(fault, advice, cell)
+        self.fault, self.advice, self.cell = fault, advice, cell
 
     def __str__(self) -> str:
-        return self.message
+        return f"{self.fault}{self.cell}{self.advice}"
+
+    @property
+    def problem(self) -> str:
+        """The message without its place."""
+        return self.fault + self.advice
 
     def in_row(self, row: int) -> BadValue:
         """The same fault, for rows that are numbered otherwise."""
-        message = self.message.replace(f"row {self.row}", f"row {row}", 1)
-        return BadValue(message, self.problem, self.name, int(row), self.entry)
+        return BadValue(self.fault, self.advice, replace(self.cell, row=int(row)))
 
 
 class SolveError(CRCError):
@@ -128,6 +150,19 @@ class CRCWarning(UserWarning):
 
 class CRCNote(CRCWarning):
     """Advice on the choice of a model."""
+
+
+def by_interface(in_python: str, on_command_line: str) -> str:
+    """Advice in the terms of the interface that is in use."""
+    return on_command_line if ON_COMMAND_LINE.get() else in_python
+
+
+def option(name: str, value: object = None) -> str:
+    """An option as users write it: `standardize=True` in Python, and `--standardize` on the command line."""
+    flag = "--" + name.replace("_", "-")
+    if value is None:
+        return by_interface(name, flag)
+    return by_interface(f"{name}={value!r}", flag if value is True else f"{flag} {shlex.quote(str(value))}")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ from crc_compiler.arrays import Array, filled, spectrum
 from crc_compiler.data.inputs import require_counts, require_level
 from crc_compiler.data.rows import Block, Rows, moments
 from crc_compiler.derivation.derivations import derive
-from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
+from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, option
 from crc_compiler.estimators.estimator import fitted_model
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.training.fit import refit
@@ -146,7 +146,7 @@ def _repeats(weight: Array, counts: Any) -> Array:
         return (weight > 0).astype(float)
     if len(fractional := np.flatnonzero(weight % 1)):
         raise DataError(
-            f"counts=True needs whole weights, but row {fractional[0]} (counting from 0) has "
+            f"{option('counts', True)} needs whole weights, but row {fractional[0]} (counting from 0) has "
             f"{weight[fractional[0]]:g}; leave it out if the weights do not count observations"
         )
     return weight

@@ -69,5 +69,9 @@ def imputed(spec: CheckedSpec, dataset: Dataset, training: Dataset) -> Dataset:
     """Without `measured x`, each gap gets its column's mean in training, or 0 if there is none."""
     if "x" in spec.measured or not dataset.has_gaps:
         return dataset
-    means = np.ma.filled(np.ma.average(np.ma.masked_invalid(training.X), axis=0, weights=training.weights), 0)
-    return replace(dataset, X=np.where(np.isnan(dataset.X), means, dataset.X))
+    return replace(dataset, X=np.where(np.isnan(dataset.X), column_means(training), dataset.X))
+
+
+def column_means(dataset: Dataset) -> Array:
+    """Over the values that are there."""
+    return np.ma.filled(np.ma.average(np.ma.masked_invalid(dataset.X), axis=0, weights=dataset.weights), 0)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from crc_compiler import arrays
-from crc_compiler.analysis.noise import Noise
+from crc_compiler.analysis.noise import Noise, stress_test
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.data.inputs import require_level
 from crc_compiler.data.order import by_feature
@@ -210,7 +210,7 @@ def guarantee(
     if model.coef is None:
         raise CRCError(
             "Theorems 2 and 3 need a score that is linear in the features, and this model has a kernel; "
-            "use stress() to measure what noise does to it"
+            f"use {stress_test()} to measure what noise does to it"
         )
     require_level(level)
     law, coef, counted = Noise.of(sample, noise), model.coef, sample.weight > 0

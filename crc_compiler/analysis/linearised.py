@@ -14,7 +14,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.cone_solver import ConeSolver
 from crc_compiler.conic.program import Kind
-from crc_compiler.errors import SolveError
+from crc_compiler.errors import SolveError, option
 from crc_compiler.solvers.certificate.duality_gap import nearby
 from crc_compiler.solvers.direct.cone_program import ConeModel
 from crc_compiler.solvers.functions.function import Jacobian
@@ -188,5 +188,5 @@ def _unsettled() -> SolveError:
     return SolveError(
         "the influence cannot be computed reliably: the optimum is degenerate or not unique, or "
         "a function with no cone form has a kink there or is no function of one number; "
-        f"change C slightly, try standardize=True, or use {_REMEDY}"
+        f"change C slightly, try {option('standardize', True)}, or use {_REMEDY}"
     )

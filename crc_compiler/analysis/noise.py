@@ -13,7 +13,7 @@ from crc_compiler.analysis.sample import Sample
 from crc_compiler.data.order import by_feature
 from crc_compiler.derivation.compiler import compile_spec
 from crc_compiler.derivation.theory import ellipsoidal_profile
-from crc_compiler.errors import CRCError, DataError
+from crc_compiler.errors import CRCError, DataError, by_interface, option
 from crc_compiler.language.binding import Values
 from crc_compiler.language.declarations import Declarations, prelude
 from crc_compiler.language.syntax.parser import parse_spec
@@ -37,7 +37,15 @@ from crc_compiler.training.fit_options import FitOptions
 
 _COVARIANCE = Var("covariance'", (FEATURES, FEATURES))
 _GAUSSIAN = "param covariance: covariance\nnoise ~ gaussian(covariance)"
-_STATE_IT = "add a line such as 'noise ~ gaussian(0.1^2)' to the spec, or pass noise='gaussian(0.1^2)'"
+_EXAMPLE = "gaussian(0.1^2)"
+
+
+def stress_test() -> str:
+    return by_interface("stress()", "the stress test of 'crc report'")
+
+
+def _how_to_state() -> str:
+    return f"add a line such as 'noise ~ {_EXAMPLE}' to the spec, or pass {option('noise', _EXAMPLE)}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Noise:
         if not law.bears(2, self.evaluator):
             raise CRCError(
                 f"the noise {self.description} has no covariance, so Theorems 2 and 3 do not apply; "
-                "use more than 2 degrees of freedom, or stress()"
+                f"use more than 2 degrees of freedom, or {stress_test()}"
             )
         point = {s: arrays.multiply(w[None], self.evaluator.value(self.scale))}
         if isinstance(law, Samples):
@@ -102,7 +110,7 @@ def _implied(sample: Sample) -> Noise:
     found = ellipsoidal_profile(uncertainty.term, uncertainty.x)
     if found is None or (spec.kernel and spec.kernel.in_feature_space and spec.kernel.name != "linear"):
         raise CRCError(
-            f"the spec states no noise, and has no discount that implies a covariance; {_STATE_IT}"
+            f"the spec states no noise, and has no discount that implies a covariance; {_how_to_state()}"
         )
     gauge, of_discount = found.gauge, uncertainty.keyword == "discount"
     scale, evaluator = (
@@ -113,11 +121,15 @@ def _implied(sample: Sample) -> Noise:
     if isinstance(gauge, atoms.Ellipsoidal):
         covariance = evaluator.matrix(gauge.args[1])
     elif not shape(scale):
-        raise CRCError(f"the spec states no noise, and {text(gauge)} implies no size for it; {_STATE_IT}")
+        raise CRCError(
+            f"the spec states no noise, and {text(gauge)} implies no size for it; {_how_to_state()}"
+        )
     if isinstance(gauge, atoms.QuadNorm if of_discount else atoms.Mahalanobis):
         full = covariance if covariance.ndim == 3 else arrays.dense(covariance)
         if (np.linalg.matrix_rank(full) < full.shape[1]).any():
-            raise DataError(f"the matrix in {text(gauge)} is singular, so it implies no noise; {_STATE_IT}")
+            raise DataError(
+                f"the matrix in {text(gauge)} is singular, so it implies no noise; {_how_to_state()}"
+            )
         covariance = np.linalg.inv(full)
     return Noise(
         Gaussian((_COVARIANCE,)),

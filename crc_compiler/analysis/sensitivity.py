@@ -15,7 +15,7 @@ from crc_compiler.analysis.linearised import Linearised
 from crc_compiler.analysis.sample import Sample, observed
 from crc_compiler.arrays import filled
 from crc_compiler.derivation.derivations import SCALE
-from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError
+from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, by_interface
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate.duality_gap import nearby
@@ -85,9 +85,12 @@ class SolvedProblems:
 
 class OtherRows(DataError):
     def __str__(self) -> str:
+        rows = by_interface(
+            "the same X, y, sample_weight and per-row values as to fit",
+            "its training table, with any --weight",
+        )
         return (
-            "these are not the rows that the model was fitted on: they give another objective; "
-            "pass the same X, y, sample_weight and per-row values as to fit"
+            f"these are not the rows that the model was fitted on: they give another objective; pass {rows}"
         )
 
 

@@ -19,7 +19,7 @@ from crc_compiler.analysis.folds import Fold, imputed, side_of
 from crc_compiler.analysis.scoring import baseline, score
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.dataset import Dataset
-from crc_compiler.errors import BadValue, CRCNote, CRCWarning, SolveError
+from crc_compiler.errors import ON_COMMAND_LINE, BadValue, CRCNote, CRCWarning, SolveError
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.training.fit import fit
 from crc_compiler.training.fit_options import FitOptions
@@ -55,8 +55,10 @@ class FoldTrial:
     in_full: bool = False  # with the baseline and the predictions
     noise: Array | None = None  # for each of `rows`, when it is held out
     scored_at: dict[str, Any] = field(default_factory=dict)  # parameter values for the loss
+    on_command_line: bool = field(default_factory=ON_COMMAND_LINE.get)
 
     def run(self) -> FoldOutcome:
+        ON_COMMAND_LINE.set(self.on_command_line)  # for a worker process
         kept, held = self.sets()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -66,11 +68,11 @@ class FoldTrial:
             except SolveError as error:
                 return FoldOutcome(dict.fromkeys(self.scorings, np.nan), [str(error)])
             except BadValue as bad:
-                raise bad.in_row(self.fold[0][bad.row]) from None
+                raise bad.in_row(self.fold[0][bad.cell.row]) from None
             try:
                 outcome = self._scored(model.with_values(self.scored_at), kept, held)
             except BadValue as bad:
-                raise bad.in_row(self.fold[1][bad.row]) from None
+                raise bad.in_row(self.fold[1][bad.cell.row]) from None
         outcome.remarks = [str(warning.message) for warning in caught]
         return outcome
 

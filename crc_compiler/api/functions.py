@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ import sympy as sp
 from crc_compiler.derivation.cases import Bound, Cases
 from crc_compiler.derivation.chain import DualityChain
 from crc_compiler.derivation.validity import Pick, Shown, survey
-from crc_compiler.errors import CRCWarning, DataError
+from crc_compiler.errors import DataError
 from crc_compiler.language.binding import ParameterBinder, Setting
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.language.stated import CheckedFunction
@@ -225,7 +224,7 @@ class ConvexFunction:
         Parameters
         ----------
         x : cvxpy expression or array
-            Affine. A matrix is one point a row, but a single column counts as a vector.
+            Affine. A matrix is one point a row; a single column is refused as ambiguous.
         **values
             The parameters' values: numbers, or `cp.Parameter`s. With a matrix, those that are `per row` may
             have a value for each row.
@@ -322,9 +321,10 @@ class ConvexFunction:
                 return Quantity(x[:, 0], 0, True)
             return Quantity(x.sum() if x.ndim else x) if x.size == 1 else Quantity(x, 1, x.ndim == 2)
         if x.ndim == 2 and x.shape[0] > x.shape[1] == 1:
-            message = f"a matrix of shape {x.shape} counts as one vector, not as so many rows; pass it flat"
-            warnings.warn(message, CRCWarning, stacklevel=4)
-            return Quantity(x[:, 0], 1)
+            raise DataError(
+                f"a matrix of shape {x.shape} could be one vector, or so many points of one entry; pass "
+                "x[:, 0] for one vector, or one row at a time"
+            )
         return Quantity(x if x.ndim else x.reshape((1,), order="C"), 1, x.ndim == 2)
 
     def _embedding(self, x: Quantity, values: dict[str, Any]) -> Embedding:

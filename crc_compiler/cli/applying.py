@@ -106,8 +106,6 @@ def predict(
         raise WrongCall("--noise is the law that --confidence assumes; add --confidence")
     if counts and not interval:
         raise WrongCall("--counts says what the fit's weights mean for --interval; add --interval")
-    if interval and confidence:
-        raise WrongCall("--interval bounds the target, and --confidence only the score; choose one")
     with sources.open(columns, reading, out, robust=confidence) as (model, rows):
         classes = [] if model.classes is None else spell_labels(model.classes, rows.layout)
         if scores and not classes:
@@ -189,7 +187,7 @@ def report(
     settings.check_output(out, test)
     with sources.open(columns, reading, out, target="required", again=True) as (model, rows):
         ids = [f"line {line}" for line in rows.lines] if rows.ids is None else rows.ids
-        choices = Choices(ids, rows.feature_names, columns.target, noise, wording=console.in_flags)
+        choices = Choices(ids, rows.feature_names, columns.target, noise)
         if test:
             spec, layout = model.spec, training_data.layout_of(model)
             testing = replace(reading, sheet=test_sheet)

@@ -14,23 +14,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from crc_compiler.errors import CRCNote
+from crc_compiler.errors import ON_COMMAND_LINE, CRCNote
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _UNLIMITED = 10**9  # a width at which rich neither wraps nor cuts
 _PLAIN_SIGNS = {
     "−": "-", "·": "*", "×": "x", "≤": "<=", "≥": ">=", "‖": "||", "±": "+-", "…": "...", "∞": "inf",
     "²": "^2", "³": "^3", "ᵢ": "_i", "₂": "_2", "₊": "_+", "₋": "_-", "½": "1/2", "√": "sqrt", "⁻": "^-",
-}  # fmt: skip
-# Patterns of the estimators' advice, which names their keywords.
-_AS_FLAGS = {
-    "standardize=True": "--standardize", "class_weight='balanced'": "--class-weight balanced",
-    "raise max_time": "raise --max-time", "larger tol": "larger --tol", "another method": "another --method",
-    "counts=True": "--counts",
-    "pass noise=": "pass --noise ", r"stress\(\)": "the stress test of 'crc report'",
-    "set n_components": "set --n-components", r"\(<spec>, line": "(the spec, line",
-    "must bring their own; pass ": "must bring their own; --set ", r"fit\(…, \w+=…\) or ": "--set or ",
-    "the same X, y, sample_weight and per-row values as to fit": "its training table, with any --weight",
 }  # fmt: skip
 
 
@@ -44,7 +34,7 @@ def _spelled_out(error: Any) -> tuple[str, int]:
 
 @contextmanager
 def session() -> Iterator[None]:
-    """Streams that take any letter, and warnings as plain lines, once each."""
+    """Streams that take any letter, advice that names flags, and warnings as plain lines, once each."""
     codecs.register_error("spell-out", _spelled_out)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -59,7 +49,11 @@ def session() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = warn  # type: ignore[assignment]
-        yield
+        token = ON_COMMAND_LINE.set(True)
+        try:
+            yield
+        finally:
+            ON_COMMAND_LINE.reset(token)
 
 
 def _harmless(text: str) -> str:
@@ -81,14 +75,7 @@ def show(text: str = "", style: str = "") -> None:
 
 def say(kind: str, message: str) -> None:
     """An error, a warning or a note."""
-    _print(Text.assemble((f"{kind}: ", _COLOURS[kind]), _harmless(in_flags(message))), sys.stderr)
-
-
-def in_flags(message: str) -> str:
-    """Advice for Python, as advice for the command line."""
-    for keyword, flag in _AS_FLAGS.items():
-        message = re.sub(keyword, flag, message)
-    return message
+    _print(Text.assemble((f"{kind}: ", _COLOURS[kind]), _harmless(message)), sys.stderr)
 
 
 def notes(messages: Iterable[str]) -> None:

@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
+from crc_compiler.analysis.folds import column_means
 from crc_compiler.cli import advice, console, roles, settings
 from crc_compiler.cli.options import ColumnRoles, Missing, Reading, TrainingFlags, WrongCall, given
 from crc_compiler.data import tables
-from crc_compiler.data.inputs import Features
 from crc_compiler.data.tables.cells import listed, shown
 from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.data.tables.extraction import Need
@@ -30,7 +29,7 @@ def for_training(
     """`valued` names the parameters that have a value from elsewhere."""
     options = tables.ReadOptions(**given(reading))
     if tables.is_folder(source):
-        data = _shim(tables.folder_data(source, roles.for_training(spec, columns, valued), options))
+        data = tables.folder_data(source, roles.for_training(spec, columns, valued), options)
     else:
         data = _from_file(spec, tables.load_table(source, options), columns, valued)
     layout = tables.Layout(**data.layout)
@@ -60,7 +59,7 @@ def _from_file(
             )
         if columns.target and table.sparse is None:
             columns = replace(columns, target=table.find(columns.target))
-        data = _shim(tables.training_data(table, roles.for_training(spec, columns, valued)))
+        data = tables.training_data(table, roles.for_training(spec, columns, valued))
     except CRCError as error:
         console.notes(table.notes)  # a guess about the file may be the cause
         if isinstance(error, MissingBars):
@@ -85,9 +84,7 @@ def as_in_training(
     elif "x" in spec.measured and layout["missing"] != "mean":
         columns = replace(columns, missing=columns.missing or Missing.keep)
     group = table.lookup(layout["group"]) if again and layout["group"] else None
-    data = _shim(
-        tables.matching_data(table, layout, replace(roles.as_given(spec, columns), group=group), **needs)
-    )
+    data = tables.matching_data(table, layout, replace(roles.as_given(spec, columns), group=group), **needs)
     console.notes(data.notes)
     return data
 
@@ -95,11 +92,6 @@ def as_in_training(
 def require_one_file(source: str) -> None:
     if tables.is_folder(source):
         raise DataError(f"{source} is no file; only 'crc fit' takes a folder or a glob")
-
-
-def _shim(d: Any) -> Extracted:
-    names = None if sparse.issparse(d.X) else np.array(d.feature_names, dtype=object)
-    return Extracted(**vars(d), features=Features(len(d.feature_names), names))
 
 
 def layout_of(model: FittedModel) -> dict[str, Any]:
@@ -165,6 +157,15 @@ def _class_weights(text: str, labels: Mapping[str, Any]) -> dict[Any, float]:
         ) from None
 
 
+def without_gaps(data: Extracted) -> Extracted:
+    """For a spec without `measured`: gaps get the means, also in new tables, and no bars are read."""
+    layout = tables.Layout(**data.layout)
+    if layout.missing != "keep":
+        return data
+    means = column_means(data)
+    return replace(data, X=np.where(np.isnan(data.X), means, data.X), layout=vars(layout.filling(means)))
+
+
 def train(spec: CheckedSpec, data: Extracted, options: FitOptions) -> FittedModel:
     with by_line(data):
         return replace(fit(spec, data, options), layout=data.layout)
@@ -176,14 +177,16 @@ def by_line(data: Extracted) -> Iterator[None]:
     try:
         yield
     except BadValue as bad:
-        origin = data.origins[max(first for first in data.origins if first <= bad.row)]
-        column = data.layout["per_row"].get(bad.name, {})
+        cell = bad.cell
+        origin = data.origins[max(first for first in data.origins if first <= cell.row)]
+        column = data.layout["per_row"].get(cell.name, {})
         if not isinstance(column, str):
-            is_by_feature = bad.entry is not None and bad.entry < len(data.feature_names)
-            feature = data.feature_names[bad.entry] if is_by_feature else ""
+            feature = ""
+            if cell.entry is not None and cell.entry < len(data.feature_names):
+                feature = data.feature_names[cell.entry]
             column = column.get(feature, feature)
         where = f", column {shown(column.removeprefix(NAMED_NOW))}" if column else ""
-        raise DataError(f"{origin} {int(data.lines[bad.row])}{where}: {bad.problem}") from None
+        raise DataError(f"{origin} {int(data.lines[cell.row])}{where}: {bad.problem}") from None
 
 
 @contextmanager

@@ -102,23 +102,28 @@ def tune(
         found = ScoreComparison(results[best], baseline, None if plain is None else results[plain])
         unseen = {"nested": search.nested(inner, results, baseline)} if nested else {}
     model = training_data.train(spec, points[best].rows, points[best].options)
-    if out:
-        save_model(model, out)
     if held_out:
         rival = None if plain is None else (search.candidates[plain].spec, search.candidates[plain].options)
         with training_data.by_line(held_out):
             unseen["test"] = on_test(model, rival, points[best].rows, held_out, name, defaults)
+    winner = points[best]
+    if plain is not None and results[plain].lead_over(results[best]) > 0:
+        winner = search.candidates[plain]
+        model = training_data.train(winner.spec, training_data.without_gaps(winner.rows), winner.options)
+    if out:
+        save_model(model, out)
 
     if as_json:
         facts = scores.search_facts(search.candidates, results, best, plain, found)
         facts |= {key: scores.comparison_facts(each) for key, each in unseen.items()}
-        summary.show_json(summary.facts(model, table) | facts)
+        summary.show_json(summary.facts(model, table) | facts | {"plain_wins": winner.is_plain})
     else:
         how = f"{cv} folds" + ", under noise" * (disturbance is not None)
         scores.show_search(search.candidates, results, best, found, how, unseen)
-        summary.show_model(model, table, fixed | points[best].values)
+        summary.show_model(model, table, fixed | winner.values)
     if out:
-        console.say("note", f"saved the model to {out}")
+        which = "the plain model, which is clearly better," if winner.is_plain else "the model"
+        console.say("note", f"saved {which} to {out}")
 
 
 def _defaults(spec: Any, axes: list[str], scoring: str) -> dict[str, None]:

@@ -164,6 +164,10 @@ class Features:
     names: Array | None = None  # if all labels are text
     numbered: Sequence[Any] = ()  # the labels otherwise; none for an array
 
+    @classmethod
+    def named(cls, names: Sequence[str]) -> Features:
+        return cls(len(names), np.array(names, dtype=object))
+
     @property
     def labels(self) -> list[Any]:
         return list(self.numbered if self.names is None else self.names)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.data import inputs
+from crc_compiler.data.feature_names import feature_order
 from crc_compiler.errors import DataError
-from crc_compiler.modelling.runtime.reading import feature_order
 
 _HASHES = 2**64
 

@@ -40,7 +40,7 @@ def fitted_model(model: Any) -> FittedModel:
         )
     if not model.__sklearn_is_fitted__():
         raise DataError("the model is not fitted yet; call fit first")
-    return model._fitted
+    return model._fitted()
 
 
 def arguments_of_fit(
@@ -73,7 +73,6 @@ class CRCEstimator(SpecParameters):
             **{name: vars(self)[name] for name in _OPTIONS if name in vars(self)}, values=self._values
         )
 
-    @property
     def _fitted(self) -> FittedModel:
         """It is made from the attributes, since users may set `coef_` as they do in scikit-learn."""
         check_is_fitted(self, "objective_")
@@ -115,7 +114,7 @@ class CRCEstimator(SpecParameters):
         >>> model.coef_.round(2).tolist()
         [[-1.0]]
         """
-        last = self._fitted if self.warm_start and self.__sklearn_is_fitted__() else None
+        last = self._fitted() if self.warm_start and self.__sklearn_is_fitted__() else None
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
         return adopt(self, fit(*arguments_of_fit(self, X, y, sample_weight, per_row), last))
@@ -194,7 +193,7 @@ class CRCEstimator(SpecParameters):
         return model.by_rows(dataset, lambda rows: rows.means, model.features.count)
 
     def _read(self, X: Any, per_row: dict[str, Any]) -> tuple[FittedModel, Dataset]:
-        model = self._fitted
+        model = self._fitted()
         return model, model.read(X, per_row=per_row)
 
     def _scored(self, metric: Callable[..., float], X: Any, y: Any, weights: Any, per_row: Any) -> float:
@@ -230,7 +229,7 @@ class CRCEstimator(SpecParameters):
         [[0.375, 0.625], [0.625, 0.375]]
         """
         check_is_fitted(self, "coef_")
-        return worst_case_weights(self._fitted, values)
+        return worst_case_weights(self._fitted(), values)
 
     def save(self, path: StrPath) -> None:
         """Write the fitted model to one file, atomically; `load_model` reads it.
@@ -251,4 +250,4 @@ class CRCEstimator(SpecParameters):
         >>> crc.load_model("m.crcmodel").predict([[5]]).tolist()
         ['high']
         """
-        save_model(self._fitted, path)
+        save_model(self._fitted(), path)

@@ -184,7 +184,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
         >>> print(low.round(2), high.round(2))
         [3.32] [4.68]
         """
-        model = self._fitted
+        model = self._fitted()
         inputs.require_level(level)
         inputs.require_counts(counts)
         forecast = model.forecast(counts)

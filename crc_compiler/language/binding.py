@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import filled
-from crc_compiler.errors import did_you_mean
+from crc_compiler.errors import by_interface, did_you_mean
 from crc_compiler.language.elaborate import DATA, ROW_FIELDS, Elaborator
 from crc_compiler.language.parameters import Parameter
 from crc_compiler.language.preconditions import Preconditions, Unmet, range_fault
@@ -175,9 +175,9 @@ class ParameterBinder:
         if raw is None and self.invent:
             raw = self._invented(parameter)
         if raw is None:
-            how = (
-                f"fit(…, {name}=…) or --columns" if parameter.per == "row" else f"{name}=… or --set {name}=…"
-            )
+            how = by_interface(f"{name}=…", f"--set {name}=…")
+            if parameter.per == "row":
+                how = by_interface(f"fit(…, {name}=…)", "--set or --columns")
             raise Unmet(
                 f"the parameter '{name}' has no value; give it with {how}, or a default in the spec", None
             )

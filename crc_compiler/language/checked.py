@@ -67,8 +67,11 @@ class CheckedSpec(CheckedFunction):
     @cached_property
     def plain(self) -> CheckedSpec:
         """The spec without its statements on noise."""
-        statements = self.declarations.statements
-        return self.with_statements({slot: statements[slot] for slot in statements if slot not in _ON_NOISE})
+        declared = self.declarations
+        kept = [statement for slot, statement in declared.statements.items() if slot not in _ON_NOISE]
+        places = [node.place for node in (*declared.params.values(), *declared.lets.values(), *kept)]
+        in_order = sorted(places, key=lambda place: place.span)
+        return check_spec("".join(f"{place.text}\n" for place in in_order), self.file)
 
     @property
     def is_plain(self) -> bool:

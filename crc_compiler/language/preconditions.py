@@ -11,14 +11,14 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler import arrays
-from crc_compiler.errors import BadValue, DataError
+from crc_compiler.errors import BadValue, Cell, DataError
 from crc_compiler.language.syntax import limits
 from crc_compiler.language.syntax.tree import Place
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Literal, Term, Var, shape, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator
 from crc_compiler.symbolic.printing import text
-from crc_compiler.symbolic.verify.checks import Cell, show
+from crc_compiler.symbolic.verify.checks import show
 
 
 class Unmet(Exception):
@@ -35,11 +35,14 @@ def blaming_values() -> Iterator[None]:
     try:
         yield
     except Unmet as fault:
-        where = fault.place and f" ({fault.place.source.file}, line {fault.place.line})"
-        message, cell = f"{fault}{where or ''}", fault.cell
+        message, cell = str(fault), fault.cell
+        if place := fault.place:
+            file = "the spec" if place.source.file == "<spec>" else place.source.file
+            message += f" ({file}, line {place.line})"
         if cell is None:
             raise DataError(message) from None
-        raise BadValue(message, message.replace(cell.phrase, ""), cell.name, cell.row, cell.entry) from None
+        problem, _, advice = message.partition(str(cell))
+        raise BadValue(problem, advice, cell) from None
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,13 @@ def _outside(value: Array, allowed: Array, rule: str) -> Fault | None:
     if allowed.all():
         return None
     row, *entry = (int(i) for i in np.argwhere(~allowed)[0])
-    where = [f"row {row}"] * (len(value) > 1) + [f"entry {entry[-1]}"] * (value[0].size > 1)
-    phrase = f" at {', '.join(where)} (from 0)" if where else ""
-    cell = Cell(phrase, row, entry[-1]) if len(value) > 1 else None
-    return Fault(f"{rule}, but is {value[(row, *entry)]:g}{phrase}", cell)
+    problem = f"{rule}, but is {value[(row, *entry)]:g}"
+    has_entries = value[0].size > 1
+    if len(value) == 1:
+        return Fault(f"{problem} at entry {entry[-1]} (from 0)" if has_entries else problem)
+    within = f", entry {entry[-1]}" if has_entries else ""
+    cell = Cell((" at row ", f"{within} (from 0)"), row, entry[-1])
+    return Fault(f"{problem}{cell}", cell)
 
 
 def _probabilities_fault(value: Array) -> Fault | None:

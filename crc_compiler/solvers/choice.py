@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crc_compiler.errors import DataError, SolveError
+from crc_compiler.errors import DataError, SolveError, option
 from crc_compiler.resources import OutOfTime, check_time, until
 from crc_compiler.solvers.certificate.duality_gap import Certificate, Progress
 from crc_compiler.solvers.direct.one_program import Direct, falls_without_limit
@@ -96,7 +96,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
         certificate.record(problem.zero, problem.value(problem.zero))
     if certificate.best is None:
         advice = (
-            "raise max_time"
+            f"raise {option('max_time')}"
             if time.monotonic() > options.deadline
             else "rescale the data, or loosen a constraint"
         )

@@ -13,7 +13,7 @@ from crc_compiler.arrays import Array, filled
 from crc_compiler.data import blocks, inputs
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.data.per_row import given_values, row_values
-from crc_compiler.errors import DataError
+from crc_compiler.errors import DataError, option
 from crc_compiler.language.binding import DataFields, ParameterBinder, Setting, Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.preconditions import blaming_values
@@ -224,11 +224,13 @@ class FittedModel:
             )
         forecast = scatter.forecast_by_counts if counts else scatter.forecast
         if forecast is None and scatter.forecast:
-            raise DataError("counts=True needs whole weights, but the fit had others; leave it out")
+            raise DataError(
+                f"{option('counts', True)} needs whole weights, but the fit had others; leave it out"
+            )
         if forecast is None:
             raise DataError(
                 "a prediction interval needs more training rows than coefficients, and at most "
-                f"{MOST_FEATURES:,} features; use more rows or fewer features, or counts=True if the fit's "
-                "weights count observations"
+                f"{MOST_FEATURES:,} features; use more rows or fewer features, or {option('counts', True)} "
+                "if the fit's weights count observations"
             )
         return forecast

@@ -12,7 +12,7 @@ from scipy import linalg, sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from crc_compiler.arrays import Array, filled
-from crc_compiler.errors import DataError
+from crc_compiler.errors import DataError, option
 from crc_compiler.resources import check_time, require_memory
 from crc_compiler.solvers.objective.span import KernelMatrix
 
@@ -42,7 +42,9 @@ class Gram:
         if sparse.issparse(X) or sparse.issparse(Y):
             if cells > _MOST_DENSE_CELLS and (self.name != "polynomial" or not np.any(mean)):
                 return sparse.csr_array(X) * (1 / deviation), sparse.csr_array(Y) * (1 / deviation)
-            require_memory(16 * cells, "centring these sparse features", "leave out standardize=True")
+            require_memory(
+                16 * cells, "centring these sparse features", f"leave out {option('standardize', True)}"
+            )
         X, Y = ((filled(part) - mean) / deviation for part in (X, Y))
         return (X - Y[0], Y - Y[0]) if self.name == "rbf" else (X, Y)
 
@@ -185,14 +187,15 @@ class FeatureSpace:
 
 def _finite(K: Array) -> Array:
     if not np.isfinite(K).all():
-        raise DataError("the kernel overflows on these features; use standardize=True or a smaller gamma")
+        advice = f"use {option('standardize', True)} or a smaller gamma"
+        raise DataError(f"the kernel overflows on these features; {advice}")
     return K
 
 
 def require_exact(count: int, copies: int) -> None:
     """Refuse an exact kernel model that would hold too many copies of K."""
     what, size = f"an exact kernel model of {count:,} rows", copies * 8 * count**2
-    remedy = "set n_components=1000 (--n-components) for a Nyström model"
+    remedy = f"set {option('n_components', 1000)} for a Nyström model"
     require_memory(size, what, remedy)
     if count > MOST_EXACT_ROWS:
         raise DataError(

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from crc_compiler.derivation.derivations import derive
-from crc_compiler.errors import CRCNote, CRCWarning
+from crc_compiler.errors import CRCNote, CRCWarning, option
 from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.plan import Plan
 from crc_compiler.training.subproblem import Fit
@@ -48,9 +48,12 @@ def warn(plan: Plan, model: FittedModel, out_of_time: bool) -> None:
         )
         warnings.warn(message, RuntimeWarning, stacklevel=_CALLER)
     elif not model.gap <= tol:
-        advice = "try standardize=True, another method, a less extreme C, or a larger tol"
+        advice = (
+            f"try {option('standardize', True)}, another {option('method')}, a less extreme C, "
+            f"or a larger {option('tol')}"
+        )
         if out_of_time:
-            advice = "raise max_time"
+            advice = f"raise {option('max_time')}"
         message = f"the fit is certified only to a gap of {model.gap:.1e}, not tol={tol:g}; {advice}"
         warnings.warn(message, ConvergenceWarning, stacklevel=_CALLER)
 

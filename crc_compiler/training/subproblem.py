@@ -9,6 +9,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Rows
+from crc_compiler.errors import option
 from crc_compiler.solvers.choice import Options, Result, solve
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.solver import Start
@@ -93,9 +94,9 @@ def _why_constant(task: Task, rows: Rows, result: Result, options: Options) -> s
     if task.spec.regression:
         return (
             "no line fits the target better than a constant does; "
-            "try other features, standardize=True, or a kernel"
+            f"try other features, {option('standardize', True)}, or a kernel"
         )
     return (
         "no line separates the classes better than the commonest label does; "
-        "try class_weight='balanced', standardize=True, or a kernel"
+        f"try {option('class_weight', 'balanced')}, {option('standardize', True)}, or a kernel"
     )

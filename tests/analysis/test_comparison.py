@@ -128,6 +128,26 @@ def test_the_plain_model_of_a_table_with_gaps_fills_in_each_fold_s_means(run):
     )
 
 
+def test_tune_saves_the_plain_model_if_it_is_clearly_better(run):
+    line = "tune line.crc numbers.csv --target y --grid C=5 --cv 3 --out m --json --grid"
+    assert not run(f"{line} r=0.01").json["plain_wins"]
+    assert run(f"{line} r=3").json["plain_wins"]
+    assert crc.load_model("m").coef_ == pytest.approx(Ridge(0.1).fit(X, Y).coef_, rel=1e-4)
+
+
+def test_a_saved_plain_model_fills_in_gaps(run):
+    holed = X.mask(np.random.default_rng(0).random(X.shape) < 0.1)
+    holed.assign(y=Y, a_err=0.1, b_err=0.1).to_csv("t.csv", index=False)
+    bars = 'param sd: vector per row from "{}_err"\nmeasured x ~ gaussian(sd^2)\n'
+    Path("bars.crc").write_text(f"{bars}{SPECS['line']}")
+    run("tune bars.crc t.csv --target y --grid r=3 --set C=5 --cv 3 --out m")
+    peer = make_pipeline(SimpleImputer(), Ridge(0.1)).fit(holed, Y)
+    assert run("predict m t.csv").table["prediction"].to_numpy() == pytest.approx(
+        peer.predict(holed), abs=1e-3
+    )
+    run("report m t.csv")
+
+
 def test_the_plain_model_keeps_all_but_the_noise():
     text = "noise ~ gaussian(0.1)\r\nrisk rho(X) = (\r\n cvar(X, 0.9))\r\nregress absolute\r\n"
     text += "penalty r(w) = norm(w, 1)\r\nmeasured x"

@@ -416,4 +416,4 @@ def test_confidence_influence_and_report_use_the_rows_own_error_bars(run):
 def test_confidence_of_a_regression_is_an_interval(run):
     run("fit quantile.crc clean.csv --target area --features radius --cv 0 --out m")
     found, slope = run("predict m clean.csv --confidence --level 0.9").table, crc.load_model("m").coef_[0]
-    np.testing.assert_allclose(found["upper"] - found["prediction"], 1.644854 * 0.1 * slope, rtol=1e-5)
+    np.testing.assert_allclose(found["score_upper"] - found["prediction"], 1.644854 * 0.1 * slope, rtol=1e-5)

@@ -43,7 +43,8 @@ def test_a_regression_with_bars_and_gaps(run, line):
         table = run(f"predict {model}.crcmodel new.csv --interval --level 0.8").table
         expected = [line.predict(FRAME), *line.predict_interval(FRAME, 0.8)]
         assert pytest.approx(np.array(expected)) == table[["prediction", "lower", "upper"]].to_numpy().T
-    assert "no prediction interval" in run("predict m.crcmodel new.csv --confidence").err
+    of_score = run("predict m.crcmodel new.csv --confidence --interval").table
+    assert {"score_lower", "score_upper", "lower", "upper"} <= set(of_score)
     assert len(run("influence m.crcmodel line.csv").table) == len(Y)
     run("report m.crcmodel line.csv")
     page = Path("report.html").read_text(encoding="utf-8")

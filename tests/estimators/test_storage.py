@@ -8,6 +8,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,7 +56,7 @@ def test_a_file_that_would_unpack_to_far_more_than_its_size_is_refused(tmp_path)
 
 
 def test_the_package_can_go_to_a_worker_process():
-    assert pickle.loads(pickle.dumps(crc)) is crc
+    assert pickle.loads(cloudpickle.dumps(crc)) is crc  # as joblib and Dask send it
 
 
 def test_a_file_of_format_1_remembers_its_table(capsys):

@@ -13,7 +13,8 @@ import pytest
 
 import crc_compiler as crc
 from crc_compiler.cli import main
-from crc_compiler.estimators.fitted import Fitted
+from crc_compiler.data.dataset import Dataset
+from crc_compiler.estimators.estimator import fitted_model
 
 MODELS = Path(__file__).parents[1] / "fixtures" / "models"
 SPECS = [
@@ -167,8 +168,9 @@ def with_damaged_content(raw, rng):
 def test_damaged_bytes_never_change_a_prediction(sound, tmp_path):
     original, path, refused = crc.load_model(sound), tmp_path / "damaged.crcmodel", 0
     X = np.random.default_rng(0).normal(size=(5, original.n_features_in_))
-    bars = dict.fromkeys(Fitted(original).needs, np.full(X.shape, 0.1))
-    expected = original._scores(X, bars)
+    model = fitted_model(original)
+    rows = Dataset(X, model.features, per_row=dict.fromkeys(model.spec.by_row, np.full(X.shape, 0.1)))
+    expected = model.scores(rows)
     for seed in range(100):
         path.write_bytes(with_damaged_bytes(sound.read_bytes(), random.Random(seed)))
         try:
@@ -176,7 +178,7 @@ def test_damaged_bytes_never_change_a_prediction(sound, tmp_path):
         except crc.DataError:
             refused += 1
         else:
-            assert np.array_equal(damaged._scores(X, bars), expected), seed
+            assert np.array_equal(fitted_model(damaged).scores(rows), expected), seed
     assert 50 < refused < 100  # some damage is harmless, so that predictions are compared
 
 

@@ -16,7 +16,7 @@ def tokens(text):
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(ROOT.glob("examples/*.crc")), ROOT / "crc_compiler/frontend/prelude.crc"],
+    [*sorted(ROOT.glob("examples/*.crc")), ROOT / "crc_compiler/language/prelude.crc"],
     ids=lambda p: p.name,
 )
 def test_real_specs_lex_whole(path):

@@ -85,9 +85,11 @@ def test_a_thousand_constraints_are_one_call():
     assert (A @ x.value + 2 * np.linalg.norm(sd * x.value, axis=1)).max() == pytest.approx(1, abs=1e-6)
 
 
-def test_a_single_column_is_still_one_vector():
-    with pytest.warns(crc.CRCWarning, match="one vector"):
-        assert least(crc.conjugate("norm(d)^2").to_cvxpy(np.array([[3.0], [4.0]]))) == pytest.approx(6.25)
+def test_a_single_column_is_ambiguous():
+    g, column = crc.conjugate("norm(d)^2"), np.array([[3.0], [4.0]])
+    with pytest.raises(crc.DataError, match="one vector"):
+        g.to_cvxpy(column)
+    assert least(g.to_cvxpy(column[:, 0])) == pytest.approx(6.25)
 
 
 @pytest.mark.parametrize("sd", [[1, 0, 3], [1, np.inf, 3]])

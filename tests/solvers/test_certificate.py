@@ -109,6 +109,6 @@ def test_a_cone_solver_that_lies_is_not_believed(monkeypatch, discount):
 
 
 def test_a_contradicted_bound_is_reported_and_certifies_nothing(monkeypatch):
-    monkeypatch.setattr(certifying, "by_absorbing", lambda *_: 1e6)
+    monkeypatch.setattr(certifying, "by_rescaling", lambda *_: 1e6)
     with pytest.warns(RuntimeWarning, match="lower bound exceeded"):
         assert crc.compile(PAPER).estimator().fit(*blobs(50, 2)).gap_ == np.inf

@@ -13,8 +13,8 @@ from crc_compiler import analysis
 from crc_compiler.analysis.scoring import baseline, score
 from crc_compiler.analysis.validation import FoldTrial
 from crc_compiler.api.evidence import write_report
-from crc_compiler.estimators import estimator
 from crc_compiler.estimators.estimator import fitted_model
+from crc_compiler.training import fit
 from crc_compiler.training.measurement.population import Iteration
 
 RANDOM = np.random.default_rng(0)
@@ -192,8 +192,8 @@ def test_an_unsettled_population_needs_no_more_time_unless_it_ran_out(monkeypatc
 
 
 def test_more_time_is_advised_only_if_it_ran_out(monkeypatch):
-    train = estimator.train
-    monkeypatch.setattr(estimator, "train", lambda *given: replace(train(*given), gap=0.5))
+    train = fit.train
+    monkeypatch.setattr(fit, "train", lambda *given: replace(train(*given), gap=0.5))
     with pytest.warns(ConvergenceWarning, match="a larger tol"):
         crc.CRCClassifier(max_time=1e6).fit(X, RARE)
     with pytest.warns(ConvergenceWarning, match="raise max_time"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,6 @@ class Choices:
     target_name: str | None = None
     noise: Any = None
     test: Dataset | None = None
-    wording: Callable[[str], str] = str  # of the notes, whose advice is in Python's terms
 
 
 def write_page(model: FittedModel, rows: Dataset, path: StrPath, choices: Choices) -> None:
@@ -65,7 +63,6 @@ def write_page(model: FittedModel, rows: Dataset, path: StrPath, choices: Choice
         sections=explanation.sections,
         math=mathml,
         sentence=sentence,
-        wording=choices.wording,
     )
     with replacing(path) as stream:
         stream.write(html.encode("utf-8", "replace"))

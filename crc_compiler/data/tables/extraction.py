@@ -3,15 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from crc_compiler.data.inputs import Features
 from crc_compiler.data.suspects import summary_row
 from crc_compiler.data.tables.cells import ZERO_FRACTION, folded, listed, plain_number, shown
 from crc_compiler.data.tables.columns import Columns
+from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.data.tables.layout import Layout, Roles, plan
 from crc_compiler.data.tables.matching import locate, with_training_units
 from crc_compiler.data.tables.pooling import pool
@@ -23,24 +25,7 @@ MOST_LEVELS = 1000
 _NONE_LEFT = "every row has a missing value; leave out the emptiest columns with --ignore"
 
 
-@dataclass
-class Dataset:
-    """Arrays with one entry a row: numpy's, or Dask's for a folder. A part that was not asked for is None."""
-
-    X: Any  # float64; a CSR matrix for a large sparse LIBSVM file
-    feature_names: list[str]
-    y: Any  # labels that are all numbers are numbers here, so that they sort as such; see `spell_labels`
-    weights: Any
-    groups: Any
-    ids: Any
-    per_row: dict[str, Any]  # of shape (rows,) or (rows, features)
-    lines: Any
-    notes: list[str]
-    layout: dict[str, Any]
-    origins: dict[int, str]  # from each file's first row on, what precedes a line's number in a message
-
-
-def training_data(table: Table, roles: Roles) -> Dataset:
+def training_data(table: Table, roles: Roles) -> Extracted:
     layout = plan(table, roles)
     rows = UsedRows(table, layout, {name: name for name in layout.used})
     _mention_totals(rows)
@@ -61,7 +46,7 @@ def matching_data(
     *,
     target: Need = "ignored",
     per_row: Need = "ignored",
-) -> Dataset:
+) -> Extracted:
     """A new table, read as the training table was. `roles` adds to the stored layout, or overrides it."""
     stored = Layout(**layout)
     table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
@@ -111,7 +96,7 @@ class UsedRows:
                     means[name] = (np.average(self.numbers[name][present], weights=weights[present]), total)
         return Summary(len(self.lines), levels, means)
 
-    def encode(self, layout: Layout) -> Dataset:
+    def encode(self, layout: Layout) -> Extracted:
         """`layout` is this object's own, with levels, labels and means filled in."""
         table = self.table
         if table.stays_sparse:
@@ -123,8 +108,9 @@ class UsedRows:
             name: self._by_row(used) if isinstance(used, str) else self._error_bars(used, layout)
             for name, used in layout.per_row.items()
         }
-        return Dataset(
+        return Extracted(
             X=X,
+            features=Features(X.shape[1]) if table.stays_sparse else Features.named(layout.feature_names),
             feature_names=layout.feature_names,
             y=self._target(layout.target, layout.labels) if layout.target else None,
             weights=self.numbers[layout.weight] if layout.weight else None,

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
+from crc_compiler.data.inputs import Features
 from crc_compiler.data.tables.cells import listed
-from crc_compiler.data.tables.extraction import Dataset, Summary, UsedRows, learn
+from crc_compiler.data.tables.extracted import Extracted
+from crc_compiler.data.tables.extraction import Summary, UsedRows, learn
 from crc_compiler.data.tables.formats import load_table, readable_as
 from crc_compiler.data.tables.layout import Layout, Roles, plan
 from crc_compiler.data.tables.matching import match_columns
@@ -30,7 +32,7 @@ def is_folder(source: StrPath) -> bool:
     return os.path.isdir(source) or (not os.path.exists(source) and bool(re.search(r"[*?[]", str(source))))
 
 
-def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = None) -> Dataset:
+def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = None) -> Extracted:
     """Training data that stay on disk. One pass, on Dask's current scheduler, checks and counts the rows."""
     try:
         import dask
@@ -59,8 +61,9 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         notes[10:] = [f"{source}: {len(notes) - 10} more notes like these"]
     rows, read = sum(counts.values()), len({path for path, _ in parts})
     origins = (f"{path}, {'line' if group is None else 'row'}" for path, group in counts)
-    return Dataset(
+    return Extracted(
         X=lazy("X", float, width),
+        features=Features.named(layout.feature_names),
         feature_names=layout.feature_names,
         y=lazy("y", float if layout.labels is None else np.array(list(layout.labels.values())).dtype),
         weights=lazy("weights", float) if layout.weight else None,

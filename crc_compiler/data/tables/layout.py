@@ -100,6 +100,18 @@ class Layout:
         levels = self.categories
         return [n for c in self.features for n in ([f"{c}={v}" for v in levels[c]] if c in levels else [c])]
 
+    def filling(self, means: Iterable[float]) -> "Layout":
+        """The layout that reads no error bars, and fills gaps with these means, one for each feature."""
+        remaining = map(float, means)
+        by_column = {
+            name: [next(remaining) for _ in self.categories[name]]
+            if name in self.categories
+            else next(remaining)
+            for name in self.features
+        }
+        per_row = {name: used for name, used in self.per_row.items() if isinstance(used, str)}
+        return replace(self, missing="mean", means=by_column, per_row=per_row)
+
 
 def layout_for(features: Iterable[str] | int, classes: Iterable[Any] | None = None) -> dict[str, Any]:
     """The layout of a model trained from Python, of which only feature names or a count are known."""

@@ -133,7 +133,8 @@ class _Builder:
     def build(self, parsed: Any, depth: int) -> Any:
         if not isinstance(parsed, Tree):
             return parsed
-        place = Place(self.source, parsed.meta.line, parsed.meta.column)
+        meta = parsed.meta
+        place = Place(self.source, meta.line, meta.column, (meta.start_pos, meta.end_pos))
         if depth > limits.NESTING:
             raise place.error(_TOO_DEEP)
         return getattr(self, parsed.data)(place, *(self.build(c, depth + 1) for c in parsed.children))

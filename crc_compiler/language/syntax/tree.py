@@ -19,6 +19,11 @@ class Place:
     source: Source
     line: int
     column: int
+    span: tuple[int, int] = (0, 0)  # the first character, and the one past the last
+
+    @property
+    def text(self) -> str:
+        return self.source.text[slice(*self.span)]
 
     def error(self, message: str) -> SpecError:
         return SpecError(message, self.line, self.column, self.source.text, self.source.file)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sympy as sp
 
 from crc_compiler.modelling.emit.constants import Printer
-from crc_compiler.modelling.emit.source import Binding, source
+from crc_compiler.modelling.emit.source import PythonSource, source
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape
 from crc_compiler.symbolic.calculus.assumptions import Condition
@@ -50,8 +50,8 @@ def range_check(printer: Printer, term: Term, kind: str) -> str | None:
     if (kind := "nonnegative" if kind == "covariance" else kind) not in _RANGES:
         return None
     holds, words = _RANGES[kind]
-    value = printer.compact(term).code.within(Binding.SUM)
-    return f"check({holds.format(value)}, {source(f'{text(term)} must {words}')})"
+    test = PythonSource(holds.format(f"({printer.compact(term).code})"))
+    return f"check({test}, {source(f'{text(term)} must {words}')})"
 
 
 def case_check(printer: Printer, symbol: Var, stand_in: Term) -> str | None:

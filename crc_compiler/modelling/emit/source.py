@@ -9,16 +9,9 @@ from __future__ import annotations
 
 import ast
 import math
-from enum import Enum
 from typing import Any
 
 import numpy as np
-
-
-class Binding(Enum):
-    """What `PythonSource.within` is asked for."""
-
-    SUM = 1
 
 
 def _binary(operator: ast.operator, reflected: bool = False) -> Any:
@@ -48,10 +41,6 @@ class PythonSource:
 
     def __str__(self) -> str:
         return ast.unparse(self.node)
-
-    def within(self, binding: Binding) -> str:
-        """The text, as one side of a comparison."""
-        return f"({self})" if isinstance(self.node, ast.Compare) else str(self)
 
     def __getattr__(self, name: str) -> PythonSource:
         if name.startswith("_"):

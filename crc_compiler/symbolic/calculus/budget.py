@@ -2,7 +2,7 @@
 
 One attempt of sympy's gets a budget of calls, which a tracer counts. sympy's cache changes the count, so
 budgets lie far above need. The time is only a last limit, whose caller must report an error. Both stop the
-work by an `_Interruption`.
+work by raising an exception in it.
 """
 
 from __future__ import annotations
@@ -26,16 +26,9 @@ _GIVING_UP = (NotImplementedError, BasePolynomialError, PoleError, ArithmeticErr
 _SYMBOLIC_PACKAGES = ("sympy", "mpmath")
 
 
-class _Interruption:
-    """Stops work in the thread that made it, when it is sent from any thread."""
-
-    def __init__(self) -> None:
-        # A class of its own lets limits nest. It is no Exception, which sympy would catch.
-        self.error: Any = type("Interrupted", (BaseException,), {})
-        self._thread = ctypes.c_ulong(threading.get_ident())
-
-    def send(self) -> None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(self._thread, ctypes.py_object(self.error))
+def _interruption() -> Any:
+    """An exception of its own lets limits nest. It is no Exception, which sympy would catch."""
+    return type("Interruption", (BaseException,), {})
 
 
 class _Meter(threading.local):
@@ -56,7 +49,7 @@ def _may_be_cleaning_up(frame: FrameType) -> bool:
 def _count(frame: FrameType, event: str, argument: Any) -> Any:
     _meter.calls += 1
     if _meter.calls > _meter.limit and not _may_be_cleaning_up(frame):
-        _meter.interruption.send()
+        raise _meter.interruption
     if _meter.watcher is None:
         return None
     local = _meter.watcher(frame, event, argument)
@@ -77,7 +70,7 @@ def within_budget(work: Callable[[], T], calls: int = CALLS) -> T | None:
 
     Budgets nest, and an inner one never outlasts an outer one.
     """
-    interruption, tracer = _Interruption(), sys.gettrace()
+    interruption, tracer = _interruption(), sys.gettrace()
     outer = _meter.limit, _meter.interruption
     if tracer is not _count:
         _meter.watcher = tracer
@@ -86,7 +79,7 @@ def within_budget(work: Callable[[], T], calls: int = CALLS) -> T | None:
     try:
         sys.settrace(_count)
         return work()
-    except (interruption.error, RecursionError):
+    except (interruption, RecursionError):
         return None
     except (*_GIVING_UP, TypeError) as error:
         _meter.limit = sys.maxsize
@@ -100,12 +93,13 @@ def within_budget(work: Callable[[], T], calls: int = CALLS) -> T | None:
 
 def within_time(work: Callable[[], T], seconds: float) -> T | None:
     """The result, or None if the time runs out."""
-    interruption, lock, running = _Interruption(), threading.Lock(), True
+    interruption, lock, running = _interruption(), threading.Lock(), True
+    thread = ctypes.c_ulong(threading.get_ident())
 
     def interrupt() -> None:
         with lock:
             if running:
-                interruption.send()
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(interruption))
 
     timer = threading.Timer(seconds, interrupt)
     timer.daemon = True
@@ -117,5 +111,5 @@ def within_time(work: Callable[[], T], seconds: float) -> T | None:
             with lock:
                 running = False
             timer.cancel()  # an interruption that is under way arrives by the end of this call
-    except interruption.error:
+    except interruption:
         return None

@@ -113,7 +113,7 @@ class Planes:
             return
 
         def is_inside(points: Array) -> Array:
-            return ~self._broken(points, self._answers(points)).any(axis=0)[:, None]
+            return ~np.any(self._broken(points, self._answers(points)), axis=0).reshape(-1, 1)
 
         _, outer = bisected(is_inside, np.broadcast_to(self.anchor, outer.shape), outer, _BISECTIONS)
         answers = self._answers(outer)

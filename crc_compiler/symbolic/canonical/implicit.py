@@ -9,6 +9,7 @@ from __future__ import annotations
 from functools import lru_cache, partial
 
 import numpy as np
+import sympy as sp
 
 from crc_compiler.conic.affine import Affine, side_by_side
 from crc_compiler.conic.balance import balanced, rests_on_curved_cones
@@ -25,7 +26,7 @@ from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.evaluator import Array, Evaluator, Unbracketed
 from crc_compiler.symbolic.evaluation.frame import Frame, Gradients, Point, Traced
 from crc_compiler.symbolic.expressions.algebra import is_affine, prenex
-from crc_compiler.symbolic.expressions.domains import excesses, without_limits
+from crc_compiler.symbolic.expressions.domains import excesses, limits_of, without_limits
 
 Solved = tuple[Array, Gradients]
 _ACCURACY = 1e-6
@@ -81,7 +82,7 @@ class ConicEvaluator(Evaluator):
         value, slopes = solved[0].item(), solved[1]
         body, z, y = term.args
         if value == -np.inf:
-            return True
+            return not self._is_empty(sp.Add(*limits_of(body)), z, point[y].shape[1])
         if value == np.inf or y not in slopes or not probing.is_explicit(body):
             return False
         at = {**point, z: np.vstack([slopes[y], np.zeros_like(slopes[y])])}
@@ -89,6 +90,14 @@ class ConicEvaluator(Evaluator):
             pairings, heights = at[z] @ point[y].T, self.value(body, at)
             room = _MARGIN * (1 + np.abs(pairings) + np.abs(heights))
             return bool((pairings - heights > value + room).any())
+
+    def _is_empty(self, domain: Term, z: Var, width: int) -> bool:
+        """Whether a ray shows that no z meets these constraints, so that the conjugate is −∞."""
+        form = lower(domain, Assumptions(self.parameters)) if variables(domain) == {z} else None
+        if form is None:
+            return False
+        solution = ConeSolver().solve_with_cuts(self._program(form, {z: np.zeros((1, width))})[0])
+        return solution.outcome is Outcome.INFEASIBLE and solution.has_ray
 
     def _by_cones(self, form: ConeForm, point: Point) -> Solved | None:
         if not all(np.isfinite(v).all() for v in point.values()):

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import sympy as sp
 
+from crc_compiler.errors import Cell
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, is_random, shape, variable, variables
 from crc_compiler.symbolic.evaluation.error_bound import rounding_error
@@ -28,16 +29,6 @@ from crc_compiler.symbolic.expressions.algebra import is_affine
 from crc_compiler.symbolic.expressions.complexity import ordered
 
 _MOST_ENTRIES_TO_TRY = 1000
-
-
-@dataclass(frozen=True)
-class Cell:
-    """Where a per-row value is at fault. `phrase` is how a message says so."""
-
-    phrase: str
-    row: int
-    entry: int | None = None
-    name: str | None = None
 
 
 class Refusal(Exception):
@@ -232,7 +223,7 @@ def require_least_at_zero(term: Term, x: Var, evaluator: Evaluator) -> None:
             raise Refusal(problem)
         cell = _cell_to_blame(term, x, evaluator, row)
         advice = f"; check the sign and size of '{cell.name}'" if cell.name else ""
-        raise Refusal(problem + cell.phrase + advice, cell)
+        raise Refusal(f"{problem}{cell}{advice}", cell)
     if term.is_extended_nonnegative or len(at_zero) > 1:
         return
     # A convex function that dips anywhere dips near 0, most steeply against a subgradient.
@@ -262,8 +253,8 @@ def _cell_to_blame(term: Term, x: Var, evaluator: Evaluator, row: int) -> Cell:
             trials = np.where(np.eye(value.shape[1]), 0.0, own[symbol])
             mending = np.flatnonzero(type(evaluator)(own | {symbol: trials}).value(term, origin) == 0)
             if len(mending):
-                return Cell(f" for row {row}", row, int(mending[0]), symbol.name)
-    return Cell(f" for row {row}", row)
+                return Cell((" for row ", ""), row, int(mending[0]), symbol.name)
+    return Cell((" for row ", ""), row)
 
 
 def seems_improper(term: Term, x: Var, evaluator: Evaluator) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.inputs import Features
 from crc_compiler.data.per_row import columns_for
-from crc_compiler.errors import DataError
+from crc_compiler.errors import DataError, by_interface
 from crc_compiler.language.binding import Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.resources import require_memory
@@ -82,7 +82,7 @@ def require_bars(spec: CheckedSpec, needs: list[str], per_row: Mapping[str, Any]
     if not lacking:
         return
     name, parameter = lacking[0], spec.parameters[lacking[0]]
-    how, aside = f"pass {name}=…", ""
+    how, aside = by_interface(f"pass {name}=…", f"--set {name}=…"), ""
     if not parameter.columns:
         aside = ". Searches and scorers pass no keywords: for them, put the bars into X with 'per row from'"
     elif features.names is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.inputs import column_name, is_dask
-from crc_compiler.errors import BadValue, DataError
+from crc_compiler.errors import BadValue, Cell, DataError
 from crc_compiler.language.binding import DataFields, ParameterBinder, Setting, Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.elaborate import DATA
@@ -64,11 +64,14 @@ class _Screen:
 
     def _error(self, name: str, bar: float, row: int | None, column: int | None) -> DataError:
         what, (fault, fix) = name if name == _VARIANCE else f"'{name}'", self._fault(bar)
-        places = [] if row is None else [f"row {row}"]
-        places += [] if column is None else [column_name(self.names, column)]
-        where = f" in {', '.join(places)} (counting from 0)" if places else ""
-        message, problem = f"{what} is {fault}{where}; {fix}", f"{what} is {fault.rstrip(',')}; {fix}"
-        return DataError(message) if row is None else BadValue(message, problem, name, row, column)
+        named = None if column is None else column_name(self.names, column)
+        if row is None:
+            where = f" in {named} (counting from 0)" if named else ""
+            return DataError(f"{what} is {fault}{where}; {fix}")
+        lead = ", in row " if fault.endswith(",") else " in row "
+        within = f", {named}" if named else ""
+        cell = Cell((lead, f"{within} (counting from 0)"), row, column, name)
+        return BadValue(f"{what} is {fault.removesuffix(',')}", f"; {fix}", cell)
 
     def _fault(self, bar: float) -> tuple[str, str]:
         if np.isnan(bar):

@@ -15,7 +15,7 @@ from scipy import linalg, sparse
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.derivation.feature_space import UNITS
-from crc_compiler.errors import DataError
+from crc_compiler.errors import DataError, option
 from crc_compiler.resources import OutOfTime, seconds_left, until
 from crc_compiler.solvers.certificate.duality_gap import Certificate
 from crc_compiler.solvers.choice import NoSolver, Options
@@ -51,7 +51,7 @@ class FeatureMap(Reduction):
         if plan.rows.distributed:
             raise DataError(
                 "a kernel model needs its rows in memory; call .compute() on the data, "
-                "and set n_components if they are many"
+                f"and set {option('n_components')} if they are many"
             )
         block, task, options = plan.rows.whole, plan.task, plan.options
         if plan.spec.is_linear:

@@ -79,21 +79,23 @@ def numbering_rows(rows: Rows, values: Values) -> Iterator[None]:
     try:
         yield
     except BadValue as bad:
-        own: Any = values.get(bad.name or "")
+        own: Any = values.get(bad.cell.name or "")
         if rows.distributed:
-            is_known = isinstance(own, np.ndarray) and own.ndim == 2 and bad.entry is not None
+            is_known = isinstance(own, np.ndarray) and own.ndim == 2 and bad.cell.entry is not None
             found = rows.total(partial(_rows_like, bad, own)) if is_known else []
         else:
             is_one_a_row = np.shape(own)[:1] in ((), (rows.count,))
-            found = rows.whole.index[bad.row : bad.row + 1].tolist() if is_one_a_row else []
+            found = rows.whole.index[bad.cell.row : bad.cell.row + 1].tolist() if is_one_a_row else []
         raise bad.in_row(min(found)) if found else DataError(bad.problem) from None
 
 
 def _rows_like(bad: BadValue, stand_ins: Array, block: Block) -> list[int]:
     """The block's first row that holds the bad value."""
-    if bad.name not in block.values:
+    cell = bad.cell
+    if cell.name not in block.values:
         return []
-    same = np.isclose(block.values[bad.name][:, bad.entry], stand_ins[bad.row, bad.entry], 0, 0, True)
+    held, wrong = block.values[cell.name][:, cell.entry], stand_ins[cell.row, cell.entry]
+    same = np.isclose(held, wrong, rtol=0, atol=0, equal_nan=True)
     return block.index[same][:1].tolist()
 
 

@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.inputs import column_name
 from crc_compiler.data.rows import Block, Rows
-from crc_compiler.errors import CRCWarning, DataError
+from crc_compiler.errors import CRCWarning, DataError, option
 from crc_compiler.language.binding import DataFields, Values
 from crc_compiler.solvers.linalg import serial
 from crc_compiler.training.fitted import FittedModel
@@ -162,7 +162,7 @@ def _population(
     )
     if estimate.unsettled:
         advice = (
-            "raise max_time"
+            f"raise {option('max_time')}"
             if time.monotonic() >= deadline
             else "leave out columns that are nearly all noise or gaps"
         )
