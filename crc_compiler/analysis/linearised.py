@@ -20,9 +20,15 @@ from crc_compiler.solvers.direct.cone_program import ConeModel
 from crc_compiler.solvers.functions.function import Jacobian
 from crc_compiler.solvers.newton.lagrangian import RowState
 from crc_compiler.solvers.objective.problem import Point, Problem
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+    design,
+    joined,
+)
 from crc_compiler.solvers.screening.passes import Position, quadratic
 
-_SHARP = 1e-100  # a width at which no kink is rounded
+_SHARP = 1e-100  # a μ at which no kink is smoothed
 _NEAR = 3e-3  # typical errors: about how far a fit within its gap may be from the optimum
 _ON_A_KINK = 1e-7
 _REMEDY = "a strictly convex penalty, such as r(w, b) = norm(w)^2 / 2 + b^2 / 1000"
@@ -36,12 +42,14 @@ class Linearised:
         self.block, self.size = problem.rows.whole, problem.features + 1
         # A step of 1 in an unknown must be no larger than the weights, or a cone would look like its apex.
         sizes = self.objective.basis.sizes
-        largest = max(np.abs(start.x[:-1]).max(), sizes[:-1][sizes[:-1] > 0].min(initial=1e300))
+        largest = max(np.abs(start.x[WEIGHTS]).max(), sizes[WEIGHTS][sizes[WEIGHTS] > 0].min(initial=1e300))
         hoisted = np.full(self.objective.regularizer.count, self.objective.unit)
-        self.steps = np.concatenate([np.minimum(sizes[:-1], largest), sizes[-1:], hoisted])
-        self.smooth_rows = self.objective.loss.pieces is not None and not self.objective.regularizer.by_row
-        losses = self.objective.losses(self.block, problem.zero) - self.objective.loss.floor
-        usual = self.block.weight.mean() * (np.median(losses[losses > 0]) if (losses > 0).any() else 1.0)
+        self.steps = np.concatenate([joined(np.minimum(sizes[WEIGHTS], largest), sizes[INTERCEPT]), hoisted])
+        self.smooth_rows = self.objective.datafit.pieces is not None and not self.objective.regularizer.by_row
+        losses = self.objective.losses(self.block, problem.zero) - self.objective.datafit.floor
+        usual = self.objective.aggregator.slopes(self.block).mean() * (
+            np.median(losses[losses > 0]) if (losses > 0).any() else 1.0
+        )
         self.scale = float(np.clip(problem.value(start) / len(self.block), 1e-6 * usual, usual))
 
         exact, count = np.full(len(self.block), not self.smooth_rows), 3 * self.size + 100
@@ -105,7 +113,7 @@ class Linearised:
         self.vector = self.unknowns.at(self.optimum.x)
 
     def _position(self, vector: Array) -> Position:
-        return Position(vector[: self.size], self.objective.regularizer.separate(vector[self.size :]), _SHARP)
+        return Position(*self.objective.split(vector), _SHARP)
 
     def _state(self, vector: Array, rows: Any = slice(None)) -> RowState:
         return self._position(vector).state(self.objective, self.block[rows])
@@ -116,7 +124,7 @@ class Linearised:
             return 0 * steps, np.zeros((len(steps),) * 2)
         state = self._state(vector, ~self.exact)
         found = quadratic(
-            state, self._position(vector), np.ones(len(state.block), dtype=bool), state.dual().lines()
+            state, self._position(vector), np.ones(len(state.block), dtype=bool), state.dual().minorants()
         )
         return found.gradient * steps, found.hessian * np.outer(steps, steps)
 
@@ -144,7 +152,7 @@ class Linearised:
         if not self.exact.all():
             state = self._state(self.vector, ~self.exact)
             block, slopes, rows = state.block, state.loss.minorant.in_regularizer, np.arange(len(state.block))
-            gradients = [state.in_score[:, None] * np.column_stack([block.dense(), np.ones(len(block))])]
+            gradients = [state.in_scores * design(block.dense())]
             for term, mixes in zip(self.objective.regularizer.hoisted, state.part.terms.hoisted, strict=True):
                 identity = Jacobian(np.ones(term.count))
                 gradients.append(
@@ -157,7 +165,7 @@ class Linearised:
 
     def design(self, features: Array) -> Array:
         """The rows whose product with x is the score, less the targets' level."""
-        return np.column_stack([self.objective.basis.columns(features), np.ones(len(features))])
+        return design(self.objective.basis.columns(features))
 
     def removals(self) -> Array:
         """For each row, the change per share of its weight that is taken away."""
@@ -169,17 +177,17 @@ class Linearised:
         They may sit on kinks of their own, so subgradients are gathered just ahead until the answer stays.
         """
         steps, leaving = self.steps[: self.size], self.row_gradients().sum(axis=0)
-        forces, move = [], np.zeros(self.size)
+        gradients, move = [], np.zeros(self.size)
         for _ in range(200):
             ahead = self.vector[: self.size] + 1e-7 * steps * move / (np.abs(move).max() or 1)
             point = self._point(ahead)
             if point is None:
                 break
-            forces.append(
+            gradients.append(
                 np.pad(gradient_at(point) * steps / self.scale, (0, len(leaving) - self.size)) - leaving
             )
-            before, move = move, self.optimum.response(np.array(forces))[: self.size]
-            if len(forces) > 1 and np.abs(move - before).max() <= 1e-5 * np.abs(move).max() + 1e-8:
+            before, move = move, self.optimum.response(np.array(gradients))[: self.size]
+            if len(gradients) > 1 and np.abs(move - before).max() <= 1e-5 * np.abs(move).max() + 1e-8:
                 return move * steps
         raise _unsettled()
 

@@ -51,13 +51,13 @@ def _perspective(
 ) -> tuple[Array, ...]:
     """above − b·φ(x / b), for entries (x, b, above) in this order."""
     x, b, above = s.T[order]
-    value, slope, bend = curve(ratio := x / np.where(b > 0, b, np.nan))
+    value, slope, curvature = curve(ratio := x / np.where(b > 0, b, np.nan))
     gradient = np.column_stack([-slope, slope * ratio - value, np.ones(len(s))])
     return (
         above - b * value,
         gradient[:, order],
         0 * s,
-        bend / b,
+        curvature / b,
         np.column_stack([x**0, -ratio, 0 * x])[:, order],
     )
 
@@ -74,8 +74,8 @@ def _curve(s: Array, tangents: Tangents, rows: int) -> tuple[Array, ...]:
     (value, slope), (_, before), (_, after) = (
         tangents.evaluator.gradient(curve.body, {curve.x: x + k * step}, curve.x) for k in (0, -1, 1)
     )
-    gradient, bend = np.column_stack([np.ones(len(s)), -slope.ravel()]), (after - before) / (2 * step)
-    return s[:, 0] - value.ravel(), gradient, 0 * s, bend.ravel().clip(0), 0 * s + [0, 1]
+    gradient, curvature = np.column_stack([np.ones(len(s)), -slope.ravel()]), (after - before) / (2 * step)
+    return s[:, 0] - value.ravel(), gradient, 0 * s, curvature.ravel().clip(0), 0 * s + [0, 1]
 
 
 def _slack_of(block: ConeBlock, rows: Array) -> tuple[Any, int]:
@@ -108,16 +108,16 @@ class _Family:
 
     def at(self, x: Array, multipliers: Array) -> tuple[Array, Any, Any]:
         """The slacks, their Jacobian, and their share of the Lagrangian's Hessian."""
-        slack, gradient, diagonal, bend, along = self.slack(self.entries.at(x))
-        A, pull = self.entries.matrix(len(x)), np.where(multipliers > 1e-13, multipliers, 0)
+        slack, gradient, diagonal, curvature, along = self.slack(self.entries.at(x))
+        A, active = self.entries.matrix(len(x)), np.where(multipliers > 1e-13, multipliers, 0)
 
         def combined(weights: Array) -> Any:
             starts = np.arange(0, weights.size + 1, weights.shape[1])
             return sparse.csr_array((weights.ravel(), np.arange(weights.size), starts)) @ A
 
         parts = (
-            (A, (pull[:, None] * diagonal).ravel()),
-            (combined(along), np.where(pull > 0, pull * bend, 0)),
+            (A, (active[:, None] * diagonal).ravel()),
+            (combined(along), np.where(active > 0, active * curvature, 0)),
         )
         return slack, combined(gradient), sum(M.T @ sparse.diags_array(d) @ M for M, d in parts)
 
@@ -219,18 +219,18 @@ class KKTPoint:
             sizes = np.maximum(_largest(jacobian, 0, 0), np.sqrt(hessian.diagonal().clip(0)))
             sizes[: self.leading] = np.maximum(sizes[: self.leading], 1)
             rows = _largest(jacobian / sizes, 1, 1e-12)
-            room, force = slack / rows, multipliers * rows
+            room, dual = slack / rows, multipliers * rows
             residual = gradient - jacobian.T @ multipliers
             error = max(
                 np.max(np.abs(residual) / (sizes + np.abs(gradient) + abs(jacobian).T @ np.abs(multipliers))),
-                np.max(np.abs(np.where(equation, room, np.minimum(room, force))), initial=0),
+                np.max(np.abs(np.where(equation, room, np.minimum(room, dual))), initial=0),
             )
             if error < (1e-7 if inexact else _ON / 20):
                 if not all(f.check(own) for f, own in zip(families, shares, strict=False) if f.check):
                     raise Unsettled
-                firm = equation | (force > np.maximum(_ON, room))
+                firm = equation | (dual > np.maximum(_ON, room))
                 return hessian, jacobian, 1 / sizes, firm, ~firm & (room < _ON)
-            binding = equation | (force > room)
+            binding = equation | (dual > room)
             multipliers = multipliers * binding
             right = np.concatenate([jacobian.T @ multipliers - gradient, -slack[binding]])
             step = _Factors(hessian, jacobian[binding], 1 / sizes, self.leading).solve(right[:, None])[0][
@@ -242,8 +242,8 @@ class KKTPoint:
             multipliers[binding] -= step[len(self.x) :]
         raise Unsettled
 
-    def _inverse(self, forces: Array) -> Array:
-        return self._factors.solve(forces)[0][: len(self.x)] if forces.size else forces
+    def _inverse(self, gradients: Array) -> Array:
+        return self._factors.solve(gradients)[0][: len(self.x)] if gradients.size else gradients
 
     def is_unique(self, count: int) -> bool:
         """Whether more than the ridge holds the first `count` unknowns."""
@@ -252,28 +252,28 @@ class KKTPoint:
         whole, change = (np.abs(part[:count] / scales).max() for part in self._factors.solve(push))
         return bool(change <= 0.01 * whole + 1e-6)
 
-    def response(self, forces: Array) -> Array:
+    def response(self, gradients: Array) -> Array:
         """dx/dε when ε·max(forces @ x) is added to the objective."""
-        moves = np.hstack([-self._inverse(forces.T), self._yielding])
+        moves = np.hstack([-self._inverse(gradients.T), self._yielding])
         if moves.shape[1] == 1:
             return moves[:, 0]
         # The dual: the least force in the hull of these, plus any that the boundaries can supply.
-        gram = np.vstack([-forces, self._boundaries]) @ moves
+        gram = np.vstack([-gradients, self._boundaries]) @ moves
         sizes = np.sqrt(gram.diagonal().clip(0))
-        sizes[: len(forces)] = sizes[: len(forces)].max() or 1
+        sizes[: len(gradients)] = sizes[: len(gradients)].max() or 1
         sizes = np.where(sizes > 1e-7, sizes, np.maximum(sizes.max(), 1))
         values, vectors = np.linalg.eigh((gram + gram.T) / 2 / np.outer(sizes, sizes))
-        in_hull = np.arange(len(sizes)) < len(forces)
+        in_hull = np.arange(len(sizes)) < len(gradients)
         system = np.vstack([np.sqrt(values.clip(0))[:, None] * vectors.T, in_hull])
         mix = optimize.nnls(system, np.eye(len(system))[-1], maxiter=30 * len(system))[0] / sizes
         return moves @ mix / mix[in_hull].sum()
 
-    def responses(self, forces: Any) -> Array:
+    def responses(self, gradients: Any) -> Array:
         """`response` of the leading unknowns to each row of a sparse matrix, by itself."""
         inverse = self._inverse(np.eye(self.leading))
-        moves = -forces[:, : self.leading].toarray() @ inverse[: self.leading]
-        moves -= forces[:, self.leading :] @ inverse[self.leading :]
-        blocked = (forces @ self._yielding).max(axis=1, initial=0) > _ON * (1 + np.abs(moves).max(axis=1))
+        moves = -gradients[:, : self.leading].toarray() @ inverse[: self.leading]
+        moves -= gradients[:, self.leading :] @ inverse[self.leading :]
+        blocked = (gradients @ self._yielding).max(axis=1, initial=0) > _ON * (1 + np.abs(moves).max(axis=1))
         for row in np.flatnonzero(blocked):
-            moves[row] = self.response(forces[[row]].toarray())[: self.leading]
+            moves[row] = self.response(gradients[[row]].toarray())[: self.leading]
         return moves

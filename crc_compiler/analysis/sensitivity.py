@@ -64,7 +64,8 @@ class SolvedProblems:
                 raise OtherRows
             solved.append((problem, point))
             total += objective
-        if not abs(total - model.objective) <= 1e-6 * abs(model.objective) + 1e-9 * problem.total_weight:
+        room = 1e-6 * abs(model.objective) + 1e-9 * problem.objective.aggregator.mass
+        if not abs(total - model.objective) <= room:
             raise OtherRows
         return cls(sample, plan, solved)
 
@@ -146,7 +147,7 @@ def influence(
                 "there is no derivative; refit with those rows"
             )
         totals = [
-            np.bincount(block.kind, w, len(classes)) for w in (block.weight, sample.weight[block.index])
+            np.bincount(block.label, w, len(classes)) for w in (block.weight, sample.weight[block.index])
         ]
         weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
     features = training.features(sample.X) if at is None else training.features_at(at)

@@ -22,7 +22,7 @@ ChunkWork = Callable[[Any, dict[str, Array], int], Array]
 
 
 class Labelled(NamedTuple):
-    rows: Rows  # their `kind` is their class, and their `offset` a regression's target
+    rows: Rows  # their `offset` is a regression's target
     classes: Array | None
     totals: Array  # each class's weight
 
@@ -36,10 +36,10 @@ def as_rows(
     y = inputs.read_target(dataset.y, spec.regression)
     if classes is None and not spec.regression:
         classes = inputs.sorted_labels(y)
-    kind = np.zeros(len(y), dtype=np.intp) if classes is None else class_positions(y, classes)
-    block = _block(dataset.X, y, kind, inputs.read_weights(dataset.weights, len(y)), 0, spec.regression, {})
+    label = np.zeros(len(y), dtype=np.intp) if classes is None else class_positions(y, classes)
+    block = _block(dataset.X, y, label, inputs.read_weights(dataset.weights, len(y)), 0, spec.regression, {})
     return Labelled(
-        Rows(block), classes, np.bincount(kind, block.weight, 1 if classes is None else len(classes))
+        Rows(block), classes, np.bincount(label, block.weight, 1 if classes is None else len(classes))
     )
 
 
@@ -54,11 +54,11 @@ def class_positions(y: Array, classes: Array) -> Array:
 
 
 def _block(
-    X: Any, y: Array, kind: Array, weights: Array, first: int, regression: bool, own: dict[str, Array]
+    X: Any, y: Array, label: Array, weights: Array, first: int, regression: bool, own: dict[str, Array]
 ) -> Block:
     count = X.shape[0]
     offset = y if regression else np.zeros(count)
-    return Block(X, np.ones(count), offset, weights, kind, np.arange(first, first + count), own)
+    return Block(X, np.ones(count), offset, weights, label, np.arange(first, first + count), own)
 
 
 def _by_row(names: list[str], values: tuple[Any, ...]) -> dict[str, Array]:
@@ -113,8 +113,8 @@ def _in_chunks(spec: CheckedSpec, dataset: Dataset, own: Mapping[str, Any]) -> L
 def _class_totals(regression: bool, first: Array, y: Any, weights: Any) -> tuple[Array, Array]:
     y = inputs.read_target(y, regression, first.item())
     labels = np.zeros(1, dtype=int) if regression else inputs.sorted_labels(y) if len(y) else y
-    kind = np.zeros(len(y), dtype=np.intp) if regression else np.searchsorted(labels, y)
-    return labels, np.bincount(kind, inputs.read_weights(weights, len(y), first.item()), len(labels))
+    label = np.zeros(len(y), dtype=np.intp) if regression else np.searchsorted(labels, y)
+    return labels, np.bincount(label, inputs.read_weights(weights, len(y), first.item()), len(labels))
 
 
 def _chunk(
@@ -130,8 +130,8 @@ def _chunk(
 ) -> Block:
     inputs.require_finite(X, names, first.item(), gaps)
     y, weights = inputs.read_target(y, classes is None), inputs.read_weights(weights, len(y))
-    kind = np.zeros(len(y), dtype=np.intp) if classes is None else np.searchsorted(classes, y)
-    return _block(X, y, kind, weights, first.item(), classes is None, _by_row(own, values))
+    label = np.zeros(len(y), dtype=np.intp) if classes is None else np.searchsorted(classes, y)
+    return _block(X, y, label, weights, first.item(), classes is None, _by_row(own, values))
 
 
 def map_chunks(dataset: Dataset, own: Mapping[str, Any], work: ChunkWork, width: int, gaps: bool) -> Any:

@@ -30,7 +30,7 @@ class Block:
     sign: np.ndarray
     offset: np.ndarray
     weight: np.ndarray
-    kind: np.ndarray  # the class, or which of a few distinct sets of per-row values
+    label: np.ndarray  # the position of the class
     index: np.ndarray  # the position in the user's data
     values: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -44,18 +44,10 @@ class Block:
             self.sign[rows],
             self.offset[rows],
             self.weight[rows],
-            self.kind[rows],
+            self.label[rows],
             self.index[rows],
             own,
         )
-
-    def scores(self, x: np.ndarray) -> np.ndarray:
-        """X·x, where the last entry of x is the intercept."""
-        return self.X @ x[:-1] + x[-1] if x[:-1].any() else np.full(len(self), x[-1])
-
-    def adjoint(self, slopes: np.ndarray) -> np.ndarray:
-        """The gradient in x of slopes·scores."""
-        return np.append(slopes @ self.X, slopes.sum())
 
     def dense(self, rows: Any = slice(None)) -> np.ndarray:
         return filled(self.X[rows])
@@ -65,12 +57,12 @@ def join(blocks: Sequence[Block]) -> Block:
     def stack(parts: list[Any]) -> Any:
         return sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
-    sign, offset, weight, kind, index = (
+    sign, offset, weight, label, index = (
         np.concatenate([getattr(b, name) for b in blocks])
-        for name in ("sign", "offset", "weight", "kind", "index")
+        for name in ("sign", "offset", "weight", "label", "index")
     )
     values = {name: stack([b.values[name] for b in blocks]) for name in blocks[0].values}
-    return Block(stack([b.X for b in blocks]), sign, offset, weight, kind, index, values)
+    return Block(stack([b.X for b in blocks]), sign, offset, weight, label, index, values)
 
 
 def distinct(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +77,7 @@ def merged(block: Block) -> Block:
     """Equal rows as one, with their weights added, in an order that does not depend on the given one."""
     if not len(block):
         return block
-    first, group = distinct([block.dense(), block.sign, block.offset, block.kind, *block.values.values()])
+    first, group = distinct([block.dense(), block.sign, block.offset, block.label, *block.values.values()])
     return replace(block[first], weight=np.bincount(group, block.weight))
 
 

@@ -124,9 +124,11 @@ def _require_bounded(certificate: Certificate) -> None:
 def _require_attained(certificate: Certificate) -> None:
     problem, best = certificate.problem, certificate.best
     assert best
-    if problem.objective.loss.attained or not best.w.any():
+    if problem.objective.datafit.attained or not best.w.any():
         return
-    left = certificate.upper - best.penalty - problem.objective.loss.floor * problem.total_weight
+    left = (
+        certificate.upper - best.penalty - problem.objective.datafit.floor * problem.objective.aggregator.mass
+    )
     if left < 1e-3 * certificate.at_zero and _far_value(certificate) <= certificate.upper:
         raise SolveError(
             "the problem has no optimum: the classes are separable, so this loss keeps falling as w grows; "

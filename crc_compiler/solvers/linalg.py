@@ -96,7 +96,7 @@ def cholesky(matrix: Array) -> Array:
 
 
 def inverse(matrix: Array) -> Operator:
-    """Solves with the matrix, whose diagonal is raised in place until rounding lets it be factored."""
+    """Solves with the matrix, whose diagonal is raised in place until it can be factored."""
     diagonal = matrix.diagonal().copy()
     for jitter in _JITTERS:
         np.fill_diagonal(matrix, diagonal * (1 + jitter))

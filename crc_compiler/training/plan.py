@@ -187,7 +187,7 @@ class Plan:
         if positive is None:
             return self.rows
         return self.rows.changed(
-            lambda block: replace(block, sign=np.where(block.kind == positive, 1.0, -1.0))
+            lambda block: replace(block, sign=np.where(block.label == positive, 1.0, -1.0))
         )
 
 

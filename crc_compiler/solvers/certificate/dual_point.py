@@ -1,8 +1,8 @@
-"""A dual point: a line under each part of the objective.
+"""A dual point: an affine minorant of each part of the objective.
 
 Row i's weighted loss is at least αᵢ + Σ aᵢ·t over its ends t, and each value of g or r is at least
-β + δ·w. For the tightest such lines α = −c·L*(a/c) and β = −f(δ), with the conjugates L* and f = g*. Put
-together, they give one affine function under the whole objective, and one pass adds it up.
+β + δ·w. For the tightest minorants, α = −c·L*(a/c) and β = −f(δ), with the conjugates L* and f = g*.
+Together they give one affine minorant of the whole objective, and one pass adds it up.
 """
 
 from __future__ import annotations
@@ -16,14 +16,19 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.functions.function import Function, Minorant
-from crc_compiler.solvers.objective.datafit import LossMinorant
+from crc_compiler.solvers.objective.datafit import Datafit
 from crc_compiler.solvers.objective.problem import Objective
 from crc_compiler.solvers.objective.regularizer import Terms
+from crc_compiler.solvers.objective.smoothed_loss import LossMinorant
+from crc_compiler.solvers.objective.unknowns import (
+    WEIGHTS,
+    adjoint,
+)
 
 
 @dataclass(frozen=True)
 class AffineMinorant:
-    """value + in_unknowns·x + in_weights·w + in_hoisted·v, under a function that is at least `floor`."""
+    """value + in_unknowns·x + in_weights·w + in_hoisted·v: a minorant of a function that is at least `floor`."""
 
     value: float
     floor: float
@@ -38,23 +43,23 @@ class AffineMinorant:
 
     def at(self, x: Array, model: Array) -> float:
         """Its value, but for the hoisted terms."""
-        return float(self.value + np.sum(self.in_unknowns * x) + np.sum(self.in_weights * model[:-1]))
+        return float(self.value + np.sum(self.in_unknowns * x) + np.sum(self.in_weights * model[WEIGHTS]))
 
     def scaled(self, share: float) -> AffineMinorant:
-        """Its mixture with the floor."""
+        """Its convex combination with the floor."""
         slopes = (share * slope for slope in (self.in_unknowns, self.in_weights, self.in_hoisted))
         return AffineMinorant(self.floor + share * (self.value - self.floor), self.floor, *slopes)
 
 
-AffineMinorants = tuple[
-    AffineMinorant, AffineMinorant, AffineMinorant
-]  # of the rows that pull the score up, those that pull it down, and the boundaries
+# Of the rows whose loss falls with the score, of the other rows, and of the domains' indicators.
+RowMinorants = tuple[AffineMinorant, AffineMinorant, AffineMinorant]
 
 
 @dataclass(frozen=True)
 class RowDual:
-    """The lines under a block's losses, under its rows' own terms, and under their boundaries."""
+    """The minorants of a block's losses, of its rows' own terms, and of their domains' indicators."""
 
+    datafit: Datafit
     block: Block
     terms: Terms
     floors: Array  # of each row's weighted loss
@@ -63,25 +68,29 @@ class RowDual:
     boundaries: list[Minorant]
 
     @property
-    def in_score(self) -> Array:
-        return -self.block.sign * self.loss.in_error
+    def in_scores(self) -> Array:
+        return self.datafit.in_scores(self.block, self.loss.slopes)
+
+    @property
+    def at_zero(self) -> Array:
+        """Each row's minorant, where the scores and the regularizer are 0."""
+        return self.loss.intercept + self.datafit.at_zero(self.block, self.loss.slopes)
 
     def scaled(self, shares: Array) -> RowDual:
         return replace(self, loss=self.loss.scaled(shares, self.floors))
 
-    def lines(self) -> AffineMinorants:
-        """The sums. They are kept apart by the sign of the pull, so that one side can be scaled down."""
-        in_score, in_regularizer, found = self.in_score, self.loss.in_regularizer, []
-        intercepts = self.loss.intercept + self.loss.in_error * self.block.offset
-        up = (in_score < 0).astype(float)
+    def minorants(self) -> RowMinorants:
+        """The sums. They are kept apart by the sign of the slope in the score, for dual rescaling."""
+        in_scores, in_regularizer, intercepts = self.in_scores, self.loss.in_regularizer, self.at_zero
+        up, found = (in_scores[:, 0] < 0).astype(float), []
         for group in (up, 1 - up):
             weights = self.terms.weights({side: group * slopes for side, slopes in in_regularizer.items()})
             hoisted, own = weights[: len(self.terms.hoisted)], weights[len(self.terms.hoisted) :]
-            slope = self.block.adjoint(group * in_score)
-            line = AffineMinorant(
+            slope = adjoint(self.block, group[:, None] * in_scores)
+            of_losses = AffineMinorant(
                 group @ intercepts, group @ self.floors, slope, 0.0, np.concatenate([[], *hoisted])
             )
-            found.append(sum(map(weighted, self.own, own), line))
+            found.append(sum(map(weighted, self.own, own), of_losses))
         boundaries = sum(
             (weighted(boundary, np.ones(len(boundary.intercept))) for boundary in self.boundaries),
             AffineMinorant(0.0, 0.0),
@@ -90,7 +99,7 @@ class RowDual:
 
 
 def weighted(minorant: Minorant, weights: Array) -> AffineMinorant:
-    """The weighted sum of a minorant's lines, in the weights."""
+    """The weighted sum of a function's minorants, in the weights."""
     return AffineMinorant(
         float((weights * minorant.intercept).sum()), 0.0, in_weights=minorant.jacobian.adjoint(weights)
     )
@@ -98,13 +107,13 @@ def weighted(minorant: Minorant, weights: Array) -> AffineMinorant:
 
 @dataclass(frozen=True)
 class Dual:
-    """A dual point, and the unknowns x near which its lines touch.
+    """A dual point, and the unknowns x near which its minorants are tight.
 
     `total` adds up some work over the `RowDual` of every block. `allowance` is subtracted from any bound.
     """
 
     x: Array
-    lines: AffineMinorants
+    minorants: RowMinorants
     total: Callable[[Callable[[RowDual], Any]], Any]
     hoisted: list[Minorant]
     additive: list[tuple[Function, Minorant]]  # the penalties, and the boundaries of hoisted terms
@@ -113,7 +122,7 @@ class Dual:
 
 @dataclass(frozen=True)
 class Part:
-    """A function with its weights in the objective, and the line under it: value + slope·model."""
+    """A function with its weights in the objective, and its minorant: value + slope·model."""
 
     function: Function
     weights: Array
@@ -124,15 +133,15 @@ class Part:
     @classmethod
     def of(cls, function: Function, minorant: Minorant, weights: Array | None, size: int) -> Part:
         own = np.ones(len(minorant.intercept)) if weights is None else np.maximum(weights, 0)
-        line, slope = weighted(minorant, own), np.zeros(size)
-        slope[function.columns] = line.in_weights
-        return cls(function, own, line.value, slope, weights is None)
+        total, slope = weighted(minorant, own), np.zeros(size)
+        slope[function.columns] = total.in_weights
+        return cls(function, own, total.value, slope, weights is None)
 
     @property
-    def line(self) -> AffineMinorant:
+    def minorant(self) -> AffineMinorant:
         """In the weights alone. The floor of a hoisted part is counted with the rows'."""
         return AffineMinorant(
-            self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[:-1]
+            self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[WEIGHTS]
         )
 
     def at(self, model: Array) -> float:
@@ -150,7 +159,7 @@ def parts_of(dual: Dual, objective: Objective, rows: AffineMinorant) -> list[Par
 
 def estimate(dual: Dual, objective: Objective) -> float:
     """The affine function at the dual point's own x. No bound from this point can be much higher."""
-    rows, model = sum(dual.lines[1:], dual.lines[0]), objective.basis.model(dual.x)
+    rows, model = sum(dual.minorants[1:], dual.minorants[0]), objective.basis.model(dual.x)
     return (
         rows.at(dual.x, model)
         + sum(part.at(model) for part in parts_of(dual, objective, rows))

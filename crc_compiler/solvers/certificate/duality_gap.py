@@ -1,7 +1,7 @@
 """The one place where points become bounds.
 
 A solver only *offers*. A model gives an upper bound: its objective, recomputed on all rows. A dual point
-gives a lower bound by Fenchel duality (see `absorbing` and `projecting`). No solver's status or tolerance
+gives a lower bound by Fenchel duality (see `rescaling` and `projection`). No solver's status or tolerance
 enters either.
 """
 
@@ -15,11 +15,16 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.resources import seconds_left
 from crc_compiler.solvers.certificate.dual_point import Dual, estimate
-from crc_compiler.solvers.certificate.projection import by_projecting
+from crc_compiler.solvers.certificate.projection import by_projection
 from crc_compiler.solvers.certificate.rescaling import by_rescaling
 from crc_compiler.solvers.objective.problem import Objective, Point, Problem
+from crc_compiler.solvers.objective.unknowns import (
+    WEIGHTS,
+    joined,
+    without_weights,
+)
 
-NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding
+NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding error
 FLAT = 1e-3  # typical errors: weights that move a score less may be a solver's last digits
 _ROUNDING = 1e-7  # relative; by more than this, a lower bound must not exceed an objective
 _AS_GOOD = 1e-8  # relative
@@ -45,7 +50,7 @@ def nearby(objective: Objective, model: Array, interior: Array | None = None) ->
     """
     if not np.isfinite(model).all():
         return
-    flat = objective.basis.model(np.append(0 * model[:-1], objective.basis.unknowns(model)[-1]))
+    flat = objective.basis.model(without_weights(objective.basis.unknowns(model)))
     for share in _SHRINKAGES:
         for start in _sparsified(objective, model):
             for target in [flat] if interior is None or not share else [flat, interior]:
@@ -58,9 +63,9 @@ def nearby(objective: Objective, model: Array, interior: Array | None = None) ->
 def _sparsified(objective: Objective, model: Array) -> Iterator[Array]:
     """The model, and then with more and more of its tiny weights set to 0."""
     yield model
-    moves = np.abs(model / objective.basis.model_sizes)[:-1]
+    moves = np.abs(model / objective.basis.model_sizes)[WEIGHTS]
     for tiny in _TINY_WEIGHTS:
-        dropped = np.append(moves <= tiny * max(moves.max(), FLAT), False)
+        dropped = joined(moves <= tiny * max(moves.max(), FLAT), False)
         if model[dropped].any():
             model = np.where(dropped, 0.0, model)
             yield model
@@ -133,7 +138,7 @@ class Certificate:
     def offer_dual(self, dual: Dual, thorough: bool = False) -> None:
         """Offer a dual point.
 
-        Projecting is dear. It is done if it could close the gap where no part can absorb any slope, or if it
+        Projection is dear. It is done if it could close the gap where dual rescaling is futile, or if it
         could raise the bound and the solver, having no better point to come, asks to be `thorough`.
         """
         objective, room = self.problem.objective, self.tol * self.scale
@@ -144,7 +149,7 @@ class Certificate:
             if self.gap > self.tol and (thorough or futile) and self.problem.can_project:
                 wanted = self.lower + room / 4 if thorough else self.upper - room
                 if estimate(dual, objective) > wanted:
-                    self._raise(by_projecting(dual, objective, self.tol / 2))
+                    self._raise(by_projection(dual, objective, self.tol / 2))
         if self.report:
             self.report(Progress(self.passes, self.rows_kept, self.gap))
 
@@ -155,7 +160,7 @@ class Certificate:
     def polish(self) -> None:
         """Offer neighbours of the best model that a solver's last digits may have missed.
 
-        Under a large C, margins that are missed by a rounding cost much, and a slight stretch meets them.
+        Under a large C, margins that are missed by a rounding error cost much, and a slight stretch meets them.
         """
         if self.best is None or not self.tol < self.gap < np.inf:
             return
@@ -181,7 +186,7 @@ class Certificate:
         best = self.best
         if best is None or self.gap > max(self.tol, _ROUGH_GAP) or self.problem.score_size(best.x) > FLAT:
             return False
-        flat = self.problem.objective.basis.model(np.append(0 * best.w, best.x[-1]))
+        flat = self.problem.objective.basis.model(without_weights(best.x))
         return not best.w.any() or self._take_if_as_good(flat)
 
     def _take_if_as_good(self, model: Array) -> bool:

@@ -1,8 +1,9 @@
 """A lower bound for when no part's conjugate can take the slope that a dual point leaves, as with no penalty.
 
-Row i's line has the slope Jᵢ, and stays under its loss when it is mixed with the floor. So it is scaled by
-1 − εᵢ, where ε is the least solution of Jᵀε = slope, and then all by the largest of those factors. What slope
-is still left is measured in orthogonalised columns, as the ‖ε‖ that would remove it, and paid for.
+The dual variables are projected on the feasible set instead. Row i's minorant has the slope Jᵢ, and its convex
+combination with the floor is a minorant too. So it is scaled by 1 − εᵢ, where ε is the least-norm solution of
+Jᵀε = slope, and then all are divided by the largest of those factors. The remaining infeasibility is measured
+in orthogonalised columns, as the ‖ε‖ that would remove it, and subtracted.
 
 Along a direction that moves the score of no row with a multiplier, no scaling can remove the slope. There
 alone, the optimum is assumed to lie within `REACH`.
@@ -20,15 +21,19 @@ from crc_compiler.data.rows import added
 from crc_compiler.resources import check_time
 from crc_compiler.solvers.certificate.dual_point import (
     AffineMinorant,
-    AffineMinorants,
     Dual,
     Part,
     RowDual,
+    RowMinorants,
     parts_of,
 )
 from crc_compiler.solvers.functions.function import Minorant
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
+from crc_compiler.solvers.objective.unknowns import (
+    WEIGHTS,
+    design,
+)
 
 REACH = 1e3  # times an unknown's own size plus a typical one
 RANK_TOLERANCE = 1e-13  # a smaller singular value of the normalised columns counts as 0
@@ -42,17 +47,17 @@ def _triangle(A: Array) -> Array:
 
 @dataclass(frozen=True)
 class Scaled:
-    """The rows' lines after scaling. Those of two blocks add up, the triangles as in a tall and skinny QR."""
+    """The rows' minorants after scaling. Those of two blocks add up, the triangles as in a tall and skinny QR."""
 
-    lines: AffineMinorants
+    minorants: RowMinorants
     of_scores: Array  # R of the slopes through the score alone
     of_slopes: Array  # R of J
     largest: float  # of the factors
-    mass: float  # Σ |line − floor| at x
+    mass: float  # Σ |minorant − floor| at x
 
     def __add__(self, other: Scaled) -> Scaled:
         return Scaled(
-            added(self.lines, other.lines),
+            added(self.minorants, other.minorants),
             _triangle(np.vstack([self.of_scores, other.of_scores])),
             _triangle(np.vstack([self.of_slopes, other.of_slopes])),
             max(self.largest, other.largest),
@@ -72,7 +77,7 @@ class Scaling:
 
     def __call__(self, dual: RowDual) -> Scaled:
         rows = np.flatnonzero(np.any([slope != 0 for slope in dual.loss.slopes.values()], axis=0))
-        scores, slopes, values = self._lines(dual, rows)
+        scores, slopes, values = self._minorants(dual, rows)
         factors = np.ones(len(rows))
         for step in self.steps:
             factors = np.clip(factors * (1 - factors * (slopes @ step)), 0, 1 + self.excess)
@@ -81,22 +86,24 @@ class Scaling:
         of_scores = _triangle(factors[:, None] * scores)
         of_slopes = of_scores if slopes is scores else _triangle(factors[:, None] * slopes)
         return Scaled(
-            dual.scaled(every).lines(), of_scores, of_slopes, factors.max(initial=1), factors @ np.abs(values)
+            dual.scaled(every).minorants(),
+            of_scores,
+            of_slopes,
+            factors.max(initial=1),
+            factors @ np.abs(values),
         )
 
-    def _lines(self, dual: RowDual, rows: Array) -> tuple[Array, Array, Array]:
+    def _minorants(self, dual: RowDual, rows: Array) -> tuple[Array, Array, Array]:
         """These rows' slopes through the score alone and in all, and their heights above the floor at x."""
         block, in_regularizer = dual.block, dual.loss.in_regularizer
-        scores = dual.in_score[rows, None] * np.column_stack([block.dense(rows), np.ones(len(rows))])
-        values = (dual.loss.intercept + dual.loss.in_error * block.offset - dual.floors)[
-            rows
-        ] + scores @ self.x
+        scores = dual.in_scores[rows] * design(block.dense(rows))
+        values = (dual.at_zero - dual.floors)[rows] + scores @ self.x
         if not dual.terms.mixes:
             return scores, scores, values
         in_model = np.zeros(scores.shape)
         for mixes, minorant in zip(dual.terms.mixes, [*self.hoisted, *dual.own], strict=True):
             for side, mix in mixes.items():
-                in_model[:, :-1] += in_regularizer[side][rows, None] * mix.times(minorant.jacobian, rows)
+                in_model[WEIGHTS] += in_regularizer[side][rows, None] * mix.times(minorant.jacobian, rows)
                 values += (in_regularizer[side] * mix.apply(minorant.intercept))[rows]
         return (
             scores,
@@ -131,9 +138,9 @@ def _projection(scaled: Scaled, slope: Array, free: Array) -> Projection:
 
 
 def _slope(rows: AffineMinorant, parts: list[Part], basis: Basis) -> Array:
-    """Of all lines together, in the unknowns."""
+    """Of all minorants together, in the unknowns."""
     in_model = np.sum([part.slope for part in parts], axis=0)
-    in_model[:-1] += rows.in_weights
+    in_model[WEIGHTS] += rows.in_weights
     return rows.in_unknowns + basis.slope_in_unknowns(in_model)
 
 
@@ -141,7 +148,7 @@ def _retilted(parts: list[Part], slope: Array, basis: Basis, model: Array, price
     """The parts, where the penalty has taken over the slope in each weight for which that costs little."""
     penalty, columns = parts[0], parts[0].function.columns
     wanted = penalty.slope - basis.slope_in_model(slope)
-    found = penalty.function.tilted_line(penalty.slope[columns], wanted[columns], model[columns], price)
+    found = penalty.function.tilted_minorant(penalty.slope[columns], wanted[columns], model[columns], price)
     if found is None:
         return parts
     own = penalty.slope.copy()
@@ -149,8 +156,8 @@ def _retilted(parts: list[Part], slope: Array, basis: Basis, model: Array, price
     return [replace(penalty, value=value, slope=own), *parts[1:]]
 
 
-def by_projecting(dual: Dual, objective: Objective, accuracy: float) -> float:
-    """The bound after scaling each row's line, which may cost this relative accuracy."""
+def by_projection(dual: Dual, objective: Objective, accuracy: float) -> float:
+    """The bound after scaling each row's minorant, which may cost this relative accuracy."""
     basis, best = objective.basis, -np.inf
     free, model = basis.sizes > 0, basis.model(dual.x)
     reach = REACH * (np.abs(dual.x) + basis.sizes)
@@ -158,7 +165,7 @@ def by_projecting(dual: Dual, objective: Objective, accuracy: float) -> float:
     for _ in range(_PROJECTIONS):
         check_time()
         scaled: Scaled = dual.total(scaling)
-        rows = sum(scaled.lines[1:], scaled.lines[0])
+        rows = sum(scaled.minorants[1:], scaled.minorants[0])
         parts = parts_of(dual, objective, rows)
         budget = accuracy * abs(rows.at(dual.x, model) + sum(part.at(model) for part in parts)) / 10
         parts = _retilted(parts, _slope(rows, parts, basis), basis, model, budget)
@@ -169,7 +176,7 @@ def by_projecting(dual: Dual, objective: Objective, accuracy: float) -> float:
         if not np.isfinite(value + slope.sum() + scaled.of_slopes.sum()):
             break
         step, distance, beyond = _projection(scaled, slope, free)
-        # The scaled lines lie under the losses only once everything is divided by the largest factor.
+        # The scaled functions are minorants only once everything is divided by the largest factor.
         shrinkage = 1 - 1 / (scaled.largest * (1 + distance))
         floor = rows.floor + sum(_floor(part, model, basis, reach) for part in parts if part.additive)
         price = distance * scaled.mass + shrinkage * abs(value - floor)
@@ -182,7 +189,7 @@ def by_projecting(dual: Dual, objective: Objective, accuracy: float) -> float:
 
 
 def _floor(part: Part, model: Array, basis: Basis, reach: Array) -> float:
-    """A penalty's floor; if it has none, the least that its line comes to within reach."""
+    """A penalty's floor; if it has none, the least that its minorant comes to within reach."""
     if part.function.floor > -np.inf:
         return part.function.floor
     return part.at(model) - np.abs(basis.slope_in_unknowns(part.slope)) @ reach

@@ -1,12 +1,12 @@
-"""A lower bound from the conjugate of one part of the objective, most often the penalty.
+"""Dual rescaling: a lower bound from the conjugate of one part of the objective, most often the penalty.
 
-A dual point gives an affine function, value + slope·w, under the rest of the objective (see `dual`). With the
-part h put back,
+A dual point gives an affine minorant, value + slope·w, of the rest of the objective (see `dual_point`). With
+the part h put back,
 
     optimum ≥ value − h*(−slope).
 
-A line stays under a function when it is mixed with that function's floor. So first the rows that pull the
-harder way are scaled down until the intercept's slope is 0, and then all until h* is finite at −slope.
+The convex combination of a minorant and the floor is a minorant too. So the dual variables of one sign are
+scaled down until they all sum to zero, as a free intercept needs, and then all until h*(−slope) is finite.
 """
 
 from __future__ import annotations
@@ -15,26 +15,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from crc_compiler.solvers.certificate.dual_point import AffineMinorant, AffineMinorants, Dual, Part, parts_of
+from crc_compiler.solvers.certificate.dual_point import AffineMinorant, Dual, Part, RowMinorants, parts_of
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+)
 
 
 def by_rescaling(dual: Dual, objective: Objective, enough: float) -> float:
     """The best such bound; the search through the parts ends at a bound of `enough`."""
     basis = objective.basis
-    rows = _balanced(dual.lines, basis)
+    rows = _balanced(dual.minorants, basis)
     parts = parts_of(dual, objective, rows)
     slope = basis.slope_in_model(rows.in_unknowns)
     common = AffineMinorant(
-        rows.value - slope[-1] * basis.level - dual.allowance,
+        rows.value - slope[INTERCEPT] * basis.level - dual.allowance,
         rows.floor,
-        in_weights=slope[:-1] + rows.in_weights,
+        in_weights=slope[WEIGHTS] + rows.in_weights,
     )
     intercept = len(slope) - 1
-    if basis.sizes[-1] and basis.origin is not None:  # a penalty on b must take b's slope
+    if basis.has_intercept and basis.origin is not None:  # a penalty on b must take b's slope
         on_b = next((part for part in parts if part.function.columns.start == intercept), None)
-        cost = on_b.function.conjugate_value(-slope[None, -1:]) if on_b else None
+        cost = on_b.function.conjugate_value(-slope[INTERCEPT].reshape(1, 1)) if on_b else None
         if on_b is None or cost is None:
             return -np.inf
         common += AffineMinorant(-cost.item(), on_b.function.floor)
@@ -42,29 +46,31 @@ def by_rescaling(dual: Dual, objective: Objective, enough: float) -> float:
     best = -np.inf
     for part in parts:
         if part.function.columns == slice(0, intercept) and best < enough:
-            rest = sum((other.line for other in parts if other is not part), common)
+            rest = sum((other.minorant for other in parts if other is not part), common)
             # Any slope will do for a weight that is held at 0.
-            rest = replace(rest, in_weights=np.where(basis.fixed[:-1], -part.slope[:-1], rest.in_weights))
+            rest = replace(
+                rest, in_weights=np.where(basis.fixed[WEIGHTS], -part.slope[WEIGHTS], rest.in_weights)
+            )
             best = max(best, _with_conjugate(part, rest))
     return best
 
 
-def _balanced(lines: AffineMinorants, basis: Basis) -> AffineMinorant:
-    up, down, boundaries = lines
-    if not basis.sizes[-1] or basis.origin is not None:
+def _balanced(minorants: RowMinorants, basis: Basis) -> AffineMinorant:
+    up, down, boundaries = minorants
+    if not basis.has_intercept or basis.origin is not None:
         return up + down + boundaries
-    upward, downward = -up.in_unknowns[-1], down.in_unknowns[-1]
+    upward, downward = -up.in_unknowns[INTERCEPT], down.in_unknowns[INTERCEPT]
     if upward > downward:
         up = up.scaled(downward / upward)
     elif downward > upward:
         down = down.scaled(upward / downward)
     total = up + down + boundaries
-    total.in_unknowns[-1] = 0.0  # it is so but for rounding
+    total.in_unknowns[INTERCEPT] = 0.0  # it is so but for rounding error
     return total
 
 
 def _with_conjugate(part: Part, rest: AffineMinorant) -> float:
-    """The least of the part plus the line `rest`."""
+    """The least of the part plus the affine function `rest`."""
     function, y = part.function, -rest.in_weights[None]
     if not (function.by_entry or len(part.weights) == 1) or not part.weights.all():
         return -np.inf

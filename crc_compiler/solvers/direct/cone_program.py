@@ -1,8 +1,8 @@
 """A problem as a cone program, and the dual point that its multipliers propose.
 
 The cone solver only proposes. Each function's argument is tied to unknowns of its own by an equation, whose
-multipliers are that function's slopes: a for the loss, and δ for g or r. The lines with those slopes get
-their heights from the compiler's conjugates. A conjugate with no formula, or one whose domain is too thin
+multipliers are that function's slopes: a for the loss, and δ for g or r. The minorants with those
+slopes get their constants from the compiler's conjugates. A conjugate with no formula, or one whose domain is too thin
 to hold a rounded slope, is read off its dual cone form instead, and the program's residual is paid for.
 """
 
@@ -20,8 +20,8 @@ from crc_compiler.conic.program import ConeProgram, Constraint, Kind
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.certificate.dual_point import Dual, RowDual
 from crc_compiler.solvers.functions.function import Formula, Function, Jacobian, Minorant
-from crc_compiler.solvers.objective.datafit import LossMinorant
 from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.objective.smoothed_loss import LossMinorant
 
 _FAR = 1e9  # typical errors, at which the loss's slope has reached its limit
 _NO_WEIGHT, _TINY = 1e-100, 1e-300
@@ -52,12 +52,11 @@ class ConeModel:
         scaled = program.variable(1, len(origin))
         program.require(Kind.ZERO, scaled[:, steps == 0])
         self.unknowns = scaled * steps + origin
-        self.x = self.unknowns[:, : self.size]
+        self.x, self.v = objective.split(self.unknowns)
         self.model = self.x.transform(objective.basis.matrix()) + objective.basis.model(np.zeros(self.size))
         self.penalties = [self._place(r) for r in objective.penalties]
         program.linear += [placed.value for placed in self.penalties]
         self.hoisted = [self._place(term.function) for term in objective.regularizer.hoisted]
-        self.v = objective.regularizer.separate(self.unknowns[:, self.size :])
         for v, placed in zip(self.v, self.hoisted, strict=True):
             program.require(Kind.NONNEGATIVE, v - placed.value.reshape(1, -1))
         if background := problem.background:
@@ -94,28 +93,28 @@ class ConeModel:
     def add_rows(self, block: Block) -> None:
         """Add these rows' losses exactly. They are the last of the program's linear parts."""
         program, objective, self.block = self.program, self.problem.objective, block
-        self.terms, formula = objective.terms(block), objective.loss.formula(block)
+        self.terms, formula = objective.terms(block), objective.datafit.formula(block)
         self.own = [self._place(function) for function, _ in self.terms.own]
-        design = sparse.hstack([sparse.csr_array(block.X), np.ones((len(block), 1))], format="csr")
-        errors = self.x.transform(design).reshape(-1, 1) * -block.sign[:, None] + block.offset[:, None]
-        if len(objective.loss.sides) > 1 or not self.tied:  # so that a dense row appears once
-            errors = self._tie(errors, objective.unit)[0]
+        matrix = sparse.hstack([sparse.csr_array(block.X), np.ones((len(block), 1))], format="csr")
+        scores = self.x.transform(matrix).reshape(-1, 1)
+        if len(objective.datafit.sides) > 1 or not self.tied:  # so that a dense row appears once
+            scores = self._tie(scores, objective.unit)[0]
+        pairs = list(zip(self.terms.mixes, [*self.v, *(own.value for own in self.own)], strict=True))
+        moves = {
+            side: sum(mixes[side].affine(values) for mixes, values in pairs if side in mixes)
+            for side in objective.datafit.sides
+        }
         self.ends, losses = {}, []
-        for side in objective.loss.sides:
-            end = errors
-            for mixes, values in zip(
-                self.terms.mixes, [*self.v, *(own.value for own in self.own)], strict=True
-            ):
-                end = end + mixes[side].affine(values) * side if side in mixes else end
+        for side, end in objective.datafit.ends(block, scores, moves).items():
             if self.tied:
                 end, self.ends[side] = self._tie(end, objective.unit)
             losses.append(formula.epigraph(program, end))
         self.shares = []
         if len(losses) > 1:
-            worst = program.variable(len(block)) * objective.loss.height
+            worst = program.variable(len(block)) * objective.datafit.height
             self.shares = [program.constrain(Kind.NONNEGATIVE, worst - loss) for loss in losses]
             losses = [worst]
-        program.linear.append(losses[0] * block.weight[:, None])
+        program.linear.append(objective.aggregator.epigraph(block, losses[0]))
 
     def at(self, solution: Array) -> Array:
         """(x, v) at a solution."""
@@ -128,25 +127,25 @@ class ConeModel:
         if len(block):
             loss, terms, own = self._loss_minorant(z), self.terms, self.own
         else:
-            loss = LossMinorant(np.zeros(0), dict.fromkeys(objective.loss.sides, np.zeros(0)))
+            loss = LossMinorant(np.zeros(0), dict.fromkeys(objective.datafit.sides, np.zeros(0)))
             terms, own = objective.terms(block), []
         by_form: list[bool] = []
 
-        def lines(functions: list[_Placed], weights: list[Array]) -> list[Minorant]:
+        def minorants_of(functions: list[_Placed], weights: list[Array]) -> list[Minorant]:
             found = [_minorant(*pair, solution) for pair in zip(functions, weights, strict=True)]
             by_form.extend(flag for _, flag in found)
             return [minorant for minorant, _ in found]
 
         weights, count = terms.weights(loss.in_regularizer), len(self.hoisted)
         if background := self.problem.background:  # the rows that were left out weigh on them too
-            slopes = objective.regularizer.separate(background.tangent(self.at(solution.x))[1][self.size :])
+            slopes = objective.split(background.tangent(self.at(solution.x))[1])[1]
             weights[:count] = map(np.add, weights[:count], slopes)
-        hoisted, by_row = lines(self.hoisted, weights[:count]), lines(own, weights[count:])
-        penalties = lines(self.penalties, [np.ones(1)] * len(self.penalties))
-        rows = RowDual(block, terms, objective.loss.floor * block.weight, loss, by_row, [])
+        hoisted, by_row = minorants_of(self.hoisted, weights[:count]), minorants_of(own, weights[count:])
+        penalties = minorants_of(self.penalties, [np.ones(1)] * len(self.penalties))
+        rows = RowDual(objective.datafit, block, terms, objective.floors(block), loss, by_row, [])
         return Dual(
-            x=self.at(solution.x)[: self.size],
-            lines=rows.lines(),
+            x=objective.split(self.at(solution.x))[0],
+            minorants=rows.minorants(),
             total=lambda work: work(rows),
             hoisted=hoisted,
             additive=list(zip(objective.penalties, penalties, strict=True)),
@@ -154,13 +153,14 @@ class ConeModel:
         )
 
     def _loss_minorant(self, z: Array) -> LossMinorant:
-        """Each end's line a·t − θ·c·L*(a / θc), where the shares θ of a row's ends add up to 1."""
+        """Each end's minorant a·t − θ·c·L*(a / θc), where the shares θ of a row's ends add up to 1."""
         block, objective = self.block, self.problem.objective
-        loss, formula = objective.loss, objective.loss.formula(block)
+        loss, formula = objective.datafit, objective.datafit.formula(block)
         conjugate = loss.pieces(block).conjugate if loss.pieces else formula.conjugate_value
         least, most = (_limiting_slope(formula, sign * _FAR * objective.unit) for sign in (-1, 1))
-        shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [block.weight], _TINY)
-        weights = block.weight * shares / shares.sum(axis=0)
+        whole = objective.aggregator.slopes(block)
+        shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [whole], _TINY)
+        weights = whole * shares / shares.sum(axis=0)
         intercept, slopes = np.zeros(len(block)), {side: np.zeros(len(block)) for side in self.ends}
         for (side, tie), weight in zip(self.ends.items(), weights, strict=True):
             slope = np.clip(tie.multipliers(z)[:, 0] / np.maximum(weight, _TINY), least, most)
@@ -171,7 +171,7 @@ class ConeModel:
             finite = np.isfinite(costs[:, 0])
             intercept += weight * np.where(finite, -costs[:, 0], loss.floor)
             slope = weight * np.where(finite, slope, 0)
-            # Where the ends meet, a line may come with either. It belongs to the one toward which it rises.
+            # Where the ends meet, a minorant may come with either. It belongs to the one toward which it rises.
             for end in slopes:
                 slopes[end] += slope if len(slopes) == 1 else slope * (end * slope > 0)
         return LossMinorant(intercept, slopes)
@@ -184,12 +184,12 @@ def _limiting_slope(loss: Formula, far: float) -> Array:
 
 
 def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:
-    """A function's lines, and whether they were read off its dual cone form."""
+    """A function's minorants, and whether they were read off its dual cone form."""
     function = placed.function
     assert placed.tie and solution.multipliers is not None
-    forces = placed.tie.multipliers(solution.multipliers)
+    multipliers = placed.tie.multipliers(solution.multipliers)
     divisors = _by_value(function, np.where(weights > _NO_WEIGHT, weights, np.inf))
-    slopes = function.admitted(forces / divisors)
+    slopes = function.admitted(multipliers / divisors)
     shares, costs = _admissible(function, slopes, len(weights))
     known = costs < np.inf
     if function.has_prox or known[weights > _NO_WEIGHT].all():

@@ -1,4 +1,4 @@
-"""All rows in one cone program (see `conic`): the solver that takes every problem which fits in memory."""
+"""All rows in one cone program (see `cone_program`): the solver that takes every problem which fits in memory."""
 
 from __future__ import annotations
 
@@ -76,8 +76,8 @@ class Direct(IterativeSolver):
                 _require_solvable(solution, model.program, problem)
             if solution.value == np.inf:
                 return
-            x, v = np.split(model.at(solution.x), [size])
-            x, hoisted = x * (objective.basis.sizes > 0), objective.regularizer.separate(v)
+            x, hoisted = objective.split(model.at(solution.x))
+            x = x * (objective.basis.sizes > 0)
             scale = max(abs(solution.value), 1e-6 * scale)
             error = min(abs(solution.value - solution.bound) / scale, 1)
             yield Iterate(x, objective.basis.model(x), hoisted, error, partial(model.dual, solution))
@@ -87,16 +87,15 @@ class Direct(IterativeSolver):
     def interior(self, problem: Problem) -> Array | None:
         """A model inside every domain: with nothing to minimise, the solver finds their middle."""
         model = ConeModel.around(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
-        if problem.objective.loss.pieces is None and not problem.rows.distributed:
+        if problem.objective.datafit.pieces is None and not problem.rows.distributed:
             model.add_rows(problem.rows.whole)
         model.program.linear, model.program.squares = [], []
         solution = ConeSolver().solve_with_cuts(model.program)
         _require_solvable(solution, model.program, problem)
-        return (
-            problem.objective.basis.model(model.at(solution.x)[: model.size])
-            if solution.value < np.inf
-            else None
-        )
+        if solution.value == np.inf:
+            return None
+        x, _ = problem.objective.split(model.at(solution.x))
+        return problem.objective.basis.model(x)
 
 
 def _require_solvable(solution: Solution, program: ConeProgram, problem: Problem) -> None:

@@ -7,7 +7,7 @@ Near a centre c the function is replaced by
 where the cuts aₖ + gₖ·w are its tangents at earlier centres, and B is its curvature, measured by
 differences of subgradients. The maximum is smoothed as any other (see `maximum`). Each round adds the cut at
 the last point and moves the centre there, so the function itself is evaluated once a round. At a kink the
-cuts' shares give the mixture of subgradients that a certificate needs.
+cuts' dual variables give the mixture of subgradients that a certificate needs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.function import Curvature, Expansion, Function, Jacobian, Minorant
 from crc_compiler.solvers.functions.maximum import SmoothedMaximum
 
-_SPARE_CUTS = 4  # kept beside those that have a share
+_SPARE_CUTS = 4  # kept beside those whose dual variable is positive
 _STEP = 0.1  # of the differences, relative to the centre
 _STALE = 0.3  # the relative move after which B is measured again
 _LEAST_SMOOTHING = 1e-10
@@ -73,13 +73,13 @@ class General(Function):
 
 @dataclass
 class Bundle:
-    """The cuts (cuts × values, and × entries), their shares, and B with the point where it was measured."""
+    """The cuts (cuts × values, and × entries), their dual variables, and B with the point where it was measured."""
 
     function: General
     centre: Array
     intercepts: Array
     slopes: Array
-    shares: Array
+    duals: Array
     curvature: Array | None = None
     measured_at: Array | None = None
     settling: bool = False  # whether the last round moved the centre little, so that a full B will last
@@ -92,9 +92,9 @@ class Bundle:
 
     @cached_property
     def smoothing(self) -> Array:
-        """μ at a width of 1, such that a rounded kink between the newest cuts is as stiff as any other."""
+        """The smoothing at μ = 1, such that a smoothed kink between the newest cuts is as stiff as any other."""
         apart = np.linalg.norm((self.slopes - self.slopes[-1]) * self.function.sizes, axis=2)
-        spread, height = (self.shares * apart**2).sum(axis=0), self.function.height
+        spread, height = (self.duals * apart**2).sum(axis=0), self.function.height
         return np.maximum(spread / height, _LEAST_SMOOTHING * height)
 
 
@@ -102,16 +102,16 @@ class _BundleExpansion(Expansion):
     def __init__(self, function: General, w: Array, bundle: Bundle, mu: float):
         self.function, self.w, self.bundle = function, w, bundle
         cuts = bundle.intercepts + bundle.slopes @ w
-        self.maximum = SmoothedMaximum(cuts, bundle.shares, mu * bundle.smoothing)
-        self.shares = self.maximum.shares if len(cuts) > 1 else bundle.shares
-        self.mixed = np.einsum("kr,krn->rn", self.shares, bundle.slopes)
+        self.maximum = SmoothedMaximum(cuts, bundle.duals, mu * bundle.smoothing)
+        self.duals = self.maximum.duals if len(cuts) > 1 else bundle.duals
+        self.mixed = np.einsum("kr,krn->rn", self.duals, bundle.slopes)
         self.proximal_slope = bundle.times(w - bundle.centre)
         self.value = self.maximum.value + self.proximal_slope @ (w - bundle.centre) / 2
         self.jacobian = Jacobian.of(self.mixed + self.proximal_slope, by_entry=False)
 
     @property
     def minorant(self) -> Minorant:
-        return Minorant((self.shares * self.bundle.intercepts).sum(axis=0), Jacobian.of(self.mixed, False))
+        return Minorant((self.duals * self.bundle.intercepts).sum(axis=0), Jacobian.of(self.mixed, False))
 
     @cached_property
     def _cut(self) -> tuple[Array, Array]:
@@ -128,16 +128,16 @@ class _BundleExpansion(Expansion):
     @property
     def multipliers(self) -> Bundle:
         bundle, (intercept, slope) = self.bundle, self._cut
-        # For each value, keep the cuts with a share and then the highest.
-        count = int(np.count_nonzero(self.shares, axis=0).max()) + _SPARE_CUTS
-        kept = np.argsort(np.where(self.shares > 0, -np.inf, -self.maximum.values), axis=0)[:count]
+        # For each value, keep the active cuts and then the highest.
+        count = int(np.count_nonzero(self.duals, axis=0).max()) + _SPARE_CUTS
+        kept = np.argsort(np.where(self.duals > 0, -np.inf, -self.maximum.values), axis=0)[:count]
         values = np.arange(len(intercept))
         found = Bundle(
             self.function,
             self.w,
             np.vstack([bundle.intercepts[kept, values], intercept]),
             np.concatenate([bundle.slopes[kept, values], slope[None]]),
-            np.vstack([self.shares[kept, values], 0 * intercept]),
+            np.vstack([self.duals[kept, values], 0 * intercept]),
         )
         found.settling = self._is_near(bundle.centre)
         if bundle.settling and bundle.measured_at is not None and self._is_near(bundle.measured_at):
@@ -152,7 +152,7 @@ class _BundleExpansion(Expansion):
         if bundle.curvature is None:  # it is first asked for at the centre, where it adds nothing yet
             bundle.curvature = self.function.mean_curvature(self.w, weights, roughly=not bundle.settling)
             bundle.measured_at = self.w
-        active = self.shares > 0
+        active = self.duals > 0
         cut, value = np.nonzero(active & (active.sum(axis=0) > 1))
         means = np.einsum("kr,krn->rn", active / active.sum(axis=0), bundle.slopes)
         kinks = Jacobian.of(bundle.slopes[cut, value] - means[value], by_entry=False)

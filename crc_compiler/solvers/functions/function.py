@@ -181,15 +181,17 @@ class Function(ABC):
         found = self.formula.conjugate_value(y / self.factor)
         return None if found is None else found.ravel()
 
-    def tilted_line(self, own: Array, wanted: Array, w: Array, price: float) -> tuple[float, Array] | None:
-        """The intercept and slope of a line under a single value, if its entries can be tilted one by one.
+    def tilted_minorant(
+        self, own: Array, wanted: Array, w: Array, price: float
+    ) -> tuple[float, Array] | None:
+        """The intercept and slope of a minorant of a single value, if its entries can be tilted one by one.
 
         Each takes the `wanted` slope in place of its `own`, if all together lose no more than `price` at w.
         """
         return None
 
     def admitted(self, y: Array) -> Array:
-        """Slopes without what rounding has left in entries that the function ignores."""
+        """Slopes without what rounding error has left in entries that the function ignores."""
         return y
 
     def admissible_share(self, y: Array) -> float:
@@ -230,4 +232,4 @@ class Function(ABC):
 
     @abstractmethod
     def expand(self, w: Array, multipliers: Any, mu: float) -> Expansion:
-        """The augmented Lagrangian near w. `mu` is that of a rounded kink, in typical errors."""
+        """The augmented Lagrangian near w. `mu` is the smoothing, in typical errors."""

@@ -1,11 +1,11 @@
 """The maximum of a few values hₖ, smoothed by the method of multipliers (Bertsekas's, for minimax problems).
 
-With shares θ̄ from the round before and a smoothing μ, its augmented Lagrangian is
+With the dual variables θ̄ of the last outer iteration and a smoothing μ, its augmented Lagrangian is
 
     max over θ in the simplex of  Σ θₖ·hₖ − μ/2·‖θ − θ̄‖²,    so  θ = project(θ̄ + h/μ).
 
-With A the values that have a share, the rounding adds (1/μ)·Σ over A of (∇hₖ − mean)(∇hₖ − mean)ᵀ to the
-Hessian. Whatever θ is, the same mixture of tangents lies under the exact maximum.
+With A the values whose θₖ is positive, the smoothing adds (1/μ)·Σ over A of (∇hₖ − mean)(∇hₖ − mean)ᵀ
+to the Hessian. Whatever θ is, the same mixture of tangents lies under the exact maximum.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 
-_WHOLE: Array = np.ones((1, 1, 1))  # the share of a single branch
+_WHOLE: Array = np.ones((1, 1, 1))  # the dual variable of a single branch
 
 
 def project_on_simplex(y: Array) -> Array:
-    """The nearest shares, along the first axis (Michelot's algorithm)."""
+    """The projection along the first axis (Michelot's algorithm)."""
     y = y - y.max(axis=0)
     active = y > -1
     while True:
@@ -38,18 +38,18 @@ class SmoothedMaximum:
     def __init__(self, values: Array, before: Array | None, smoothing: Any):
         self.values, self.smoothing = values, smoothing
         if len(values) == 1:
-            self.shares, self.value = _WHOLE, values[0]
+            self.duals, self.value = _WHOLE, values[0]
             return
-        if len(values) == 2:  # so that a tiny share of the second keeps its digits
+        if len(values) == 2:  # so that a tiny θ₂ keeps its digits
             start = 0.5 if before is None else before[1]
-            self.shares, lead = np.empty(values.shape), values[1] - values[0]
-            second = np.minimum(np.maximum(start + lead * (0.5 / smoothing), 0), 1, out=self.shares[1])
-            np.subtract(1, second, out=self.shares[0])
+            self.duals, lead = np.empty(values.shape), values[1] - values[0]
+            second = np.minimum(np.maximum(start + lead * (0.5 / smoothing), 0), 1, out=self.duals[1])
+            np.subtract(1, second, out=self.duals[0])
             self.value = values[0] + second * lead - smoothing * (second - start) ** 2
             return
         start = 1 / len(values) if before is None else before
-        self.shares = project_on_simplex(start + values / smoothing)
-        self.value = (self.shares * values - smoothing / 2 * (self.shares - start) ** 2).sum(axis=0)
+        self.duals = project_on_simplex(start + values / smoothing)
+        self.value = (self.duals * values - smoothing / 2 * (self.duals - start) ** 2).sum(axis=0)
 
     def mix(self, parts: Any) -> Any:
         """Σ θₖ·partsₖ."""
@@ -58,14 +58,14 @@ class SmoothedMaximum:
         total = None
         for k, part in enumerate(parts):
             if not (isinstance(part, float) and part == 0):
-                total = self.shares[k] * part if total is None else total + self.shares[k] * part
-        return np.zeros(self.shares.shape[1:]) if total is None else total
+                total = self.duals[k] * part if total is None else total + self.duals[k] * part
+        return np.zeros(self.duals.shape[1:]) if total is None else total
 
     def curvature(self, one: list[Any], other: list[Any]) -> Any:
-        """The second derivative that the rounding adds, from the values' slopes in two directions."""
+        """The second derivative that the smoothing adds, from the values' slopes in two directions."""
         if len(one) == 1:
             return 0.0
-        active = self.shares > 0
+        active = self.duals > 0
         if len(one) == 2:
             return (active[0] & active[1]) * (
                 (one[1] - one[0]) * (other[1] - other[0]) / (2 * self.smoothing)
@@ -86,7 +86,7 @@ class SmoothedMaximum:
 
     @property
     def margin(self) -> Array:
-        """By how much the largest value exceeds the next, in smoothings. Under 1, the kink is rounded."""
+        """By how much the largest value exceeds the next, in smoothings. Under 1, the kink is smoothed."""
         if len(self.values) == 1:
             return np.full(self.values.shape[1:], np.inf)
         first, second = self.values[0], -np.inf

@@ -22,9 +22,9 @@ from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.functions.tabulated import Tabulated
 
 _INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
-_APEX = 0.1  # ε, in squared widths; the apex has no multiplier, so it must shrink faster than the rest
+_APEX = 0.1  # ε, in units of μ²; the apex has no multiplier, so it must shrink faster than the rest
 _LEAST_APEX = 1e-12
-_IN_RANGE = 1e-13  # the relative distance from the range of Fᵀ that is only rounding
+_IN_RANGE = 1e-13  # the relative distance from the range of Fᵀ that is only rounding error
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.branches import Branch, NumericPiece
 from crc_compiler.solvers.functions.maximum import SmoothedMaximum, stacked
 
-_SMOOTH = 1e-10  # a relative jump in slope that is only rounding
+_SMOOTH = 1e-10  # a relative jump in slope that is only rounding error
 
 
 class Smoothed(Protocol):
-    """A function of one number near t. The line intercept + slope·t lies under the exact function."""
+    """A function of one number near t. intercept + slope·t is a minorant of the exact function."""
 
     value: Array
     slope: Array
@@ -39,7 +39,7 @@ class Smoothed(Protocol):
 
     @property
     def slack(self) -> Array:
-        """What the line falls short by at t."""
+        """What the minorant falls short by at t."""
 
     @property
     def multipliers(self) -> Any:
@@ -47,7 +47,7 @@ class Smoothed(Protocol):
 
     @property
     def margin(self) -> Array:
-        """The distance to a kink or a domain boundary, as a multiple of the width that is rounded."""
+        """The distance to a kink or a domain boundary, as a multiple of the smoothing."""
 
     @property
     def snapped(self) -> Array:
@@ -147,29 +147,34 @@ class SmoothedPieces:
     """The `Smoothed` of a piecewise function."""
 
     def __init__(self, function: Piecewise, t: Array, multipliers: Any, stiffness: Any, band: Any):
-        shares, force = multipliers
+        duals, boundary_dual = multipliers
         self.function, self.t, self.stiffness, self.band = function, t, stiffness, band
         self.tangents = [branch.tangent(t) for branch in function.branches]
         values = [tangent.value for tangent in self.tangents]
         shape = np.broadcast(t, *values[:31]).shape
         smoothing = function.largest_jump**2 / (2 * stiffness) if len(values) > 1 else 1.0
-        self.maximum = SmoothedMaximum(stacked(values, shape), shares, smoothing)
+        self.maximum = SmoothedMaximum(stacked(values, shape), duals, smoothing)
         self.value = self.maximum.value
         self.slope = self.maximum.mix([tangent.slope for tangent in self.tangents])
         if np.shape(self.slope) != shape:
             self.slope = self.slope + np.zeros(shape)
-        self.force: Any = 0.0
+        self.boundary_dual: Any = 0.0
         self.inside = t
         if function.has_boundary:
-            pushed = t + force / stiffness
-            self.inside = np.clip(pushed, function.low, function.high)
-            self.force = np.where(self.inside == pushed, 0.0, force + stiffness * (t - self.inside))
-            self.value = self.value + (self.force**2 - force**2) / (2 * stiffness)
-            self.slope = self.slope + self.force
+            shifted = t + boundary_dual / stiffness
+            self.inside = np.clip(shifted, function.low, function.high)
+            self.boundary_dual = np.where(
+                self.inside == shifted, 0.0, boundary_dual + stiffness * (t - self.inside)
+            )
+            self.value = self.value + (self.boundary_dual**2 - boundary_dual**2) / (2 * stiffness)
+            self.slope = self.slope + self.boundary_dual
 
     @property
     def intercept(self) -> Array:
-        return self.maximum.mix([tangent.intercept for tangent in self.tangents]) - self.force * self.inside
+        return (
+            self.maximum.mix([tangent.intercept for tangent in self.tangents])
+            - self.boundary_dual * self.inside
+        )
 
     @property
     def curvature(self) -> Array:
@@ -178,18 +183,18 @@ class SmoothedPieces:
         slopes = [tangent.slope for tangent in self.tangents]
         found = found + self.maximum.curvature(slopes, slopes)
         if self.function.has_boundary:
-            found = found + self.stiffness * (self.force != 0)
+            found = found + self.stiffness * (self.boundary_dual != 0)
         return found + np.zeros(self.value.shape)
 
     @property
     def slack(self) -> Array:
         if not self.function.has_boundary:
             return self.maximum.slack
-        return self.maximum.slack + np.abs(self.force * (self.t - self.inside))
+        return self.maximum.slack + np.abs(self.boundary_dual * (self.t - self.inside))
 
     @property
     def multipliers(self) -> Any:
-        return self.maximum.shares, self.force
+        return self.maximum.duals, self.boundary_dual
 
     @property
     def margin(self) -> Array:
@@ -198,7 +203,7 @@ class SmoothedPieces:
 
     def stopped(self, step: Array) -> Array:
         """The step, cut short in each entry at the first kink or boundary that is not yet felt."""
-        felt = (self.force != 0) | (np.count_nonzero(self.maximum.shares, axis=0) > 1)
+        felt = (self.boundary_dual != 0) | (np.count_nonzero(self.maximum.duals, axis=0) > 1)
         end = self.t + step
         for place in (*self.function.kinks, self.function.low, self.function.high):
             end = np.where(((self.t - place) * (end - place) < 0) & ~felt, place, end)
@@ -206,7 +211,7 @@ class SmoothedPieces:
 
     @property
     def snapped(self) -> Array:
-        t, active = np.where(self.force != 0, self.inside, self.t), self.maximum.shares > 0
+        t, active = np.where(self.boundary_dual != 0, self.inside, self.t), self.maximum.duals > 0
         for k, kink in enumerate(self.function.kinks):
             t = np.where(active[k] & active[k + 1], kink, t)
         return np.clip(t, self.function.low, self.function.high)

@@ -37,7 +37,9 @@ class Separable(Function):
             return stated
         return self.reduced(self.scalar.conjugate(y / self.factor))
 
-    def tilted_line(self, own: Array, wanted: Array, w: Array, price: float) -> tuple[float, Array] | None:
+    def tilted_minorant(
+        self, own: Array, wanted: Array, w: Array, price: float
+    ) -> tuple[float, Array] | None:
         own, wanted = self.admitted(own[None]), self.admitted(wanted[None])
         before, after = (-self.scalar.conjugate(slope / self.factor) for slope in (own, wanted))
         cheap = (before - after) + (own - wanted) * w <= price / len(w)

@@ -2,7 +2,7 @@
 
     H = AᵀA + Σ curvatures of g and r + the background's + damping,
 
-where A has a row for each bend of the loss: with a piecewise linear loss, only the rows within a rounded
+where AᵀA is the datafit's Hessian. With a piecewise linear loss, A holds only the rows within a smoothed
 kink. With k such rows and n unknowns, the cheapest of these is used:
 
 - Cholesky's factor of H, in k·n² + n³/3 operations;
@@ -26,14 +26,19 @@ from crc_compiler.solvers import linalg
 from crc_compiler.solvers.functions.function import Curvature, Jacobian
 from crc_compiler.solvers.newton.lagrangian import RowState, State
 from crc_compiler.solvers.objective.basis import Basis
-from crc_compiler.solvers.objective.datafit import CurvatureFactors
+from crc_compiler.solvers.objective.smoothed_loss import CurvatureFactors
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+    joined,
+)
 
 _FEWEST_ITERATIONS = 15  # of conjugate gradients; a factor that costs less is taken at once
 _MOST_ITERATIONS = 2000
 _WOODBURY_ITERATIONS = 6  # typically, for the terms of low rank that it leaves out
-_ALWAYS_FACTORED = 500  # unknowns, if they are sheared; the diagonal is a poor preconditioner then
+_ALWAYS_FACTORED = 500  # unknowns, if the basis mixes them; the diagonal is a poor preconditioner then
 _BYTES_A_CELL = 24
-_WORTH_GATHERING = 0.75  # the share of bent rows below which a copy of them pays
+_WORTH_GATHERING = 0.75  # the share of curved rows below which a copy of them pays
 _FORCING = 0.03  # the relative residual at which conjugate gradients stop
 
 
@@ -44,15 +49,15 @@ class WorkingColumns:
     basis: Basis
     index: Array
     block: Block
-    known: list[Any] = field(default_factory=list)  # the last bends on them, and their AᵀA
+    known: list[Any] = field(default_factory=list)  # the last curvature factors, and their AᵀA
 
     @classmethod
     def of(cls, basis: Basis, block: Block, free: Array) -> WorkingColumns:
-        chosen = np.flatnonzero(free[:-1])
-        if not free[:-1].all():
+        chosen = np.flatnonzero(free[WEIGHTS])
+        if not free[WEIGHTS].all():
             X = block.X[:, chosen] if sparse.issparse(block.X) else block.X.take(chosen, axis=1)
             block = replace(block, X=X)
-        return cls(basis, np.append(chosen, len(free) - 1), block)
+        return cls(basis, joined(chosen, len(free) - 1), block)
 
     def embedded(self, step: Array) -> Array:
         full = np.zeros(len(self.basis.sizes))
@@ -95,11 +100,12 @@ def hessian_root(
     rows: RowState, factors: CurvatureFactors, columns: WorkingColumns, jacobians: list[Jacobian | None]
 ) -> Array:
     """A, in the unknowns. It goes through each term of the regularizer that is given a Jacobian."""
-    block, in_score = columns.block, -rows.block.sign[factors.rows] * sum(factors.coefficients.values())
+    block, datafit = columns.block, rows.part.objective.datafit
+    in_scores = datafit.in_scores(block, factors.coefficients, factors.rows)
     A = np.empty((len(factors.rows), len(columns.index)))
     every_row = len(factors.rows) == len(block) and len(factors.coefficients) == 1
-    np.multiply(block.dense(slice(None) if every_row else factors.rows), in_score[:, None], out=A[:, :-1])
-    A[:, -1] = in_score
+    np.multiply(block.dense(slice(None) if every_row else factors.rows), in_scores, out=A[WEIGHTS])
+    A[INTERCEPT] = in_scores[:, 0]
     weights = slice(0, len(columns.basis.sizes) - 1)
     for mixes, jacobian in zip(rows.part.terms.mixes, jacobians, strict=True):
         if jacobian is None or not jacobian.left.any():
@@ -132,7 +138,7 @@ class Hessian:
         terms += sum(int(np.count_nonzero(h)) for curvature, _ in self.curvatures for _, h in curvature.outer)
         method, seconds, stored = self._by_cholesky, linalg.factoring_seconds(n, terms), n * (k + n)
         woodbury = linalg.factoring_seconds(k, n) + 3 * _WOODBURY_ITERATIONS * iteration
-        if 0 < k < n and woodbury < seconds and np.all(self._own_diagonal[:-1] > 0):
+        if 0 < k < n and woodbury < seconds and np.all(self._own_diagonal[WEIGHTS] > 0):
             method, seconds, stored = self._by_woodbury, woodbury, n * k
 
         # Iterate for as long as a factor would take.
@@ -157,16 +163,17 @@ class Hessian:
             chain = np.vstack([np.eye(len(self.state.x))[:, self.columns.index], *hoisted])
             matrix += chain.T @ background.hessian @ chain
         matrix.flat[:: len(matrix) + 1] += self.damping
-        if not self.columns.basis.sizes[-1]:
-            matrix[-1], matrix[:, -1], matrix[-1, -1] = 0, 0, 1
+        if not self.columns.basis.has_intercept:
+            matrix[INTERCEPT] = matrix.T[INTERCEPT] = 0
+            matrix[INTERCEPT][INTERCEPT] = 1
         return linalg.inverse(matrix)(b)
 
     def _by_woodbury(self, b: Array) -> Array:
         base = self._own_diagonal + self.damping
-        base[-1] = np.median(base * self.columns.basis.model_sizes[self.columns.index] ** 2)
-        base[-1] /= self.columns.basis.model_sizes[-1] ** 2
+        base[INTERCEPT] = np.median(base * self.columns.basis.model_sizes[self.columns.index] ** 2)
+        base[INTERCEPT] /= self.columns.basis.model_sizes[INTERCEPT] ** 2
         scale, A = base**-0.5, self._dense_rows()
-        A[:, -1] *= bool(self.columns.basis.sizes[-1])
+        A[INTERCEPT] *= self.columns.basis.has_intercept
         A *= scale
         small = linalg.gram(A.T)
         small[np.diag_indices_from(small)] += 1
@@ -195,9 +202,10 @@ class Hessian:
 
     @cached_property
     def _rows(self) -> tuple[Any, Array, Array]:
-        """A table of features, the bends' places in it, and their coefficients in the score."""
+        """A table of features, the curved rows' places in it, and their coefficients in the score."""
         block, rows = self.columns.block, self.factors.rows
-        in_score = -block.sign[rows] * sum(self.factors.coefficients.values())
+        datafit = self.state.lagrangian.objective.datafit
+        (in_score,) = datafit.in_scores(block, self.factors.coefficients, rows).T
         if len(rows) > _WORTH_GATHERING * len(block):
             return block.X, rows, in_score
         return block.X[rows], np.arange(len(rows)), in_score
@@ -221,14 +229,14 @@ class Hessian:
         X, places, in_score = self._rows
         squares = np.bincount(places, in_score**2, X.shape[0])
         in_weights = squares @ X.power(2) if sparse.issparse(X) else np.einsum("i,ij,ij->j", squares, X, X)
-        return np.append(in_weights, squares.sum()) + self._own_diagonal + self.damping
+        return joined(in_weights, squares.sum()) + self._own_diagonal + self.damping
 
     def times(self, step: Array) -> Array:
         """H·step, without the background."""
         (X, places, in_score), columns, factors = self._rows, self.columns, self.factors
         move = columns.embedded(step)
         move = move if columns.basis.keeps_weights else columns.basis.step(move)
-        curved = in_score * ((X @ step[:-1])[places] + step[-1])
+        curved = in_score * ((X @ step[WEIGHTS])[places] + step[INTERCEPT])
         terms = [
             (mix, jacobian, side * factors.coefficients[side])
             for mixes, jacobian in zip(self.state.rows.part.terms.mixes, self.jacobians, strict=True)
@@ -236,17 +244,15 @@ class Hessian:
             if jacobian.left.any()
         ]
         for mix, jacobian, coefficients in terms:
-            curved += coefficients * mix.apply_to(factors.rows, jacobian.apply(move[:-1]))
+            curved += coefficients * mix.apply_to(factors.rows, jacobian.apply(move[WEIGHTS]))
         in_model = np.zeros(len(move))
         for mix, jacobian, coefficients in terms:
-            in_model[:-1] += jacobian.adjoint(
+            in_model[WEIGHTS] += jacobian.adjoint(
                 mix.adjoint_of(factors.rows, coefficients * curved, len(columns.block))
             )
         for curvature, own in self.curvatures:
             in_model[own] += curvature.times(move[own])
         in_rows = np.bincount(places, in_score * curved, X.shape[0])
-        product = np.append(self._transposed @ in_rows, in_rows.sum()) + columns.chained(
-            in_model, slice(None)
-        )
-        product[-1] *= bool(columns.basis.sizes[-1])
+        product = joined(self._transposed @ in_rows, in_rows.sum()) + columns.chained(in_model, slice(None))
+        product[INTERCEPT] *= columns.basis.has_intercept
         return product + self.damping * step

@@ -17,8 +17,8 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.certificate.dual_point import Dual, RowDual
 from crc_compiler.solvers.functions.function import Curvature, Expansion, Function, Minorant
-from crc_compiler.solvers.objective.datafit import SmoothedLoss
 from crc_compiler.solvers.objective.problem import Objective, Quadratic
+from crc_compiler.solvers.objective.smoothed_loss import SmoothedLoss
 
 Multipliers = dict[Any, Any]  # by part: "loss", or a kind of function and its number
 
@@ -48,7 +48,8 @@ class RowLagrangian:
         self.objective, self.block = objective, block
         self.terms = objective.terms(block)
         self.own, self.boundaries = _split([function for function, _ in self.terms.own])
-        self.branches = objective.loss.branches(block)
+        self.branches = objective.datafit.branches(block)
+        self.weight = objective.aggregator.slopes(block)
 
 
 class RowState:
@@ -62,17 +63,17 @@ class RowState:
         self.own = _expanded("own", part.own, arguments, multipliers, mu)
         self.boundaries = _expanded("boundary", part.boundaries, arguments, multipliers, mu)
         ends = objective.ends(self.block, scores, part.terms, [*hoisted, *(own.value for own in self.own)])
-        smoothing = mu * objective.loss.height
-        self.loss = SmoothedLoss(part.branches, ends, self.block.weight, multipliers.get("loss"), smoothing)
+        smoothing = mu * objective.datafit.height
+        self.loss = SmoothedLoss(part.branches, ends, part.weight, multipliers.get("loss"), smoothing)
 
     @cached_property
-    def in_score(self) -> Array:
-        """The slope in each row's score."""
-        return -self.block.sign * sum(self.loss.slopes.values())
+    def in_scores(self) -> Array:
+        """The slope in each score of each row."""
+        return self.part.objective.datafit.in_scores(self.block, self.loss.slopes)
 
     @property
     def margin(self) -> Array:
-        """Each row's distance from any kink or boundary of its own, as a multiple of the width."""
+        """Each row's distance from any kink or boundary of its own, as a multiple of the smoothing."""
         margin = self.loss.margin
         for expansion in (*self.own, *self.boundaries):
             margin = np.minimum(margin, expansion.margin)
@@ -86,8 +87,9 @@ class RowState:
         )
 
     def dual(self, counted: Array | None = None) -> RowDual:
-        """The lines under all rows, or under those that are `counted`."""
-        floors, loss = self.part.objective.loss.floor * self.block.weight, self.loss.minorant
+        """The minorants of all rows, or of those that are `counted`."""
+        objective = self.part.objective
+        floors, loss = objective.floors(self.block), self.loss.minorant
         boundaries = [boundary.minorant for boundary in self.boundaries]
         if counted is not None:
             floors, loss = floors * counted, loss.scaled(counted, np.zeros(1))
@@ -99,7 +101,13 @@ class RowState:
                 for boundary in boundaries
             ]
         return RowDual(
-            self.block, self.part.terms, floors, loss, [own.minorant for own in self.own], boundaries
+            objective.datafit,
+            self.block,
+            self.part.terms,
+            floors,
+            loss,
+            [own.minorant for own in self.own],
+            boundaries,
         )
 
 
@@ -114,7 +122,7 @@ class Lagrangian:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class WeightedExpansion:
     """A function's expansion, with the slope of the objective in each of its values."""
 
     function: Function
@@ -155,8 +163,9 @@ class State:
         weights = rows.weights()
         if lagrangian.background:
             value, gradient = lagrangian.background.tangent(np.concatenate([x, *self.hoisted_values]))
-            self.value, self.in_unknowns = self.value + value, gradient[: len(x)]
-            for i, slope in enumerate(lagrangian.objective.regularizer.separate(gradient[len(x) :])):
+            self.value += value
+            self.in_unknowns, in_hoisted = lagrangian.objective.split(gradient)
+            for i, slope in enumerate(in_hoisted):
                 weights[i] = weights[i] + slope
         expansions = [*self.hoisted, *rows.own, *rows.boundaries, *self.additive]
         weights += [np.ones(len(expansion.value)) for expansion in expansions[len(weights) :]]
@@ -166,7 +175,7 @@ class State:
             *lagrangian.rows.boundaries,
             *lagrangian.additive,
         ]
-        self.parts = list(map(Weighed, functions, expansions, weights))
+        self.parts = list(map(WeightedExpansion, functions, expansions, weights))
         self.in_arguments = np.zeros(len(arguments))
         for part in self.parts:
             self.in_arguments[part.function.columns] += part.expansion.jacobian.adjoint(part.weights)
@@ -178,7 +187,7 @@ class State:
 
     @cached_property
     def slack(self) -> float:
-        """The complementarity: how far the lines of the dual point lie under the objective here."""
+        """The complementarity: how far the minorants of the dual point lie under the objective here."""
         return self.rough_slack + sum(part.slack for part in self.parts if not part.function.has_prox)
 
     @cached_property
@@ -188,7 +197,7 @@ class State:
 
     @property
     def multipliers(self) -> Multipliers:
-        """Those of the next round."""
+        """Those of the next outer iteration."""
         kinds = {
             "hoisted": self.hoisted,
             "additive": self.additive,
@@ -200,7 +209,7 @@ class State:
             for kind, parts in kinds.items()
             for i, expansion in enumerate(parts)
         }
-        return found | {"loss": self.rows.loss.maximum.shares}
+        return found | {"loss": self.rows.loss.maximum.duals}
 
     @property
     def snapped(self) -> Array:
@@ -212,10 +221,10 @@ class State:
         return arguments
 
     def dual(self, x: Array, rows: RowDual) -> Dual:
-        """The dual point with these lines under the rows."""
+        """The dual point with these minorants of the rows."""
         additive = [
             (f, part.minorant) for f, part in zip(self.lagrangian.additive, self.additive, strict=True)
         ]
         return Dual(
-            x, rows.lines(), lambda work: work(rows), [part.minorant for part in self.hoisted], additive
+            x, rows.minorants(), lambda work: work(rows), [part.minorant for part in self.hoisted], additive
         )

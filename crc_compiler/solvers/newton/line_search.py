@@ -31,13 +31,13 @@ class Trial(Generic[T]):
 
 
 def _between(low: Trial, high: Trial) -> float:
-    mu, rise = high.length - low.length, high.slope - low.slope
+    span, rise = high.length - low.length, high.slope - low.slope
     if not np.isfinite(high.value + high.slope):
-        return low.length + _BACKTRACK * mu
-    crossing = (low.value - high.value + high.slope * mu) / rise if rise > 0 else 0.0
-    if not 0 < crossing < mu:  # rounding has swamped the values
-        crossing = mu / 2
-    half = min(crossing, mu - crossing)
+        return low.length + _BACKTRACK * span
+    crossing = (low.value - high.value + high.slope * span) / rise if rise > 0 else 0.0
+    if not 0 < crossing < span:  # rounding error has swamped the values
+        crossing = span / 2
+    half = min(crossing, span - crossing)
     return low.length + crossing - half + 2 * half * (-low.slope / rise if rise > 0 else 0.5)
 
 

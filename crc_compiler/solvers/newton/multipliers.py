@@ -1,8 +1,8 @@
 """The method of multipliers, with semismooth Newton steps (as in Li, Sun and Toh's SSNAL).
 
-Each round minimises the augmented Lagrangian (see `lagrangian`), takes its shares and forces as the next
-multipliers, and narrows the rounding. The multipliers carry the kinks, so the width need not go to 0, and
-they are the dual point. A `Space` says how the unknowns are held, and on which part of them a round works.
+Each outer iteration, or *round*, minimises the augmented Lagrangian (see `lagrangian`), updates the dual
+variables, and reduces the smoothing μ. Since the dual variables converge, μ need not go to 0. A `Space` says
+how the unknowns are held, and on which part of them a round works.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ _IDLE_ROUNDS = 8  # without halving the slack
 _CLIMB = 0.01
 _LOOSE = 0.02  # of the slack: a smaller Newton decrement ends a round that is not the last
 _TIGHT = 0.1  # of the accuracy: what the gradient may cost the bound
-_EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding
-_SETTLED = 0.3  # the share by which the working set may still grow once the rounding narrows
+_EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding error
+_SETTLED = 0.3  # the share by which the working set may still grow once μ falls
 _NEGLIGIBLE = 1e-14  # times the height of the problem
 _RUNAWAY = 1e30  # times the height of the problem
 
@@ -62,7 +62,7 @@ class Space(ABC):
         """What the gradient would cost a bound; ∞ unless the penalty is strongly convex."""
 
     def mismatch(self, state: State) -> float:
-        """What it would cost a bound that a bundle's lines lack the slope of its quadratic term."""
+        """What it would cost a bound that a bundle's cuts lack the slope of its quadratic term."""
         return 0.0
 
     @abstractmethod
@@ -87,9 +87,11 @@ class Space(ABC):
         """A good point along a step."""
         return line_search(partial(self.trial, state, step), Trial(0.0, state.value, step.slope, state))
 
-    def narrowing(self, steps: int) -> float:
-        """By what to divide the width after a round of so many steps."""
-        return 5.0 if steps <= 4 else 3.0 if steps <= 10 else 2.0
+    def mu_divisor(self, steps: int) -> float:
+        """By what to divide μ after a round of so many steps."""
+        if steps <= 4:
+            return 5.0
+        return 3.0 if steps <= 10 else 2.0
 
 
 def _minimise(
@@ -107,7 +109,7 @@ def _minimise(
         if not decrement > _EXHAUSTED * size:
             break
         found = space.search(state, step)
-        # Where rounding hides the fall of the value, only a falling decrement shows progress.
+        # Where rounding error hides the fall of the value, only a falling decrement shows progress.
         idle = 0 if decrement < smallest / 4 or found.value < state.value - _ROUNDING * size else idle + 1
         state, smallest = found.state, min(smallest, decrement)
         if idle == _IDLE_STEPS:
@@ -143,17 +145,20 @@ def method_of_multipliers(
         yield iterate
         # The error may rise for some rounds while a soft boundary pushes the objective up to its level.
         climbing, last_size = size > (1 + _CLIMB) * last_size, size
-        idle = 0 if pending or climbing or error < lowest / 2 else idle + 1 + 2 * (error < accuracy / 100)
+        if pending or climbing or error < lowest / 2:
+            idle = 0
+        else:
+            idle += 3 if error < accuracy / 100 else 1
         lowest = error if pending else min(lowest, error)
         if idle >= _IDLE_ROUNDS or seconds_left() < 0 or state.size > _RUNAWAY * space.problem.height:
             return
-        # A needlessly narrow width costs steps, and the multipliers their digits.
+        # A needlessly small μ costs steps, and the multipliers their digits.
         growing = pending >= _SETTLED
         waiting = growing and mu <= space.growing_mu
         enough = slack <= accuracy / 100 or slack <= min(accuracy, error / 2)
         falling_anyway = slack <= min(before / 100, 100 * accuracy)
         if not (waiting or enough or falling_anyway):
-            mu = max(mu / space.narrowing(steps), _LEAST_MU)
+            mu = max(mu / space.mu_divisor(steps), _LEAST_MU)
         before = slack
         with np.errstate(all="ignore"):
             state = space.advance(state, mu)

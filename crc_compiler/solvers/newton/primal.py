@@ -22,6 +22,13 @@ from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, Stat
 from crc_compiler.solvers.newton.line_search import Trial
 from crc_compiler.solvers.newton.multipliers import COLD_MU, NewtonStep, Space, method_of_multipliers
 from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+    adjoint,
+    joined,
+    scores_of,
+)
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical sizes
@@ -29,7 +36,7 @@ _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
 _SPARE = 0.8  # of the dead zone
 _PROGRESS = 1e-3  # of the objective, between two rounds in which columns leave
-_MANY_UNKNOWNS, _GENTLE_NARROWING = 150, 2.0
+_MANY_UNKNOWNS, _GENTLE_DIVISOR = 150, 2.0
 _TYPICAL_STEPS = 35
 _UNSUITED = 1000  # how much slower it may be, where cones would describe a function better
 
@@ -76,8 +83,9 @@ class Features(Space):
         sparing = self.basis.keeps_weights and problem.features > _FIRST_COLUMNS
         self.dead_zone = first.dead_zone if sparing else None
         self.modulus = np.zeros(len(self.free))
-        for penalty in objective.penalties if self.basis.keeps_weights else ():
-            self.modulus[penalty.columns] += penalty.modulus
+        if self.basis.keeps_weights:
+            for penalty in objective.penalties:
+                self.modulus[penalty.columns] += penalty.modulus
         functions = [*problem.shared_functions, *(function for function, _ in self.lagrangian.rows.terms.own)]
         self.has_kinks = any(function.kinks_by_entry for function in functions)
         self.pruned_at = np.inf  # the objective when columns last left the working set
@@ -89,57 +97,62 @@ class Features(Space):
         return State(self.lagrangian, x, scores, self.basis.model(x), multipliers, mu)
 
     def begin(self, x: Array, multipliers: Multipliers, mu: float) -> State:
-        state = self._state(x * self.free, self.block.scores(x * self.free), multipliers, mu)
+        state = self._state(x * self.free, scores_of(self.block, x * self.free), multipliers, mu)
         if self.dead_zone is not None:
-            self.columns = replace(self.columns, index=np.append(np.flatnonzero(state.x[:-1]), len(x) - 1))
+            self.columns = replace(self.columns, index=joined(np.flatnonzero(state.x[WEIGHTS]), len(x) - 1))
             self._choose_columns(state, state.x != 0)
         return state
 
-    def narrowing(self, steps: int) -> float:
-        """With many unknowns a step is dear, and a sudden narrowing costs more of them than it spares."""
-        return _GENTLE_NARROWING if len(self.columns.index) > _MANY_UNKNOWNS else super().narrowing(steps)
+    def mu_divisor(self, steps: int) -> float:
+        """With many unknowns a step is dear, and a sudden fall of μ costs more of them than it spares."""
+        return _GENTLE_DIVISOR if len(self.columns.index) > _MANY_UNKNOWNS else super().mu_divisor(steps)
 
     def gradient(self, state: State) -> Array:
         if self._gradient is None or self._gradient[0] is not state:
             rest = self.basis.slope_in_unknowns(state.in_arguments) + state.in_unknowns
-            gradient = self.columns.block.adjoint(state.rows.in_score) + rest[self.columns.index]
-            gradient[-1] *= self.free[-1]
+            gradient = adjoint(self.columns.block, state.rows.in_scores) + rest[self.columns.index]
+            gradient[INTERCEPT] *= self.free[INTERCEPT]
             self._gradient = state, gradient
         return self._gradient[1]
 
     def residual(self, state: State) -> float:
-        gradient, index = self.gradient(state), self.columns.index[:-1]
+        gradient, index = self.gradient(state), self.columns.index[WEIGHTS]
         if not self.modulus[index].all():
             return np.inf
         # Balancing the intercept's slope moves each other by about a typical cell times as much.
-        moved = np.abs(gradient[:-1]) + abs(gradient[-1]) * self.basis.sizes[-1] / self.basis.sizes[index]
-        return float(moved**2 @ (0.5 / self.modulus[index]) + abs(gradient[-1]) * self.basis.sizes[-1])
+        moved = (
+            np.abs(gradient[WEIGHTS])
+            + abs(gradient[INTERCEPT]) * self.basis.sizes[INTERCEPT] / self.basis.sizes[index]
+        )
+        return float(
+            moved**2 @ (0.5 / self.modulus[index]) + abs(gradient[INTERCEPT]) * self.basis.sizes[INTERCEPT]
+        )
 
     def mismatch(self, state: State) -> float:
         lacking = np.zeros(len(self.free))
         for part in (part for part in state.parts if not part.function.has_prox):
-            own, line = part.expansion.jacobian, part.expansion.minorant.jacobian
-            lacking[part.function.columns] += own.adjoint(part.weights) - line.adjoint(part.weights)
+            own, minorant = part.expansion.jacobian, part.expansion.minorant.jacobian
+            lacking[part.function.columns] += own.adjoint(part.weights) - minorant.adjoint(part.weights)
         convex = self.modulus > 0
         return float(lacking[convex] ** 2 @ (0.5 / self.modulus[convex]))
 
     def newton_step(self, state: State) -> NewtonStep:
         gradient, sizes = self.gradient(state), self.basis.sizes[self.columns.index]
-        forces = np.abs(gradient * sizes)
-        if not 0 < forces.sum() < np.inf:
+        slopes = np.abs(gradient * sizes)
+        if not 0 < slopes.sum() < np.inf:
             return NewtonStep(gradient, gradient, 0.0)
-        typical = np.sort(forces[forces > 0])[np.count_nonzero(forces) // 3]
-        damping = _DAMPING * (forces + typical) / np.where(sizes > 0, sizes, 1.0) ** 2
+        typical = np.sort(slopes[slopes > 0])[np.count_nonzero(slopes) // 3]
+        damping = _DAMPING * (slopes + typical) / np.where(sizes > 0, sizes, 1.0) ** 2
         step, self.iterating = Hessian(state, self.columns, damping).solve(-gradient, self.iterating)
         return NewtonStep(
-            self.columns.embedded(step), self.columns.block.scores(step), float(gradient @ step)
+            self.columns.embedded(step), scores_of(self.columns.block, step), float(gradient @ step)
         )
 
     def trial(self, state: State, step: NewtonStep, length: float) -> Trial[State]:
         there = self._state(
             state.x + length * step.x, state.scores + length * step.scores, state.before, state.mu
         )
-        slope = there.rows.in_score @ step.scores + there.in_arguments @ self.basis.step(step.x)
+        slope = np.vdot(there.rows.in_scores, step.scores) + there.in_arguments @ self.basis.step(step.x)
         return Trial(length, there.value, float(slope + (there.in_unknowns * step.x).sum()), there)
 
     def search(self, state: State, step: NewtonStep) -> Trial[State]:
@@ -151,7 +164,9 @@ class Features(Space):
             stopped[part.function.columns] = part.expansion.stopped(stopped[part.function.columns])
         if np.count_nonzero(np.abs(stopped - step.x) > 1e-6 * np.abs(step.x)) > 1:
             own = stopped[self.columns.index]
-            curved = NewtonStep(stopped, self.columns.block.scores(own), float(self.gradient(state) @ own))
+            curved = NewtonStep(
+                stopped, scores_of(self.columns.block, own), float(self.gradient(state) @ own)
+            )
             found = self.trial(state, curved, 1.0)
             if found.value < state.value + _ARMIJO * step.slope and np.isfinite(found.slope):
                 return found
@@ -170,24 +185,24 @@ class Features(Space):
             # A column leaves once the penalty holds it at 0 with room to spare. That must stop, or it cycles.
             if state.size < (1 - _PROGRESS) * self.pruned_at:
                 pressing = self._beyond_dead_zone(self._needed_slope(state) / _SPARE) > 0
-                used[:-1] &= (state.snapped[:-1] != 0) | pressing
+                used[WEIGHTS] &= (state.snapped[WEIGHTS] != 0) | pressing
                 self.pruned_at = state.size
             self._choose_columns(state, used)
             x = x * used
-            scores = self.columns.block.scores(x[self.columns.index])
+            scores = scores_of(self.columns.block, x[self.columns.index])
         return self._state(x, scores, state.multipliers, mu)
 
     def iterate(self, state: State, error: float) -> Iterate:
         model = state.snapped
-        if self.basis.origin is None and self.free[-1]:  # keep the score at the centre of the rows
-            model[-1] += state.x[-1] - self.basis.unknowns(model)[-1]
+        if self.basis.origin is None and self.free[INTERCEPT]:  # keep the score at the centre of the rows
+            model[INTERCEPT] += state.x[INTERCEPT] - self.basis.unknowns(model)[INTERCEPT]
         shared = {key: value for key, value in state.multipliers.items() if key[0] in ("hoisted", "additive")}
-        dual = partial(self._dual, state, self.columns.index[:-1])
+        dual = partial(self._dual, state, self.columns.index[WEIGHTS])
         return Iterate(state.x, model, state.hoisted_values, error, dual, shared)
 
     def _dual(self, state: State, working: Array) -> Dual:
         dual = state.dual(state.x, state.rows.dual())
-        if self.dead_zone is not None:  # in a column that is left out, any subgradient at 0 gives a line
+        if self.dead_zone is not None:  # in a column that is left out, any subgradient at 0 gives a minorant
             penalty, minorant = dual.additive[0]
             slope = np.clip(self._needed_slope(state), *self.dead_zone)
             slope[working] = minorant.jacobian.adjoint(np.ones(1))[working]
@@ -199,8 +214,11 @@ class Features(Space):
     def _needed_slope(self, state: State) -> Array:
         """The slope that the penalty would need in each weight, to cancel that of all else."""
         if self._last_needed_slope is None or self._last_needed_slope[0] is not state:
-            gradient = self.block.adjoint(state.rows.in_score) + state.in_arguments + state.in_unknowns
-            self._last_needed_slope = state, state.additive[0].jacobian.adjoint(np.ones(1)) - gradient[:-1]
+            gradient = adjoint(self.block, state.rows.in_scores) + state.in_arguments + state.in_unknowns
+            self._last_needed_slope = (
+                state,
+                state.additive[0].jacobian.adjoint(np.ones(1)) - gradient[WEIGHTS],
+            )
         return self._last_needed_slope[1]
 
     def _beyond_dead_zone(self, slopes: Array) -> Array:
@@ -209,8 +227,8 @@ class Features(Space):
 
     def _excess(self, state: State) -> Array:
         """For each column that is left out, by how much the penalty fails to hold its weight at 0."""
-        excess = self._beyond_dead_zone(self._needed_slope(state)) * self.basis.sizes[:-1]
-        excess[self.columns.index[:-1]] = 0
+        excess = self._beyond_dead_zone(self._needed_slope(state)) * self.basis.sizes[WEIGHTS]
+        excess[self.columns.index[WEIGHTS]] = 0
         return excess
 
     def _choose_columns(self, state: State, used: Array) -> None:

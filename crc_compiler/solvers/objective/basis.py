@@ -1,6 +1,6 @@
 """Coordinates in which the table is well conditioned.
 
-Solvers work with unknowns x, and columns Z with Z·x = X·w + b. The two are tied by *shears*: a shear
+Solvers work with unknowns x, and columns Z with Z·x = X·w + b. A preconditioning step
 subtracts from some columns a combination of others, as a step of Gram–Schmidt does, and its inverse is exact.
 
     Z[:, targets] = X[:, targets] − X[:, sources]·C,        x[sources] = w[sources] + C·w[targets].
@@ -21,6 +21,12 @@ from scipy import linalg, sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, Rows
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+    design,
+    joined,
+)
 
 _SAMPLED_CELLS = 50_000
 _LARGE_OFFSET = 30.0  # spreads
@@ -51,7 +57,7 @@ def _leading(A: Array, axis: int) -> Array:
 
 @dataclass(frozen=True)
 class PreconditioningStep:
-    """`noise` is, for each target, the rounding in its typical cell."""
+    """`noise` is, for each target, the rounding error of its typical cell."""
 
     sources: Array
     targets: Array
@@ -59,12 +65,12 @@ class PreconditioningStep:
     noise: Any = 0.0
 
     def applied(self, X: Array) -> Array:
-        """The sheared columns. A cell that cancels to within the rounding of its terms is 0."""
+        """The new columns. A cell that cancels to within the rounding error of its terms is 0."""
         Z = X.copy()
         if self.sources.tolist() == [X.shape[1]]:
             Z[:, self.targets] -= self.coefficients
             return Z
-        terms = np.column_stack([X, np.ones(len(X))])[:, np.append(self.sources, self.targets)]
+        terms = design(X)[:, np.append(self.sources, self.targets)]
         combination = np.vstack([-self.coefficients, np.eye(len(self.targets))])
         cells = accurate_product(terms, combination)
         noise = _ROUNDING * np.abs(terms) @ np.abs(combination) + self.noise
@@ -101,6 +107,10 @@ class Basis:
         )
 
     @property
+    def has_intercept(self) -> bool:
+        return bool(self.sizes[INTERCEPT])
+
+    @property
     def fixed(self) -> Array:
         """Which of the functions' arguments are held at 0."""
         return self.sizes == 0
@@ -111,7 +121,7 @@ class Basis:
 
     def within(self, largest: Array) -> Basis:
         """The same, with no weight's size above what the penalty lets it be."""
-        limits = np.append(largest, np.inf)
+        limits = joined(largest, np.inf)
         return replace(
             self, sizes=np.minimum(self.sizes, limits), model_sizes=np.minimum(self.model_sizes, limits)
         )
@@ -128,12 +138,13 @@ class Basis:
             cells = np.repeat(step.sources, len(step.targets)), np.tile(step.targets, len(step.sources))
             T = T - T @ sparse.csr_array((step.coefficients.ravel(), cells), (size, size))
         if self.origin is not None:
-            T = sparse.vstack([T[:-1], sparse.csr_array(np.append(self.origin, 1)[None]) @ T], format="csr")
+            at_origin = sparse.csr_array(joined(self.origin, 1)[None]) @ T
+            T = sparse.vstack([T[: len(self.origin)], at_origin], format="csr")
         return T
 
     def model(self, x: Array) -> Array:
         model = self.step(x)
-        model[-1] += self.level
+        model[INTERCEPT] += self.level
         return model
 
     def step(self, x: Array) -> Array:
@@ -142,14 +153,14 @@ class Basis:
         for step in reversed(self.preconditioning):
             model[..., step.sources] -= model[..., step.targets] @ step.coefficients.T
         if self.origin is not None:
-            model[..., -1] += model[..., :-1] @ self.origin
+            model[INTERCEPT] += model[WEIGHTS] @ self.origin
         return model
 
     def slope_in_unknowns(self, y: Array) -> Array:
         """Tᵀ·y. The last axis is the entries."""
         y = y.copy()
         if self.origin is not None:
-            y[..., :-1] += y[..., -1:] * self.origin
+            y[WEIGHTS] += y[INTERCEPT][..., None] * self.origin
         for step in self.preconditioning:
             y[..., step.targets] -= y[..., step.sources] @ step.coefficients
         return y
@@ -160,19 +171,21 @@ class Basis:
         for step in reversed(self.preconditioning):
             y[step.targets] += y[step.sources] @ step.coefficients
         if self.origin is not None:
-            y[:-1] -= y[-1] * self.origin
+            y[WEIGHTS] -= y[INTERCEPT] * self.origin
         return y
 
     def intercept(self, model: Array) -> float:
         """b, as the user gets it."""
-        return float(model[-1] if self.origin is None else model[-1] - self.origin @ model[:-1])
+        return float(
+            model[INTERCEPT] if self.origin is None else model[INTERCEPT] - self.origin @ model[WEIGHTS]
+        )
 
     def model_of(self, w: Array, b: float) -> Array:
-        return np.append(w, b if self.origin is None else b + self.origin @ w)
+        return joined(w, b if self.origin is None else b + self.origin @ w)
 
     def unknowns(self, model: Array) -> Array:
         """The x whose scores are exactly those of the model that the user gets."""
-        x = np.append(model[:-1], self.intercept(model) - self.level)
+        x = joined(model[WEIGHTS], self.intercept(model) - self.level)
         for step in self.preconditioning:
             x = step.unknowns(x)
         return x
@@ -240,9 +253,9 @@ def _explained(A: Array, target: Array) -> Array:
 
 
 def _collinear(X: Array, spread: Array, usable: Array) -> PreconditioningStep | None:
-    """The shear that takes from each nearly dependent column what the independent ones explain."""
+    """The step that takes from each nearly dependent column what the independent ones explain."""
     columns = np.flatnonzero(usable)
-    A = np.column_stack([X / spread, np.ones(len(X))])[:, columns]
+    A = design(X / spread)[:, columns]
     A /= np.maximum(np.abs(A).max(axis=1, keepdims=True, initial=0), 1)  # a huge cell counts as one row
     lengths = np.linalg.norm(A, axis=0)
     columns, A, lengths = columns[lengths > 0], A[:, lengths > 0], lengths[lengths > 0]
@@ -258,7 +271,7 @@ def _collinear(X: Array, spread: Array, usable: Array) -> PreconditioningStep | 
         return None
     sources, targets = order[:rank], order[rank:]
     C = np.column_stack([_explained(A[:, sources], A[:, target]) for target in targets])
-    scale = np.append(spread, 1.0)[columns]
+    scale = joined(spread, 1.0)[columns]
     C = C * scale[targets] / scale[sources, None]
     return PreconditioningStep(columns[sources], columns[targets], C, _ROUNDING * scale[targets])
 
@@ -276,8 +289,8 @@ def conditioned(rows: Rows, level: float | None, unit: float, fixed: Array) -> t
     if not is_dense:
         X = rows.sample(_SAMPLED_CELLS).X
     centre, spread = spreads(X, free)
-    usable = np.append(~fixed, free)
-    model_sizes = unit / np.append(_filled(spread), 1.0)
+    usable = joined(~fixed, free)
+    model_sizes = unit / joined(_filled(spread), 1.0)
     preconditioning = []
     if is_dense and len(offset := np.flatnonzero(np.abs(centre) > _LARGE_OFFSET * spread)):
         preconditioning.append(PreconditioningStep(np.array([n]), offset, centre[None, offset]))
@@ -296,4 +309,4 @@ def conditioned(rows: Rows, level: float | None, unit: float, fixed: Array) -> t
     taken = (level or 0.0) * is_dense
     if preconditioning or taken:
         rows = rows.changed(partial(_preconditioned, tuple(preconditioning), taken))
-    return rows, Basis(usable * unit / np.append(spread, 1.0), model_sizes, tuple(preconditioning), taken)
+    return rows, Basis(usable * unit / joined(spread, 1.0), model_sizes, tuple(preconditioning), taken)

@@ -1,9 +1,8 @@
 """One training problem in numbers.
 
-    minimise  Σ penalties(w, b)  +  Σᵢ cᵢ·max( L(eᵢ + gᵢ(sᵢw)), L(eᵢ − gᵢ(−sᵢw)) ),
+    minimise  Σ penalties(w, b)  +  aggregator( datafit(scores, g) ),
 
-where eᵢ = oᵢ − sᵢ·(w·xᵢ + b) is the row's error, and cᵢ is C times its weight. A classifier has o = 0 and the
-label as s; a regression has the target as o, and s = 1.
+where the scores are X·w + b, and g holds the values of the regularizer's terms at ±w.
 """
 
 from __future__ import annotations
@@ -17,9 +16,14 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import BLOCK_ROWS, Block, Rows
 from crc_compiler.solvers.functions.function import Function
+from crc_compiler.solvers.objective.aggregator import Aggregator
 from crc_compiler.solvers.objective.basis import Basis
-from crc_compiler.solvers.objective.datafit import Loss
+from crc_compiler.solvers.objective.datafit import Datafit
 from crc_compiler.solvers.objective.regularizer import Regularizer, Terms
+from crc_compiler.solvers.objective.unknowns import (
+    WEIGHTS,
+    scores_of,
+)
 
 _MOST_FACTORED, _MOST_CELLS = 3000, 30_000_000
 
@@ -35,7 +39,7 @@ class Point:
 
     @property
     def w(self) -> Array:
-        return self.model[:-1]
+        return self.model[WEIGHTS]
 
     @property
     def allowed(self) -> bool:
@@ -46,7 +50,8 @@ class Point:
 class Objective:
     """Everything but the rows, so that it is light enough to send to a worker."""
 
-    loss: Loss
+    datafit: Datafit
+    aggregator: Aggregator
     regularizer: Regularizer
     penalties: tuple[Function, ...]
     basis: Basis
@@ -54,26 +59,34 @@ class Objective:
 
     def point(self, model: Array) -> Point:
         arguments = self.basis.arguments(model)
-        hoisted = [term.function.value(arguments[:-1]) for term in self.regularizer.hoisted]
+        hoisted = [term.function.value(arguments[WEIGHTS]) for term in self.regularizer.hoisted]
         penalty = sum(float(r.value(arguments[r.columns]).sum()) for r in self.penalties)
         return Point(model, self.basis.unknowns(model), hoisted, penalty)
 
     def terms(self, block: Block) -> Terms:
-        return self.regularizer.on(block, self.loss.sides)
+        return self.regularizer.on(block, self.datafit.sides)
 
     def ends(self, block: Block, scores: Array, terms: Terms, values: list[Array]) -> dict[int, Array]:
         """The ends of each row's interval, from the values of the regularizer's terms."""
-        errors = block.offset - block.sign * scores
-        return {side: errors + side * terms.moves(values, side) for side in self.loss.sides}
+        moves = {side: np.reshape(terms.moves(values, side), (-1, 1)) for side in self.datafit.sides}
+        return self.datafit.ends(block, scores, moves)
 
     def losses(self, block: Block, point: Point, terms: Terms | None = None, scores: Any = None) -> Array:
         """Each row's worst loss, from the formulas as the user wrote them."""
         terms = terms or self.terms(block)
-        scores = block.scores(point.x) if scores is None else scores
+        scores = scores_of(block, point.x) if scores is None else scores
         values = [*point.hoisted, *(function.value(point.w) for function, _ in terms.own)]
         with np.errstate(invalid="ignore"):
-            ends = self.ends(block, scores, terms, values)
-            return self.loss.value(block, list(ends.values()))
+            return self.datafit.value(block, self.ends(block, scores, terms, values))
+
+    def floors(self, block: Block) -> Array:
+        """The least that each row can add to the objective."""
+        return self.datafit.floor * self.aggregator.slopes(block)
+
+    def split(self, both: Any) -> tuple[Any, list[Any]]:
+        """A vector that holds the unknowns x and then the hoisted values v, as x and each term's v."""
+        size = len(self.basis.sizes)
+        return both[..., :size], self.regularizer.separate(both[..., size:])
 
 
 @dataclass(frozen=True)
@@ -102,7 +115,6 @@ class Problem:
 
     objective: Objective
     rows: Rows
-    total_weight: float
     background: Quadratic | None = None
 
     @property
@@ -112,12 +124,13 @@ class Problem:
     @property
     def floor(self) -> float:
         """No objective is below it."""
-        return self.objective.loss.floor * self.total_weight + sum(r.floor for r in self.objective.penalties)
+        objective = self.objective
+        return objective.datafit.floor * objective.aggregator.mass + sum(r.floor for r in objective.penalties)
 
     @property
     def height(self) -> float:
         """What typical errors cost on all rows."""
-        return self.objective.loss.height * self.total_weight
+        return self.objective.datafit.height * self.objective.aggregator.mass
 
     @cached_property
     def zero(self) -> Point:
@@ -141,11 +154,11 @@ class Problem:
     def expands(self) -> bool:
         """Whether every part has an augmented Lagrangian."""
         functions = [*self.shared_functions, *self.own_functions]
-        return self.objective.loss.pieces is not None and all(f.expands for f in functions)
+        return self.objective.datafit.pieces is not None and all(f.expands for f in functions)
 
     @property
     def can_project(self) -> bool:
-        """Whether the rows' slopes can be factored, as a bound by projecting needs."""
+        """Whether the rows' slopes can be factored, as a bound by projection needs."""
         cells = min(self.rows.count, BLOCK_ROWS) * self.features
         return (
             self.rows.explicit
@@ -159,7 +172,7 @@ class Problem:
             return np.inf
         objective = self.objective
         return point.penalty + self.rows.total(
-            lambda block: float(block.weight @ objective.losses(block, point))
+            lambda block: objective.aggregator.value(block, objective.losses(block, point))
         )
 
     def on(self, block: Block, background: Quadratic | None = None) -> Problem:
@@ -174,5 +187,5 @@ class Problem:
 
     def score_size(self, x: Array) -> float:
         """About how far these weights move a typical score, in typical errors."""
-        sizes = self.objective.basis.sizes[:-1]
-        return float(np.linalg.norm(x[:-1][sizes > 0] / sizes[sizes > 0]))
+        sizes = self.objective.basis.sizes[WEIGHTS]
+        return float(np.linalg.norm(x[WEIGHTS][sizes > 0] / sizes[sizes > 0]))

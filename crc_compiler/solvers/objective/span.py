@@ -14,6 +14,11 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.resources import check_time
 from crc_compiler.solvers.objective.basis import Basis
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+    joined,
+)
 
 _CELLS_AT_ONCE = 1 << 19
 _LINES_AT_ONCE = 64
@@ -111,23 +116,25 @@ class KernelBasis(Basis):
 
     @property
     def fixed(self) -> Array:
-        return np.array([False, not self.sizes[-1]])
+        return np.array([False, not self.has_intercept])
 
     @property
     def argument_sizes(self) -> Array:
-        return np.array([self.model_sizes[0] * np.sqrt(self.matrix_of_rows.typical), self.model_sizes[-1]])
+        return np.array(
+            [self.model_sizes[0] * np.sqrt(self.matrix_of_rows.typical), self.model_sizes[INTERCEPT]]
+        )
 
     def arguments(self, model: Array) -> Array:
-        return np.array([self.matrix_of_rows.norm(model[:-1]), model[-1]])
+        return np.array([self.matrix_of_rows.norm(model[WEIGHTS]), model[INTERCEPT]])
 
     def slope_in_model(self, y: Array) -> Array:
         """By Cauchy and Schwarz, a slope y in w is no worse than −‖y‖ in ‖w‖."""
-        return np.array([-self.matrix_of_rows.norm(y[:-1]), y[-1]])
+        return np.array([-self.matrix_of_rows.norm(y[WEIGHTS]), y[INTERCEPT]])
 
 
 def in_span(rows: Rows, level: float | None, unit: float) -> tuple[Rows, Basis]:
     """The basis for a kernel's rows. `level` is None without an intercept."""
     K = rows.whole.X
-    sizes = np.append(np.full(rows.count, unit / K.typical), unit)
-    basis = KernelBasis(np.append(sizes[:-1], unit * (level is not None)), sizes, (), level or 0.0, None, K)
+    sizes = joined(np.full(rows.count, unit / K.typical), unit)
+    basis = KernelBasis(joined(sizes[WEIGHTS], unit * (level is not None)), sizes, (), level or 0.0, None, K)
     return rows.changed(lambda block: replace(block, offset=block.offset - basis.level)), basis

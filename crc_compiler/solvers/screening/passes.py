@@ -14,16 +14,19 @@ import numpy as np
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, added
 from crc_compiler.solvers import linalg
-from crc_compiler.solvers.certificate.dual_point import AffineMinorants, RowDual
+from crc_compiler.solvers.certificate.dual_point import RowDual, RowMinorants
 from crc_compiler.solvers.functions.function import Jacobian
 from crc_compiler.solvers.newton.hessian import WorkingColumns, hessian_root
 from crc_compiler.solvers.newton.lagrangian import RowLagrangian, RowState
 from crc_compiler.solvers.objective.problem import Objective, Point, Quadratic
+from crc_compiler.solvers.objective.unknowns import (
+    scores_of,
+)
 
 
 @dataclass(frozen=True)
 class Position:
-    """Where a pass is made: the unknowns, the hoisted values and the width of the rounding."""
+    """Where a pass is made: the unknowns, the hoisted values and the smoothing."""
 
     x: Array
     hoisted: list[Array]
@@ -32,7 +35,7 @@ class Position:
     def state(self, objective: Objective, block: Block) -> RowState:
         part, arguments = RowLagrangian(objective, block), objective.basis.model(self.x)
         with np.errstate(all="ignore"):
-            return RowState(part, block.scores(self.x), arguments, self.hoisted, {}, self.mu)
+            return RowState(part, scores_of(block, self.x), arguments, self.hoisted, {}, self.mu)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Screen:
         near = among(state.block.index, self.kept)
         if not self.radius:
             return near
-        moves = 0.0 if self.step is None else np.abs(state.block.scores(self.step))
+        moves = 0.0 if self.step is None else np.abs(scores_of(state.block, self.step)).max(axis=1)
         return near | (state.margin * mu < np.maximum(self.radius, moves))
 
 
@@ -71,22 +74,26 @@ class PassResult:
     slack: float  # the doubt in the merit
     near: list[Block]
     rest: Quadratic
-    lines: AffineMinorants  # under the rest
+    minorants: RowMinorants  # of the rest
 
     def __add__(self, other: PassResult) -> PassResult:
         return PassResult(*map(added, vars(self).values(), vars(other).values()))
 
 
-def survey(
+def screen_block(
     objective: Objective, at: Position, point: Point | None, screen: Screen, block: Block
 ) -> PassResult:
     """One block's part of a pass."""
     state = at.state(objective, block)
     with np.errstate(all="ignore"):
         near = screen(state, at.mu)
-        lines = state.dual(~near if near.any() else None).lines()
+        minorants = state.dual(~near if near.any() else None).minorants()
         scores = state.scores if point and np.array_equal(point.x, at.x) else None
-        losses = block.weight @ objective.losses(block, point, state.part.terms, scores) if point else np.inf
+        losses = np.inf
+        if point:
+            losses = objective.aggregator.value(
+                block, objective.losses(block, point, state.part.terms, scores)
+            )
         own_weights = state.weights()[len(at.hoisted) :] if state.own else []
         own_slack = sum(float(w @ own.slack) for w, own in zip(own_weights, state.own, strict=True))
         return PassResult(
@@ -94,8 +101,8 @@ def survey(
             merit=state.loss.exact + sum(float(boundary.value.sum()) for boundary in state.boundaries),
             slack=state.loss.slack + own_slack,
             near=[block[np.flatnonzero(near)]],
-            rest=quadratic(state, at, ~near, lines),
-            lines=lines,
+            rest=quadratic(state, at, ~near, minorants),
+            minorants=minorants,
         )
 
 
@@ -106,13 +113,13 @@ def on_rest(
     return work(at.state(objective, block).dual(~among(block.index, kept)))
 
 
-def quadratic(state: RowState, at: Position, counted: Array, lines: AffineMinorants) -> Quadratic:
-    """The counted rows, whose tangents are `lines`, to second order in (x, v)."""
+def quadratic(state: RowState, at: Position, counted: Array, minorants: RowMinorants) -> Quadratic:
+    """The counted rows, whose tangents are `minorants`, to second order in (x, v)."""
     objective, size = state.part.objective, len(at.x)
     columns = WorkingColumns.of(objective.basis, state.block, np.ones(size, dtype=bool))
     weights = slice(0, size - 1)
 
-    tangent = sum(lines[1:], lines[0])
+    tangent = sum(minorants[1:], minorants[0])
     in_unknowns = tangent.in_unknowns + columns.chained(tangent.in_weights + np.zeros(size - 1), weights)
     gradient = np.concatenate([in_unknowns, tangent.in_hoisted])
 
@@ -132,5 +139,5 @@ def quadratic(state: RowState, at: Position, counted: Array, lines: AffineMinora
         for expansion, slope in zip([*state.own, *state.boundaries], slopes, strict=True):
             hessian[:size, :size] += columns.matrix(expansion.curvature(slope), weights)
 
-    value = (state.block.weight * counted) @ state.loss.maximum.exact[:, 0]
+    value = (state.part.weight * counted) @ state.loss.maximum.exact[:, 0]
     return Quadratic(np.concatenate([at.x, *at.hoisted]), float(value), gradient, hessian)

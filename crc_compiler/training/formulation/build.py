@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from crc_compiler.data.rows import Block, Rows
+from crc_compiler.data.rows import Rows
+from crc_compiler.solvers.objective.aggregator import WeightedSum
 from crc_compiler.solvers.objective.basis import conditioned
 from crc_compiler.solvers.objective.problem import Objective, Problem
 from crc_compiler.solvers.objective.regularizer import Regularizer
 from crc_compiler.solvers.objective.span import in_span
+from crc_compiler.solvers.objective.unknowns import (
+    WEIGHTS,
+)
 from crc_compiler.symbolic.atoms.symbols import symbols
 from crc_compiler.training.formulation.losses import loss_of
 from crc_compiler.training.formulation.penalties import largest_weights, penalties_of
@@ -37,27 +40,22 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     unit = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
 
     features = rows.features if rows.explicit else 1
-    rows, regularizer = RegularizerBuilder.of(task, rows, features)
-    loss = loss_of(task, unit, robust=regularizer is not None)
-    C = float(task.values["C"].item())
-    total_weight = C * float(sample.weight.sum())
+    rows, builder = RegularizerBuilder.of(task, rows, features)
+    datafit = loss_of(task, unit, robust=builder is not None)
+    aggregator = WeightedSum(float(task.values["C"].item()), float(sample.weight.sum()))
+    height = datafit.height * aggregator.mass
     if rows.explicit:
-        fixed = regularizer.fixed if regularizer else np.zeros(features, dtype=bool)
+        fixed = builder.fixed if builder else np.zeros(features, dtype=bool)
         rows, basis = conditioned(rows, level, unit, fixed)
-        sizes = np.maximum(basis.sizes, basis.model_sizes)[:-1]
-        basis = basis.within(largest_weights(task, sizes, loss.height * total_weight))
+        sizes = np.maximum(basis.sizes, basis.model_sizes)[WEIGHTS]
+        basis = basis.within(largest_weights(task, sizes, height))
     else:
         rows, basis = in_span(rows, level, unit)
     if spec.b in symbols(spec.penalty.term):
         basis = replace(basis, origin=task.scaling[0] if task.scaling else np.zeros(rows.features))
 
-    sizes, hedge = basis.argument_sizes, Regularizer()
-    if regularizer:
-        rows, hedge = regularizer.hedge(rows, loss.sides, sizes[:-1], unit, exact=own_cones)
-    penalties = penalties_of(task, sizes, loss.height * total_weight)
-    rows = rows if C == 1 else rows.changed(partial(_weighted, C))
-    return Problem(Objective(loss, hedge, penalties, basis, unit), rows, total_weight)
-
-
-def _weighted(C: float, block: Block) -> Block:
-    return replace(block, weight=C * block.weight)
+    sizes, regularizer = basis.argument_sizes, Regularizer()
+    if builder:
+        rows, regularizer = builder.build(rows, datafit.sides, sizes[WEIGHTS], unit, exact=own_cones)
+    penalties = penalties_of(task, sizes, height)
+    return Problem(Objective(datafit, aggregator, regularizer, penalties, basis, unit), rows)

@@ -12,6 +12,10 @@ from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.program import ConeProgram
 from crc_compiler.resources import check_time
+from crc_compiler.solvers.objective.unknowns import (
+    INTERCEPT,
+    WEIGHTS,
+)
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, variable
 from crc_compiler.symbolic.canonical.assembly import assemble
@@ -78,7 +82,7 @@ class Compiled:
 
     def _point(self, x: Any) -> dict[Var, Any]:
         first, *last = self.symbolic.arguments
-        return {first: x[:, :-1], last[0]: x[:, -1:]} if last else {first: x}
+        return {first: x[WEIGHTS], last[0]: x[INTERCEPT][:, None]} if last else {first: x}
 
     def value(self, x: Array) -> Array:
         if self._parts(x):

@@ -11,7 +11,7 @@ import sympy as sp
 from crc_compiler.data.rows import Block
 from crc_compiler.derivation.derivations import SCALE, derive
 from crc_compiler.solvers.functions.scalar import Piecewise
-from crc_compiler.solvers.objective.datafit import Loss
+from crc_compiler.solvers.objective.datafit import IntervalLoss
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols, variable
 from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
@@ -78,7 +78,7 @@ class _ForBlocks:
         return self.layout.in_numbers(self.shared.evaluator, self.shared.unit)
 
 
-def loss_of(task: Task, unit: float, robust: bool) -> Loss:
+def loss_of(task: Task, unit: float, robust: bool) -> IntervalLoss:
     """The task's loss, for errors of about this unit."""
     losses = derive(task.spec).scaled_losses if SCALE.name in task.per else derive(task.spec).losses
     in_error = partial(_in_error, regression=task.spec.regression)
@@ -99,7 +99,7 @@ def loss_of(task: Task, unit: float, robust: bool) -> Loss:
     layout = layout_of(symbolic.term, symbolic.arguments[0], evaluator)
     by_row = any(symbol.name in task.per for symbol in symbols(symbolic.term))
     blocks = _ForBlocks(formula.rows(np.arange(1)), layout, by_row)
-    return Loss(
+    return IntervalLoss(
         formula=blocks.formula,
         pieces=blocks.pieces if layout and not layout.has_boundary else None,
         sides=sides if robust else (1,),

@@ -12,6 +12,9 @@ from crc_compiler.arrays import Array
 from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import SolveError
 from crc_compiler.solvers.functions.function import Function
+from crc_compiler.solvers.objective.unknowns import (
+    joined,
+)
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.canonical.cone_form import ConeForm
@@ -93,7 +96,7 @@ def penalties_of(task: Task, sizes: Array, height: float) -> tuple[Function, ...
     """The task's penalty. `sizes` are those of the model's entries, and `height` that of the objective."""
     spec, n = task.spec, len(sizes) - 1
     bound = derive(spec).penalties.at(task.values, partial(_parts, b=spec.b))
-    units = np.append(task.scaling[1] if task.scaling else np.ones(n), 1.0)
+    units = joined(task.scaling[1] if task.scaling else np.ones(n), 1.0)
     evaluator, found = bound.evaluator(), []
     for part in _parts(bound.derived, spec.b):
         columns = slice(n if part.arguments[0] == spec.b else 0, n + (spec.b in part.arguments))

@@ -36,6 +36,7 @@ from crc_compiler.training.formulation.weight_bounds import bounds_apart
 _MOST_KINDS = 32
 _MOST_OUTCOMES = 300  # of noise samples in a cone form; past it, cuts are quicker and safer
 _FORWARD = np.ones((1, 1))
+_KIND = "kind'"  # among a block's values: which of a few distinct sets of them each row has
 
 
 @lru_cache(maxsize=128)
@@ -89,7 +90,7 @@ class RegularizerBuilder:
         per = {symbol.name: task.per[symbol.name] for symbol in symbols(g.term) if symbol.name in task.per}
         return rows, cls(g, ConicEvaluator(parameters), per, fixed)
 
-    def hedge(
+    def build(
         self, rows: Rows, sides: tuple[int, ...], sizes: Array, unit: float, exact: bool
     ) -> tuple[Rows, Regularizer]:
         """The terms, and the rows with their kinds. `exact` keeps g's cones, however many they are."""
@@ -106,7 +107,7 @@ class RegularizerBuilder:
         if (apart := bounds_apart(self.g)) and (box := apart.box(rows, self.evaluator, sides, sizes, unit)):
             if apart.finite.term == 0:
                 return rows, Regularizer((box,))
-            rows, rest = replace(self, g=apart.finite).hedge(rows, sides, sizes, unit, exact)
+            rows, rest = replace(self, g=apart.finite).build(rows, sides, sizes, unit, exact)
             return rows, replace(rest, hoisted=(*rest.hoisted, box))
         if found := _factored(self.g, frozenset(self.per)):
             terms = []
@@ -135,15 +136,17 @@ class RegularizerBuilder:
             return rows, {
                 s.name: value for s, value in self.evaluator.parameters.items() if s.name in self.per
             }
-        for some in () if rows.distributed else (rows.sample(16 * _MOST_KINDS), rows.whole):
+        if rows.distributed:
+            return rows, None
+        for some in (rows.sample(16 * _MOST_KINDS), rows.whole):  # the sample may spare sorting all rows
             values = [some.values[name] for name in self.per]
-            if any(map(sparse.issparse, values)) or len((found := distinct(values))[0]) > _MOST_KINDS:
-                break
-        else:
-            if not rows.distributed:
-                kinds = {name: rows.whole.values[name][found[0]] for name in self.per}
-                return rows.changed(lambda block: replace(block, kind=found[1])), kinds
-        return rows, None
+            if any(map(sparse.issparse, values)):
+                return rows, None
+            firsts, kind = distinct(values)
+            if len(firsts) > _MOST_KINDS:
+                return rows, None
+        kinds = {name: rows.whole.values[name][firsts] for name in self.per}
+        return rows.changed(lambda block: replace(block, values=block.values | {_KIND: kind})), kinds
 
     def _grouped(
         self, recipes: list[Recipe], rows: Rows, kinds: dict[str, Array], sides: tuple[int, ...]
@@ -163,7 +166,9 @@ class RegularizerBuilder:
 
 def _cells(block: Block, side: int, count: int, even: bool) -> tuple[Array, Array]:
     """Each row's kind, and whether it takes g at −w on this side."""
-    return block.kind * (count > 1), ((side * block.sign < 0) & (not even)).astype(int)
+    kinds = block.values.get(_KIND, block.label) if count > 1 else np.zeros(len(block), dtype=int)
+    backward = np.zeros(len(block), dtype=bool) if even else side * block.sign < 0
+    return kinds, backward.astype(int)
 
 
 def _occurring(count: int, even: bool, sides: tuple[int, ...], block: Block) -> Array:

@@ -166,7 +166,7 @@ def _expanded(plan: Plan, positive: int | None, fit: Fit) -> tuple[Array, Fit]:
     losses = np.max(
         [objective.losses(problem.rows.whole, objective.point(model)) for model in nudged], axis=0
     )
-    bearing = np.flatnonzero(losses > objective.loss.floor)
+    bearing = np.flatnonzero(losses > objective.datafit.floor)
     if factor is None:  # a linear kernel predicts from w itself
         vectors = block.X[bearing]
         used = np.flatnonzero(abs(vectors).sum(axis=0))

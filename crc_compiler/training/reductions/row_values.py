@@ -66,7 +66,7 @@ def _binder(plan: Plan, stand_ins: Values) -> ParameterBinder:
     given = {name: in_memory(as_numbers(value, f"'{name}'")) for name, value in given.items()}
     labels = None if plan.classes is None else plan.classes.tolist()
     kinds = (
-        np.arange(blocks.STAND_INS) % len(labels or [0]) if plan.rows.distributed else plan.rows.whole.kind
+        np.arange(blocks.STAND_INS) % len(labels or [0]) if plan.rows.distributed else plan.rows.whole.label
     )
     features = plan.dataset.features
     setting = Setting(features.count, features.names, len(kinds), labels, plan.fields, kinds)
@@ -112,13 +112,13 @@ def _examples(by_row: dict[str, Any]) -> Values:
 
 
 def _weighted_by_class(factors: Array, block: Block) -> Block:
-    return replace(block, weight=block.weight * factors[block.kind])
+    return replace(block, weight=block.weight * factors[block.label])
 
 
 def _attached(own: dict[str, tuple[str, Array]], fields: Mapping[str, Any], block: Block) -> Block:
     """The block with its rows' own values, less the rows of weight 0, which impose nothing."""
     values = {
-        name: fields[name](block) if name in fields else value[block.kind] if how == "class" else value
+        name: fields[name](block) if name in fields else value[block.label] if how == "class" else value
         for name, (how, value) in own.items()
     }
     block = replace(block, values=block.values | values)

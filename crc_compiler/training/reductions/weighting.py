@@ -120,7 +120,7 @@ def _reweighted(measured: Conditioning, weighting: Weighting, block: Block) -> B
 
 
 def _residuals(block: Block, fit: Fit) -> Array:
-    return block.offset - block.scores(np.append(fit.w, fit.b))
+    return block.offset - (block.X @ fit.w + fit.b)
 
 
 def _settled(task: Task, block: Block, measured: Conditioning, options: Options) -> Weighting:
