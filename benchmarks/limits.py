@@ -1,4 +1,4 @@
-"""How long after `max_time`, and after Ctrl-C, a large fit ends on each route: python benchmarks/limits.py"""
+"""How long after `max_time`, and after Ctrl-C, each solver ends a large fit: python benchmarks/limits.py"""
 
 import signal
 import threading
@@ -34,7 +34,7 @@ def overrun(estimator, X, y):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    header("route", "rows × features", f"past `max_time={LIMIT:g}`", "past Ctrl-C")
+    header("solver", "rows × features", f"past `max_time={LIMIT:g}`", "past Ctrl-C")
     for name, (text, shape, options) in CASES.items():
         spec, (X, y) = crc.compile(text), few_matter(*shape)
         limited = overrun(spec.estimator(max_time=LIMIT, **options), X, y)

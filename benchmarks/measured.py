@@ -1,4 +1,4 @@
-"""What `measured` buys, beside the plain fit, the hedge, orthogonal distance regression and boosted trees.
+"""What `measured` buys, beside the plain fit, a robust one, orthogonal distance regression and boosted trees.
 
     python benchmarks/measured.py [--tables FOLDER] [--runs N] [NAME…]
 
@@ -31,7 +31,7 @@ SETTINGS = argparse.Namespace(tables=None, runs=200)
 EXAMPLES = Path(__file__).parents[1] / "examples/data"
 BARS = 'param sd: vector per row from "{}_err"\n'
 MEASURED = BARS + "measured x ~ gaussian(sd^2)\n"
-HEDGE = BARS + "param k: nonnegative = 1\ndiscount f(d) = indicator(norm(d / sd) <= k)\n"
+ROBUST = BARS + "param k: nonnegative = 1\ndiscount f(d) = indicator(norm(d / sd) <= k)\n"
 TARGET_BARS = "param sy: nonnegative per row\nmeasured y ~ gaussian(sy^2)\n"
 LINE = "regress squared\npenalty r(w) = 0\n"
 SCATTER, NEW_ROWS, SPLITS = 0.5, 1000, 10
@@ -88,15 +88,15 @@ def one_simulation(law, random):
     X, bars, _, y, sy = simulated(law, random, 300)
     new, new_bars, target, _, _ = simulated(law, random, NEW_ROWS)
     model = crc.CRCRegressor(MEASURED + TARGET_BARS + LINE).fit(X, y, sd=bars, sy=sy)
-    plain, hedge = crc.CRCRegressor(LINE).fit(X, y), crc.CRCRegressor(HEDGE + LINE).fit(X, y, sd=bars)
+    plain, robust = crc.CRCRegressor(LINE).fit(X, y), crc.CRCRegressor(ROBUST + LINE).fit(X, y, sd=bars)
     trees = HistGradientBoostingRegressor(max_depth=3, max_iter=60).fit(np.hstack([X, bars]), y)
     beta = orthogonal(X, y, bars, sy)
-    predictions = [model.predict(new, sd=new_bars), plain.predict(new), hedge.predict(new)]
+    predictions = [model.predict(new, sd=new_bars), plain.predict(new), robust.predict(new)]
     predictions += [new @ beta[:-1] + beta[-1], trees.predict(np.hstack([new, new_bars]))]
     table, truth = coefficients(model, X, y, sd=bars, sy=sy)[:-1], LAWS[law][1]
     low, high = model.predict_interval(new, sd=new_bars)
     return (
-        [model.coef_, plain.coef_, hedge.coef_, beta[:-1]],
+        [model.coef_, plain.coef_, robust.coef_, beta[:-1]],
         [np.mean((predicted - target) ** 2) for predicted in predictions],
         ((table.lower <= truth) & (truth <= table.upper)).to_numpy(),
         np.mean((low <= target) & (target <= high)),
@@ -107,7 +107,7 @@ def simulation():
     def listed(values, form=".2f"):
         return ", ".join(format(value, form) for value in np.atleast_1d(values))
 
-    header("true x", "figure", "measured", "plain", "hedge", "odrpack", "boosted trees", "target", "met")
+    header("true x", "figure", "measured", "plain", "robust", "odrpack", "boosted trees", "target", "met")
     for law, (_, truth) in LAWS.items():
         runs = in_parallel(partial(one_simulation, law), SETTINGS.runs)
         slopes, squares, held, covered = (np.mean(part, axis=0) for part in zip(*runs, strict=True))
@@ -138,16 +138,16 @@ def met(condition):
 
 def lines():
     header(
-        "table", "measured", "its 95% interval", "scatter", "plain", "hedge", "York", "within our interval"
+        "table", "measured", "its 95% interval", "scatter", "plain", "robust", "York", "within our interval"
     )
     for name, columns in (("arsenate", "aas se.aas aes se.aes"), ("m-sigma", "obsx errx obsy erry")):
         x, bars, y, sy = pd.read_csv(SETTINGS.tables / f"{name}.csv")[columns.split()].to_numpy().T
         X, bars = x[:, None], bars[:, None]
         model = crc.CRCRegressor(MEASURED + TARGET_BARS + LINE).fit(X, y, sd=bars, sy=sy)
         slope = coefficients(model, X, y, sd=bars, sy=sy).iloc[0]
-        plain, hedge = crc.CRCRegressor(LINE).fit(X, y), crc.CRCRegressor(HEDGE + LINE).fit(X, y, sd=bars)
+        plain, robust = crc.CRCRegressor(LINE).fit(X, y), crc.CRCRegressor(ROBUST + LINE).fit(X, y, sd=bars)
         york = orthogonal(X, y, np.maximum(bars, 1e-6), np.maximum(sy, 1e-6))[0]
-        others = (f"{value:.3f}" for value in (model.scatter_, plain.coef_[0], hedge.coef_[0], york))
+        others = (f"{value:.3f}" for value in (model.scatter_, plain.coef_[0], robust.coef_[0], york))
         interval = f"{slope.lower:.3f} to {slope.upper:.3f}"
         row(name, f"{slope.coef:.3f}", interval, *others, met(slope.lower < york < slope.upper))
 
@@ -161,7 +161,7 @@ def tuned_classifiers(X, bars, y, kept, grid):
         (logistic(MEASURED + "classify logistic"), {"C": grid}, with_bars(X, bars)),
         (logistic("classify logistic"), {"C": grid}, filled),
         (
-            logistic(HEDGE + "classify logistic"),
+            logistic(ROBUST + "classify logistic"),
             {"C": grid, "k": [0.1, 0.5]},
             with_bars(filled, np.where(gaps, spread, bars)),
         ),
@@ -188,7 +188,7 @@ def one_quasar_split(table, random):
 def quasars():
     table = pd.read_csv(SETTINGS.tables / "quasars.csv.gz")
     losses = np.array(in_parallel(partial(one_quasar_split, table), SPLITS))
-    header("log loss", "measured", "plain", "hedge", "boosted trees", "target", "met")
+    header("log loss", "measured", "plain", "robust", "boosted trees", "target", "met")
     for name, values in (("mean", losses.mean(axis=0)), ("worst split", losses.max(axis=0))):
         row(name, *(f"{value:.3f}" for value in values), 0.135, met(values[0] <= 0.135))
 
@@ -211,7 +211,7 @@ def uci():
             frame.iloc[:, :-1].to_numpy(float),
             pd.factorize(frame.iloc[:, -1])[0],
         )
-    header("error, %", "harm", "measured", "plain", "hedge", "boosted trees", "measured − plain", "no worse")
+    header("error, %", "harm", "measured", "plain", "robust", "boosted trees", "measured − plain", "no worse")
     for name, (X, y) in tables.items():
         for harm in ("noise", "30% missing"):
             errors = np.array(

@@ -174,8 +174,8 @@ def written_out(X, y, regularizer, by_row=False):
             label * (x @ w + b) - regularizer(w) >= 1 - xi for x, label, xi in zip(X, y, slack, strict=True)
         ]
     else:
-        hedge = cp.Variable((g := regularizer(w)).shape)
-        rows = [cp.multiply(y, X @ w + b) - hedge >= 1 - slack, g <= hedge]
+        reach = cp.Variable((g := regularizer(w)).shape)
+        rows = [cp.multiply(y, X @ w + b) - reach >= 1 - slack, g <= reach]
     problem = cp.Problem(cp.Minimize(cp.sum_squares(w) / 2 + cp.sum(slack)), rows)
     return f"{problem.solve(solver='CLARABEL'):.7g}"
 

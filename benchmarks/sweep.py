@@ -27,6 +27,6 @@ if __name__ == "__main__":
     routes = Counter(found.route for found in verdicts.values())
     header("fits", *kinds, "routes")
     row(settings.count, *(counts[kind] for kind in kinds), dict(routes))
-    header("seed", "seconds", "route", "fit")
+    header("seed", "seconds", "solver", "fit")
     for seed in sorted(verdicts, key=lambda seed: -verdicts[seed].seconds)[:SLOWEST]:
         row(seed, f"{verdicts[seed].seconds:.1f}", verdicts[seed].route, crossing(seed))

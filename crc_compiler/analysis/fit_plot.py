@@ -31,7 +31,7 @@ def plot_fit(
     model : CRCClassifier or CRCRegressor
     X, y, **per_row
         The rows, as for `fit`. A regression shows at most 1,000, evenly spread, with the error bars of
-        `measured`, or else the hedge g(1) on a single feature.
+        `measured`, or else the regularizer g(1) on a single feature.
     ax : matplotlib.axes.Axes, default=None
     level : float, default=0.95
         The share of true targets in the band, which a linear model with `measured` has.
@@ -109,8 +109,8 @@ def _line(sample: Sample, shown: Array, target_bars: Array | None, level: float,
     readings, scatter = sample.posterior.readings, sample.model.scatter
     x = filled(sample.X if readings is None else readings.X)[:, 0]
     bars = None if readings is None else np.sqrt(readings.variances[shown, 0])
-    if readings is None and sample.spec.is_linear:  # how far the hedge lets a row move
-        reach = sample.hedge(np.ones(1), np.ones(len(sample)))[0]
+    if readings is None and sample.spec.is_linear:  # how far the discount lets a row move
+        reach = sample.regularizer_at(np.ones(1), np.ones(len(sample)))[0]
         bars = np.where(np.isfinite(reach), reach, 0)[shown]
     _points(ax, x[shown], sample.y[shown], bars, target_bars)
     known = sample.X if np.isnan(x).all() else x
@@ -134,6 +134,7 @@ def _classes(sample: Sample, ax: Any) -> Any:
     slanted = {"rotation": 30, "ha": "right"} if max(map(len, labels)) * len(labels) > _MOST_LETTERS else {}
     ax.set_xticks(range(len(labels)), labels, parse_math=False, **slanted)
     ax.set_yticks(range(len(labels)), labels, parse_math=False)
-    for (observed, predicted), count in np.ndenumerate(counts) if len(labels) <= _MOST_WRITTEN else ():
-        ax.text(predicted, observed, f"{count:,}", ha="center", va="center")
+    if len(labels) <= _MOST_WRITTEN:
+        for (observed, predicted), count in np.ndenumerate(counts):
+            ax.text(predicted, observed, f"{count:,}", ha="center", va="center")
     return ax

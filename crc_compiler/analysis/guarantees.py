@@ -150,7 +150,10 @@ class Guarantee:
         [0.8, 1.0]
         """
         sample, random = self._sample, generator(draws, seed)
-        ends, held = [(w, sign, sample.hedge(w, sign)[0]) for w, sign in _ends(sample)], 0 * self.sizes
+        ends, held = (
+            [(w, sign, sample.regularizer_at(w, sign)[0]) for w, sign in _ends(sample)],
+            0 * self.sizes,
+        )
         for _ in range(draws):
             disturbance = self._noise.draw(random, len(sample))
             for w, sign, g in ends:
@@ -222,7 +225,7 @@ def guarantee(
 
     reach, touching = np.full(len(sizes), np.inf), []
     for w, sign in _ends(sample):
-        g, disturbance = sample.hedge(w, sign)
+        g, disturbance = sample.regularizer_at(w, sign)
         pairs = np.unique(np.column_stack([g, np.broadcast_to(law.deviation(w), len(g))])[counted], axis=0)
         reach = np.minimum(reach, _in_deviations(pairs[:, :1] + sizes, pairs[:, 1:]).min(axis=0))
         touching.append((sign * (disturbance @ w) - g)[counted])  # t(r*), by Fenchel's equality
@@ -261,7 +264,7 @@ def numbers(given: Any, name: str, least: float = 0.0) -> Array:
     except (TypeError, ValueError):
         values = np.zeros(0)
     if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= least)).all():
-        kind = "finite numbers" + " from 0" * (least == 0)
+        kind = "finite numbers from 0" if least == 0 else "finite numbers"
         raise DataError(f"{name} must be a list of {kind}, but is {str(given)[:60]}")
     return values
 

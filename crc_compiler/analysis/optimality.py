@@ -1,4 +1,4 @@
-"""A cone program's optimality conditions, solved to rounding, and their derivative.
+"""A cone program's optimality conditions, solved to machine precision, and their derivative.
 
 Away from its apex, each cone is one smooth inequality. At its apex it is a set of equations. Every kink of a
 loss, a penalty or a regularizer is a place where such constraints meet, so one mechanism serves them all.

@@ -204,7 +204,7 @@ def plot_coefficients(model: Any, ax: Any = None, feature_names: Any = None, spr
     )
     names = names_of(model, feature_names)
     largest = np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:_MOST_BARS]
-    ax = axes(ax, "coefficient" + " × standard deviation" * (spread is not None), "")
+    ax = axes(ax, "coefficient" if spread is None else "coefficient × standard deviation", "")
     ax.axvline(0, color=GREY, linewidth=0.8)
     return _bars(
         ax, [names[j] for j in largest], coef[:, largest], model.class_names if len(coef) > 1 else ()

@@ -116,7 +116,7 @@ class Sample:
     def values(self) -> Values:
         return self.model.bind(self.spec.inputs, self.dataset, self.y)
 
-    def hedge(self, w: Array, direction: Array, task: Task | None = None) -> tuple[Array, Array]:
+    def regularizer_at(self, w: Array, direction: Array, task: Task | None = None) -> tuple[Array, Array]:
         """Each row's g(±w), and a subgradient there: the worst disturbance. A kernel's g needs the task."""
         task = replace(task, values=task.values | self.values) if task else Task(self.spec, self.values, {})
         with blaming_values():
@@ -141,7 +141,7 @@ class Sample:
         """At the worse end of each row's interval: the loss, its slope, and the disturbance behind it."""
         ends = []
         for direction in (self.signs[:, k], -self.signs[:, k]):
-            g, disturbance = self.hedge(w, direction, task)
+            g, disturbance = self.regularizer_at(w, direction, task)
             with np.errstate(invalid="ignore"):
                 ends.append((*self.loss(scores - direction * np.minimum(g, 1e150), k), disturbance, g))
         other = ends[1][0] > ends[0][0]

@@ -165,7 +165,8 @@ def _gradient(
     """A subgradient of Q's weighted loss in the unknowns."""
     basis = local.objective.basis
     loss, slope, disturbance = target.worst(design @ point.x + basis.level, point.w, k, plan.task)
-    for row in np.flatnonzero(np.isinf(loss) & (weight > 0))[:1]:
+    if (is_infinite := np.isinf(loss) & (weight > 0)).any():
+        row = is_infinite.argmax()
         raise SolveError(
             f"row {row} of toward has an infinite loss, so any weight on it makes the model jump, with "
             "no derivative; give it smaller error bars, or refit with it"

@@ -152,7 +152,8 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
     coef = sample.model.coef
     if coef is not None:  # an infinite error bar is harmless on a feature that has no weight
         disturbance = np.where(coef.any(axis=0), disturbance, 0.0)
-    for row, column in np.argwhere(~np.isfinite(disturbance))[:1]:
+    if len(cells := np.argwhere(~np.isfinite(disturbance))):
+        row, column = cells[0]
         raise DataError(
             f"the noise is infinite in row {row}, column {column} (from 0); give it a finite error bar"
         )

@@ -13,7 +13,7 @@ import sympy as sp
 
 from crc_compiler.derivation.cases import Bound, Cases
 from crc_compiler.derivation.chain import DualityChain
-from crc_compiler.derivation.validity import Pick, Shown, survey
+from crc_compiler.derivation.validity import Pick, Shown, shown_formula
 from crc_compiler.errors import DataError
 from crc_compiler.language.binding import ParameterBinder, Setting
 from crc_compiler.language.preconditions import blaming_values
@@ -77,7 +77,7 @@ class ConvexFunction:
     @cached_property
     def _shown(self) -> Shown:
         with blaming_values():
-            return survey(self._checked, self._cases, self._pick)
+            return shown_formula(self._checked, self._cases, self._pick)
 
     def _bound(self, setting: Setting, values: dict[str, Any]) -> tuple[Bound[Any], frozenset[str]]:
         """The derivation at these values, and the names of those that go by row."""
@@ -331,9 +331,9 @@ class ConvexFunction:
         from crc_compiler.modelling.embedding import Embedding
 
         setting = Setting(x.code.shape[-1] if x.rank else 1, rows=x.code.shape[0] if x.by_row else None)
-        for name, parameter in self._checked.parameters.items() if x.by_row else ():
+        for name, parameter in self._checked.parameters.items():
             is_flat = getattr(values.get(name), "shape", ()) == (setting.rows,) == (setting.features,) != (1,)
-            if is_flat and parameter.per == "row" and parameter.symbol.dims:
+            if x.by_row and is_flat and parameter.per == "row" and parameter.symbol.dims:
                 raise DataError(
                     f"'{name}' must have the matrix's shape {x.code.shape}, since a flat one could go by "
                     "rows or by entries"

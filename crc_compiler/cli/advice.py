@@ -34,7 +34,9 @@ def split_off(spec: CheckedSpec, table: Table, layout: Layout) -> list[str]:
     ways = _ways(
         spec, bars, [name for name in layout.features if name not in layout.categories], layout.target
     )
-    return [f"the error bars {listed(bar.name for bar in bars)} are not used; {'; '.join(ways)}"] * bool(ways)
+    if not ways:
+        return []
+    return [f"the error bars {listed(bar.name for bar in bars)} are not used; {'; '.join(ways)}"]
 
 
 def by_other_names(spec: CheckedSpec, table: Table, free: Sequence[str], target: str | None) -> list[str]:
@@ -43,7 +45,9 @@ def by_other_names(spec: CheckedSpec, table: Table, free: Sequence[str], target:
     bars = bars_among([name for name in free if name not in texts], list(table.columns))
     features = [name for name in free if name not in (target, *texts, *(bar.name for bar in bars))]
     ways = _ways(spec, bars, features, target)
-    notes = [f"column {listed(texts)} holds text; give it with --id, --ignore or --categorical"] * bool(texts)
+    notes = []
+    if texts:
+        notes.append(f"column {listed(texts)} holds text; give it with --id, --ignore or --categorical")
     if ways:
         notes.append(f"column {listed(bar.name for bar in bars)} looks like an error bar; {'; '.join(ways)}")
     return notes

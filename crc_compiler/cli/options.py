@@ -119,7 +119,7 @@ class TrainingFlags:
     class_weight: Annotated[str | None, _training("WEIGHTS", "balanced, or LABEL=NUMBER,…")] = None
     n_components: Annotated[int | None, _training("N", "Rows in a Nyström kernel model.", min=1)] = None
     tol: Annotated[float, _training("GAP", "The relative gap to reach.", callback=positive)] = 1e-6
-    method: Annotated[Method, _training(None, "The route to the optimum.")] = Method.auto
+    method: Annotated[Method, _training(None, "The solver to try first.")] = Method.auto
     max_time: Annotated[
         float | None, _training("SECONDS", "Stop a fit then, with its best model.", callback=positive)
     ] = None

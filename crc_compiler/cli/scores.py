@@ -121,9 +121,8 @@ def show_search(
         console.show(
             "  The spec says nothing of noise, so every point is a plain model. The baseline is a constant."
         )
-    console.show(
-        f"  The best point was chosen on these folds, so its score is optimistic{_HONEST * (not unseen)}."
-    )
+    advice = "" if unseen else _HONEST
+    console.show(f"  The best point was chosen on these folds, so its score is optimistic{advice}.")
     console.show(f"  {found.verdict}\n")
     for key, comparison in unseen.items():
         _show_comparison(_UNSEEN[key], comparison)
@@ -146,9 +145,8 @@ def _show_grid(
         is_compared = plain and score is not plain and not math.isnan(score.value)
         difference = (score - plain).spelled("+") if plain and is_compared else ""
         values = (candidate.values.get(axis, "") for axis in axes)
-        rows.append(
-            ["plain" * candidate.is_plain, *values, score.spelled(), difference, "best" * (i == best)]
-        )
+        kind = "plain" if candidate.is_plain else ""
+        rows.append([kind, *values, score.spelled(), difference, "best" if i == best else ""])
     rows.append(["baseline", *[""] * len(axes), found.baseline.spelled(), "", ""])
     console.section(f"Cross-validation, on held-out rows ({how})", rows)
 
@@ -159,6 +157,7 @@ def _show_comparison(title: str, found: ScoreComparison) -> None:
         ["tuned model", found.model.spelled(), ""],
     ]
     for who, other in (("plain", found.plain), ("baseline", found.baseline)):
-        rows += [[who, other.spelled(), (found.model - other).spelled("+")]] if other else []
+        if other:
+            rows.append([who, other.spelled(), (found.model - other).spelled("+")])
     console.section(title, rows)
     console.show(f"  {found.verdict}\n")

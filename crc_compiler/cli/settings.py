@@ -72,9 +72,9 @@ def value(
             kind = kind if is_shared else "matrix"
         content, notes = read_parameter(path, features if by_feature else None, kind)
     except DataError as error:
-        remark = " (flags apply to the table, not to an @FILE: change the file)" * (
-            "--" in str(error).replace(path, "")
-        )
+        remark = ""
+        if "--" in str(error).replace(path, ""):
+            remark = " (flags apply to the table, not to an @FILE: change the file)"
         raise DataError(f"--set {name}: {error}{remark}") from None
     console.notes(notes)
     return content

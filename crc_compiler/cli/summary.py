@@ -96,7 +96,10 @@ def _values(model: FittedModel, texts: Mapping[str, str]) -> list[list[str]]:
     origin = "" if texts.get("C") == C else f" ({texts.get('C', 'default')})"
     others = {name: f"{value:g} (default)" for name, value in numbers.items()}
     others |= {name: text for name, text in texts.items() if name != "C"}
-    return [["loss weight", f"C = {C}{origin}"], *[["values", spelled(others)]] * bool(others)]
+    rows = [["loss weight", f"C = {C}{origin}"]]
+    if others:
+        rows.append(["values", spelled(others)])
+    return rows
 
 
 def _show_coefficients(
@@ -107,7 +110,9 @@ def _show_coefficients(
     names, shown = [*data.feature_names, "(intercept)"], [*largest, coef.shape[1]]
     if intervals is None:
         values = np.column_stack([coef, model.intercept]).T
-        rows = [["", *classes]] * (len(classes) > 2) + [[names[j], *_numbers(values[j])] for j in shown]
+        rows = [[names[j], *_numbers(values[j])] for j in shown]
+        if len(classes) > 2:
+            rows.insert(0, ["", *classes])
     else:
         rows = [["", "coef", "standard error", f"{100 * level:g}% from", "to"]]
         for k, values in enumerate(intervals.to_numpy().reshape(len(coef), len(names), -1)):

@@ -118,7 +118,7 @@ def tune(
         facts |= {key: scores.comparison_facts(each) for key, each in unseen.items()}
         summary.show_json(summary.facts(model, table) | facts | {"plain_wins": winner.is_plain})
     else:
-        how = f"{cv} folds" + ", under noise" * (disturbance is not None)
+        how = f"{cv} folds" if disturbance is None else f"{cv} folds, under noise"
         scores.show_search(search.candidates, results, best, found, how, unseen)
         summary.show_model(model, table, fixed | winner.values)
     if out:

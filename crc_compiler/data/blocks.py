@@ -112,8 +112,11 @@ def _in_chunks(spec: CheckedSpec, dataset: Dataset, own: Mapping[str, Any]) -> L
 
 def _class_totals(regression: bool, first: Array, y: Any, weights: Any) -> tuple[Array, Array]:
     y = inputs.read_target(y, regression, first.item())
-    labels = np.zeros(1, dtype=int) if regression else inputs.sorted_labels(y) if len(y) else y
-    label = np.zeros(len(y), dtype=np.intp) if regression else np.searchsorted(labels, y)
+    if regression:
+        labels, label = np.zeros(1, dtype=int), np.zeros(len(y), dtype=np.intp)
+    else:
+        labels = inputs.sorted_labels(y) if len(y) else y
+        label = np.searchsorted(labels, y)
     return labels, np.bincount(label, inputs.read_weights(weights, len(y), first.item()), len(labels))
 
 

@@ -238,7 +238,8 @@ def require_finite(X: Any, names: Any, first_row: int = 0, gaps: bool = False) -
     else:
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~np.isfinite(X @ np.full(X.shape[1], 1e-10)))
-    for row in suspects[:1]:
+    if len(suspects):
+        row = suspects[0]
         values = X[[row]].toarray()[0] if sparse.issparse(X) else X[row]
         column = int(np.argmax(np.isinf(values) if gaps else ~np.isfinite(values)))
         place = f"in row {first_row + row}, {column_name(names, column)} (counting from 0)"
@@ -270,7 +271,8 @@ def read_target(y: Any, regression: bool, first_row: int = 0) -> Array:
         import pandas as pd
 
         bad = ~np.isfinite(y) if y.dtype.kind == "f" else pd.isna(y)
-        for row in np.flatnonzero(bad)[:1]:
+        if bad.any():
+            row = np.flatnonzero(bad)[0]
             raise DataError(
                 f"y is empty (NaN) or infinite (inf) in row {first_row + row} (counting from "
                 "0); fill it in or drop the row"
@@ -287,7 +289,8 @@ def read_weights(weights: Any, rows: int, first_row: int = 0) -> Array:
         raise DataError(
             f"sample_weight must have one number for each of the {rows} rows, but has shape {weights.shape}"
         )
-    for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[:1]:
+    if not (is_valid := (weights >= 0) & (weights < np.inf)).all():
+        row = is_valid.argmin()
         raise DataError(
             f"sample_weight must be finite and not negative, but is {weights[row]} in row {first_row + row}"
         )

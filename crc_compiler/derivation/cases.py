@@ -76,8 +76,12 @@ class Case(Assumptions):
         settled = self._substituted(term)
         if settled.has(sp.nan, sp.I):
             raise Refusal("is undefined at these values")
-        for symbol in symbols(term) & self.substitution.keys() if variables(term) else ():
-            if symbol.name in self.exponents and (p := self.substitution[symbol]).is_Symbol:
+        for symbol in symbols(term) & self.substitution.keys():
+            if (
+                variables(term)
+                and symbol.name in self.exponents
+                and (p := self.substitution[symbol]).is_Symbol
+            ):
                 # The power has another domain at each whole exponent.
                 for whole in (np.floor(self.number(p)), np.ceil(self.number(p))):
                     self.compare(p, exact(whole))

@@ -107,5 +107,7 @@ def _stretch(gauge: Term, s: Var, order: int) -> Term | None:
     p = gauge.args[1]
     if order == 2 and not p.is_number:
         return None
-    power = p if order == 1 else sp.oo if p >= 2 else 2 * p / (2 - p)  # Hölder's inequality
+    power = p
+    if order != 1:  # Hölder's inequality
+        power = sp.oo if p >= 2 else 2 * p / (2 - p)
     return atoms.Norm(scale, power) if shape(scale) else atoms.Abs(scale) * FEATURES ** (1 / power)

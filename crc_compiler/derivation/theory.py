@@ -72,7 +72,7 @@ class Slopes:
     left: Term  # as the argument goes to −∞
     right: Term
     lipschitz: Term
-    bend: Term | None  # κ₂, the largest second derivative within a piece, if it is known
+    curvature: Term | None  # κ₂, the largest second derivative within a piece, if it is known
     kinked: bool
     pinball: bool  # two straight pieces, one falling and one rising
 
@@ -87,11 +87,11 @@ class Slopes:
             assume.compare(pieces.slope(a, 1), pieces.slope(b, 0))
             for a, b in zip(pieces.parts, pieces.parts[1:], strict=False)
         )
-        bends = [_largest_curvature(pieces, piece) for piece in pieces.parts]
-        bend = None if None in bends else _larger(*bends)
+        curvatures = [_largest_curvature(pieces, piece) for piece in pieces.parts]
+        curvature = None if None in curvatures else _larger(*curvatures)
         lipschitz = _larger(-left, right)
-        pinball = len(bends) == 2 and bend == 0 and 0 not in (left, right) and lipschitz != sp.oo
-        return cls(left, right, lipschitz, bend, any(jumps), pinball)
+        pinball = len(curvatures) == 2 and curvature == 0 and 0 not in (left, right) and lipschitz != sp.oo
+        return cls(left, right, lipschitz, curvature, any(jumps), pinball)
 
 
 def _larger(*terms: Term) -> Term:
@@ -102,15 +102,15 @@ def _larger(*terms: Term) -> Term:
 def _largest_curvature(pieces: Pieces, piece: Piece) -> Term | None:
     """Numbers suggest where the second derivative peaks, and the formula is taken there."""
     x, assume = pieces.x, pieces.assume
-    bend = derivative(derivative(elementary(piece.body), x), x)
-    if x not in symbols(bend):
-        return bend
+    curvature = derivative(derivative(elementary(piece.body), x), x)
+    if x not in symbols(curvature):
+        return curvature
     low, high = assume.number(piece.low), assume.number(piece.high)
     peak = np.nanmax(
-        assume.along(bend, x, grid(low, high, 2000).clip(max(low, -12), min(high, 12))), initial=0
+        assume.along(curvature, x, grid(low, high, 2000).clip(max(low, -12), min(high, 12))), initial=0
     )
     for place in (p for p in (sp.S.Zero, sp.S.One, piece.low, piece.high) if p.is_finite):
-        value = bend.xreplace({x: place})
+        value = curvature.xreplace({x: place})
         if low <= assume.number(place) <= high and assume.number(value) >= peak * (1 - 1e-5):
             return sp.simplify(value) if value.is_number else value
     return None

@@ -66,26 +66,27 @@ class Shown:
         return self.restricted(self.function.term)
 
     def restricted(self, term: Term, *provisos: Term) -> Term:
-        provisos += (atoms.Both(*self.restrictions),) * bool(self.restrictions)
+        if self.restrictions:
+            provisos += (atoms.Both(*self.restrictions),)
         return ProvidedForm(term, *provisos) if provisos else term
 
 
-def survey(
+def shown_formula(
     checked: CheckedFunction, cases: Cases[Any], pick: Pick, given: Mapping[str, Any] | None = None
 ) -> Shown:
     """The function at the given and default values, and at invented ones for the rest."""
-    shown = _survey_at(checked, cases, pick, generic(checked, given or {}), given or ())
+    shown = _shown_at(checked, cases, pick, generic(checked, given or {}), given or ())
     open_names = {
         name for name, p in checked.parameters.items() if p.default is None and name not in (given or ())
     }
-    for values in (
-        shown.others if open_names >= {s.name for s in cases.inputs} & checked.parameters.keys() else ()
-    ):
+    if not open_names >= {s.name for s in cases.inputs} & checked.parameters.keys():
+        return shown
+    for values in shown.others:
         # Names are positive unless declared, so a declared real one is wanted where it is negative.
         is_negative = any(checked.ranges[n] == "real" and (values[n] < 0).all() for n in open_names)
         negative = is_negative and not isinstance(checked, CheckedSpec)
         if negative or _names(shown) < open_names:  # a formula that lacks a parameter is a degenerate case
-            other = _survey_at(checked, cases, pick, values)
+            other = _shown_at(checked, cases, pick, values)
             if other.function.has_formula and (negative or _names(other) > _names(shown)):
                 return other
     return shown
@@ -95,7 +96,7 @@ def _names(shown: Shown) -> set[str]:
     return {s.name for s in symbols(shown.function.term) if s in shown.bound.case.substitution.values()}
 
 
-def _survey_at(
+def _shown_at(
     checked: CheckedFunction, cases: Cases[Any], pick: Pick, values: Values, fixed: Container[str] = ()
 ) -> Shown:
     bound = cases.at(values, pick)
@@ -109,8 +110,8 @@ def _survey_at(
             continue
         verdict, trial = _Verdict.DIFFERENT, sorts[broken][0]
         if rank < _MOST_SORTS:
-            # Within its own case, a formula that is dear to check gets one more draw, not two.
-            few = not broken and probing.is_dear(shown.function.term + checked.uncertainty.term)
+            # Within its own case, a formula that is costly to check gets one more draw, not two.
+            few = not broken and probing.is_costly(shown.function.term + checked.uncertainty.term)
             verdict, trial = _worst(checked, cases, pick, shown, sorts[broken][: 1 if few else None])
         if verdict is _Verdict.UNTESTED:
             verdict = _Verdict.DIFFERENT if broken else _Verdict.SAME  # it was checked where it was derived
@@ -214,7 +215,7 @@ def _conditions(checked: CheckedFunction, bound: Bound[Any], function: Convex) -
 def _admitted(
     checked: CheckedFunction, values: Values, draws: Iterable[invented.Numbers]
 ) -> Iterator[Values]:
-    """The values with each draw in its place, wherever that meets the spec's demands."""
+    """The values with each draw in its place, wherever that meets the spec's preconditions."""
     named = checked.symbols
     for numbers in draws:
         trial = dict(values)
@@ -255,7 +256,7 @@ def _compare(
     truth, z = probing.equally_likely(theirs.term, theirs.x)
     truth, own = truth.xreplace({z: x}), bound.evaluator()
     evaluator = _evaluator(shown.bound, values)
-    count = 4 if probing.is_dear(formula + truth) else _POINTS
+    count = 4 if probing.is_costly(formula + truth) else _POINTS
     points = probing.sample(probing.width_of(x, own), count, 1)
     with np.errstate(all="ignore"):
         if theirs.source is not None:

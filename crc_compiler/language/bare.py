@@ -126,7 +126,7 @@ def _restricted(body: tree.Node, subject: str, kind: str, role: str) -> tree.Nod
 
 @dataclass
 class _Uses:
-    """The rank that each free name's places demand of it."""
+    """The rank that each free name's places require of it."""
 
     types: Mapping[str, str]
     subjects: tuple[str, ...]
@@ -148,11 +148,11 @@ class _Uses:
         else:
             inner = local | {node.variable: None} if isinstance(node, tree.Minimum) else local
             parts = list(children(node))
-            for part, demand in zip(parts, self._demands(node, parts, rank), strict=False):
-                self._visit(part, inner, demand)
+            for part, needed in zip(parts, self._ranks_needed(node, parts, rank), strict=False):
+                self._visit(part, inner, needed)
 
-    def _demands(self, node: tree.Node, parts: list[tree.Node], rank: int) -> list[int]:
-        """What a node demands of its parts. Only the variable inherits a rank through arithmetic."""
+    def _ranks_needed(self, node: tree.Node, parts: list[tree.Node], rank: int) -> list[int]:
+        """What a node requires of its parts. Only the variable inherits a rank through arithmetic."""
         inherited = _SUBJECT_ONLY if rank and not isinstance(node, tree.List) else NUMBER
         ranks = [inherited] * len(parts)
         if isinstance(node, tree.Call) and node.name in BUILTINS:

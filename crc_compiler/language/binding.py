@@ -257,7 +257,9 @@ class ParameterBinder:
         evaluator.parameters |= {dim: np.full((1, 1), float(size)) for dim, size in lengths.items()}  # type: ignore[operator]
         kind = self.parameters[name].type
         value = {"covariance": evaluator.matrix, "vector": evaluator.thin}.get(kind, evaluator.value)(term)
-        return _Rows(value) if value.shape[0] > 1 else filled(value)[0] if shape(term) else value[0, 0]
+        if value.shape[0] > 1:
+            return _Rows(value)
+        return filled(value)[0] if shape(term) else value[0, 0]
 
     def _by_class(self, raw: Mapping[Any, Any]) -> list[Any]:
         if self.setting.classes is None:

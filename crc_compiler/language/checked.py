@@ -35,6 +35,10 @@ def check_spec(text: str, file: str = "<spec>") -> CheckedSpec:
         raise SpecError("the spec nests too deeply; simplify it", text=text, file=file) from None
 
 
+def _call(name: str, arguments: Sequence[str]) -> str:
+    return f"{name}({', '.join(arguments)})" if arguments else name
+
+
 class CheckedSpec(CheckedFunction):
     """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated."""
 
@@ -222,9 +226,7 @@ class CheckedSpec(CheckedFunction):
         extra = body.arguments if isinstance(body, tree.Call) else ()
         owner = declarations.owner(name)
         if owner and name in owner.lets and len(wanted := owner.lets[name].arguments[1:]) != len(extra):
-            raise body.place.error(
-                f"write this loss as {body.name}" + f"({', '.join(wanted)})" * bool(wanted)
-            )
+            raise body.place.error(f"write this loss as {_call(body.name, wanted)}")
         call = tree.Call(body.place, name, (tree.Name(body.place, "loss argument"), *extra))
         (declarations if statement else prelude()).check_names(call, frozenset(["loss argument"]))
         if not statement:
@@ -315,7 +317,7 @@ class CheckedSpec(CheckedFunction):
         slots = KERNELS[name]
         if len(nodes) > len(slots):
             raise statement.body.place.error(
-                f"write this kernel as {name}" + f"({', '.join(s[0] for s in slots)})" * bool(slots)
+                f"write this kernel as {_call(name, [slot[0] for slot in slots])}"
             )
         given = self._arguments(nodes, [kind for _, kind, _ in slots])
         arguments = {slot[0]: given[i] if i < len(given) else slot[2] for i, slot in enumerate(slots)}

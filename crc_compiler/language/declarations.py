@@ -123,9 +123,8 @@ class Declarations:
                 if arity[0] == arity[1]
                 else f"{arity[0]} or {arity[1] if arity[1] < 9 else 'more'}"
             )
-            raise error(
-                f"'{name}' takes {wanted} argument{'s' * (wanted != '1')}, but is given {len(node.arguments)}"
-            )
+            noun = "argument" if wanted == "1" else "arguments"
+            raise error(f"'{name}' takes {wanted} {noun}, but is given {len(node.arguments)}")
 
     def _check_definition(self, name: str, path: tuple[str, ...]) -> None:
         definition = self.lets.get(name) or self.params[name]
@@ -187,7 +186,9 @@ def _check_param(param: tree.Param) -> None:
 def children(node: tree.Node) -> Iterator[tree.Node]:
     for attribute in fields(node):
         value = getattr(node, attribute.name)
-        parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
+        if isinstance(value, dict):
+            value = tuple(value.values())
+        parts = value if isinstance(value, tuple) else [value]
         yield from (part for part in parts if isinstance(part, tree.Node) and attribute.name != "name")
 
 

@@ -189,7 +189,8 @@ class Elaborator:
             declared = owner and owner.params[node.name].type
             return parameter_symbol(node.name, declared.name if declared else "real")
         if node.name not in CONSTANTS:
-            raise place.error(f"'{node.name}' has no value here" + "; write E[…]" * (node.name == "E"))
+            advice = "; write E[…]" if node.name == "E" else ""
+            raise place.error(f"'{node.name}' has no value here{advice}")
         return CONSTANTS[node.name]
 
     def _field_node(self, node: tree.Field, scope: Scope, place: Place) -> Term:
@@ -202,7 +203,9 @@ class Elaborator:
             raise place.error(f"there is no field '{node.name.name}' here; a matrix has only '.T'")
         owner = self._number(node.owner, scope)
         if len(shape(owner)) < 2:
-            what = "a random variable" if is_random(owner) else "a vector" if shape(owner) else "a number"
+            what = "a vector" if shape(owner) else "a number"
+            if is_random(owner):
+                what = "a random variable"
             raise place.error(
                 f"'.T' would leave {what} as it is, and makes no matrix of pairs; "
                 "use it on a matrix, or before '@' as in d.T @ A @ d"

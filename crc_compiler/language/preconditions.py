@@ -193,7 +193,9 @@ class Preconditions:
                     what = text(term) if len(text(term)) < 40 and symbols(term) else "this value"
                     cell = fault.cell and replace(fault.cell, name=_sole_row_value(term, evaluator))
                     raise Unmet(f"{what} must {fault}", place, cell)
-        for condition, place in self.assumed.items() if assumptions else ():
+        if not assumptions:
+            return
+        for condition, place in self.assumed.items():
             if is_settled(condition) and not evaluator.value(condition).all():
                 named = sorted((s for s in symbols(condition) if s in evaluator.parameters), key=str)
                 values = ", ".join(f"{s.name} = {show(evaluator.parameters[s][0].ravel())}" for s in named)

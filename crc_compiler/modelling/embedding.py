@@ -78,7 +78,9 @@ def require_affine(x: Any, name: str, advice: str = "") -> None:
 
 
 def curvature(x: Any) -> str:
-    return "convex" if x.is_convex() else "concave" if x.is_concave() else "of unknown curvature"
+    if x.is_convex():
+        return "convex"
+    return "concave" if x.is_concave() else "of unknown curvature"
 
 
 class Embedding:
@@ -109,7 +111,8 @@ class Embedding:
         exponents = {
             s.name for cone in found.form.cones if cone.alpha is not None for s in symbols(cone.alpha)
         }
-        for name in sorted((exponents | self.instance.bound.case.exponents) & self.parametric)[:1]:
+        if varying := (exponents | self.instance.bound.case.exponents) & self.parametric:
+            name = min(varying)
             raise DataError(
                 f"'{name}' is an exponent, which sets the cones; give a number, not a cp.Parameter"
             )
@@ -150,7 +153,9 @@ class Embedding:
     def _following(self) -> frozenset[str]:
         """The names whose values change with a cp.Parameter."""
         names = {PROBABILITIES if name == "probabilities" else name for name in self.given} | {*self.given}
-        for _ in self.checked.parameters if self.given else ():
+        if not names:
+            return frozenset()
+        for _ in self.checked.parameters:  # enough rounds for any chain of defaults
             for name, parameter in self.checked.parameters.items():
                 raw = self.values.get(name)
                 node = (

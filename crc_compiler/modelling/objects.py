@@ -125,7 +125,9 @@ class Objects:
     def _parameter(self, constant: Constant, example: Any, signed: bool) -> Any:
         """The caller's own parameter if it will do. Any function of parameters is a new one, as DPP needs."""
         term = constant.term
-        sign = 0 if not signed else 1 if numpy.all(example >= 0) else -1
+        sign = 0
+        if signed:
+            sign = 1 if numpy.all(example >= 0) else -1
         own = self.parameters.given.get(term.name) if isinstance(term, Var) else None
         fits = isinstance(own, cvxpy.Parameter) and own.shape == numpy.shape(example)
         if own is not None and fits and (not sign or (own.is_nonneg() if sign > 0 else own.is_nonpos())):
@@ -151,7 +153,10 @@ class Objects:
             return x
         # cvxpy must still know the sign, for whatever takes this as its argument.
         bound = self.variable("u", x.shape, nonneg=x.is_nonneg())
-        self.require(bound == x if x.is_affine() else x <= bound if x.is_convex() else bound <= x)
+        if x.is_affine():
+            self.require(bound == x)
+        else:
+            self.require(x <= bound if x.is_convex() else bound <= x)
         return bound
 
     def variable(self, name: str, size: tuple[Any, ...], **attributes: bool) -> Any:

@@ -16,7 +16,7 @@ from crc_compiler.modelling.native import Use, spelled
 from crc_compiler.modelling.objects import Objects, reserve_ids
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
-from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, rising_sides
+from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, sides_of
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.training.formulation.task import Task, is_even
@@ -51,7 +51,7 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
 
     varying = [own[s.name] for s in sorted(symbols(g.term), key=str) if s.name in own]
 
-    def hedge(w: Any, signs: Array | None) -> Any:
+    def regularizer_at(w: Any, signs: Array | None) -> Any:
         if not varying:
             return value("regularizer", g, of_g, {g.x: Quantity(w, 1)}, None)
         first, group = distinct(
@@ -60,8 +60,8 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
         s = Quantity(w, 1) if signs is None else Quantity(signs[first, None] @ w[None], 1, True)
         return cp.Expression.cast_to_const(value("regularizer", g, of_g, {g.x: s}, first))[group]
 
-    sides = rising_sides(losses.derived, target.evaluator)
-    robust = RegularizerAt(hedge, is_even(g), bool(varying), sides) if g.term != 0 else None
+    sides = sides_of(losses.derived, target.evaluator)
+    robust = RegularizerAt(regularizer_at, is_even(g), bool(varying), sides) if g.term != 0 else None
     training = TrainingTerms(target, spec.regression, spec.intercept, robust, loss, penalty)
     y = block.offset if spec.regression else block.sign
     problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())

@@ -117,7 +117,8 @@ class _Translation:
 
     def _size(self, dims: Shape, by_row: bool | None = None) -> tuple[Any, ...]:
         has_rows = self.by_row if by_row is None else by_row
-        return (*[self.target.rows] * has_rows, *map(self.target.length, dims))
+        lengths = tuple(map(self.target.length, dims))
+        return (self.target.rows, *lengths) if has_rows else lengths
 
     def _called(self, z: Var, in_cones: frozenset[Var], uses: Counter[Var]) -> None:
         call = self.found.calls[z]

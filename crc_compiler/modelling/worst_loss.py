@@ -9,15 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from crc_compiler.derivation.loss_ends import rising_sides
 from crc_compiler.errors import SolveError
 from crc_compiler.modelling.translation import Target
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.symbolic.printing import text
-
-FAR = (1e9, 1e150)  # two arguments between which a loss shows whether it rises in the end
 
 
 def no_cone_form(role: str, function: Convex) -> SolveError:
@@ -27,14 +24,9 @@ def no_cone_form(role: str, function: Convex) -> SolveError:
     )
 
 
-def rising_sides(loss: Convex, evaluator: Evaluator) -> list[int]:
-    """The directions in which a loss grows in the end. The other end of an interval is not imposed."""
-
-    def rises(side: int) -> bool:
-        near, far = (evaluator.value(loss.term, {loss.x: np.full((1, 1), side * size)}) for size in FAR)
-        return not np.all((far <= near) & (far < np.inf))
-
-    return [side for side in (1, -1) if rises(side)] or [-1]
+def sides_of(loss: Convex, evaluator: Evaluator) -> list[int]:
+    """The ends that the program takes the loss at."""
+    return list(rising_sides(lambda x: evaluator.value(loss.term, {loss.x: x}))) or [-1]
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ class TrainingTerms:
     target: Target
     regression: bool
     intercept: bool
-    hedge: RegularizerAt | None
+    regularizer: RegularizerAt | None
     loss: Callable[[Any], Any]  # by row
     penalty: Callable[[Any, Any], Any]
 
@@ -74,27 +66,27 @@ class TrainingTerms:
         return cp.Problem(cp.Minimize(penalty + C * (weight @ loss)), target.constraints), w, b
 
     def _ends(self, observed: Any, y: Any, w: Any) -> list[Any]:
-        if (hedge := self.hedge) is None:
+        if (regularizer := self.regularizer) is None:
             return [observed]
         known: dict[int, Any] = {}
 
         def along(sign: int) -> Any:
             """g(sign·w)."""
-            if (sign := 1 if hedge.even else sign) not in known:
-                known[sign] = self._reach(hedge.at(w if sign > 0 else -w, None), hedge.by_row)
+            if (sign := 1 if regularizer.even else sign) not in known:
+                known[sign] = self._reach(regularizer.at(w if sign > 0 else -w, None), regularizer.by_row)
             return known[sign]
 
         def reach(side: int) -> Any:
-            if self.regression or hedge.even:
+            if self.regression or regularizer.even:
                 return along(side)
-            if hedge.by_row:
-                return self._reach(hedge.at(w, y if side < 0 else -y), True)
+            if regularizer.by_row:
+                return self._reach(regularizer.at(w, y if side < 0 else -y), True)
             return along(-side) * (y > 0) + along(side) * (y < 0)
 
-        return [observed + reach(side) if side > 0 else observed - reach(side) for side in hedge.sides]
+        return [observed + reach(side) if side > 0 else observed - reach(side) for side in regularizer.sides]
 
     def _reach(self, g: Any, by_row: bool) -> Any:
         """A variable above g. The worst loss only grows with it, so at the optimum it may as well equal g."""
-        reach = self.target.variable("reach", (self.target.rows,) * by_row)
+        reach = self.target.variable("reach", (self.target.rows,) if by_row else ())
         self.target.require(g <= reach)
         return reach

@@ -16,7 +16,7 @@ from crc_compiler.training.subproblem import Fit
 
 _CALLER = 5  # frames up to the call of an estimator's `fit`
 _SHRINKS = (
-    "a hedge over each row's error bars shrinks the slopes, which suits noise that is still to come; if the "
+    "a discount on each row's error bars shrinks the slopes, which suits noise that is still to come; if the "
     "table's values already carry these errors, a line such as 'measured x ~ gaussian(sd^2)' restores them"
 )
 

@@ -54,9 +54,11 @@ def held_out(
     measure = "mean loss (lower is better)" if name == LOSS else name
     table = [["", measure, "this model's difference"], ["this model", found.model.spelled(), ""]]
     for who, other in (("plain model", found.plain), ("baseline", found.baseline)):
-        table += [[who, other.spelled(), (found.model - other).spelled("+")]] if other else []
+        if other:
+            table.append([who, other.spelled(), (found.model - other).spelled("+")])
     part.tables.append(table)
-    part.finding = f"The model's {'mean ' * (name == LOSS)}{name} is {found.model.spelled()}. {found.verdict}"
+    label = f"mean {name}" if name == LOSS else name
+    part.finding = f"The model's {label} is {found.model.spelled()}. {found.verdict}"
     assert found.rows is not None and found.predictions is not None
     observed = scored.y[found.rows]
     if model.spec.regression:
@@ -75,13 +77,14 @@ def held_out(
     part.notes.append("After ± stands the standard error; that of a difference is paired.")
     part.notes.append(f"The baseline ignores the features: {constant}.")
     if found.plain:
-        gaps = ", with each gap filled by its column's mean" * rows.has_gaps
+        gaps = ", with each gap filled by its column's mean" if rows.has_gaps else ""
         part.notes.append(
             f"The plain model has the same loss and penalty, but takes the data as they are{gaps}."
         )
     elif model.spec.is_plain:
         part.notes.append("The spec says nothing of noise, so this model is the plain one.")
-    part.notes += [_TUNED] * (trained_here and test is None)
+    if trained_here and test is None:
+        part.notes.append(_TUNED)
 
 
 def _compared(
@@ -148,6 +151,9 @@ def formulas(
                 f" {'−' if w[j] < 0 else '+'}\u00a0{number(abs(w[j]))}·{features[j]}"
                 for j in np.sort(used[:_MOST_TERMS])
             )
-            terms += f" + … ({len(used) - _MOST_TERMS:,} more terms)" * (len(used) > _MOST_TERMS)
+            if len(used) > _MOST_TERMS:
+                terms += f" + … ({len(used) - _MOST_TERMS:,} more terms)"
         lines.append(f"{head} = {number(b).replace('-', '−', 1)}{terms}")
-    return [*lines, *["…"] * (len(heads) > _MOST_FORMULAS)], reading.strip()
+    if len(heads) > _MOST_FORMULAS:
+        lines.append("…")
+    return lines, reading.strip()

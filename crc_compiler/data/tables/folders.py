@@ -47,16 +47,16 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
     if roles.replicates:
         raise DataError(f"a group's readings may lie in several parts of {source}; pool them in one file")
     layout = plan(first, roles)
-    surveys = dask.compute(*(dask.delayed(partial(_survey, part, options, layout))() for part in parts))
-    layout = learn(layout, [summary for summary, _ in surveys], whole)
-    counts = {part: summary.rows for part, (summary, _) in zip(parts, surveys, strict=True) if summary.rows}
+    summaries = dask.compute(*(dask.delayed(partial(_summarise, part, options, layout))() for part in parts))
+    layout = learn(layout, [summary for summary, _ in summaries], whole)
+    counts = {part: summary.rows for part, (summary, _) in zip(parts, summaries, strict=True) if summary.rows}
     blocks = [(dask.delayed(partial(_arrays, p, options, layout))(), rows) for p, rows in counts.items()]
 
     def lazy(key: str, dtype: Any, *columns: int) -> Any:
         return da.concatenate([da.from_delayed(b[key], (rows, *columns), dtype) for b, rows in blocks])
 
     width = len(layout.feature_names)
-    notes = list(dict.fromkeys([*first.notes, *(note for _, found in surveys for note in found)]))
+    notes = list(dict.fromkeys([*first.notes, *(note for _, found in summaries for note in found)]))
     if len(notes) > 10:
         notes[10:] = [f"{source}: {len(notes) - 10} more notes like these"]
     rows, read = sum(counts.values()), len({path for path, _ in parts})
@@ -110,7 +110,7 @@ def _rows(part: Part, options: ReadOptions, layout: Layout) -> UsedRows:
     return UsedRows(table, layout, where)
 
 
-def _survey(part: Part, options: ReadOptions, layout: Layout) -> tuple[Summary, list[str]]:
+def _summarise(part: Part, options: ReadOptions, layout: Layout) -> tuple[Summary, list[str]]:
     rows = _rows(part, options, layout)
     return rows.summary(), rows.table.notes
 

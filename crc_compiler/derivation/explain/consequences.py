@@ -122,12 +122,13 @@ def _influence(spec: CheckedSpec, slopes: Slopes | None, robust: bool) -> list[S
         else Step("The loss's Lipschitz constant is {}.", (slopes.lipschitz,))
     ]
     if steep and spec.regression:
-        verdict = "Influence is not bounded: a row pulls harder the further out its target lies."
+        verdict = "Influence is not bounded: it grows with the distance of a row's target from the fit."
     elif kernel == "precomputed":
         verdict = "Influence is bounded if the precomputed kernel is, which the spec does not say."
     elif not bounded:
-        verdict = f"Influence is not bounded, since the {kernel} kernel is not: a far x pulls without limit."
-        verdict += " It is bounded in y, at any fixed x." * (spec.regression and not steep)
+        verdict = f"Influence is not bounded, since the {kernel} kernel is not: it grows with the size of x."
+        if spec.regression and not steep:
+            verdict += " It is bounded in y, at any fixed x."
     elif steep:
         verdict = (
             f"The theorem of Van Messem and Christmann does not apply. Yet labels are ±1 and the {kernel} "
@@ -144,13 +145,15 @@ def _influence(spec: CheckedSpec, slopes: Slopes | None, robust: bool) -> list[S
             "Van Messem and Christmann prove this for the default penalty and λ > ½·κ₂·‖Φ‖³, where λ is "
             "1/(2·C·Σ weight) and κ₂ is the loss's largest second derivative"
         )
-        if slopes.bend is None:
+        if slopes.curvature is None:
             steps.append(Step(condition + "."))
-        elif slopes.bend == 0:
+        elif slopes.curvature == 0:
             steps.append(Step(condition + ". Here that is 0, so every λ > 0 will do."))
         else:
             need = " So C·Σ weight must be below {}; that is sufficient, not necessary." * bounded
-            steps.append(Step(condition + ", here {}." + need, (slopes.bend, 1 / slopes.bend)[: 1 + bounded]))
+            steps.append(
+                Step(condition + ", here {}." + need, (slopes.curvature, 1 / slopes.curvature)[: 1 + bounded])
+            )
         if slopes.kinked or robust:
             steps.append(Step("Their formula leaves out kinks and discounts; influence() allows for both."))
     return steps

@@ -94,7 +94,7 @@ class Explanation(str):
                 indent = "  " * step.depth
                 said = sentence(step, str, lambda term: as_text(term).replace(" ", "\0"))
                 filled = textwrap.fill(
-                    said + ":" * (step.gives is not None),
+                    said if step.gives is None else f"{said}:",
                     100,
                     initial_indent=indent,
                     subsequent_indent=indent,
@@ -123,7 +123,8 @@ class Explanation(str):
                 blocks.append(display % f"{section.head.latex} = {as_latex(section.formula)}")
             for step in section.steps:
                 blocks.append(
-                    sentence(step, prose, lambda term: f"${as_latex(term)}$") + ":" * (step.gives is not None)
+                    sentence(step, prose, lambda term: f"${as_latex(term)}$")
+                    + ("" if step.gives is None else ":")
                 )
                 blocks += [display % as_latex(step.gives)] if step.gives is not None else []
         return "\n\n".join(blocks)

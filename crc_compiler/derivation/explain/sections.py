@@ -6,14 +6,13 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from crc_compiler.derivation.chain import DualityChain
 from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.explain.consequences import evidence
 from crc_compiler.derivation.explain.document import Display, Explanation, Section, as_latex
 from crc_compiler.derivation.explain.measured import measurement_section
-from crc_compiler.derivation.validity import survey
+from crc_compiler.derivation.loss_ends import rising_sides
+from crc_compiler.derivation.validity import shown_formula
 from crc_compiler.language.binding import Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.stated import CheckedFunction
@@ -46,7 +45,7 @@ _FORMULA_CHECK = (
 
 
 def explain(spec: CheckedSpec, given: dict[str, Any]) -> Explanation:
-    shown = survey(spec, derive(spec).chains, lambda chain: chain.regularizer, given)
+    shown = shown_formula(spec, derive(spec).chains, lambda chain: chain.regularizer, given)
     values = shown.bound.values
     bound = derive(spec).chains.at(values, lambda chain: (chain.discount, chain.regularizer.lowered))
     chain: DualityChain = bound.derived
@@ -90,7 +89,9 @@ def explain(spec: CheckedSpec, given: dict[str, Any]) -> Explanation:
 
 def explain_measure(spec: CheckedFunction, given: dict[str, Any]) -> Explanation:
     has_dual = not spec.uncertainty.term.has(atoms.Quantile)
-    shown = survey(spec, derive(spec).measures, lambda m: m.stated.conjugate if has_dual else m.stated, given)
+    shown = shown_formula(
+        spec, derive(spec).measures, lambda m: m.stated.conjugate if has_dual else m.stated, given
+    )
     measure: Measure = shown.bound.derived
     *sections, derived = _measure_sections(measure)
     sections.append(replace(derived, formula=shown.formula))
@@ -128,12 +129,16 @@ def _measure_sections(measure: Measure) -> list[Section]:
         return [risk]
     if known := measures.known_as(rho):
         risk.steps.append(Step("This is {}.", (call(known[0], rho.x, *known[1]),)))
-    risk.steps.append(Step(
-        "ρ is not monotone, so it is no risk measure in the strict sense and is not "
-        "coherent: its dual drops Q ≥ 0. Its regularizer is valid all the same."
-        if not measure.monotone else "ρ is coherent: it scales with the loss." if measures.scales(rho)
-        else "ρ is convex but not coherent: it does not scale with the loss."
-    ))  # fmt: skip
+    if not measure.monotone:
+        verdict = (
+            "ρ is not monotone, so it is no risk measure in the strict sense and is not "
+            "coherent: its dual drops Q ≥ 0. Its regularizer is valid all the same."
+        )
+    elif measures.scales(rho):
+        verdict = "ρ is coherent: it scales with the loss."
+    else:
+        verdict = "ρ is convex but not coherent: it does not scale with the loss."
+    risk.steps.append(Step(verdict))
     if measure.keyword == "risk":
         risk.steps.append(Step("Translation invariance, monotonicity and scaling were sampled, not proved."))
     divergence = _function("divergence", "α", measure.dual)
@@ -199,23 +204,27 @@ def _kernel_section(spec: CheckedSpec, lifted: Any) -> Section:
 
 def _cones(form: ConeForm) -> str:
     kinds = Counter(Kind.NORM if cone.kind is Kind.HYPOT else cone.kind for cone in form.cones)
-    names = [kind.value for kind in Kind if kind in kinds and kind is not Kind.ZERO] + ["tangents"] * bool(
-        form.curves
-    )
-    return ", ".join(["quadratic objective"] * bool(form.squares) + names) or "none"
+    names = [kind.value for kind in Kind if kind in kinds and kind is not Kind.ZERO]
+    if form.squares:
+        names.insert(0, "quadratic objective")
+    if form.curves:
+        names.append("tangents")
+    return ", ".join(names) or "none"
 
 
 def _objective(spec: CheckedSpec, loss: Convex, g: str | None) -> Display:
     """`g` is the regularizer's name, if there is one."""
     x = "mᵢ" if "x" in spec.measured else "xᵢ"
-    score = (f"w·φ({x})" if spec.kernel else f"w·{x}") + " + b" * spec.intercept
+    score = f"w·φ({x})" if spec.kernel else f"w·{x}"
+    if spec.intercept:
+        score += " + b"
     error, sign = (f"yᵢ − ({score})", "") if spec.regression else (f"yᵢ·({score})", "yᵢ·")
-    far = loss.assume.along(loss.term, loss.x, np.array([1e8, 1e9]))
+    sides = rising_sides(lambda m: loss.assume.along(loss.term, loss.x, m[0]))
     if g is None:
         row = f"L({error})"
     elif spec.regression:
         row = f"max(L({error} + {g}(w)), L({error} − {g}(−w)))"
-    elif far[1] <= far[0] < np.inf:  # a falling loss is worst at the lower end
+    elif 1 not in sides:  # a falling loss is worst at the lower end
         row = f"L({error} − {g}({sign}w))"
     else:
         row = f"max(L({error} − {g}({sign}w)), L({error} + {g}(−{sign}w)))"
@@ -232,8 +241,9 @@ def _objective(spec: CheckedSpec, loss: Convex, g: str | None) -> Display:
 def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
     loss, penalty = (cases.at(values).derived for cases in (derive(spec).losses, derive(spec).penalties))
     own = any(symbol.name in spec.varying for symbol in symbols(g.term))
-    objective = _objective(spec, loss, None if g.term == 0 else "gᵢ" if own else "g")
-    route, form = g.lowered
+    name = "gᵢ" if own else "g"
+    objective = _objective(spec, loss, None if g.term == 0 else name)
+    canonicalization, form = g.lowered
     forms = [
         lower(f.term, f.assume, tangents=True, squares=f is penalty) or f.as_one_curve
         for f in (loss, penalty)
@@ -262,7 +272,7 @@ def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
             if own
             else "All rows share g's cones, once for each direction."
         )
-        steps.append(Step(f"The way to the program is {_WAYS[route]} {sharing}"))
+        steps.append(Step(f"The way to the program is {_WAYS[canonicalization]} {sharing}"))
     steps.append(
         Step(
             f"Cones of the regularizer: {_cones(form)}. Of the loss: {_cones(forms[0])}. "

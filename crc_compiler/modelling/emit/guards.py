@@ -12,6 +12,7 @@ import sympy as sp
 
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.derivation.derivations import derive
+from crc_compiler.derivation.loss_ends import FAR
 from crc_compiler.modelling.emit.assumed import case_check, condition_check, range_check, require
 from crc_compiler.modelling.emit.constants import Printer, Unprintable
 from crc_compiler.modelling.emit.parameter_table import ParameterTable
@@ -19,7 +20,6 @@ from crc_compiler.modelling.emit.script import VALUES, Script
 from crc_compiler.modelling.emit.source import PythonSource
 from crc_compiler.modelling.native import Spelled
 from crc_compiler.modelling.quantity import Quantity
-from crc_compiler.modelling.worst_loss import FAR
 from crc_compiler.symbolic.atoms.symbols import FEATURES, Literal, Term, Var, is_length, symbols, variable
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing import text
@@ -96,7 +96,9 @@ class Checks:
 
     def of_sides(self, script: Script, loss: Convex, sides: list[int]) -> Iterator[str]:
         """An end of the interval is left out only while the loss does not rise that way."""
-        for side in {1, -1} - set(sides) if derive(self.spec).losses.inputs else ():
+        if not derive(self.spec).losses.inputs:
+            return
+        for side in {1, -1} - set(sides):
             near, far = (
                 self._at(script, loss, Quantity(PythonSource("np").float64(side * size))) for size in FAR
             )

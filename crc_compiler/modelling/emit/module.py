@@ -24,7 +24,7 @@ from crc_compiler.modelling.emit.source import PythonSource, comment, source
 from crc_compiler.modelling.native import Spelled, Use, spelled
 from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
-from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, rising_sides
+from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, sides_of
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing import text
@@ -111,8 +111,10 @@ class _Module:
         elif isinstance(law := chain.under_law.law, Student):
             least = max(chain.under_law.growth, 1)
             checks.append(require(script.printer(law.order).code > least, f"{text(law.order)} > {least:g}"))
-        summary = "The regularizer: how far a disturbance can push a score" + ", for each row" * self.by_row
-        head = f"g(s, values{', constraints' * script.is_constrained})"
+        summary = "The regularizer: how far a disturbance can push a score"
+        if self.by_row:
+            summary += ", for each row"
+        head = "g(s, values, constraints)" if script.is_constrained else "g(s, values)"
         opening = comment(f"g({g.x.name}) = {text(g.term)}")
         if re.search(r"\brows\b", " ".join([*script.lines, str(value.code)])):
             opening.append("rows = np.count_nonzero(values.kept)")
@@ -126,15 +128,14 @@ class _Module:
         of_loss = self._spelled("loss", losses.derived, losses, True)
         of_penalty = self._spelled("penalty", penalties.derived, penalties, False)
 
-        def hedge(w: PythonSource, signs: PythonSource | None) -> PythonSource:
+        def regularizer_at(w: PythonSource, signs: PythonSource | None) -> PythonSource:
             s = w if signs is None else signs[:, None] @ w[None]
-            return PythonSource("g")(s, VALUES, *[script.constraints] * is_constrained)
+            return _call_of_g(s, is_constrained)
 
         def loss(x: PythonSource) -> Any:
             function = losses.derived
-            script.remark(
-                f"L({function.x.name}) = {text(function.term)}" + ", at the worse end" * (self.g.term != 0)
-            )
+            where = "" if self.g.term == 0 else ", at the worse end"
+            script.remark(f"L({function.x.name}) = {text(function.term)}{where}")
             return translate(of_loss, {function.x: Quantity(x, 0, True)}, script, True).code
 
         def penalty(w: PythonSource, b: PythonSource) -> Any:
@@ -143,9 +144,9 @@ class _Module:
             point = {function.x: Quantity(w, 1), spec.b: Quantity(b)}
             return translate(of_penalty, point, script, False).code
 
-        sides = rising_sides(losses.derived, losses.evaluator())
+        sides = sides_of(losses.derived, losses.evaluator())
         is_robust = self.g.term != 0 or spec.regularizer_inputs  # a g of 0 still checks that it is 0
-        robust = RegularizerAt(hedge, is_even(self.g), self.by_row, sides) if is_robust else None
+        robust = RegularizerAt(regularizer_at, is_even(self.g), self.by_row, sides) if is_robust else None
         training = TrainingTerms(script, spec.regression, spec.intercept, robust, loss, penalty)
         result = training.program(X, y, weight, VALUES["C"])
         checks = [
@@ -160,7 +161,9 @@ class _Module:
             _READ,
             f"X, y, weight, constraints = {features}, {labels}(values.y), values.weight, []",
         ]
-        summary = "The cvxpy problem, w and b." + " Here w multiplies a factor of K." * (not spec.is_linear)
+        summary = "The cvxpy problem, w and b."
+        if not spec.is_linear:
+            summary += " Here w multiplies a factor of K."
         return script.function(
             "build(X, y, sample_weight=None, **params)", summary, opening, checks, ", ".join(map(str, result))
         )
@@ -171,7 +174,7 @@ class _Module:
             name: self.table.value_of(name) for name in patterns if self.table.given.get(name) is not None
         }
         params = f"{source(fixed)} | params" if fixed else "params"
-        return [f"X, params = without_bars(X, {params}, {source(patterns)})"] * bool(patterns)
+        return [f"X, params = without_bars(X, {params}, {source(patterns)})"] if patterns else []
 
     def _embedding(self) -> list[str]:
         if self.spec.is_linear or not (kernel := self.spec.kernel):
@@ -190,11 +193,8 @@ class _Module:
         ]
 
     def _regularizer(self, is_constrained: bool) -> str:
-        value = PythonSource("g")(
-            PythonSource("s[None]" if self.takes_rows else "s"),
-            VALUES,
-            *[PythonSource("constraints")] * is_constrained,
-        )
+        value = _call_of_g(PythonSource("s[None]" if self.takes_rows else "s"), is_constrained)
+        tie = ["constraints.append(s == (s := cp.Variable(s.size)))"] if self.spelled_g.needs_variable else []
         value = PythonSource("cp").sum(value) if self.by_row or self.g.term == 0 else value
         return "\n    ".join([
             "def regularizer(s, /, **params):",
@@ -202,7 +202,7 @@ class _Module:
             's = s if isinstance(s, cp.Expression) else cp.Constant(floats(s, "s"))',
             'check(s.is_affine() and s.size == max(s.shape, default=1), "s must be an affine vector")',
             's, values, constraints = cp.vec(s, order="C"), Values(PARAMETERS, params, features=s.size), []',
-            *["constraints.append(s == (s := cp.Variable(s.size)))"] * self.spelled_g.needs_variable,
+            *tie,
             f"return {value}, constraints",
         ])  # fmt: skip
 
@@ -218,10 +218,15 @@ class _Module:
             '    raise RuntimeError(f"the solver ended as {problem.status}; try scaling the features")',
             *self._without_bars(),
             _READ,
-            *["features = embed(values)"] * (not spec.is_linear),
+            *([] if spec.is_linear else ["features = embed(values)"]),
             f"fit = SimpleNamespace({fields}, "
             f"classes={'None' if spec.regression else 'np.unique(values.y)'})",
             f"score = lambda X: {rows if spec.is_linear else f'features({rows})'} @ fit.w + fit.b",
             f"fit.decision_function, fit.predict = score, {predict}",
             "return fit",
         ])  # fmt: skip
+
+
+def _call_of_g(s: PythonSource, is_constrained: bool) -> PythonSource:
+    g = PythonSource("g")
+    return g(s, VALUES, PythonSource("constraints")) if is_constrained else g(s, VALUES)

@@ -122,7 +122,10 @@ class ParameterTable:
 
     def _entry(self, parameter: Parameter) -> str:
         raw = self.given.get(parameter.name)
-        raw = None if parameter.name in self.required else parameter.default if raw is None else raw
+        if parameter.name in self.required:
+            raw = None
+        elif raw is None:
+            raw = parameter.default
         raw = parse_expression(raw, f"<value of {parameter.name}>") if isinstance(raw, str) else raw
         default_by_row = False
         if isinstance(raw, tree.Node) and not isinstance(raw, tree.Mapping | tree.Number):
@@ -141,7 +144,8 @@ class ParameterTable:
             size = -1 if is_own else self.printer.length(length)
             reader = f"lambda value, name, values: {reader}(value, name, values, {size})"
         if parameter.per:
-            return f"by_{parameter.per}({reader}, {len(dims)}{', default_by_row=True' * default_by_row})"
+            keyword = ", default_by_row=True" if default_by_row else ""
+            return f"by_{parameter.per}({reader}, {len(dims)}{keyword})"
         return reader
 
     def _term(self, node: tree.Node) -> tuple[Term, Elaborator]:
@@ -158,7 +162,9 @@ class ParameterTable:
         if value.by_row and parameter.per != "row":
             raise DataError(f"'{parameter.name}' must be declared 'per row', because it uses per-row values")
         checks = [
-            range_check(self.printer, *demand) for demand in own.preconditions.ranges if symbols(demand[0])
+            range_check(self.printer, *precondition)
+            for precondition in own.preconditions.ranges
+            if symbols(precondition[0])
         ]
         return f"lambda values: {' or '.join([*filter(None, checks), str(value.code)])}", value.by_row
 

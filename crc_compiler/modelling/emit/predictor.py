@@ -37,7 +37,7 @@ def _literal(value: Any) -> str:
     if not isinstance(value, np.ndarray):
         return str(source(value))
     if value.dtype.kind != "f":
-        return f"np.array({source(value)}{', dtype=object' * (value.dtype == object)})"
+        return f"np.array({source(value)}{', dtype=object' if value.dtype == object else ''})"
     lines = textwrap.fill(
         str(source(value))[1:-1],
         _WIDTH,
@@ -101,7 +101,9 @@ class _Predictor:
             found.append(_function(f"predict({arguments})", "Each row's label.", f"return CLASSES[{pick}]"))
             found.append(
                 _function(
-                    f"decision_function({arguments})", summary, f"return {scores}{'[:, 0]' * is_binary}"
+                    f"decision_function({arguments})",
+                    summary,
+                    f"return {scores}{'[:, 0]' if is_binary else ''}",
                 )
             )
         if has_logistic_loss(self.spec):
@@ -123,7 +125,7 @@ class _Predictor:
         self.numbers |= {"CENTRE": forecast.centre, "SPREAD": forecast.root}
         return [
             _function(
-                f"predict_interval(X, level=0.95{', **params' * bool(self.population)})",
+                f"predict_interval(X, level=0.95{', **params' if self.population else ''})",
                 "The lower and the upper ends of an interval for each row's true target.",
                 f"rows, unknown = rows_of({self.arguments})",
                 "of_fit = ((rows @ SPREAD - CENTRE @ SPREAD) ** 2).sum(axis=1) + "
@@ -188,7 +190,7 @@ class _Predictor:
         return _function(
             "rows_of(X, **params)",
             summary,
-            *[f"params = bars_in(X, params, {source(patterns)}, FEATURES)"] * bool(patterns),
+            *([f"params = bars_in(X, params, {source(patterns)}, FEATURES)"] if patterns else []),
             "values = readings(PARAMETERS, params, X, FEATURES, WIDTH)",
             f"variances = {variance.code if variance.by_row else f'[{variance.code}] * len(values.X)'}",
             f"weights = {'np.zeros((1, WIDTH))' if self.model.gram else 'COEF'}",

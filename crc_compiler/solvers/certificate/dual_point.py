@@ -28,7 +28,7 @@ from crc_compiler.solvers.objective.unknowns import (
 
 @dataclass(frozen=True)
 class AffineMinorant:
-    """value + in_unknowns·x + in_weights·w + in_hoisted·v: a minorant of a function that is at least `floor`."""
+    """value + in_unknowns·x + in_weights·w + in_hoisted·v, a minorant. `floor` is a constant one."""
 
     value: float
     floor: float

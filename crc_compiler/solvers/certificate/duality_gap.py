@@ -138,7 +138,7 @@ class Certificate:
     def offer_dual(self, dual: Dual, thorough: bool = False) -> None:
         """Offer a dual point.
 
-        Projection is dear. It is done if it could close the gap where dual rescaling is futile, or if it
+        Projection is costly. It is done if it could close the gap where dual rescaling is futile, or if it
         could raise the bound and the solver, having no better point to come, asks to be `thorough`.
         """
         objective, room = self.problem.objective, self.tol * self.scale
@@ -160,7 +160,7 @@ class Certificate:
     def polish(self) -> None:
         """Offer neighbours of the best model that a solver's last digits may have missed.
 
-        Under a large C, margins that are missed by a rounding error cost much, and a slight stretch meets them.
+        Under a large C, a margin that is missed by a rounding error costs much; a slight stretch meets it.
         """
         if self.best is None or not self.tol < self.gap < np.inf:
             return

@@ -1,6 +1,6 @@
 """A lower bound for when no part's conjugate can take the slope that a dual point leaves, as with no penalty.
 
-The dual variables are projected on the feasible set instead. Row i's minorant has the slope Jᵢ, and its convex
+The dual variables are then projected on the feasible set. Row i's minorant has the slope Jᵢ, and its convex
 combination with the floor is a minorant too. So it is scaled by 1 − εᵢ, where ε is the least-norm solution of
 Jᵀε = slope, and then all are divided by the largest of those factors. The remaining infeasibility is measured
 in orthogonalised columns, as the ‖ε‖ that would remove it, and subtracted.
@@ -47,7 +47,7 @@ def _triangle(A: Array) -> Array:
 
 @dataclass(frozen=True)
 class Scaled:
-    """The rows' minorants after scaling. Those of two blocks add up, the triangles as in a tall and skinny QR."""
+    """The rows' minorants after scaling. Two blocks' add up, the triangles as in a tall and skinny QR."""
 
     minorants: RowMinorants
     of_scores: Array  # R of the slopes through the score alone

@@ -2,8 +2,8 @@
 
 The cone solver only proposes. Each function's argument is tied to unknowns of its own by an equation, whose
 multipliers are that function's slopes: a for the loss, and δ for g or r. The minorants with those
-slopes get their constants from the compiler's conjugates. A conjugate with no formula, or one whose domain is too thin
-to hold a rounded slope, is read off its dual cone form instead, and the program's residual is paid for.
+slopes get their constants from the compiler's conjugates. A conjugate with no formula, or one whose domain is
+too thin to hold a rounded slope, is read off its dual cone form, and the program's residual is subtracted.
 """
 
 from __future__ import annotations
@@ -171,7 +171,7 @@ class ConeModel:
             finite = np.isfinite(costs[:, 0])
             intercept += weight * np.where(finite, -costs[:, 0], loss.floor)
             slope = weight * np.where(finite, slope, 0)
-            # Where the ends meet, a minorant may come with either. It belongs to the one toward which it rises.
+            # Where the ends meet, a minorant belongs to the one toward which it rises.
             for end in slopes:
                 slopes[end] += slope if len(slopes) == 1 else slope * (end * slope > 0)
         return LossMinorant(intercept, slopes)

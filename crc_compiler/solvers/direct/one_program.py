@@ -1,4 +1,4 @@
-"""All rows in one cone program (see `cone_program`): the solver that takes every problem which fits in memory."""
+"""All rows in one cone program (see `cone_program`): it takes every problem that fits in memory."""
 
 from __future__ import annotations
 

@@ -41,7 +41,9 @@ class NumericPiece:
     def degree(self) -> float:
         """Of the polynomial; ∞ for an oracle."""
         _, linear, square = self.coefficients
-        return np.inf if self.oracle else 2 if np.any(square) else int(np.any(linear))
+        if self.oracle:
+            return np.inf
+        return 2 if np.any(square) else int(np.any(linear))
 
     def tangent(self, t: Array) -> Tangent:
         if self.oracle:

@@ -73,7 +73,7 @@ class General(Function):
 
 @dataclass
 class Bundle:
-    """The cuts (cuts × values, and × entries), their dual variables, and B with the point where it was measured."""
+    """The cuts (cuts × values, and × entries), their dual variables, and B with its point."""
 
     function: General
     centre: Array
@@ -92,7 +92,7 @@ class Bundle:
 
     @cached_property
     def smoothing(self) -> Array:
-        """The smoothing at μ = 1, such that a smoothed kink between the newest cuts is as stiff as any other."""
+        """The smoothing at μ = 1, which makes a kink between the newest cuts as stiff as any other."""
         apart = np.linalg.norm((self.slopes - self.slopes[-1]) * self.function.sizes, axis=2)
         spread, height = (self.duals * apart**2).sum(axis=0), self.function.height
         return np.maximum(spread / height, _LEAST_SMOOTHING * height)

@@ -1,4 +1,4 @@
-"""A function of one number that has no pieces and is dear to evaluate, such as a risk along a ray.
+"""A function of one number that has no pieces and is costly to evaluate, such as a risk along a ray.
 
 Its tangents are kept in a table, between whose points the slope is interpolated. Each round adds a few points
 around the last argument, which is its multiplier. A mixture of two tangents lies under the exact function.

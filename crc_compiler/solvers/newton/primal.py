@@ -104,7 +104,7 @@ class Features(Space):
         return state
 
     def mu_divisor(self, steps: int) -> float:
-        """With many unknowns a step is dear, and a sudden fall of μ costs more of them than it spares."""
+        """With many unknowns a step is costly, and a sudden fall of μ costs more of them than it spares."""
         return _GENTLE_DIVISOR if len(self.columns.index) > _MANY_UNKNOWNS else super().mu_divisor(steps)
 
     def gradient(self, state: State) -> Array:

@@ -48,7 +48,7 @@ _SETTLING_STEPS = 3
 _PROXIMAL = 1e-7  # of the problem's height; it keeps the reduced problem bounded
 _LEAST_MU = 1e-9
 _STANDSTILL = 1e-14  # typical errors
-_PATIENCE = 3  # steps that should have been the last, before dearer bounds are tried
+_PATIENCE = 3  # steps that should have been the last, before costlier bounds are tried
 _SHORT = 3.0  # radii
 _NONE = np.zeros(0, dtype=int)
 

@@ -20,7 +20,7 @@ from crc_compiler.symbolic.canonical.lowering import lower
 from crc_compiler.symbolic.conjugate import rules
 from crc_compiler.symbolic.conjugate.goal import Goal
 from crc_compiler.symbolic.evaluation.evaluator import Array, Point, Unbracketed
-from crc_compiler.symbolic.evaluation.probing import is_dear, is_explicit
+from crc_compiler.symbolic.evaluation.probing import is_costly, is_explicit
 from crc_compiler.symbolic.expressions.complexity import operations
 from crc_compiler.symbolic.expressions.domains import limits_of, violation, without_limits
 from crc_compiler.symbolic.printing.steps import StepLog
@@ -118,7 +118,7 @@ class Convex:
         fewer = with_fewer_features(f + self.term, parameters)
         if fewer is not None and self.agrees(fewer):
             return True
-        has_cones = is_dear(f + self.term) and lower(f, Assumptions(parameters)) is not None
+        has_cones = is_costly(f + self.term) and lower(f, Assumptions(parameters)) is not None
         trials = [Assumptions(parameters).probe.parameters]
         trials += [] if self.source.is_even else rows_with_zeros(parameters)
         try:

@@ -2,7 +2,7 @@
 
 On each smooth piece of a curve (see `verify.convexity`), f″ ≥ 0 comes down to the sign of the factors that
 hold parameters. Their product is least at an end of the piece or at a stationary point, and far out it takes
-the sign of its leading coefficient. Each gives a necessary condition; a survey keeps those that decide.
+the sign of its leading coefficient. Each gives a necessary condition; `validity` keeps those that decide.
 """
 
 from __future__ import annotations

@@ -30,7 +30,7 @@ def is_explicit(term: Term) -> bool:
     return all(map(searchable, term.atoms(atoms.Binder)))
 
 
-def is_dear(term: Term) -> bool:
+def is_costly(term: Term) -> bool:
     """Whether a value takes a solver, or a search within a search."""
     return not is_explicit(term) or any(
         binder.args[0].has(atoms.Binder) for binder in term.atoms(atoms.Binder)

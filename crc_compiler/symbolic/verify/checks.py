@@ -17,7 +17,7 @@ from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Unbracketed
 from crc_compiler.symbolic.evaluation.frame import Frame, Point
 from crc_compiler.symbolic.evaluation.probing import (
     equally_likely,
-    is_dear,
+    is_costly,
     is_explicit,
     on_a_thin_edge,
     sample,
@@ -259,7 +259,7 @@ def _cell_to_blame(term: Term, x: Var, evaluator: Evaluator, row: int) -> Cell:
 
 def seems_improper(term: Term, x: Var, evaluator: Evaluator) -> bool:
     """Whether a function is −∞, or finite at no point that could be found, so that it has no conjugate."""
-    if is_random(x) or is_dear(term):
+    if is_random(x) or is_costly(term):
         return False
     points = sample(width_of(x, evaluator), 24, 1)
     with np.errstate(all="ignore"), suppress(Unbracketed, atoms.NotNumeric):

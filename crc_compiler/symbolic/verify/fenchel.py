@@ -169,7 +169,7 @@ def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator, has_co
     (f, x), (g, y) = probing.equally_likely(f, x), probing.equally_likely(g, y)
     searched = (f + g).has(atoms.Binder)
     with np.errstate(all="ignore"):
-        if not probing.is_explicit(f + g) or (has_cones and probing.is_dear(f + g)):
+        if not probing.is_explicit(f + g) or (has_cones and probing.is_costly(f + g)):
             # Each value takes a solver or nested searches, so the supremum itself costs no more.
             supremum = atoms.conjugate_at(share * y, f, x)
             points = telling_points(f, x, evaluator, share, _SOLVED_POINTS)

@@ -10,6 +10,7 @@ import sympy as sp
 
 from crc_compiler.data.rows import Block
 from crc_compiler.derivation.derivations import SCALE, derive
+from crc_compiler.derivation.loss_ends import FAR, rising_sides
 from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.objective.datafit import IntervalLoss
 from crc_compiler.symbolic import atoms
@@ -86,15 +87,11 @@ def loss_of(task: Task, unit: float, robust: bool) -> IntervalLoss:
     symbolic = in_error(bound.derived)
     evaluator = ConicEvaluator({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
     formula = Compiled(symbolic, evaluator, unit=unit)
-    ends = formula.value(np.array([[-1e150, -1e9 * unit, 1e9 * unit, 1e150]]))
-    rises = [
-        (~(ends[:, far] <= ends[:, near] + 1e-9) | np.isinf(ends[:, far])).any()
-        for far, near in ((3, 2), (0, 1))
-    ]
-    sides = tuple(side for side, rising in zip((1, -1), rises, strict=True) if rising) or (1,)
+    sides = rising_sides(formula.value, unit) or (1,)
     with np.errstate(all="ignore"):
         lowest = scalar_search.minimise(formula.gradient, False).best
-        floor = float(min(formula.value(lowest).min(), ends.min()))
+        far = formula.value(np.outer([-1, 1], [FAR[0] * unit, FAR[1]]).reshape(1, -1))
+        floor = float(min(formula.value(lowest).min(), far.min()))
         flat = np.diff(formula.value(-sides[0] * unit * np.array([[10.0, 20.0]]))) >= 0
     layout = layout_of(symbolic.term, symbolic.arguments[0], evaluator)
     by_row = any(symbol.name in task.per for symbol in symbols(symbolic.term))

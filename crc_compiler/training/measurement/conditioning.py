@@ -98,10 +98,10 @@ class Population:
         """The E step: m for each row, and Σ weight·S if there are weights."""
         settled = readings.missing | (readings.uncertain & (self._deviation == 0))
         means = np.where(settled, self.mean, readings.X)
-        pulls, total = (means - self.mean) @ self._precision, np.zeros_like(self.covariance)
+        gradients, total = (means - self.mean) @ self._precision, np.zeros_like(self.covariance)
         for rows, columns, root in self._roots(readings):
             cells = np.ix_(rows, columns) if len(columns) < len(self.mean) else rows
-            means[cells] -= root.transposed_times(root.times(pulls[cells].T)).T
+            means[cells] -= root.transposed_times(root.times(gradients[cells].T)).T
             if weights is not None:
                 total[np.ix_(columns, columns)] += root.total_covariance(weights[rows])
         return means, total

@@ -32,7 +32,7 @@ _MOST_STEPS = 500
 _MEMORY = 10  # steps that Anderson's method combines
 _MOST_GROWTH = 3.0  # of a step's length over the shortest so far, before the method starts again
 _SPREAD_ROUNDS = 8
-_LEAST_INFORMATION = 1e-8  # as a share of T, below which T − mean(S) is rounding
+_LEAST_INFORMATION = 1e-8  # as a share of T, below which T − mean(S) is rounding error
 _LEAST_SIGNAL = 2.0  # standard errors by which a column's true variance must exceed 0
 
 Moments = tuple[float, Array, Array, Array]  # weighted sums of 1, m, mmᵀ and S, standardised
@@ -46,7 +46,7 @@ class Scales:
     spread: Array
 
     def refined(self, readings: Readings, weights: Array) -> Scales:
-        """Without the pull of values whose error bars dwarf the others."""
+        """Without the influence of values whose error bars dwarf the others."""
         centre, variance = self.centre, self.spread**2
         for _ in range(_SPREAD_ROUNDS):
             shares = _precisions(readings, variance) * weights[:, None]

@@ -72,7 +72,7 @@ def covariances(population: Population, readings: Readings) -> Array:
     """Each row's, if they fit in memory."""
     rows, width = readings.X.shape
     what = f"row.cov, a matrix of {width:,} × {width:,} for each of {rows:,} rows,"
-    require_memory(_COVARIANCE_COPIES * 8 * rows * width**2, what, "hedge over the error bars instead")
+    require_memory(_COVARIANCE_COPIES * 8 * rows * width**2, what, "use a discount on the error bars instead")
     return population.covariances(readings)
 
 

@@ -130,8 +130,8 @@ class Variance:
         )
         for name in (given.by_call & spec.error_names[subject]) - given.in_chunks.keys():
             _require_unambiguous(spec.parameters[name], values[name], count, width)
-        for name in values.keys() - given.by_call if given.shared else ():
-            if name in spec.parameters and not isinstance(values[name], str):
+        for name in values.keys() - given.by_call:
+            if given.shared and name in spec.parameters and not isinstance(values[name], str):
                 binder.parameters[name] = replace(spec.parameters[name], per=None)
         for name, bars in given.in_chunks.items():
             binder.values[name], binder.per[name] = np.ones((count, *(bars.shape[1:] or (1,)))), "row"
@@ -191,7 +191,7 @@ def _is_symmetric(value: Any) -> bool:
 
 
 def without_void_bars(spec: CheckedSpec, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked error bars, for any hedge that uses them too: 0 where a missing value has none."""
+    """Checked error bars, for any discount that uses them too: 0 where a missing value has none."""
     robust = spec.error_names.get("x", set()) - spec.of_errors_alone
     return {
         name: np.nan_to_num(value, posinf=np.inf) if name in robust and _has_gaps(value) else value

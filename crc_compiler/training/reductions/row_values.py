@@ -117,10 +117,12 @@ def _weighted_by_class(factors: Array, block: Block) -> Block:
 
 def _attached(own: dict[str, tuple[str, Array]], fields: Mapping[str, Any], block: Block) -> Block:
     """The block with its rows' own values, less the rows of weight 0, which impose nothing."""
-    values = {
-        name: fields[name](block) if name in fields else value[block.label] if how == "class" else value
-        for name, (how, value) in own.items()
-    }
+    values = {}
+    for name, (how, value) in own.items():
+        if name in fields:
+            values[name] = fields[name](block)
+        else:
+            values[name] = value[block.label] if how == "class" else value
     block = replace(block, values=block.values | values)
     return block if block.weight.all() else block[block.weight > 0]
 

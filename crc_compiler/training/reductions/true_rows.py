@@ -124,7 +124,7 @@ def _with_observed_rows(rows: Rows) -> Rows:
     if rows.features > MOST_FEATURES:
         raise DataError(
             f"'measured x' takes {MOST_FEATURES:,} features at most, and X has {rows.features:,}; "
-            "use fewer, or hedge over their errors with a discount"
+            "use fewer, or cover their errors with a discount"
         )
     return rows.changed(_with_observed)
 
@@ -137,14 +137,15 @@ def _with_observed(block: Block) -> Block:
 def _with_variance(subject: str, variance: Variance, block: Block) -> Block:
     found = variance.of(block.X, block.values, block.index)
     bars = {s.name: block.values[s.name] for s in variance.by_chunk if s.name in block.values}
-    checked = {name: np.nan_to_num(value, posinf=np.inf) for name, value in bars.items()}  # for any hedge
+    checked = {name: np.nan_to_num(value, posinf=np.inf) for name, value in bars.items()}  # for any discount
     return replace(block, values=block.values | checked | {_VARIANCE[subject]: found})
 
 
 def _population(
     rows: Rows, columns: ColumnStatistics, measured: Conditioning, names: Any, deadline: float
 ) -> Population:
-    for column in np.flatnonzero(columns.present == 0)[:1]:
+    if not columns.present.all():
+        column = int(np.flatnonzero(columns.present == 0)[0])
         raise DataError(
             f"X is missing in every row of {column_name(names, column)}, so that column holds no "
             "information; leave it out"
@@ -178,7 +179,7 @@ def _population(
 def _mention_noise(columns: Array, names: Any) -> None:
     if len(columns):
         named = ", ".join(column_name(names, column) for column in columns[:_MOST_NAMED])
-        more = f" and {len(columns) - _MOST_NAMED} more" * (len(columns) > _MOST_NAMED)
+        more = f" and {len(columns) - _MOST_NAMED} more" if len(columns) > _MOST_NAMED else ""
         warnings.warn(
             f"the error bars of {named}{more} are as large as the column's whole spread, so it holds no "
             "information; its coefficient means little, and may distort the others. Check the bars' units, "
@@ -189,8 +190,9 @@ def _mention_noise(columns: Array, names: Any) -> None:
 
 
 def _mention_stray_bars(variance: Variance, names: Any) -> None:
-    for name, cells in [(name, cells) for name, cells in variance.stray if len(cells)][:1]:
-        (row, column), more = cells[0], f", and in {len(cells) - 1:,} more cells" * (len(cells) > 1)
+    if stray := [(name, cells) for name, cells in variance.stray if len(cells)]:
+        name, cells = stray[0]
+        (row, column), more = cells[0], f", and in {len(cells) - 1:,} more cells" if len(cells) > 1 else ""
         warnings.warn(
             f"'{name}' has an error bar with no value in row {row}, {column_name(names, column)} "
             f"(counting from 0){more}; such a value counts as missing",
