@@ -163,7 +163,10 @@ def without_gaps(data: Extracted) -> Extracted:
     if layout.missing != "keep":
         return data
     means = column_means(data)
-    return replace(data, X=np.where(np.isnan(data.X), means, data.X), layout=vars(layout.filling(means)))
+    layout = layout.filling(means)
+    unused = data.layout["per_row"].keys() - layout.per_row.keys()
+    per_row = {name: value for name, value in data.per_row.items() if name not in unused}
+    return replace(data, X=np.where(np.isnan(data.X), means, data.X), per_row=per_row, layout=vars(layout))
 
 
 def train(spec: CheckedSpec, data: Extracted, options: FitOptions) -> FittedModel:

@@ -19,6 +19,7 @@ from crc_compiler.symbolic.calculus.budget import within_budget, within_time
 from crc_compiler.symbolic.canonical import cutting_planes
 from crc_compiler.symbolic.conjugate import rules
 from crc_compiler.symbolic.evaluation import scalar_search
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Unbracketed, limited_work
 
 
 def without_rules(monkeypatch, expression, **options):
@@ -265,7 +266,15 @@ def test_a_deadline_that_has_passed_does_not_change_the_formula():
     expression = "norm(d) + norm(d, inf)"  # the cone solver checks its conjugate
     with until(time.monotonic()):
         late = crc.conjugate(f"{expression} # late")
-        assert str(late) == "infconv(indicator(norm(s, 1) <= 1), indicator(norm(s) <= 1))"
+        assert str(late) == "infconv(indicator(norm(s) <= 1), indicator(norm(s, 1) <= 1))"
+
+
+def test_a_value_past_the_limit_on_work_is_unbracketed():
+    g = crc.conjugate("d^2 # checked")
+    term, x = g._shown.function.term, g._shown.function.x
+    with limited_work(2), pytest.raises(Unbracketed):
+        Evaluator({}).value(term, {x: np.ones((1, 1))})
+    assert Evaluator({}).value(term, {x: np.ones((1, 1))}) == 0.25
 
 
 def test_an_inner_budget_never_outlasts_an_outer_one():

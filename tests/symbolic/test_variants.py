@@ -24,12 +24,15 @@ EVERY_CASE = [
 # sympy's order of the arguments differs between their names, or a scale hides their form.
 SENSITIVE_TO_NAMES = {"clt_set", "posynomial", "skglm_slope3"}
 SENSITIVE_TO_SCALES = {"fair", "ball_and_box", "matrix_linf", "group_norms", "beck_power", "geomean"}
+SLOW = {"rf_rlvar", "cgf_lazy_walk"}  # left to the full run
 GAIN, RATE = 2, 0.25  # powers of 2, so that a point on a domain's boundary stays there
 
 
 def sample(sensitive):
-    stride = 1 if os.environ.get("CRC_ALL_VARIANTS") else 17
-    return [case for i, case in enumerate(EVERY_CASE) if i % stride == 0 or case["id"] in sensitive]
+    if os.environ.get("CRC_ALL_VARIANTS"):
+        return EVERY_CASE
+    chosen = ({case["id"] for case in EVERY_CASE[::17]} | sensitive) - SLOW
+    return [case for case in EVERY_CASE if case["id"] in chosen]
 
 
 def close(expected):

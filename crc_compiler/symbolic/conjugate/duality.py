@@ -114,7 +114,7 @@ def along_a_direction(goal: Goal, inner: StepLog) -> Term | None:
             isinstance(p, atoms.Indicator) and is_affine(excess_of(p.comparison)) for p in along
         ):
             continue
-        if not goal.is_convex(rest):
+        if not goal.is_convex(rest) or not goal.is_convex(sp.Add(*along)):
             continue
         outer = sp.Add(*along).xreplace({whole: r + whole.xreplace({x: sp.S.Zero})})
         body = goal.of(outer, inner, r, at=t) + goal.of(rest, inner, at=goal.y - t * slope)

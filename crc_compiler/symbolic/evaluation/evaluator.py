@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, reduce
 from typing import Any, Self
 
@@ -32,6 +34,23 @@ _FLAT = (atoms.Comparison, atoms.Both, atoms.Every, atoms.Indicator)  # they pas
 
 class Unbracketed(SolveError):
     """An optimisation inside a term ended with no point and bound that meet, and with no ray."""
+
+
+class _Work(threading.local):
+    left = np.inf  # operations that this thread may still evaluate
+
+
+_work = _Work()
+
+
+@contextmanager
+def limited_work(operations: int) -> Iterator[None]:
+    """Within this, values past so many operations are `Unbracketed`. Unlike time, that count repeats."""
+    outer, _work.left = _work.left, operations
+    try:
+        yield
+    finally:
+        _work.left = outer
 
 
 class Evaluator:
@@ -151,6 +170,9 @@ class Evaluator:
         return np.where(ties > 1, step, 0.0)
 
     def _compute(self, term: Term, frame: Frame) -> Traced:
+        _work.left -= 1
+        if _work.left < 0:
+            raise Unbracketed("the value takes too much work")
         if isinstance(term, Var):
             return self._symbol(term, frame)
         if not term.args:

@@ -19,7 +19,7 @@ from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var
 from crc_compiler.symbolic.evaluation import probing
 from crc_compiler.symbolic.evaluation.error_bound import rounding_error
-from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Unbracketed
+from crc_compiler.symbolic.evaluation.evaluator import Evaluator, Unbracketed, limited_work
 from crc_compiler.symbolic.evaluation.frame import Frame
 from crc_compiler.symbolic.expressions.domains import violation, without_limits
 
@@ -29,6 +29,7 @@ _POINTS, _SEARCHED_POINTS, _SOLVED_POINTS = 240, 24, 4
 _LARGEST_VALUE, _STEEPEST = 1e12, 1e7  # past these, rounding swamps the identity
 _NEAR = 10  # further out, a slope rounds to its limit, where the conjugate may rightly be infinite
 _INWARD = (0, 1e-12, 1e-7)  # a subgradient may lie a rounding error outside the other function's domain
+_MOST_OPERATIONS = 400_000  # for one check; the published functions need under half as many
 _RAY = 10.0 ** np.arange(1, 9)
 
 
@@ -134,6 +135,7 @@ def _bracketed_values(term: Term, x: Var, points: Array, evaluator: Evaluator) -
     return np.concatenate([_bracketed_values(term, x, point[None], evaluator) for point in points])
 
 
+@limited_work(_MOST_OPERATIONS)
 def same_values(
     one: Term, other: Term, x: Var, evaluators: tuple[Evaluator, Evaluator], points: Array
 ) -> bool | None:
@@ -163,6 +165,7 @@ def telling_points(f: Term, x: Var, evaluator: Evaluator, share: float, count: i
     return np.vstack([np.random.default_rng(3).dirichlet(np.ones(len(slopes)), count) @ slopes, anywhere])
 
 
+@limited_work(_MOST_OPERATIONS)
 def are_conjugate(f: Term, x: Var, g: Term, y: Var, evaluator: Evaluator, has_cones: bool) -> bool:
     """`has_cones` says that f has a cone form, which makes its supremum cheap to compute."""
     share = probing.share_of(x)
