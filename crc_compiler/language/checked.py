@@ -35,6 +35,14 @@ def check_spec(text: str, file: str = "<spec>") -> CheckedSpec:
         raise SpecError("the spec nests too deeply; simplify it", text=text, file=file) from None
 
 
+def _statement_for(loss: str) -> str | None:
+    """The one statement that takes this loss of the prelude, which names its argument m or r."""
+    lets = prelude().lets
+    if loss not in lets or f"{loss}_regression" in lets:
+        return None
+    return {"m": "classify", "r": "regress"}.get(lets[loss].arguments[0])
+
+
 def _call(name: str, arguments: Sequence[str]) -> str:
     return f"{name}({', '.join(arguments)})" if arguments else name
 
@@ -211,15 +219,8 @@ class CheckedSpec(CheckedFunction):
             raise body.place.error("name a loss here, such as 'hinge', or define your own with 'let'")
         name, declarations = body.name, self.declarations
         if name not in declarations.lets and statement:
-            other = (
-                ("absolute", "squared", "eps_insensitive", "pinball", "huber")
-                if not self.regression
-                else ("hinge", "squared_hinge")
-            )
-            if name in other:
-                raise body.place.error(
-                    f"'{name}' is a loss for '{'classify' if self.regression else 'regress'}'"
-                )
+            if _statement_for(name) not in (None, statement.keyword):
+                raise body.place.error(f"'{name}' is a loss for '{_statement_for(name)}'")
             if self.regression and f"{name}_regression" in prelude().lets:
                 name += "_regression"
         x = variable("r" if self.regression else "m")

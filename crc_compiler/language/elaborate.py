@@ -253,7 +253,7 @@ class Elaborator:
     def _infconv(self, terms: list[Term], x: Var | None, place: Place) -> Term:
         if x is None:
             raise place.error("infconv works in a statement's own variable, and there is none here")
-        mixed = any(x in symbols(p) for term in terms for p in term.atoms(atoms.Reduction, atoms.Linear))
+        mixed = any(x in symbols(p) for term in terms for p in term.atoms(atoms.AxisAtom, atoms.Linear))
         by_entry = bool(x.dims) and all(map(shape, terms)) and not mixed  # each entry has its own minimum
         if any(map(shape, terms)) and not by_entry:
             raise place.error("infconv takes two numbers, or two functions by entry; a sum(…) may be missing")
@@ -407,7 +407,7 @@ class Elaborator:
             )
         t = variable(node.variable, dims, node.range == "positive")
         body = self._number(node.body, replace(scope, local=scope.local | {node.variable: t}))
-        reduced = any(t in symbols(part) for part in body.atoms(atoms.Reduction))
+        reduced = any(t in symbols(part) for part in body.atoms(atoms.AxisAtom))
         if shape(body) and (dims or reduced):  # otherwise each entry has its own minimum
             raise place.error("the body of min(… for …) must be one number; a sum(…) or E[…] may be missing")
         return atoms.Minimize(body, t)

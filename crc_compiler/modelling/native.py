@@ -178,7 +178,7 @@ class _Spelling(Lowering):
             isinstance(term, atoms.Gauge | atoms.Abs | sp.exp) or getattr(term, "ramp", None) is not None
         )
         call = NativeCall(atom.cvxpy, side, arguments, given[len(arguments) :], bool(atom.domain(*term.args)))
-        return self._call(call, isinstance(term, atoms.Reduction), evident)
+        return self._call(call, isinstance(term, atoms.AxisAtom), evident)
 
     def _argument(self, term: Term, slope: Slope, side: int) -> Term:
         if slope is Slope.ANY:

@@ -24,7 +24,7 @@ EVERY_CASE = [
 # sympy's order of the arguments differs between their names, or a scale hides their form.
 SENSITIVE_TO_NAMES = {"clt_set", "posynomial", "skglm_slope3"}
 SENSITIVE_TO_SCALES = {"fair", "ball_and_box", "matrix_linf", "group_norms", "beck_power", "geomean"}
-SLOW = {"rf_rlvar", "cgf_lazy_walk"}  # left to the full run
+SLOW = {"rf_rlvar", "cgf_lazy_walk", "ball_cressie_read"}  # left to the full run
 GAIN, RATE = 2, 0.25  # powers of 2, so that a point on a domain's boundary stays there
 
 

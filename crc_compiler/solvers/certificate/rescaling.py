@@ -5,8 +5,8 @@ the part h put back,
 
     optimum ≥ value − h*(−slope).
 
-The convex combination of a minorant and the floor is a minorant too. So the dual variables of one sign are
-scaled down until they all sum to zero, as a free intercept needs, and then all until h*(−slope) is finite.
+The convex combination of a minorant and the floor is a minorant too. So some dual variables are scaled
+down until their signed sum is zero, as a free intercept needs, and then all until h*(−slope) is finite.
 """
 
 from __future__ import annotations

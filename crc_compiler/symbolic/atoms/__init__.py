@@ -1,6 +1,6 @@
 """The operations of the language, one class each. `base.Atom` says what such a class holds."""
 
-from crc_compiler.symbolic.atoms.base import BY_KEYWORD, Atom, Compact, NotNumeric, Reduction, atom_of
+from crc_compiler.symbolic.atoms.base import BY_KEYWORD, Atom, AxisAtom, Compact, NotNumeric, atom_of
 from crc_compiler.symbolic.atoms.binders import (
     Binder,
     Conjugate,

@@ -225,7 +225,7 @@ class Atom(sp.Function):
         return set(symbols(self))
 
 
-class Reduction(Atom):
+class AxisAtom(Atom):
     """From an array to a number."""
 
     dims: Shape = ()

@@ -11,7 +11,7 @@ import sympy as sp
 
 from crc_compiler.arrays import Array
 from crc_compiler.symbolic.atoms import intervals
-from crc_compiler.symbolic.atoms.base import Atom, Cones, Kind, Reduction, Writer, bracketed
+from crc_compiler.symbolic.atoms.base import Atom, AxisAtom, Cones, Kind, Writer, bracketed
 from crc_compiler.symbolic.atoms.intervals import Interval
 from crc_compiler.symbolic.atoms.symbols import Term, shape, symbols, variables
 
@@ -135,7 +135,7 @@ def conjuncts(condition: Term) -> tuple[Term, ...]:
     return () if condition == TRUE else (condition,)
 
 
-class Every(Reduction):
+class Every(AxisAtom):
     """Whether all entries of a condition hold. The language implies it wherever one number is due."""
 
     numpy = "np.all({}, axis=-1)"

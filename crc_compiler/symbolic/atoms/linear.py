@@ -9,7 +9,7 @@ import sympy as sp
 
 from crc_compiler import arrays
 from crc_compiler.arrays import Array
-from crc_compiler.symbolic.atoms.base import Atom, Compact, Reduction, Writer, bracketed
+from crc_compiler.symbolic.atoms.base import Atom, AxisAtom, Compact, Writer, bracketed
 from crc_compiler.symbolic.atoms.conditions import Every, Indicator, times
 from crc_compiler.symbolic.atoms.symbols import (
     OUTCOMES,
@@ -29,7 +29,7 @@ class Linear(Atom):
     homogeneous = True
 
 
-class Sum(Reduction, Linear):
+class Sum(AxisAtom, Linear):
     """Sum(x, length). Over `OUTCOMES` it is the expectation."""
 
     keyword = "sum"
@@ -377,7 +377,7 @@ class Root(Atom):
         return f"{write.wrap(args[0])}^{{1/2}}"
 
 
-class LargestEigenvalue(Reduction):
+class LargestEigenvalue(AxisAtom):
     keyword, kinds, numpy = "lambda_max", ("covariance",), "np.linalg.eigvalsh({})[..., -1]"
     is_positive = True
 

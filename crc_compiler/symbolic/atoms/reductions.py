@@ -10,7 +10,7 @@ import sympy as sp
 from crc_compiler import arrays
 from crc_compiler.arrays import Array, multiply
 from crc_compiler.symbolic.atoms import intervals
-from crc_compiler.symbolic.atoms.base import Compact, Cones, Kind, Reduction, Slope, Writer, bracketed
+from crc_compiler.symbolic.atoms.base import AxisAtom, Compact, Cones, Kind, Slope, Writer, bracketed
 from crc_compiler.symbolic.atoms.conditions import AtMost, Equal, Every, Indicator
 from crc_compiler.symbolic.atoms.elementary import Exp
 from crc_compiler.symbolic.atoms.entrywise import Abs, Max, Min, RelEntr, XLogX
@@ -32,7 +32,7 @@ def _norm_signs(write: Writer, x: Term, index: str) -> str:
     return bracketed(write(x), r"\|", r"\|") + f"_{{{index}}}"
 
 
-class Gauge(Reduction):
+class Gauge(AxisAtom):
     """A norm or seminorm of its first argument."""
 
     is_nonnegative, homogeneous = True, True
@@ -200,7 +200,7 @@ class Mahalanobis(Ellipsoidal):
         return _norm_signs(write, args[0], f"{write.wrap(args[1])}^{{-1}}")
 
 
-class Largest(Reduction):
+class Largest(AxisAtom):
     """The largest entry, or a random variable's worst outcome."""
 
     keyword, kinds, homogeneous = "worst", ("random",), True
@@ -249,7 +249,7 @@ class Largest(Reduction):
         return rf"\max_i {write.wrap(indexed(args[0]))}"
 
 
-class SumLargest(Reduction):
+class SumLargest(AxisAtom):
     """The sum of the k largest entries. A fraction of k takes that share of the next; past the end, all."""
 
     keyword, kinds, homogeneous = "sum_largest", ("vector", "nonnegative number"), True
@@ -288,7 +288,7 @@ class SumLargest(Reduction):
         return rf"\sum_{{i=1}}^{{{write.small(args[1])}}} {{{write.wrap(args[0])}}}_{{[i]}}"
 
 
-class GeoMean(Reduction):
+class GeoMean(AxisAtom):
     """The geometric mean, which is concave."""
 
     keyword, homogeneous = "geo_mean", True
@@ -330,7 +330,7 @@ class GeoMean(Reduction):
         return f"{bracketed(product)}^{{1/{write.wrap(shape(args[0])[0])}}}"
 
 
-class LogSumExp(Reduction):
+class LogSumExp(AxisAtom):
     """LogSumExp(x, weights) = log Σ weights·exp(x)."""
 
     numpy, slopes = "special.logsumexp({}, b={}, axis=-1)", (Slope.RISING,)
@@ -378,7 +378,7 @@ class LogSumExp(Reduction):
     latex = text
 
 
-class Quantile(Reduction):
+class Quantile(AxisAtom):
     """Quantile(X, p, probabilities)."""
 
     keyword, kinds, homogeneous = "quantile", ("random", "probability"), True

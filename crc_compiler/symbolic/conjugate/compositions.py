@@ -169,7 +169,7 @@ def homogeneous(goal: Goal, inner: StepLog) -> Term | None:
             continue
         base = recognise(goal.f.xreplace({entry: sp.S.One})) + atoms.Indicator(atoms.Equal(entry, 1))
         if patterns.as_blocks(base, goal.x) or not degree(base, frozenset([goal.x])):
-            if any(s == goal.x for part in base.atoms(atoms.Reduction) for s in part.args[:1]):
+            if any(s == goal.x for part in base.atoms(atoms.AxisAtom) for s in part.args[:1]):
                 continue
             result = patterns.sublevel_set(goal.of(base, inner))
             sentence = "The function scales with {}, so it supports a sublevel set of its conjugate at {}"
@@ -183,7 +183,7 @@ def rising_function(goal: Goal, inner: StepLog) -> Term | None:
     if not shape(x):
         return None
     for argument in inner_terms(goal.f, frozenset([x])):
-        if shape(argument) or is_affine(argument) or not isinstance(argument, atoms.Reduction):
+        if shape(argument) or is_affine(argument) or not isinstance(argument, atoms.AxisAtom):
             continue
         outer = goal.f.xreplace({argument: r})
         if (

@@ -46,7 +46,7 @@ def least_perspective(goal: Goal, inner: StepLog) -> Term | None:
     base, free = recognise(coupled.xreplace({t: sp.S.One})), variable(t.name, shape(t))
     if shape(t):
         mixing = coupled.atoms(atoms.Product, atoms.Entry, atoms.Slice) | {
-            s for s in coupled.atoms(atoms.Reduction) if x not in symbols(s)
+            s for s in coupled.atoms(atoms.AxisAtom) if x not in symbols(s)
         }
         if any(t in symbols(part) for part in mixing):
             return None

@@ -186,7 +186,7 @@ def separated(body: Term, t: Var, assume: Assumptions) -> Term:
             return scale * (atoms.XLogX(rest) + rest * sp.expand_log(sp.log(scale), force=True))
         if isinstance(node, atoms.Extreme):
             return scale * node.func(rest, *(sp.expand_mul(part / scale) for part in node.args[1:]))
-        if isinstance(node, atoms.Reduction | atoms.Abs) and node.homogeneous:
+        if isinstance(node, atoms.AxisAtom | atoms.Abs) and node.homogeneous:
             return scale * node.func(rest, *node.args[1:])
         return node
 

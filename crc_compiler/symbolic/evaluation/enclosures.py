@@ -68,7 +68,7 @@ class Enclosures:
             return self._combination(term, entry)
         if not atom.has_enclosure() or (isinstance(term, atoms.Norm) and term.args[1] == sp.oo):
             return self._in_double_precision(term, entry)
-        if isinstance(term, atoms.Reduction):
+        if isinstance(term, atoms.AxisAtom):
             return atom.enclosure(self.entries(term.args[0]), *map(self, term.args[1:]))
         return atom.enclosure(*(self(part, entry) for part in term.args))
 

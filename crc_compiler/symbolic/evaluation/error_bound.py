@@ -50,7 +50,7 @@ def _inherited(evaluator: Evaluator, term: Term, frame: Frame, value: Array) -> 
         if operand.is_number or x[i].dtype == bool or not (by_entry or variables(operand)):
             continue
         error = rounding_error(evaluator, operand, frame)
-        if by_entry or isinstance(term, atoms.Reduction):
+        if by_entry or isinstance(term, atoms.AxisAtom):
             slopes = np.abs(atom.adjoint(np.ones_like(value), i, value, *x))
             total = total + arrays.shrink_to(arrays.chain(slopes, error), value)
         else:  # a linear map, whose other operands are its coefficients

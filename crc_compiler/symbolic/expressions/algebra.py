@@ -99,9 +99,7 @@ def degree(term: Term, varying: frozenset[Var]) -> Term | None:
     inner = [part for part in term.args if part != 0]
     if isinstance(term, atoms.Indicator):
         return None if degree(inner[0], varying) is None else sp.S.Infinity  # it has every degree
-    if isinstance(term, (atoms.Reduction, atoms.Entry, atoms.Slice)) and not isinstance(
-        term, atoms.LogSumExp
-    ):
+    if isinstance(term, (atoms.AxisAtom, atoms.Entry, atoms.Slice)) and not isinstance(term, atoms.LogSumExp):
         inner = inner[:1]
     if isinstance(term, atoms.If) and degree(term.args[0], varying) is None:
         return None

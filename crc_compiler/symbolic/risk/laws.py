@@ -222,7 +222,7 @@ class Draws(atoms.Generated):
         return np.vstack([half, -half])[None]
 
 
-class TailMean(atoms.Reduction):
+class TailMean(atoms.AxisAtom):
     """TailMean(x, level, kind): the cvar of a sum of independent entries with the scales x ≥ 0."""
 
     is_nonnegative, homogeneous = True, True
