@@ -20,12 +20,7 @@ from crc_compiler.solvers.direct.cone_program import ConeModel
 from crc_compiler.solvers.functions.function import Jacobian
 from crc_compiler.solvers.newton.lagrangian import RowState
 from crc_compiler.solvers.objective.problem import Point, Problem
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-    design,
-    joined,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, design, joined
 from crc_compiler.solvers.screening.passes import Position, quadratic
 
 _SHARP = 1e-100  # a μ at which no kink is smoothed

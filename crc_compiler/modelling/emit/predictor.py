@@ -23,7 +23,7 @@ _WIDTH = 110
 
 def predictor_source(model: FittedModel) -> str:
     try:
-        return _Predictor(model).source()
+        return _PredictorModule(model).source()
     except Unprintable as fault:
         raise SolveError(f"{text(fault.args[0])} has no formula in numpy; use crc predict") from None
 
@@ -50,7 +50,7 @@ def _literal(value: Any) -> str:
     return f"np.array([\n{lines}\n])" if len(lines) > _WIDTH - 30 else f"np.array([{lines.strip()}])"
 
 
-class _Predictor:
+class _PredictorModule:
     def __init__(self, model: FittedModel):
         self.model = model
         self.spec, self.measurement = model.spec, model.measurement

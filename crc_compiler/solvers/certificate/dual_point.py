@@ -20,10 +20,7 @@ from crc_compiler.solvers.objective.datafit import Datafit
 from crc_compiler.solvers.objective.problem import Objective
 from crc_compiler.solvers.objective.regularizer import Terms
 from crc_compiler.solvers.objective.smoothed_loss import LossMinorant
-from crc_compiler.solvers.objective.unknowns import (
-    WEIGHTS,
-    adjoint,
-)
+from crc_compiler.solvers.objective.unknowns import WEIGHTS, adjoint
 
 
 @dataclass(frozen=True)

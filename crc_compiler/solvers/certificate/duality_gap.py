@@ -18,11 +18,7 @@ from crc_compiler.solvers.certificate.dual_point import Dual, estimate
 from crc_compiler.solvers.certificate.projection import by_projection
 from crc_compiler.solvers.certificate.rescaling import by_rescaling
 from crc_compiler.solvers.objective.problem import Objective, Point, Problem
-from crc_compiler.solvers.objective.unknowns import (
-    WEIGHTS,
-    joined,
-    without_weights,
-)
+from crc_compiler.solvers.objective.unknowns import WEIGHTS, joined, without_weights
 
 NEGLIGIBLE = 1e-12  # of the objective at w = 0: an objective below it is 0 but for rounding error
 FLAT = 1e-3  # typical errors: weights that move a score less may be a solver's last digits

@@ -30,10 +30,7 @@ from crc_compiler.solvers.certificate.dual_point import (
 from crc_compiler.solvers.functions.function import Minorant
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
-from crc_compiler.solvers.objective.unknowns import (
-    WEIGHTS,
-    design,
-)
+from crc_compiler.solvers.objective.unknowns import WEIGHTS, design
 
 REACH = 1e3  # times an unknown's own size plus a typical one
 RANK_TOLERANCE = 1e-13  # a smaller singular value of the normalised columns counts as 0

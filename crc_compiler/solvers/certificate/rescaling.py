@@ -18,10 +18,7 @@ import numpy as np
 from crc_compiler.solvers.certificate.dual_point import AffineMinorant, Dual, Part, RowMinorants, parts_of
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS
 
 
 def by_rescaling(dual: Dual, objective: Objective, enough: float) -> float:

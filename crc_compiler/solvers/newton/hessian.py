@@ -27,11 +27,7 @@ from crc_compiler.solvers.functions.function import Curvature, Jacobian
 from crc_compiler.solvers.newton.lagrangian import RowState, State
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.smoothed_loss import CurvatureFactors
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-    joined,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, joined
 
 _FEWEST_ITERATIONS = 15  # of conjugate gradients; a factor that costs less is taken at once
 _MOST_ITERATIONS = 2000

@@ -26,11 +26,7 @@ from crc_compiler.solvers.newton.multipliers import NewtonStep, Space, method_of
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.objective.smoothed_loss import LossMinorant
 from crc_compiler.solvers.objective.span import KernelMatrix
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-    joined,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, joined
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _FIRST_ROWS = 200

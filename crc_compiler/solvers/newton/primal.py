@@ -22,13 +22,7 @@ from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, Stat
 from crc_compiler.solvers.newton.line_search import Trial
 from crc_compiler.solvers.newton.multipliers import COLD_MU, NewtonStep, Space, method_of_multipliers
 from crc_compiler.solvers.objective.problem import Problem
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-    adjoint,
-    joined,
-    scores_of,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, adjoint, joined, scores_of
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical sizes
@@ -66,10 +60,10 @@ class Newton(IterativeSolver):
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
         start = start or Start(np.zeros(problem.features + 1), COLD_MU)
         mu = min(start.distance, COLD_MU)
-        return method_of_multipliers(Features(problem), start.x, dict(start.memory), mu, accuracy)
+        return method_of_multipliers(ExplicitFeatures(problem), start.x, dict(start.memory), mu, accuracy)
 
 
-class Features(Space):
+class ExplicitFeatures(Space):
     """Unknowns with a column of the table each."""
 
     def __init__(self, problem: Problem):

@@ -21,12 +21,7 @@ from scipy import linalg, sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, Rows
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-    design,
-    joined,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, design, joined
 
 _SAMPLED_CELLS = 50_000
 _LARGE_OFFSET = 30.0  # spreads

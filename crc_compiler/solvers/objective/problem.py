@@ -20,10 +20,7 @@ from crc_compiler.solvers.objective.aggregator import Aggregator
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.datafit import Datafit
 from crc_compiler.solvers.objective.regularizer import Regularizer, Terms
-from crc_compiler.solvers.objective.unknowns import (
-    WEIGHTS,
-    scores_of,
-)
+from crc_compiler.solvers.objective.unknowns import WEIGHTS, scores_of
 
 _MOST_FACTORED, _MOST_CELLS = 3000, 30_000_000
 

@@ -14,11 +14,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.resources import check_time
 from crc_compiler.solvers.objective.basis import Basis
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-    joined,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, joined
 
 _CELLS_AT_ONCE = 1 << 19
 _LINES_AT_ONCE = 64

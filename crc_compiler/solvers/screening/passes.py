@@ -19,9 +19,7 @@ from crc_compiler.solvers.functions.function import Jacobian
 from crc_compiler.solvers.newton.hessian import WorkingColumns, hessian_root
 from crc_compiler.solvers.newton.lagrangian import RowLagrangian, RowState
 from crc_compiler.solvers.objective.problem import Objective, Point, Quadratic
-from crc_compiler.solvers.objective.unknowns import (
-    scores_of,
-)
+from crc_compiler.solvers.objective.unknowns import scores_of
 
 
 @dataclass(frozen=True)

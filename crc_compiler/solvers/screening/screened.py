@@ -28,11 +28,7 @@ from crc_compiler.solvers.certificate.duality_gap import FLAT, Certificate, near
 from crc_compiler.solvers.direct.one_program import Direct
 from crc_compiler.solvers.newton.primal import Newton
 from crc_compiler.solvers.objective.problem import Problem
-from crc_compiler.solvers.objective.unknowns import (
-    WEIGHTS,
-    scores_of,
-    without_weights,
-)
+from crc_compiler.solvers.objective.unknowns import WEIGHTS, scores_of, without_weights
 from crc_compiler.solvers.screening import passes
 from crc_compiler.solvers.screening.passes import PassResult, Position, Screen
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Solver, Start

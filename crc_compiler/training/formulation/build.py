@@ -12,9 +12,7 @@ from crc_compiler.solvers.objective.basis import conditioned
 from crc_compiler.solvers.objective.problem import Objective, Problem
 from crc_compiler.solvers.objective.regularizer import Regularizer
 from crc_compiler.solvers.objective.span import in_span
-from crc_compiler.solvers.objective.unknowns import (
-    WEIGHTS,
-)
+from crc_compiler.solvers.objective.unknowns import WEIGHTS
 from crc_compiler.symbolic.atoms.symbols import symbols
 from crc_compiler.training.formulation.losses import loss_of
 from crc_compiler.training.formulation.penalties import largest_weights, penalties_of

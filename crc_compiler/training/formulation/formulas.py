@@ -12,10 +12,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.program import ConeProgram
 from crc_compiler.resources import check_time
-from crc_compiler.solvers.objective.unknowns import (
-    INTERCEPT,
-    WEIGHTS,
-)
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, variable
 from crc_compiler.symbolic.canonical.assembly import assemble

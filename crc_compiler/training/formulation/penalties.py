@@ -12,9 +12,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import SolveError
 from crc_compiler.solvers.functions.function import Function
-from crc_compiler.solvers.objective.unknowns import (
-    joined,
-)
+from crc_compiler.solvers.objective.unknowns import joined
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.canonical.cone_form import ConeForm
