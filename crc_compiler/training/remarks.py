@@ -39,7 +39,7 @@ def warn(plan: Plan, model: FittedModel, out_of_time: bool) -> None:
             which = f" for class {classes[positive]}" if classes is not None and len(model.fits) > 1 else ""
             message = f"the best model{which} is a constant: {fit.constant_because}"
             warnings.warn(message, CRCWarning, stacklevel=_CALLER)
-    if spec.regression and not spec.measured and _hedges_by_row(plan):
+    if spec.regression and not spec.measured and _is_robust_by_row(plan):
         warnings.warn(_SHRINKS, CRCNote, stacklevel=_CALLER)
     if any(fit.contradicted for fit in model.fits):
         message = (
@@ -58,7 +58,7 @@ def warn(plan: Plan, model: FittedModel, out_of_time: bool) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=_CALLER)
 
 
-def _hedges_by_row(plan: Plan) -> bool:
+def _is_robust_by_row(plan: Plan) -> bool:
     task = plan.task
     by_row = any(task.per.get(symbol.name) == "row" for symbol in task.spec.regularizer_inputs)
     return by_row and task.robust and task.regularizer(id)[0].term != 0

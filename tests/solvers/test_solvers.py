@@ -23,7 +23,7 @@ from crc_compiler.solvers.functions.maximum import project_on_simplex
 from crc_compiler.solvers.newton.hessian import Hessian
 from crc_compiler.solvers.newton.kernel_span import KernelNewton
 from crc_compiler.solvers.newton.line_search import CURVATURE, Trial, line_search
-from crc_compiler.solvers.newton.primal import Features, Newton
+from crc_compiler.solvers.newton.primal import ExplicitFeatures, Newton
 from crc_compiler.solvers.objective.basis import accurate_product
 from crc_compiler.solvers.screening.screened import Screened
 
@@ -143,7 +143,10 @@ def test_a_working_set_of_columns_does_not_cycle_at_a_constant_model():
 @pytest.mark.parametrize("discount", DISCOUNTS)
 def test_the_derivatives_of_the_lagrangian_are_its_differences(discount, loss):
     X, y = (line if "regress" in loss else blobs)(40, 6)
-    space, random = Features(posed(f"{DISCOUNTS[discount][0]}\n{loss}", X, y)), np.random.default_rng(0)
+    space, random = (
+        ExplicitFeatures(posed(f"{DISCOUNTS[discount][0]}\n{loss}", X, y)),
+        np.random.default_rng(0),
+    )
     x, step = random.normal(size=(2, 7))
     behind, here, ahead = (space.begin(x + length * step, {}, 0.5) for length in (-1e-6, 0, 1e-6))
     assert (ahead.value - behind.value) / 2e-6 == pytest.approx(space.gradient(here) @ step, rel=1e-6)
