@@ -70,7 +70,7 @@ def plot_fit(
         plan = conditioned(model, sample.dataset)
         measured = plan.find(Conditioning)
         assert measured
-        target_bars = np.sqrt(measured.target_variances(plan.rows.whole))[shown]
+        target_bars = np.sqrt(measured.targets(plan.rows.whole).variances[:, 0])[shown]
     if model.features.count == 1:
         ax = axes(ax, label_text(names_of(model, feature_names)[0]), target_name)
         return legend(_line(sample, shown, target_bars, level, ax))

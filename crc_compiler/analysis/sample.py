@@ -102,7 +102,7 @@ class Sample:
     @cached_property
     def scores(self) -> Array:
         """One column for each binary subproblem."""
-        return self.model.scores_at(self.X)
+        return self.model.scores_of(self.posterior)
 
     @cached_property
     def signs(self) -> Array:

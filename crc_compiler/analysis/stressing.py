@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -158,7 +158,10 @@ def _disturbed(sample: Sample, disturbance: Array, scales: set[float]) -> dict[f
             f"the noise is infinite in row {row}, column {column} (from 0); give it a finite error bar"
         )
     if coef is None:
-        return {scale: sample.model.scores_at(filled(sample.X) - scale * disturbance) for scale in scales}
+        moved = {
+            scale: replace(sample.posterior, means=filled(sample.X) - scale * disturbance) for scale in scales
+        }
+        return {scale: sample.model.scores_of(rows) for scale, rows in moved.items()}
     moved = disturbance @ coef.T
     return {scale: sample.scores - scale * moved for scale in scales}
 

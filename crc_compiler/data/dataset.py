@@ -28,6 +28,10 @@ class Dataset:
     weights: Any = None
     per_row: dict[str, Any] = field(default_factory=dict)  # one that all rows share may be given once
     groups: Any = None  # rows of one group stay in one fold
+    limits: dict[str, Array] = field(
+        default_factory=dict
+    )  # of "x" and "y": −1 for a cell such as <4, 1 for >4
+    error_correlations: Array | None = None  # among the features and then the target, as replicates show them
 
     @classmethod
     def read(
@@ -65,9 +69,9 @@ class Dataset:
             return (values.tocsr() if sparse.issparse(values) else np.asarray(values))[rows]
 
         per_row = {name: taken(values) for name, values in self.per_row.items()}
-        return Dataset(
-            taken(self.X), self.features, taken(self.y), taken(self.weights), per_row, taken(self.groups)
-        )
+        limits = {subject: sides[rows] for subject, sides in self.limits.items()}
+        X, y, weights, groups = map(taken, (self.X, self.y, self.weights, self.groups))
+        return Dataset(X, self.features, y, weights, per_row, groups, limits, self.error_correlations)
 
     def with_groups(self, groups: Any) -> Dataset:
         if groups is None:

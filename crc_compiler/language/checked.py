@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 import sympy as sp
@@ -48,7 +49,10 @@ def _call(name: str, arguments: Sequence[str]) -> str:
 
 
 class CheckedSpec(CheckedFunction):
-    """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated."""
+    """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated.
+
+    `clauses` holds, for each of them, any "upper limit", "lower limit" and "covariance".
+    """
 
     def __init__(self, text: str, declarations: Declarations, file: str):
         super().__init__(text, declarations, file)
@@ -61,6 +65,9 @@ class CheckedSpec(CheckedFunction):
         self.intercept = self._switch(statements["intercept"]) if "intercept" in statements else True
         self.kernel = self._kernel(statements["kernel"]) if "kernel" in statements else None
         self.measured = {key[-1]: self._variance(statements[key]) for key in _MEASURED if key in statements}
+        self.clauses = {
+            subject: self._clauses(statements[f"measured {subject}"]) for subject in self.measured
+        }
         default = Parameter(Var("C"), "positive", None, tree.Number(self.start, Fraction(1)))
         loss_weight = replace(self.parameters.pop("C", default), is_loss_weight=True)
         self.parameters = {"C": loss_weight} | self.parameters
@@ -128,7 +135,9 @@ class CheckedSpec(CheckedFunction):
 
     @cached_property
     def error_inputs(self) -> dict[str, list[Var]]:
-        return {subject: inputs_of(variance) for subject, variance in self.measured.items()}
+        return {
+            subject: inputs_of(self.measured[subject], *own.values()) for subject, own in self.clauses.items()
+        }
 
     @cached_property
     def error_names(self) -> dict[str, set[str]]:
@@ -149,7 +158,7 @@ class CheckedSpec(CheckedFunction):
             *inputs_of(self.penalty.term),
         ]
         needed += self.kernel_inputs
-        elsewhere = inputs_of(*self.law_inputs, *self.measured.values())
+        elsewhere = [*self.law_inputs, *chain(*self.error_inputs.values())]
         for term, _ in self.elaborator.preconditions.ranges:
             needed += [s for s in symbols(term) if s.name in self.parameters and s not in elsewhere]
         return list(dict.fromkeys(needed))
@@ -157,7 +166,7 @@ class CheckedSpec(CheckedFunction):
     @property
     def symbols(self) -> list[Var]:
         declared = [parameter.symbol for parameter in self.parameters.values()]
-        return [*declared, *self.inputs, *self.law_inputs, *inputs_of(*self.measured.values())]
+        return [*declared, *self.inputs, *self.law_inputs, *chain(*self.error_inputs.values())]
 
     @cached_property
     def by_row(self) -> list[str]:
@@ -312,6 +321,34 @@ class CheckedSpec(CheckedFunction):
         if of_target and shape(variance):
             raise law.place.error("a target has one variance; declare its error bar 'nonnegative per row'")
         return variance
+
+    def _clauses(self, statement: tree.Measured) -> dict[str, Term]:
+        of_target, found = statement.keyword == "measured y", {}
+        for words, node in statement.clauses.items():
+            is_covariance = words == "covariance"
+            if is_covariance and not (of_target and statement.body and self.measured.get("x", 0) != 0):
+                raise node.place.error(
+                    "'covariance' ties the target's error to the features'; give 'measured x' and 'measured y' "
+                    "each a '~ gaussian(…)', and put it after the second"
+                )
+            if "row.cov" in self.declarations.names_used(node):
+                raise node.place.error("row.cov follows from the errors, so they cannot depend on it")
+            self.declarations.check_names(node)
+            found[words] = term = self.elaborator.term(node)
+            if isinstance(term, atoms.Comparison | atoms.Both | atoms.Every):
+                raise node.place.error(f"'{words}' takes numbers; for a condition, write (1 if … else 0)")
+            if of_target and not is_covariance:
+                self.elaborator.expect(term, "number", node.place)
+            elif len(shape(term)) > 1:
+                raise node.place.error(f"'{words}' takes a vector, with an entry for each feature")
+            elif shape(term):
+                self.elaborator.agree([shape(term)[0], FEATURES], node.place)
+        return found
+
+    @property
+    def standardises_penalty(self) -> bool:
+        """Under `measured`, a linear model's default penalty does not depend on the features' units."""
+        return bool(self.measured) and self.is_linear and "penalty" not in self.declarations.statements
 
     def _kernel(self, statement: tree.Choice) -> Kernel:
         name, nodes = self._option(statement.body, "kernel", KERNELS)

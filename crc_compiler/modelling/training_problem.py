@@ -41,6 +41,8 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
 
     def loss(x: Any) -> Any:
         function = losses.derived
+        if not spec.regression and block.offset.any():
+            x = x - block.offset
         return value("loss", function, losses, {function.x: Quantity(x, 0, True)}, np.arange(len(block)))
 
     def penalty(w: Any, b: Any) -> Any:

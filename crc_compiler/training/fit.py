@@ -19,10 +19,10 @@ from crc_compiler.training.fitted import NEVER, FittedModel
 from crc_compiler.training.plan import Plan, Reduction, Starts
 from crc_compiler.training.progress import progress
 from crc_compiler.training.reductions.feature_map import FeatureMap
+from crc_compiler.training.reductions.likelihood import GaussianLikelihood, LogisticLikelihood
 from crc_compiler.training.reductions.row_values import Binding, numbering_rows
 from crc_compiler.training.reductions.scaling import Standardisation
 from crc_compiler.training.reductions.true_rows import Conditioning
-from crc_compiler.training.reductions.weighting import ResidualWeighting
 from crc_compiler.training.subproblem import Fit, train
 
 REDUCTIONS: tuple[type[Reduction], ...] = (
@@ -30,7 +30,8 @@ REDUCTIONS: tuple[type[Reduction], ...] = (
     Standardisation,
     Binding,
     FeatureMap,
-    ResidualWeighting,
+    GaussianLikelihood,
+    LogisticLikelihood,
 )
 
 
@@ -120,13 +121,13 @@ def _solutions(plan: Plan) -> tuple[list[Fit], bool]:
 
 
 def refit(model: FittedModel, dataset: Dataset) -> list[Fit]:
-    """A linear model's subproblems, solved anew on like rows. A regression keeps its weighting."""
+    """A linear model's subproblems, solved anew on like rows."""
     assert model.coef is not None
     options = model.options
     if options.method == "auto":
         options = replace(options, method="newton")  # which gains most from a start
     deadline = deadline_for(options)
-    plan = replace(reduce(replace(Plan.of(model.spec, dataset, options), near=model)), deadline=deadline)
+    plan = reduce(replace(Plan.of(model.spec, dataset, options), near=model, deadline=deadline))
     with blaming_values():
         return [
             train(

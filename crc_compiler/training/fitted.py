@@ -17,14 +17,16 @@ from crc_compiler.errors import DataError, option
 from crc_compiler.language.binding import DataFields, ParameterBinder, Setting, Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.preconditions import blaming_values
+from crc_compiler.solvers.objective.unknowns import design
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.training.fit_options import FitOptions
 from crc_compiler.training.gram import Gram, KernelExpansion
+from crc_compiler.training.measurement.errors_of_rows import StatedErrors
 from crc_compiler.training.measurement.posterior import MOST_FEATURES, Measurement, Posterior, require_bars
 from crc_compiler.training.measurement.probabilities import mean_logistic
 from crc_compiler.training.measurement.scatter import Forecast, Scatter
-from crc_compiler.training.measurement.variances import Given, Variance, without_void_bars
+from crc_compiler.training.measurement.variances import Given, without_void_bars
 from crc_compiler.training.subproblem import Fit
 
 NEVER = -1e30  # the score of a class of weight 0; finite, so that scikit-learn's metrics take it
@@ -144,11 +146,11 @@ class FittedModel:
         if measurement is None or measurement.population is None:
             return lambda X, bars, first: Posterior(X)
         require_bars(self.spec, measurement.needs, dataset.per_row, features)
-        given = Given(
-            self.given(dataset.per_row), frozenset(dataset.per_row), in_chunks, features.names, shared=True
+        values, fields = self.given(dataset.per_row), DataFields(measurement.statistics)
+        given = Given(values, frozenset(dataset.per_row), in_chunks, features, fields, shared=True)
+        return partial(
+            Posterior.of, measurement, StatedErrors.bind(self.spec, "x", X, given, dataset.limits.get("x"))
         )
-        variance = Variance.bind(self.spec, "x", X, given, DataFields(measurement.statistics), features.count)
-        return partial(Posterior.of, measurement.population, variance)
 
     def by_rows(self, dataset: Dataset, work: Callable[[Posterior], Array], width: int) -> Any:
         """`work`, which gives so many columns, on all rows or lazily on each Dask chunk."""
@@ -169,9 +171,17 @@ class FittedModel:
         assert self.expansion
         return self.expansion.scores(X) + self.intercept
 
+    def scores_of(self, rows: Posterior) -> Array:
+        """Those of the rows' means, with the offsets of any gaps that tell of the outcome."""
+        scores = self.scores_at(rows.means)
+        offsets = self.measurement.gap_offsets if self.measurement else None
+        if offsets is None or rows.readings is None:
+            return scores
+        return scores + design(rows.readings.missing) @ offsets.T
+
     def scores(self, dataset: Dataset) -> Any:
         """Those of observed rows."""
-        return self.by_rows(dataset, lambda rows: self.scores_at(rows.means), len(self.intercept))
+        return self.by_rows(dataset, self.scores_of, len(self.intercept))
 
     def decisions(self, scores: Any) -> Any:
         """A regression's predictions, or the positions of the predicted classes."""
@@ -191,7 +201,7 @@ class FittedModel:
         """Under the logistic loss. A linear model averages them over the posterior of each row's score."""
 
         def work(rows: Posterior) -> Array:
-            scores = self.scores_at(rows.means)
+            scores = self.scores_of(rows)
             variances = np.zeros((1, 1)) if self.coef is None else rows.score_variances(self.coef)
             variances = variances.mean(axis=1, keepdims=True)  # one for all classes keeps their order
             scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
@@ -206,7 +216,7 @@ class FittedModel:
         def work(rows: Posterior) -> Array:
             assert self.coef is not None
             half = forecast.half_width(rows.means, rows.score_variances(self.coef)[:, 0], level)
-            return self.scores_at(rows.means) + half[:, None] * [-1, 1]
+            return self.scores_of(rows) + half[:, None] * [-1, 1]
 
         both = self.by_rows(dataset, work, 2)
         return both[:, 0], both[:, 1]

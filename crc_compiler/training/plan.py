@@ -71,6 +71,7 @@ class Plan:
     fixed: FittedModel | None = None  # a fit whose estimates are kept, as an analysis of it needs
     near: FittedModel | None = None  # a fit on like rows, whose estimates are a start
     starts: Starts | None = None
+    expansions: Mapping[int | None, Callable[[Block], Block]] = field(default_factory=dict)  # by subproblem
     reductions: tuple[Reduction, ...] = ()
     memo: dict[Any, Any] = field(default_factory=dict)  # what the points of a path share
 
@@ -184,11 +185,16 @@ class Plan:
         return found
 
     def rows_for(self, positive: int | None) -> Rows:
-        if positive is None:
-            return self.rows
-        return self.rows.changed(
-            lambda block: replace(block, sign=np.where(block.label == positive, 1.0, -1.0))
-        )
+        """The rows of one subproblem."""
+        rows = self.rows.changed(partial(signed, positive))
+        return rows.changed(self.expansions[positive]) if self.expansions else rows
+
+
+def signed(positive: int | None, block: Block) -> Block:
+    """With one class against the rest; as it is, for a regression."""
+    if positive is None:
+        return block
+    return replace(block, sign=np.where(block.label == positive, 1.0, -1.0))
 
 
 def _in_chunks(spec: CheckedSpec, dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:

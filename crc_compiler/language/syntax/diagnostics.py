@@ -18,7 +18,7 @@ FORMS = {
     "divergence": "divergence alpha(Q) = EXPRESSION",
     "penalty": "penalty r(w) = EXPRESSION",
     "noise": "noise ~ gaussian(Sigma)",
-    "measured": "measured x ~ gaussian(sd^2)",
+    "measured": "measured x ~ gaussian(sd^2) upper limit EXPRESSION",
     "classify": "classify hinge",
     "regress": "regress squared",
     "intercept": "intercept false",

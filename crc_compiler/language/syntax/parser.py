@@ -146,11 +146,16 @@ class _Builder:
         type, per = type and self._name(type), per and self._name(per)
         return tree.Param(place, _plain(name), type, per, default, columns=source and source[1:-1].strip())
 
-    def measured(self, place: Place, token: Token, law: Any) -> tree.Measured:
+    def measured(self, place: Place, token: Token, law: Any, *clauses: Any) -> tree.Measured:
         subject = self._name(token)
         if subject.name.lower() not in ("x", "y"):
             raise subject.place.error("write 'measured x' for the features, or 'measured y' for the target")
-        return tree.Measured(place, f"measured {subject.name.lower()}", law)
+        _distinct([clause[:2] for clause in clauses])
+        bodies = {words: body for words, _, body in clauses}
+        return tree.Measured(place, f"measured {subject.name.lower()}", law, bodies)
+
+    def clause(self, place: Place, words: str, body: Any) -> tuple[str, Place, tree.Node]:
+        return " ".join(words.split()), place, body
 
     def definition(self, place: Place, keyword: str, name: str, arguments: Any, body: Any) -> tree.Definition:
         return tree.Definition(place, str(keyword), _plain(name), arguments or (), body)

@@ -157,6 +157,7 @@ class Measured(Node):
 
     keyword: str
     body: Node | None
+    clauses: dict[str, Node]  # by "upper limit", "lower limit" and "covariance"
 
 
 Statement = Param | Definition | Choice | Measured

@@ -6,7 +6,7 @@ row. With the error e = o − s·z and the regularizer's values g₊ and g₋, i
     t₊ = e + g₊,    t₋ = e − g₋,
 
 and the row pays max(L(t₊), L(t₋)). That is the maximum of L's rising branches at t₊ and its falling ones at
-t₋. A classifier has o = 0 and the label as s; a regression has the target as o, and s = 1.
+t₋. A classifier has the label as s, and mostly o = 0; a regression has the target as o, and s = 1.
 """
 
 from __future__ import annotations

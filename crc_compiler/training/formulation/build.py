@@ -32,7 +32,7 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     """
     spec = task.spec
     sample = rows.sample(_SAMPLED_ROWS) if rows.distributed else rows.whole
-    targets = sample.offset[:: max(len(sample) // _SAMPLED_ROWS, 1)]
+    targets = sample.offset[:: max(len(sample) // _SAMPLED_ROWS, 1)] if spec.regression else np.zeros(1)
     level = float(np.median(targets)) if spec.intercept else None
     deviations = np.abs(targets - (level or 0))
     unit = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0

@@ -1,4 +1,4 @@
-"""What the stage must know of all rows before it starts, and the sample that its iterations run on."""
+"""Column statistics of the observed rows, and the sample on which iterations run."""
 
 from __future__ import annotations
 
@@ -120,4 +120,9 @@ def sampled(rows: Rows, share: float) -> Block:
 
 
 def _share_of(share: float, block: Block) -> Block:
-    return block[np.flatnonzero(block.index * _GOLDEN % 1 < share)]
+    return block[np.flatnonzero(evenly_spread(block.index, share))]
+
+
+def evenly_spread(index: Array, share: float) -> Array:
+    """Which of these positions belong to this share of the rows."""
+    return index * _GOLDEN % 1 < share

@@ -1,13 +1,14 @@
 """The true rows' mean μ and covariance T, by expectation maximisation.
 
-With each row's m and S from `conditioning`, one step is
+With each row's m and S from `conditioning`, one step on N rows is
 
-    μ ← μ + T(T − mean(S))⁻¹(mean(m) − μ),      T ← (1 − ρ)·(cov(m) + mean(S)) + ρ·diag(spread²).
+    μ ← μ + T(T − mean(S))⁻¹(mean(m) − μ),      T ← (N·(cov(m) + mean(S)) + Ψ)/(N + ν).
 
-The first is the weighted least squares mean, which μ ← mean(m) would only approach. The shrinkage ρ is that
-of a prior worth a fraction of a row for each feature. It keeps T definite, and keeps a slope from growing
-without limit where the errors hide nearly all of a direction. Steps are sped up by Anderson's method. On many
-rows they run on a sample, and one pass over all rows corrects them:
+The first is the weighted least squares mean, which μ ← mean(m) would only approach. The change in T is
+lengthened by the same factor, T(T − mean(S))⁻¹, and made symmetric. Ψ is a prior worth ν rows: a tenth of a
+row with the observed covariance, which keeps T definite, and for wide tables some rows with its diagonal.
+
+On many rows the steps run on a sample, and one pass over all rows corrects them:
 
     step(θ) = step on the sample(θ) + step on all rows(θ₀) − step on the sample(θ₀).
 """
@@ -17,20 +18,19 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import linalg
 
 from crc_compiler.arrays import Array
 from crc_compiler.training.measurement.conditioning import Population, Readings
+from crc_compiler.training.measurement.fixed_point import Anderson, Metric
 
-_PRIOR_ROWS = 0.5  # for each feature, which about cancels the slopes' bias in small samples
-_TOLERANCE = 1e-7  # of a step, in units of T
-_ROUGH_TOLERANCE = 2e-4  # on a sample, whose own error is a hundred times that
+PRIOR_ROWS = 0.1
+_RIDGE = 1e-3  # in the prior's correlations, which collinear columns would leave singular
+_TOLERANCE = 1e-6  # of a step, in units of T
+ROUGH_TOLERANCE = 2e-4  # on a sample, whose own error is a hundred times that
 _MOST_STEPS = 500
-_MEMORY = 10  # steps that Anderson's method combines
-_MOST_GROWTH = 3.0  # of a step's length over the shortest so far, before the method starts again
 _SPREAD_ROUNDS = 8
 _LEAST_INFORMATION = 1e-8  # as a share of T, below which T − mean(S) is rounding error
 _LEAST_SIGNAL = 2.0  # standard errors by which a column's true variance must exceed 0
@@ -57,6 +57,20 @@ class Scales:
             usable = found > 1e-12 * variance  # a sample may miss a column's few odd values
             centre, variance = centre + shift * usable, np.where(usable, found, variance)
         return Scales(centre, np.sqrt(variance) * (self.spread > 0))
+
+    @property
+    def units(self) -> Array:
+        return np.where(self.spread > 0, self.spread, np.inf)
+
+    def correlations(self, readings: Readings, weights: Array) -> Array:
+        """Of the readings, made definite. Gaps and values with huge error bars count for little."""
+        values = np.where(readings.missing, 0, readings.X - self.centre) / self.units
+        values *= _precisions(readings, self.spread**2)
+        products = (values.T * weights) @ values
+        sizes = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), np.inf))
+        found = (1 - _RIDGE) * products / np.outer(sizes, sizes)
+        np.fill_diagonal(found, 1)
+        return found
 
     def uninformative(self, readings: Readings, weights: Array, count: float) -> Array:
         """The columns that vary no more than their error bars explain, by a score test on `count` rows."""
@@ -87,6 +101,8 @@ class Iteration:
 
     scales: Scales
     count: float
+    correlations: Array  # the prior's
+    shrinkage: float = 0.0  # the rows that the prior's diagonal is worth
     deadline: float = np.inf
 
     def estimate(
@@ -95,6 +111,7 @@ class Iteration:
         weights: Array,
         over_all: Callable[[Callable[[Readings, Array], Moments]], Moments] | None = None,
         start: Population | None = None,
+        tolerance: float = _TOLERANCE,
     ) -> Estimate:
         """The population. `over_all` adds up a function over all rows, if `sample` is only part of them."""
 
@@ -107,15 +124,15 @@ class Iteration:
 
         width = len(self.scales.centre)
         first = self._point(start) if start else np.eye(width + 1, width, -1)
-        point, unsettled = self._fixed_point(on_sample, first, _ROUGH_TOLERANCE if over_all else _TOLERANCE)
+        point, unsettled = self._fixed_point(on_sample, first, ROUGH_TOLERANCE if over_all else tolerance)
         if over_all and time.monotonic() < self.deadline:
             whole = on_all(point)
             correction = whole - on_sample(point)
             point, unsettled = self._fixed_point(
-                lambda at: on_sample(at) + correction, point, _ROUGH_TOLERANCE
+                lambda at: on_sample(at) + correction, point, ROUGH_TOLERANCE
             )
             if unsettled:  # the sample is unlike the rest
-                point, unsettled = self._fixed_point(on_all, whole, _ROUGH_TOLERANCE)
+                point, unsettled = self._fixed_point(on_all, whole, ROUGH_TOLERANCE)
         return Estimate(self._population(point), unsettled)
 
     def _population(self, point: Array) -> Population:
@@ -123,18 +140,14 @@ class Iteration:
         return Population(centre + spread * point[0], point[1:] * np.outer(spread, spread))
 
     def _point(self, population: Population) -> Array:
-        units, constant = self._units, self.scales.spread == 0
+        units, constant = self.scales.units, self.scales.spread == 0
         T = population.covariance / np.outer(units, units)
         return np.vstack(
             [(population.mean - self.scales.centre) / units, T + np.diag(constant | ~T.any(axis=0))]
         )
 
-    @property
-    def _units(self) -> Array:
-        return np.where(self.scales.spread > 0, self.scales.spread, np.inf)
-
     def _expectation(self, point: Array) -> Callable[[Readings, Array], Moments]:
-        population, centre, units = self._population(point), self.scales.centre, self._units
+        population, centre, units = self._population(point), self.scales.centre, self.scales.units
 
         def moments(readings: Readings, weights: Array) -> Moments:
             means, unknown = population.expected(readings, weights)
@@ -148,54 +161,38 @@ class Iteration:
         mean, products, unknown = (total / moments[0] for total in moments[1:])
         mu, T = point[0], point[1:]
         mu = mu + T @ np.linalg.solve((1 + _LEAST_INFORMATION) * T - unknown, mean - mu)
-        prior = _PRIOR_ROWS * len(mean)
-        shrinkage = prior / (self.count + prior)
-        T = (1 - shrinkage) * (products - np.outer(mean, mean) + unknown) + shrinkage * np.eye(len(mean))
+        share = self.count / (self.count + PRIOR_ROWS + self.shrinkage)
+        prior = (PRIOR_ROWS * self.correlations + self.shrinkage * np.eye(len(mean))) / self.count
+        change = share * (products - np.outer(mean, mean) + unknown + prior) - T
+        change = T @ np.linalg.solve(T - share * unknown, change)
+        change = np.vstack([mu, change + change.T]) / 2
+        if metric := _InUnitsOfT.at(point):
+            T = T + metric.allowed(change) * change[1:]
         return np.vstack([mu, (T + T.T) / 2])
 
     def _fixed_point(
         self, step: Callable[[Array], Array], point: Array, tolerance: float
     ) -> tuple[Array, float]:
-        """Anderson's method: the mixture of the last steps' results whose steps would cancel best."""
-        history: list[tuple[Array, Array]] = []
-        shortest, previous, best = np.inf, np.inf, point
-        for _ in range(_MOST_STEPS):
-            result = step(point)
-            if (root := _root(result)) is None:
-                return best, shortest
-            length = float(np.abs(_whitened(root, result - point)).max())
-            if length <= tolerance:
-                return result, 0.0
-            if length < shortest:
-                shortest, best = length, result
-            if time.monotonic() > self.deadline:
-                break
-            if len(history) > 1 and length > _MOST_GROWTH * previous:
-                point, history = history[-1][0], []
-                continue
-            previous = length
-            history = [*history[-_MEMORY:], (result, result - point)]
-            point = _mixture(history, root)
-        return best, shortest
+        return Anderson(_InUnitsOfT.at, tolerance, _MOST_STEPS, self.deadline).solve(step, point)
 
 
-def _root(point: Array) -> Array | None:
-    """The Cholesky factor of T, if T is definite."""
-    root, failed = linalg.lapack.dpotrf(point[1:], lower=1, clean=1)
-    return None if failed else root
+@dataclass(frozen=True)
+class _InUnitsOfT(Metric):
+    root: Array  # Cholesky's factor
 
+    @classmethod
+    def at(cls, point: Array) -> Metric | None:
+        """None unless T is definite."""
+        root, failed = linalg.lapack.dpotrf(point[1:], lower=1, clean=1)
+        return None if failed else cls(root)
 
-def _whitened(root: Array, change: Array) -> Array:
-    """A change of θ in units of T."""
-    half = linalg.solve_triangular(root, change.T, lower=True, check_finite=False).T
-    return np.vstack([half[0], linalg.solve_triangular(root, half[1:], lower=True, check_finite=False)])
+    def scaled(self, change: Array) -> Array:
+        half = linalg.solve_triangular(self.root, change.T, lower=True, check_finite=False).T
+        return np.vstack(
+            [half[0], linalg.solve_triangular(self.root, half[1:], lower=True, check_finite=False)]
+        )
 
-
-def _mixture(history: list[tuple[Array, Array]], root: Array) -> Any:
-    results = np.array([result for result, _ in history])
-    steps = np.array([_whitened(root, step).ravel() for _, step in history])
-    shares = np.linalg.lstsq(np.diff(steps, axis=0).T, steps[-1], rcond=1e-10)[0]
-    jump = -np.tensordot(shares, np.diff(results, axis=0), 1)
-    # No variance may fall to less than a third, nor triple, which keeps T definite.
-    changes = np.linalg.eigvalsh(_whitened(root, jump)[1:])
-    return results[-1] + jump / max(1, -1.5 * changes[0], changes[-1] / 2)
+    def allowed(self, jump: Array) -> float:
+        """No variance may fall to less than a third, nor triple, which keeps T definite."""
+        changes = np.linalg.eigvalsh(self.scaled(jump)[1:])
+        return 1 / max(1, -1.5 * changes[0], changes[-1] / 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.linalg import serial
 from crc_compiler.training.measurement.conditioning import Population, Readings
+from crc_compiler.training.measurement.errors_of_rows import Pooling, StatedErrors, as_estimated
+from crc_compiler.training.measurement.mixture import Mixture
 from crc_compiler.training.measurement.scatter import Scatter
-from crc_compiler.training.measurement.variances import Variance
 
 MOST_FEATURES = 2000
 _COVARIANCE_COPIES = 6  # of row.cov, at the peak of taking its roots
@@ -29,10 +30,19 @@ _MOST_NAMED = 3  # columns in a message
 class Measurement:
     """What a fitted model keeps of its `measured` statements."""
 
-    population: Population | None  # None without `measured x`
+    population: Population | Mixture | None  # None without `measured x`
     statistics: Values  # data.* of the observed rows, as far as the errors use them
     needs: list[str]  # the parameters that new rows must bring
     scatter: Scatter | None = None
+    pooling: dict[str, Pooling] = field(default_factory=dict)  # of "x" and "y", where bars follow the values
+    correlations: Array | None = None  # of the errors, as the dataset gave them
+    expanded_at: Array | None = None  # (w, b) for each score, about which a logistic likelihood was expanded
+    gap_offsets: Array | None = None  # for each score: one for each feature, and then one for all rows
+    standardised: bool = False  # whether the default penalty was
+
+    def readings(self, X: Array, V: Array, limits: Array | None) -> Readings:
+        """The features, with the errors that the estimate takes them to have."""
+        return as_estimated(Readings(X, V, limits), self.pooling.get("x"), self.correlations)
 
 
 @dataclass(frozen=True)
@@ -40,18 +50,19 @@ class Posterior:
     """Of the true rows. Without a population they are the observed ones, and certain."""
 
     means: Any
-    population: Population | None = None
+    population: Population | Mixture | None = None
     readings: Readings | None = None
 
     @classmethod
     def of(
-        cls, population: Population, variance: Variance, X: Any, bars: Mapping[str, Array], first: int
+        cls, measurement: Measurement, errors: StatedErrors, X: Any, bars: Mapping[str, Array], first: int
     ) -> Posterior:
         """For a chunk of rows, with its own `bars` and the number of its `first` row."""
         if not X.shape[0]:
             return cls(X)
-        X = filled(X)
-        readings = Readings(X, variance.of(X, bars, first + np.arange(len(X))))
+        X, population = filled(X), measurement.population
+        assert population
+        readings = measurement.readings(X, *errors.of(X, bars, first + np.arange(len(X))))
         with serial():
             return cls(population.means(readings), population, readings)
 
@@ -60,7 +71,8 @@ class Posterior:
         if self.population is None or self.readings is None:
             return np.zeros((1, len(coefficients)))
         with serial():
-            return self.population.score_variances(self.readings, coefficients)
+            products = [self.population.times(self.readings, w) @ w for w in coefficients]
+        return np.maximum(np.column_stack(products), 0)
 
     def covariances(self) -> Array:
         """row.cov."""
@@ -68,7 +80,7 @@ class Posterior:
         return covariances(self.population, self.readings)
 
 
-def covariances(population: Population, readings: Readings) -> Array:
+def covariances(population: Population | Mixture, readings: Readings) -> Array:
     """Each row's, if they fit in memory."""
     rows, width = readings.X.shape
     what = f"row.cov, a matrix of {width:,} × {width:,} for each of {rows:,} rows,"
@@ -91,6 +103,6 @@ def require_bars(spec: CheckedSpec, needs: list[str], per_row: Mapping[str, Any]
             columns[_MOST_NAMED:] = ["…"]
         how = f"give X the columns {', '.join(columns)}, or {how}"
     raise DataError(
-        f"the model was fitted with the error bars '{name}', and new rows must bring their own; {how}, "
+        f"the model was fitted with the error bars or limits '{name}', and new rows must bring their own; {how}, "
         f"with {name}=0 if the rows are exact{aside}"
     )

@@ -6,7 +6,8 @@ of the present values and 0 elsewhere,
 
     LLᵀ = BPBᵀ + D,      W = L⁻¹B.
 
-The last axis of every array is the rows', or has length 1 if they share W.
+The readings' covariance then has the determinant det(T)·det(L)². The last axis of every array is the
+rows', or has length 1 if they share W.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ from crc_compiler.arrays import Array
 
 
 class DenseRoot:
-    """W, written out."""
+    """W, written out, and the diagonal of L."""
 
-    def __init__(self, W: Array):
-        self.W = W
+    def __init__(self, W: Array, diagonal: Array):
+        self.W, self.diagonal = W, diagonal
 
     def times(self, vectors: Array) -> Array:
         """Wv for each row."""
@@ -33,7 +34,7 @@ class DenseRoot:
 
     def transposed_times(self, vectors: Array) -> Array:
         """Wᵀv for each row."""
-        return DenseRoot(self.W.swapaxes(0, 1)).times(vectors)
+        return DenseRoot(self.W.swapaxes(0, 1), self.diagonal).times(vectors)
 
     def total_covariance(self, weights: Array) -> Array:
         """Σ weight·S."""
@@ -52,11 +53,12 @@ class _Factored(DenseRoot):
     def __init__(self, P: Array, B: Array, D: Array):
         # K = B⁻¹L has KKᵀ = P + D/B², which spares the products with B. `pivots` inverts its diagonal.
         self.K, self.pivots = np.empty((len(P), *B.shape)), np.empty(B.shape)
-        squares = B * B
+        self.diagonal, squares = np.empty(B.shape), B * B
         for j in range(len(P)):
             column = np.einsum("ikr,kr->ir", self.K[j:, :j], self.K[j, :j], out=self.K[j:, j])
             np.subtract(P[j:, j, None], column, out=column)
-            np.divide(B[j], np.sqrt(column[0] * squares[j] + D[j]), out=self.pivots[j])
+            np.sqrt(column[0] * squares[j] + D[j], out=self.diagonal[j])
+            np.divide(B[j], self.diagonal[j], out=self.pivots[j])
             column *= self.pivots[j]
 
     def times(self, vectors: Array) -> Array:
@@ -85,15 +87,15 @@ class _Factored(DenseRoot):
 def root_of(P: Array, V: Array, present: Array) -> DenseRoot:
     """W for rows with these errors, a diagonal or a matrix each, and these values present."""
     if V.ndim == 3:
-        return DenseRoot(_of_matrices(P, V, present))
+        return _of_matrices(P, V, present)
     B = np.where(present, np.sqrt(V), 1.0)
     if len(B) > 1:
         return _Factored(P, np.ascontiguousarray(B.T), np.ascontiguousarray(present.T, dtype=float))
     L = linalg.cholesky(P * np.outer(B, B) + np.diag(present[0]), lower=True, check_finite=False)
-    return DenseRoot((linalg.lapack.dtrtri(L, lower=1)[0] * B)[:, :, None])
+    return DenseRoot((linalg.lapack.dtrtri(L, lower=1)[0] * B)[:, :, None], L.diagonal()[:, None])
 
 
-def _of_matrices(P: Array, V: Array, present: Array) -> Array:
+def _of_matrices(P: Array, V: Array, present: Array) -> DenseRoot:
     """B comes from a root of the errors' correlations, so that small errors survive beside large ones."""
     bars = np.sqrt(np.einsum("rii->ri", V)) * present
     units = np.where(bars > 0, bars, np.inf)
@@ -102,4 +104,5 @@ def _of_matrices(P: Array, V: Array, present: Array) -> Array:
     identity = np.eye(len(P))
     B = (bars > 0)[:, :, None] * root * bars[:, None, :] + ~present[:, :, None] * identity
     L = np.linalg.cholesky(B @ P @ B.swapaxes(1, 2) + present[:, :, None] * identity)
-    return np.ascontiguousarray(np.linalg.solve(L, B).transpose(1, 2, 0))
+    W = np.ascontiguousarray(np.linalg.solve(L, B).transpose(1, 2, 0))
+    return DenseRoot(W, np.einsum("rii->ir", L))

@@ -1,4 +1,4 @@
-"""The variance that a `measured` statement gives each row, with every error bar checked."""
+"""What the parts of a `measured` statement give each row, with every error bar checked."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array, filled
-from crc_compiler.data.inputs import column_name, is_dask
+from crc_compiler.data.inputs import Features, column_name, is_dask
 from crc_compiler.errors import BadValue, Cell, DataError
 from crc_compiler.language.binding import DataFields, ParameterBinder, Setting, Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.elaborate import DATA
 from crc_compiler.language.parameters import Parameter
 from crc_compiler.language.preconditions import blaming_values, range_fault
+from crc_compiler.language.stated import inputs_of
 from crc_compiler.symbolic.atoms.symbols import Term, Var, is_length
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 
@@ -34,7 +35,8 @@ class Given:
     values: Mapping[str, Any]
     by_call: frozenset[str]  # the names that came with the rows, and not from the options
     in_chunks: Mapping[str, Any]  # the values that Dask holds beside the rows
-    names: Any  # of the features
+    features: Features
+    fields: DataFields  # of the observed rows
     shared: bool = False  # whether the options' own arrays are known to hold for all rows
 
 
@@ -46,8 +48,12 @@ class _Screen:
     names: Any
     of_features: bool
 
-    def bars(self, name: str, bars: Array, missing: Array, index: Array) -> Array:
+    def bars(
+        self, name: str, bars: Array, missing: Array, index: Array, limits: Array | None = None
+    ) -> Array:
         bars = filled(bars)
+        if limits is not None and bars.shape == limits.shape:  # a limit needs no error bar
+            bars = np.where(np.isnan(bars) & (limits != 0), 0.0, bars)
         by_feature = self.of_features and set(bars.shape[1:]) == {missing.shape[1]}
         if self.of_features and len(bars) == len(missing) and missing.any():
             void: Any = missing if by_feature else missing.all(axis=1, keepdims=True)
@@ -75,7 +81,10 @@ class _Screen:
 
     def _fault(self, bar: float) -> tuple[str, str]:
         if np.isnan(bar):
-            return "empty (NaN), though its value is not,", "give the error bar, or 0 if the value is exact"
+            fix = (
+                "give the error bar, or 0 if the value is exact; if it is a limit, say so with 'upper limit'"
+            )
+            return "empty (NaN), though its value is not,", fix
         if np.isinf(bar):
             advice = "leave the value empty" if self.of_features else "drop the row"
             return "infinite (inf)", f"give a finite error bar, or {advice} if nothing is known of it"
@@ -83,8 +92,8 @@ class _Screen:
 
 
 @dataclass(frozen=True)
-class Variance:
-    """The errors of the features or of the target, for the rows that it was bound to, or a chunk of them."""
+class RowTerm:
+    """A part of a `measured` statement, for the rows that it was bound to, or a chunk of them."""
 
     term: Term
     point: dict[Var, Array]
@@ -95,20 +104,14 @@ class Variance:
 
     @classmethod
     def bind(
-        cls,
-        spec: CheckedSpec,
-        subject: str,
-        X: Any,
-        given: Given,
-        observed_fields: DataFields,
-        width: int,
-    ) -> Variance:
-        """X holds the observed rows, of this width; it is None for rows in chunks."""
-        inputs, stray = spec.error_inputs[subject], []
+        cls, spec: CheckedSpec, term: Term, subject: str, X: Any, given: Given, limits: Array | None = None
+    ) -> RowTerm:
+        """X holds the observed rows; it is None for rows in chunks. `subject` says whose gaps count."""
+        inputs, stray, width = inputs_of(term), [], given.features.count
         signless = frozenset(
             name for name, kind in spec.ranges.items() if kind in ("positive", "nonnegative")
         )
-        screen = _Screen(signless, given.names, subject == "x")
+        screen = _Screen(signless, given.features.names, subject == "x")
         # Any number of stand-ins will do that is not the number of features.
         observed = np.ones((2 + (width == 2), width)) if X is None else X
         count = observed.shape[0]
@@ -121,14 +124,15 @@ class Variance:
                 stray.append(
                     (parameter.name, np.argwhere(missing & (filled(bars) > 0) & np.isfinite(filled(bars))))
                 )
-            return screen.bars(parameter.name, bars, missing, np.arange(count))
+            return screen.bars(parameter.name, bars, missing, np.arange(count), limits)
 
-        fields = replace(observed_fields, of_rows={_ROW.name: lambda: np.nan_to_num(filled(observed))})
+        fields = replace(given.fields, of_rows={_ROW.name: lambda: np.nan_to_num(filled(observed))})
         values = {name: v for name, v in given.values.items() if name not in given.in_chunks}
         binder = ParameterBinder(
-            spec, values, Setting(width, given.names, count, None, fields, screen=screened)
+            spec, values, Setting(width, given.features.names, count, None, fields, screen=screened)
         )
-        for name in (given.by_call & spec.error_names[subject]) - given.in_chunks.keys():
+        names = set().union(*spec.error_names.values())
+        for name in (given.by_call & names) - given.in_chunks.keys():
             _require_unambiguous(spec.parameters[name], values[name], count, width)
         for name in values.keys() - given.by_call:
             if given.shared and name in spec.parameters and not isinstance(values[name], str):
@@ -145,26 +149,43 @@ class Variance:
         arrays = {name for name in binder.per if not isinstance(given.values.get(name, ""), str)}
         used = (given.by_call | arrays) & bound.keys() & spec.error_names[subject]
         point = {symbol: bound[symbol.name] for symbol in (*inputs, *lengths)}
-        return cls(spec.measured[subject], point, screen, by_chunk, sorted(used), stray)
+        return cls(term, point, screen, by_chunk, sorted(used), stray)
 
     @property
     def by_row(self) -> bool:
         return any(len(value) > 1 for value in self.point.values())
 
-    def of(self, X: Any, values: Mapping[str, Array], index: Array) -> Array:
-        """The variances, as a diagonal or a matrix for each of these rows, or once for all."""
-        of_features = self.screen.of_features
-        missing = np.isnan(X) if of_features else np.zeros((len(index), 1), dtype=bool)
-        own = {
-            s: np.nan_to_num(filled(X))
-            if s == _ROW
-            else self.screen.bars(s.name, values[s.name], missing, index)
-            for s in self.by_chunk
-        }
-        variance = filled(Evaluator(self.point | own).matrix(self.term))
+    def _evaluator(
+        self, X: Any, values: Mapping[str, Array], index: Array, limits: Array | None
+    ) -> Evaluator:
+        own = {}
+        for symbol in self.by_chunk:
+            if symbol == _ROW:
+                own[symbol] = np.nan_to_num(filled(X))
+            else:
+                own[symbol] = self.screen.bars(symbol.name, values[symbol.name], self._gaps(X), index, limits)
+        return Evaluator(self.point | own)
+
+    def _gaps(self, X: Any) -> Array:
+        return np.isnan(X) if self.screen.of_features else np.zeros((X.shape[0], 1), dtype=bool)
+
+    def entries(
+        self, X: Any, values: Mapping[str, Array], index: Array, limits: Array | None = None
+    ) -> Array:
+        """One for each value of these rows, and 0 for a missing one."""
+        return np.where(
+            self._gaps(X), 0.0, filled(self._evaluator(X, values, index, limits).value(self.term))
+        )
+
+    def variances(
+        self, X: Any, values: Mapping[str, Array], index: Array, limits: Array | None = None
+    ) -> Array:
+        """As a diagonal or a matrix for each of these rows, or once for all."""
+        missing = self._gaps(X)
+        variance = filled(self._evaluator(X, values, index, limits).matrix(self.term))
         if variance.ndim == 2:
             variance = np.broadcast_to(variance, (len(variance), missing.shape[1]))
-        elif own and (fault := range_fault("covariance", variance)):
+        elif self.by_chunk and (fault := range_fault("covariance", variance)):
             raise DataError(f"the errors' covariance must {fault}, counting from row {index[0]}")
         screen = replace(self.screen, signless=frozenset([_VARIANCE]))
         return screen.bars(_VARIANCE, variance, missing if self.by_row else missing[:0], index)

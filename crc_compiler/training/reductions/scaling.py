@@ -8,6 +8,7 @@ import numpy as np
 
 from crc_compiler.errors import DataError
 from crc_compiler.training.plan import Plan, Reduction
+from crc_compiler.training.reductions.true_rows import Conditioning
 
 
 class Standardisation(Reduction):
@@ -15,7 +16,8 @@ class Standardisation(Reduction):
 
     @classmethod
     def accepts(cls, plan: Plan) -> bool:
-        return bool(plan.options.standardize)
+        measured = plan.find(Conditioning)
+        return bool(plan.options.standardize or (measured and measured.measurement.standardised))
 
     @classmethod
     def apply(cls, plan: Plan) -> Plan:
