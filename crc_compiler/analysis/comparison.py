@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from scipy import special
 
 from crc_compiler.analysis import validation
 from crc_compiler.analysis.folds import Fold, folds_of, imputed, most_folds
-from crc_compiler.analysis.scoring import COVERAGE, LOSS, baseline, merit, score
+from crc_compiler.analysis.scoring import AUC, COVERAGE, LOG_LOSS, LOSS, baseline, merit, score
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.derivation.compiler import require_derivable
@@ -51,6 +51,10 @@ class Score:
     def mean_of(cls, name: str, parts: Sequence[float], rows: int) -> Score:
         with np.errstate(invalid="ignore"):
             return cls(name, float(np.mean(parts)), np.array(parts), rows)
+
+    @classmethod
+    def by_folds(cls, name: str, folds: Iterable[Mapping[str, float]], rows: int) -> Score:
+        return cls.mean_of(name, [scores.get(name, math.nan) for scores in folds], rows)
 
     @property
     def error(self) -> float:
@@ -89,6 +93,7 @@ class ScoreComparison:
     plain: Score | None = None
     rows: Array | None = None  # that were scored
     predictions: Array | None = None  # the model's, for those rows
+    probabilities: Array | None = None
 
     @property
     def verdict(self) -> str:
@@ -122,27 +127,38 @@ def plain_spec(spec: CheckedSpec) -> CheckedSpec | None:
     return spec.plain
 
 
-def by_folds(model: FittedModel, rows: Dataset, folds: Sequence[Fold], name: str) -> ScoreComparison:
-    """The model and the plain one are fitted anew without each fold, and scored on it."""
-    trials = [
-        validation.FoldTrial(model.spec, rows, model.options, fold, [name], in_full=True) for fold in folds
-    ]
+def plain_options(spec: CheckedSpec, options: FitOptions) -> FitOptions:
+    """Those that give the plain model the same penalty."""
+    return replace(options, standardize=True) if spec.standardises_penalty else options
+
+
+def by_folds(
+    model: FittedModel, rows: Dataset, folds: Sequence[Fold], names: list[str]
+) -> list[ScoreComparison]:
+    """The model and the plain one are fitted anew without each fold, and scored on it by each name."""
+    trials = [validation.FoldTrial(model.spec, rows, model.options, f, names, in_full=True) for f in folds]
     if plain := plain_spec(model.spec):
-        trials += [validation.FoldTrial(plain, rows, model.options, fold, [name]) for fold in folds]
+        options = plain_options(model.spec, model.options)
+        trials += [validation.FoldTrial(plain, rows, options, fold, names) for fold in folds]
     outcomes = validation.run(trials, jobs=1)
     own, others = outcomes[: len(folds)], outcomes[len(folds) :]
     validation.pass_on_remarks(own, "in cross-validation")
     validation.pass_on_remarks(others, "in the plain model")
     predictions = [outcome.predictions for outcome in own if outcome.predictions is not None]
+    probabilities = [outcome.probabilities for outcome in own if outcome.probabilities is not None]
     if len(predictions) < len(folds):
         raise SolveError("the model could not be fitted without one of the folds")
-    return ScoreComparison(
-        Score.mean_of(name, [outcome.scores[name] for outcome in own], len(rows)),
-        Score.mean_of(name, [outcome.baseline for outcome in own], len(rows)),
-        Score.mean_of(name, [outcome.scores[name] for outcome in others], len(rows)) if others else None,
-        np.concatenate([held for _, held in folds]),
-        np.concatenate(predictions),
-    )
+    return [
+        ScoreComparison(
+            Score.by_folds(name, (outcome.scores for outcome in own), len(rows)),
+            Score.by_folds(name, (outcome.baselines for outcome in own), len(rows)),
+            Score.by_folds(name, (outcome.scores for outcome in others), len(rows)) if others else None,
+            np.concatenate([held for _, held in folds]),
+            np.concatenate(predictions),
+            np.concatenate(probabilities) if probabilities else None,
+        )
+        for name in names
+    ]
 
 
 def on_test(
@@ -150,9 +166,9 @@ def on_test(
     plain: tuple[CheckedSpec, FitOptions] | None,
     training: Dataset,
     test: Dataset,
-    name: str,
+    names: list[str],
     scored_at: Mapping[str, Any] | None = None,
-) -> ScoreComparison:
+) -> list[ScoreComparison]:
     """`model` was fitted on `training`. The `plain` model, unless it is None, is fitted here.
 
     `scored_at` holds parameter values for the loss.
@@ -162,7 +178,7 @@ def on_test(
     count = min(_BATCHES, most_folds(test, by_class)[0])
     batches = folds_of(test, count, 0, by_class) if count > 1 else []
 
-    def scored(fitted: FittedModel, rows: Dataset, constant: Any = None) -> Score:
+    def scored(name: str, fitted: FittedModel, rows: Dataset, constant: Any = None) -> Score:
         whole = score(fitted, rows, name, constant)
         if name in _MEANS:
             parts = [score(fitted, rows[held], name, constant) for _, held in batches]
@@ -172,23 +188,34 @@ def on_test(
             parts = [count * whole - (count - 1) * other for other in others]
         return Score(name, whole, np.array(parts), len(rows))
 
-    own, of_plain = scored(model, test), None
+    own, of_plain = {name: scored(name, model, test) for name in names}, {}
     if plain is not None:
         spec, options = plain
         kept, held = imputed(spec, training, training), imputed(spec, test, training)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            of_plain = scored(fit(spec, kept, options).with_values(scored_at or {}), held)
+            rival = fit(spec, kept, options).with_values(scored_at or {})
+            of_plain = {name: scored(name, rival, held) for name in names}
         validation.pass_on_remarks(
             [validation.FoldOutcome({}, [str(w.message) for w in caught])], "in the plain model"
         )
-    trivial = scored(model, test, baseline(model, training, name))
-    return ScoreComparison(own, trivial, of_plain, np.arange(len(test)), model.predict(test))
+    trivial = {name: scored(name, model, test, baseline(model, training, name)) for name in names}
+    found = np.arange(len(test)), model.predict(test), model.probabilities(test) if AUC in names else None
+    return [ScoreComparison(own[name], trivial[name], of_plain.get(name), *found) for name in names]
 
 
-def constant_described(model: FittedModel, constant: Any) -> str:
-    """What a baseline predicts."""
+def notes_on_scores(model: FittedModel, constant: Any, names: Sequence[str]) -> list[str]:
+    """What the baseline predicts by the first of these scores, and how to read them."""
     value = constant.predict([[0]])[0]
     if model.classes is None:
-        return f"always {value + 0.0:.5g}"
-    return f"always {model.class_names[np.searchsorted(model.classes, value)]}"
+        always = f"{value + 0.0:.5g}"
+    else:
+        always = model.class_names[np.searchsorted(model.classes, value)]
+    rates = ", or the classes' shares as probabilities" if AUC in names else ""
+    direction = " A lower loss is better." if {LOSS, LOG_LOSS} & set(names) else ""
+    notes = [f"The baseline ignores the features: always {always}{rates}.{direction}"]
+    if names[0] == LOG_LOSS:
+        notes.append(
+            "Some targets are limits, so the loss is the negative log-likelihood of censored residuals."
+        )
+    return notes

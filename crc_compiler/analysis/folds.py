@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
@@ -14,7 +15,11 @@ from crc_compiler.data.per_row import given_values, row_values
 from crc_compiler.errors import DataError
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.training.fit_options import FitOptions
+from crc_compiler.training.measurement.errors_of_rows import SIDES, StatedLimits
+from crc_compiler.training.measurement.variances import Given
+from crc_compiler.training.plan import Plan
 
+D = TypeVar("D", bound=Dataset)
 Fold = tuple[Array, Array]  # the rows that are kept for training, and those that are held out
 
 
@@ -22,6 +27,17 @@ def with_row_values(spec: CheckedSpec, dataset: Dataset, options: FitOptions) ->
     """With those of the options' values that have an entry for each row, so that folds split them."""
     given = given_values(spec, options.values, dataset.per_row, dataset.features)
     return replace(dataset, per_row=dataset.per_row | row_values(spec, given, len(dataset)))
+
+
+def with_target_limits(spec: CheckedSpec, dataset: D, options: FitOptions) -> D:
+    """With the targets that the spec flags among its `limits`, so that every model's score heeds them."""
+    if dataset.is_distributed or not spec.clauses.get("y", {}).keys() & SIDES:
+        return dataset
+    plan = Plan.of(spec, dataset, options)
+    given = Given(plan.given, frozenset(dataset.per_row), {}, dataset.features, plan.fields)
+    stated = StatedLimits.bind(spec, "y", dataset.X, given)
+    sides = stated.of(dataset.X, dataset.of_measurement, np.arange(len(dataset)))
+    return replace(dataset, limits=dataset.limits | {"y": sides}) if np.any(sides) else dataset
 
 
 def most_folds(dataset: Dataset, by_class: bool, among: Array | None = None) -> tuple[int, str]:

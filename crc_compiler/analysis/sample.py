@@ -47,7 +47,7 @@ class Sample:
 
     model: FittedModel
     dataset: Dataset
-    scale: Array | float = 1.0  # on a measured regression's residuals, where the loss is the fit's own
+    scale: Array | float = 1.0  # on the loss's argument, in the expansion of a likelihood
 
     @classmethod
     def read(cls, model: Any, X: Any, y: Any, weights: Any, per_row: dict[str, Any], **beside: Any) -> Sample:
@@ -133,9 +133,9 @@ class Sample:
         with blaming_values():
             bound = derive(self.spec).losses.at(self.values)
         loss, regression = bound.derived, self.spec.regression
-        argument = self.scale * (self.y - scores) if regression else self.signs[:, k] * scores
+        argument = self.scale * (self.y - scores if regression else self.signs[:, k] * scores)
         value, slope = bound.evaluator().gradient(loss.term, {loss.x: argument[:, None]}, loss.x)
-        return value[:, 0], slope[:, 0] * (-self.scale if regression else self.signs[:, k])
+        return value[:, 0], slope[:, 0] * self.scale * (-1 if regression else self.signs[:, k])
 
     def worst(self, scores: Array, w: Array, k: int = 0, task: Task | None = None) -> tuple[Array, ...]:
         """At the worse end of each row's interval: the loss, its slope, and the disturbance behind it."""

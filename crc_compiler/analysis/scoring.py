@@ -1,4 +1,11 @@
-"""How good a fitted model is on some rows, and how good a constant is."""
+"""How good a fitted model is on some rows, and how good a constant is.
+
+A target that is a limit has no residual, and a loss at the limit would favour a fit that takes limits for
+values. Such rows are scored by the log loss of a censored Gaussian, at the deviation σ that suits the
+residuals best:
+
+    −log(φ(r/σ)/σ) for a value,      −log Φ(−side·r/σ) for a limit.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, stats
 from sklearn import metrics
 from sklearn.base import BaseEstimator
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -19,13 +26,14 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import DataError
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.elaborate import ROW_FIELDS
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.language.stated import inputs_of
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.training.fitted import FittedModel, has_logistic_loss
 
-LOSS, COVERAGE = "loss", "coverage"  # the names that are not scikit-learn's
+LOSS, COVERAGE, LOG_LOSS, AUC = "loss", "coverage", "log_loss", "auc"  # the names that are not scikit-learn's
 _OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")
 _BY_MEAN_OR_MEDIAN = (
     "r2", "explained_variance", "neg_mean_squared_error", "neg_root_mean_squared_error",
@@ -33,15 +41,25 @@ _BY_MEAN_OR_MEDIAN = (
 )  # fmt: skip
 _PRECISION = 1e-12  # of the best constant, relative to its bracket
 _MOST_DOUBLINGS = 100  # of that bracket
+_BEYOND_LIMITS = 10  # ranges of the targets
+_LOG_RANGE = 20  # of σ, about the largest residual
 
 
-def default_scoring(regression: bool) -> str:
-    return LOSS if regression else "accuracy"
+def scorings(spec: CheckedSpec, *scored: Dataset | None) -> list[str]:
+    """The default score for these tables, and then those that are shown beside it."""
+    if not spec.regression:
+        return ["accuracy", *[LOG_LOSS, AUC] * has_logistic_loss(spec)]
+    return [LOG_LOSS if any(rows is not None and "y" in rows.limits for rows in scored) else LOSS]
 
 
 def merit(name: str, value: float) -> float:
     """A score with the sign that makes higher better."""
-    return -value if name == LOSS else value
+    return -value if name in (LOSS, LOG_LOSS) else value
+
+
+def label_of(name: str) -> str:
+    """A score's name in a sentence."""
+    return {LOG_LOSS: "log loss", AUC: "AUC"}.get(name, name)
 
 
 def loss_function(model: FittedModel, rows: Dataset) -> Callable[[Array], Array]:
@@ -68,7 +86,8 @@ def _mean(by_row: Array, weights: Any) -> float:
 def quantile_level(model: FittedModel, rows: Dataset) -> float | None:
     """τ, if the loss is a pinball loss with one τ for all rows, however the spec spells it."""
     spec = model.spec
-    if not spec.regression or any(s.name in (*rows.per_row, *ROW_FIELDS) for s in inputs_of(spec.loss.term)):
+    by_row = any(s.name in (*rows.per_row, *ROW_FIELDS) for s in inputs_of(spec.loss.term))
+    if not spec.regression or by_row or "y" in rows.limits:
         return None
     far_below, below, zero, above, far_above = loss_function(model, rows)(
         np.array([-1e6, -1e-6, 0, 1e-6, 1e6])
@@ -106,6 +125,12 @@ def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) ->
     X: Any = rows
     if constant is not None:
         predictor, X = constant, np.zeros((len(rows), 1))
+    if model.spec.regression and name == LOG_LOSS:
+        return _censored_log_loss(np.asarray(rows.y - predictor.predict(X)), rows)
+    if "y" in rows.limits:
+        raise DataError(f"targets that are limits cannot be scored by {name}; use --scoring {LOG_LOSS}")
+    if name in (LOG_LOSS, AUC):
+        return _of_probabilities(name, predictor.predict_proba(X), model, rows)
     if name in (LOSS, COVERAGE):
         residuals = np.asarray(rows.y - predictor.predict(X))
         # The fit passes through some rows, and rounding must not decide their side.
@@ -130,6 +155,33 @@ def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) ->
         ) from None
 
 
+def _of_probabilities(name: str, probabilities: Any, model: FittedModel, rows: Dataset) -> float:
+    """The AUC is the mean over the classes that are there, each against the rest; NaN if only one is."""
+    probabilities, is_of = np.asarray(probabilities), np.asarray(rows.y)[:, None] == model.classes
+    if name == LOG_LOSS:
+        return float(metrics.log_loss(is_of, probabilities, sample_weight=rows.weights))
+    present = np.flatnonzero(
+        (is_of.T * (1 if rows.weights is None else np.asarray(rows.weights))).any(axis=1)
+    )
+    if len(present) < 2:
+        return np.nan
+    return float(
+        metrics.roc_auc_score(is_of[:, present], probabilities[:, present], sample_weight=rows.weights)
+    )
+
+
+def _censored_log_loss(residuals: Array, rows: Dataset) -> float:
+    sides = np.asarray(rows.limits["y"])[:, 0] if "y" in rows.limits else 0
+    start = np.log(np.abs(residuals).max() or 1.0)
+
+    def mean_loss(log_deviation: float) -> float:
+        z = residuals / np.exp(log_deviation)
+        logs = np.where(sides, stats.norm.logcdf(-sides * z), stats.norm.logpdf(z) - log_deviation)
+        return -_mean(logs, rows.weights)
+
+    return float(optimize.minimize_scalar(mean_loss, bounds=(start - _LOG_RANGE, start + _LOG_RANGE)).fun)
+
+
 def baseline(model: FittedModel, training: Dataset, name: str) -> Any:
     """The predictor that ignores the features and does best on the training rows, by this score."""
     y, weights = (
@@ -140,7 +192,7 @@ def baseline(model: FittedModel, training: Dataset, name: str) -> Any:
     if (classes := model.classes) is not None:
         shares = np.bincount(np.searchsorted(classes, y), weights, len(classes))
         # Scores such as F1 do best with the positive class, however rare.
-        others = [] if name == "accuracy" or len(classes) > 2 else list(np.eye(2))
+        others = [] if name in ("accuracy", LOG_LOSS, AUC) or len(classes) > 2 else list(np.eye(2))
         candidates = [DummyClassifier().fit(classes[:, None], classes, each) for each in (shares, *others)]
     else:
         values = [np.average(y, weights=weights), np.quantile(y, 0.5, weights=weights, method="inverted_cdf")]
@@ -159,13 +211,18 @@ def _constant(value: float) -> Any:
 
 
 def _best_among_targets(model: FittedModel, training: Dataset, name: str) -> float:
-    """scikit-learn's errors grow with a residual's size, so their best constant lies among the targets."""
+    """scikit-learn's errors grow with a residual's size, so their best constant lies among the targets.
+
+    That of limits may lie beyond them.
+    """
     low, span = training.y.min(), np.ptp(training.y)
+    beyond = _BEYOND_LIMITS * ("y" in training.limits)
 
     def error(share: float) -> float:
         return -score(model, training, name, _constant(low + share * span))
 
-    return low + span * optimize.minimize_scalar(error, bounds=(0, 1), options={"xatol": 1e-9}).x
+    found = optimize.minimize_scalar(error, bounds=(-beyond, 1 + beyond), options={"xatol": 1e-9})
+    return float(low + span * found.x)
 
 
 def _least_loss(model: FittedModel, training: Dataset) -> list[float]:

@@ -21,7 +21,7 @@ from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate.duality_gap import nearby
 from crc_compiler.solvers.objective.problem import Point, Problem
 from crc_compiler.symbolic.evaluation.evaluator import Array
-from crc_compiler.training.fit import plan_of
+from crc_compiler.training.fit import plan_of, reduce
 from crc_compiler.training.formulation.build import build
 from crc_compiler.training.plan import Plan
 from crc_compiler.training.reductions.feature_map import FeatureMap
@@ -100,7 +100,7 @@ def influence(
 ) -> Array:
     r"""d score / d ε at the rows `at`, as the training rows P become (1 − ε)P + εQ.
 
-    C and `data.*` stay. Under `measured`, the population and the residuals' weighting stay too.
+    C and `data.*` stay. Under `measured`, the population and the likelihood's expansion stay too.
 
     Parameters
     ----------
@@ -151,20 +151,42 @@ def influence(
         ]
         weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
     features = training.features(sample.X) if at is None else training.features_at(at)
-    columns = []
-    for k, local in zip(training.plan.places, training.linearised(), strict=True):
-        design = local.design(training.features(target.X))
-        change = local.replacement(partial(_gradient, target, local, design, weight, k, training.plan))
+    columns, plan = [], training.plan
+    for k, local, (own, X, shift) in zip(
+        plan.places, training.linearised(), _expanded(target, plan), strict=True
+    ):
+        design = local.design(training.features(X))
+        change = local.replacement(partial(_gradient, own, local, design, shift, weight, k, plan))
         columns.append(local.design(features) @ change)
     return columns[0] if training.plan.outputs == 1 else training.plan.by_output(columns).T
 
 
+def _expanded(target: Sample, training: Plan) -> Iterator[tuple[Sample, Array, Any]]:
+    """Q as each subproblem takes it, with its features and the shift of its scores."""
+    if not training.expansions:
+        yield from [(target, target.X, 0.0)] * len(training.positives)
+        return
+    model = target.model
+    plan = Plan.of(model.spec, replace(target.dataset, weights=None), model.options, fixed=model)
+    plan = reduce(replace(plan, counted=training.counted, class_factors=np.ones(len(plan.class_factors))))
+    for block in (plan.rows_for(positive).whole for positive in plan.positives):
+        shift = target.y - block.offset if model.spec.regression else -block.sign * block.offset
+        yield replace(target, scale=block.values[SCALE.name][:, 0]), block.X, shift
+
+
 def _gradient(
-    target: Sample, local: Linearised, design: Array, weight: Array, k: int, plan: Plan, point: Point
+    target: Sample,
+    local: Linearised,
+    design: Array,
+    shift: Any,
+    weight: Array,
+    k: int,
+    plan: Plan,
+    point: Point,
 ) -> Array:
     """A subgradient of Q's weighted loss in the unknowns."""
     basis = local.objective.basis
-    loss, slope, disturbance = target.worst(design @ point.x + basis.level, point.w, k, plan.task)
+    loss, slope, disturbance = target.worst(design @ point.x + basis.level + shift, point.w, k, plan.task)
     if (is_infinite := np.isinf(loss) & (weight > 0)).any():
         row = is_infinite.argmax()
         raise SolveError(
@@ -192,9 +214,6 @@ def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
             "a precomputed kernel does not give the new rows' products with each other; "
             "name the kernel in the spec, or use influential_rows"
         )
-    if target.model.scatter:
-        scales = plan_of(target.model, replace(target.dataset, weights=None)).rows.whole.values[SCALE.name]
-        return replace(target, scale=scales[:, 0])
     return target
 
 

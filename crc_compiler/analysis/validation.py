@@ -16,7 +16,7 @@ from rich.progress import track
 from sklearn.utils.parallel import Parallel, delayed
 
 from crc_compiler.analysis.folds import Fold, imputed, side_of
-from crc_compiler.analysis.scoring import baseline, score
+from crc_compiler.analysis.scoring import AUC, COVERAGE, baseline, score
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import ON_COMMAND_LINE, BadValue, CRCNote, CRCWarning, SolveError
@@ -41,8 +41,9 @@ def is_small(model: FittedModel, rows: Dataset) -> bool:
 class FoldOutcome:
     scores: dict[str, float]  # NaN when the solve failed
     remarks: list[str]  # warnings, which a worker process cannot show
-    baseline: float = np.nan  # by the first scoring
+    baselines: dict[str, float] = field(default_factory=dict)
     predictions: Array | None = None
+    probabilities: Array | None = None
 
 
 @dataclass
@@ -86,8 +87,10 @@ class FoldTrial:
     def _scored(self, model: FittedModel, kept: Dataset, held: Dataset) -> FoldOutcome:
         outcome = FoldOutcome({name: score(model, held, name) for name in self.scorings}, [])
         if self.in_full:
-            outcome.baseline = score(model, held, self.scorings[0], baseline(model, kept, self.scorings[0]))
+            for name in (name for name in self.scorings if name != COVERAGE):
+                outcome.baselines[name] = score(model, held, name, baseline(model, kept, name))
             outcome.predictions = model.predict(held)
+            outcome.probabilities = model.probabilities(held) if AUC in self.scorings else None
         return outcome
 
 

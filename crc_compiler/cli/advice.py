@@ -1,16 +1,23 @@
-"""Advice on columns that look like error bars, and that nothing uses as such."""
+"""Advice on columns that look like error bars, flags or correlations, and that nothing uses as such."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
 import numpy as np
 
 from crc_compiler.data.bar_names import EXACT, Bar, bars_among
-from crc_compiler.data.tables import Layout, Table
-from crc_compiler.data.tables.cells import listed
+from crc_compiler.data.tables import Layout, Roles, Table
+from crc_compiler.data.tables.cells import listed, shown
+from crc_compiler.data.tables.layout import claimed_by, parse_patterns
 from crc_compiler.language.checked import CheckedSpec
 
 _MOST_NAMES = 50
+_OF_LIMITS = re.compile(
+    r"(?i:cens|non.?detect|(?:upp?(?:er)?|low?(?:er)?|is)[\W_]?lim|below[\W_]?(?:lo[dq]|m?dl|detect))"
+    r"|(?i:(?:^|[\W_])(?:cen|lim|limit|ul|nd|bdl|blq|remark|qualifier)(?:$|[\W_]))|^l_|(?:Cen|Lim|Limit)$"
+)
+_OF_CORRELATIONS = re.compile(r"(?i:(?:^|[\W_])(?:corr|cor|correlation|rho)(?:$|[\W_]))|^(?:corr?|rho)[A-Z]")
 
 
 def among_features(spec: CheckedSpec, layout: Layout) -> list[str]:
@@ -25,6 +32,38 @@ def among_features(spec: CheckedSpec, layout: Layout) -> list[str]:
         f"to leave it out, --ignore {shlex.quote(','.join(names[:_MOST_NAMES]))}",
     ]
     return [f"column {listed(names)} looks like an error bar, but is used as a feature; {'; '.join(ways)}"]
+
+
+def unused_clauses(spec: CheckedSpec, table: Table, roles: Roles) -> list[str]:
+    """Notes on the columns that would suit `upper limit` or `covariance`, and that no parameter takes."""
+    if table.sparse is not None or not roles.target:
+        return []
+    taken = {column for pattern in parse_patterns(roles).values() for column in claimed_by(table, pattern)}
+    free, notes = [name for name in table.columns if name not in (*taken, roles.target)], []
+    for name in filter(_OF_LIMITS.search, free):
+        if name not in table.unreadable and len(table.spelled(name).unique()) == 2:
+            notes.append(
+                f"column {shown(name)} looks like a flag of limits; {_for_flag(spec, name, roles.target)}"
+            )
+    has_both = all(spec.measured.get(subject, 0) != 0 for subject in "xy")
+    if has_both and "covariance" not in spec.clauses["y"]:
+        notes += [
+            f"column {shown(name)} looks like the errors' correlation, but they count as independent; to use "
+            f"it, add the line 'param rho: vector per row from \"{name}\"', with a column or 0 for each "
+            f"feature, and end 'measured y' with 'covariance rho * sd * sy'"
+            for name in filter(_OF_CORRELATIONS.search, free)
+        ]
+    return notes
+
+
+def _for_flag(spec: CheckedSpec, name: str, target: str) -> str:
+    ways = {
+        "y": f"the target's, add 'param below per row from \"{name}\"' and 'measured y upper limit below'",
+        "x": f"a feature's, add 'param below: vector per row from \"{name},0,…\"', with a column or 0 for "
+        "each feature, and 'measured x upper limit below'",
+    }
+    subjects = "x" if not spec.regression else "y" if target.lower() in name.lower() else "yx"
+    return "; ".join(f"if they are {ways[subject]} to the spec" for subject in subjects)
 
 
 def split_off(spec: CheckedSpec, table: Table, layout: Layout) -> list[str]:

@@ -181,7 +181,7 @@ def report(
     Example: crc report cells.crcmodel cells.csv --out report.html
     """
     from crc_compiler.analysis.report.page import Choices, write_page
-    from crc_compiler.analysis.scoring import default_scoring, score
+    from crc_compiler.analysis.scoring import score, scorings
     from crc_compiler.cli import training_data
 
     settings.check_output(out, test)
@@ -194,8 +194,9 @@ def report(
             held_out = training_data.held_out(
                 spec, replace(rows, layout=layout), test, replace(columns, id=None), testing
             )
+            held_out = training_data.for_scoring(spec, held_out, model.options)
             choices = replace(choices, test=held_out)
             with training_data.by_line(held_out):  # a bad value shows now, by its own file
-                score(model, held_out, default_scoring(spec.regression))
+                score(model, held_out, scorings(spec, held_out)[0])
         write_page(model, rows, out, choices)
     console.say("note", f"wrote {out}")

@@ -96,8 +96,8 @@ def fit(
         )
         if not as_json:
             summary.show_model(model, rows, texts, table, level)
-        scoring = Scoring(model, rows)
-        lines = scoring.on_training() + (scoring.on_test(held_out) if held_out else [])
+        scoring = Scoring(model, rows, held_out)
+        lines = scoring.on_training() + scoring.on_test()
     try:
         lines += scoring.by_folds(scoring.default_folds(seed) if cv is None and not as_json else folds)
     except crc.DataError as error:  # the fit itself stands
@@ -107,9 +107,7 @@ def fit(
             summary.facts(model, rows) | summary.interval_facts(table, level) | scores.fit_facts(lines)
         )
     else:
-        scores.show_fit(
-            lines, scoring.described if any(line.baseline for line in lines) else "", scoring.quantile
-        )
+        scores.show_fit(lines, scoring.notes if lines else [], scoring.quantile)
     if out:
         console.say("note", f"saved the model to {out}")
 

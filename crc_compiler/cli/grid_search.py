@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from crc_compiler.analysis import validation
-from crc_compiler.analysis.comparison import Score, ScoreComparison, plain_spec
+from crc_compiler.analysis.comparison import Score, ScoreComparison, plain_options, plain_spec
 from crc_compiler.analysis.folds import Fold
 from crc_compiler.analysis.scoring import merit
 from crc_compiler.cli.summary import spelled
@@ -39,7 +39,8 @@ def with_plain(grid: Sequence[Candidate]) -> list[Candidate]:
     for candidate in grid:
         names = _names_used(spec, candidate.options.values)
         values = {name: text for name, text in candidate.values.items() if name in names}
-        plain.setdefault(spelled(values), replace(candidate, values=values, spec=spec, is_plain=True))
+        options = plain_options(candidate.spec, candidate.options)
+        plain.setdefault(spelled(values), Candidate(values, spec, candidate.rows, options, is_plain=True))
     return [*grid, *plain.values()]
 
 
@@ -77,8 +78,8 @@ class Search:
         for i, candidate in enumerate(self.candidates):
             own = outcomes[i * len(folds) : (i + 1) * len(folds)]
             validation.pass_on_remarks(own if aloud else [], candidate.label)
-            scores.append(Score.mean_of(self.name, [outcome.scores[self.name] for outcome in own], self.rows))
-            baselines.append(Score.mean_of(self.name, [outcome.baseline for outcome in own], self.rows))
+            scores.append(Score.by_folds(self.name, (outcome.scores for outcome in own), self.rows))
+            baselines.append(Score.by_folds(self.name, (outcome.baselines for outcome in own), self.rows))
         return scores, baselines[self.best(scores)]
 
     def best(self, scores: Sequence[Score]) -> int:

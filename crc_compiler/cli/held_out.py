@@ -7,47 +7,49 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.analysis import validation
-from crc_compiler.analysis.comparison import Score, constant_described
+from crc_compiler.analysis.comparison import Score, notes_on_scores
 from crc_compiler.analysis.folds import Fold, folds_of
-from crc_compiler.analysis.scoring import COVERAGE, baseline, default_scoring, quantile_level, score
+from crc_compiler.analysis.scoring import COVERAGE, LOSS, baseline, quantile_level, score, scorings
 from crc_compiler.cli import console
 from crc_compiler.cli.scores import ScoreLine
-from crc_compiler.cli.training_data import by_line
+from crc_compiler.cli.training_data import by_line, for_scoring
 from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.training.fitted import FittedModel
 
 
 class Scoring:
-    def __init__(self, model: FittedModel, training: Extracted):
-        self.model, self.rows = model, training
-        self.name = default_scoring(model.spec.regression)
-        self.quantile = quantile_level(model, self.rows)
+    def __init__(self, model: FittedModel, training: Extracted, test: Extracted | None):
+        self.model, self.rows = model, for_scoring(model.spec, training, model.options)
+        self.test = test and for_scoring(model.spec, test, model.options)
+        self.names = scorings(model.spec, self.rows, self.test)
+        self.quantile = quantile_level(model, self.rows) if LOSS in self.names else None
         self.extras = [COVERAGE] if self.quantile else []
 
     @cached_property
-    def constant(self) -> Any:
-        return baseline(self.model, self.rows, self.name)
+    def constants(self) -> dict[str, Any]:
+        return {name: baseline(self.model, self.rows, name) for name in self.names}
 
     @property
-    def described(self) -> str:
-        return constant_described(self.model, self.constant)
+    def notes(self) -> list[str]:
+        """How to read the scores."""
+        if self.rows.is_distributed and not self.test:
+            return []
+        return notes_on_scores(self.model, self.constants[self.names[0]], self.names)
 
     def on_training(self) -> list[ScoreLine]:
         # A pass over a folder is costly, and only the coverage is worth one.
-        names = self.extras if self.rows.is_distributed else [self.name, *self.extras]
-        return self._lines("training", self.rows, names)
+        return self._lines("training", self.rows, [] if self.rows.is_distributed else self.names)
 
-    def on_test(self, test: Extracted) -> list[ScoreLine]:
-        return self._lines("test", test, [self.name, *self.extras])
+    def on_test(self) -> list[ScoreLine]:
+        return self._lines("test", self.test, self.names) if self.test else []
 
     def _lines(self, where: str, data: Extracted, names: Sequence[str]) -> list[ScoreLine]:
         def whole(name: str, constant: Any = None) -> Score:
             return Score(name, score(self.model, data, name, constant), np.empty(0), len(data))
 
         with by_line(data):
-            return [
-                ScoreLine(where, whole(n), whole(n, self.constant) if n == self.name else None) for n in names
-            ]
+            lines = [ScoreLine(where, whole(name), whole(name, self.constants[name])) for name in names]
+            return lines + [ScoreLine(where, whole(name)) for name in self.extras]
 
     def default_folds(self, seed: int) -> list[Fold]:
         """None where they would take long."""
@@ -64,7 +66,7 @@ class Scoring:
     def by_folds(self, folds: Sequence[Fold]) -> list[ScoreLine]:
         if not folds:
             return []
-        names = [self.name, *self.extras]
+        names = [*self.names, *self.extras]
         with by_line(self.rows):
             outcomes = validation.run(
                 [
@@ -73,11 +75,12 @@ class Scoring:
                 ]
             )
         validation.pass_on_remarks(outcomes, "in cross-validation")
-        trivial = Score.mean_of(self.name, [outcome.baseline for outcome in outcomes], len(self.rows))
-        means = (
-            Score.mean_of(name, [outcome.scores[name] for outcome in outcomes], len(self.rows))
-            for name in names
-        )
+        scores, baselines = [o.scores for o in outcomes], [o.baselines for o in outcomes]
         return [
-            ScoreLine("cross_validated", mean, trivial if mean.name == self.name else None) for mean in means
+            ScoreLine(
+                "cross_validated",
+                Score.by_folds(name, scores, len(self.rows)),
+                Score.by_folds(name, baselines, len(self.rows)) if name in self.names else None,
+            )
+            for name in names
         ]

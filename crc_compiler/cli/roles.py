@@ -11,9 +11,13 @@ from crc_compiler.data.per_row import columns_for
 from crc_compiler.data.replicates import ERROR
 from crc_compiler.data.tables import Layout, Roles, Table
 from crc_compiler.data.tables.cells import listed
+from crc_compiler.data.tables.limits import LimitRoles
 from crc_compiler.errors import DataError
 from crc_compiler.language.checked import CheckedSpec
+from crc_compiler.language.parameters import Parameter
+from crc_compiler.symbolic.atoms.symbols import Var
 from crc_compiler.training.fitted import FittedModel
+from crc_compiler.training.measurement.errors_of_rows import SIDES
 
 
 def as_given(spec: CheckedSpec, columns: ColumnRoles) -> Roles:
@@ -21,7 +25,25 @@ def as_given(spec: CheckedSpec, columns: ColumnRoles) -> Roles:
     if columns.missing == "keep" and "x" not in spec.measured:
         raise WrongCall("--missing keep needs a line 'measured x' in the spec, which estimates the values")
     entries = _entries(_patterns(spec, columns))
-    return Roles(**given(replace(columns, columns=entries)), labels=not spec.regression)
+    return Roles(**given(replace(columns, columns=entries)), labels=not spec.regression, limits=_limits(spec))
+
+
+def _limits(spec: CheckedSpec) -> LimitRoles:
+    bars = {p.name: subject for subject in spec.measured for p in _bars(spec, subject)}
+    flags = {
+        term.name: (subject, SIDES[words])
+        for subject, clauses in spec.clauses.items()
+        for words, term in clauses.items()
+        if words in SIDES and isinstance(term, Var)
+    }
+    return LimitRoles(spec.with_limits, bars, flags)
+
+
+def _bars(spec: CheckedSpec, subject: str) -> list[Parameter]:
+    """The per-row parameters of a `measured` statement's variance."""
+    law = spec.declarations.statements[f"measured {subject}"].body
+    named = spec.declarations.names_used(law) if law else set()
+    return [p for name, p in spec.parameters.items() if name in named and p.per == "row"]
 
 
 def for_training(spec: CheckedSpec, columns: ColumnRoles, valued: Collection[str]) -> Roles:
@@ -31,6 +53,9 @@ def for_training(spec: CheckedSpec, columns: ColumnRoles, valued: Collection[str
     pooled = _pooled(spec, columns.target or "", [*valued, *flagged]) if columns.replicates else {}
     patterns = {name: pattern for name, pattern in declared.items() if name not in valued} | pooled | flagged
     roles = replace(as_given(spec, columns), columns=_entries(patterns), reserved=list(declared.values()))
+    # With an intercept the levels are collinear, and then only a penalty or a discount settles their weights.
+    is_unregularised = spec.penalty.term == 0 and spec.uncertainty.term == 0
+    roles = replace(roles, reference_levels=spec.is_linear and spec.intercept and is_unregularised)
     return replace(roles, missing=roles.missing or "keep") if "x" in spec.measured else roles
 
 
@@ -55,8 +80,8 @@ def _patterns(spec: CheckedSpec, columns: ColumnRoles) -> dict[str, str]:
 def _pooled(spec: CheckedSpec, target: str, settled: Collection[str]) -> dict[str, str]:
     """The means' error bars go to the one per-row parameter of each `measured` statement."""
     patterns = {}
-    for subject, names in spec.error_names.items():
-        own = [p for name, p in spec.parameters.items() if name in names and p.per == "row"]
+    for subject in spec.measured:
+        own = _bars(spec, subject)
         if len(own) != 1 or (name := own[0].name) in settled:
             continue
         if own[0].type == "covariance" or spec.measured[subject] == own[0].symbol:

@@ -8,11 +8,12 @@ from typing import Any
 from sklearn import metrics
 
 from crc_compiler.analysis.comparison import Score, ScoreComparison
-from crc_compiler.analysis.scoring import COVERAGE, LOSS, default_scoring
+from crc_compiler.analysis.scoring import LOG_LOSS, LOSS, label_of, scorings
 from crc_compiler.cli import console
 from crc_compiler.cli.grid_search import Candidate
 from crc_compiler.cli.options import WrongCall
 from crc_compiler.errors import did_you_mean
+from crc_compiler.language.checked import CheckedSpec
 
 _ROWS = {
     "training": "on the training rows, which flatter a model",
@@ -26,13 +27,12 @@ _UNSEEN = {
 _HONEST = "; that of --nested or --test is not"
 
 
-def scoring_name(chosen: str | None, regression: bool) -> str:
-    default = default_scoring(regression)
-    known = [default, *metrics.get_scorer_names()]
+def require_scoring(chosen: str | None, spec: CheckedSpec) -> None:
+    own = [LOSS, LOG_LOSS] if spec.regression else scorings(spec)
+    known = [*own, *metrics.get_scorer_names()]
     if chosen and chosen not in known:
-        hint = did_you_mean(chosen, known) or f"; use {default}, or a scikit-learn scorer"
+        hint = did_you_mean(chosen, known) or f"; use {own[0]}, or a scikit-learn scorer"
         raise WrongCall(f"--scoring: unknown name '{chosen}'{hint}")
-    return chosen or default
 
 
 @dataclass(frozen=True)
@@ -51,31 +51,27 @@ def fit_facts(lines: Sequence[ScoreLine]) -> dict[str, Any]:
         if line.where == "cross_validated":
             facts.setdefault("standard_error", {})[line.score.name] = line.score.error
         if line.baseline:
-            facts["baseline"][line.where] = {line.score.name: line.baseline.value}
+            facts["baseline"].setdefault(line.where, {})[line.score.name] = line.baseline.value
     return facts
 
 
-def show_fit(lines: Sequence[ScoreLine], constant: str, quantile: float | None) -> None:
-    rows = []
+def show_fit(lines: Sequence[ScoreLine], notes: Sequence[str], quantile: float | None) -> None:
+    rows: list[list[str]] = []
     for line in lines:
         beside = f"baseline {line.baseline.spelled()}" if line.baseline else f"aim {quantile:.2%}"
-        where = _ROWS[line.where].format(folds=len(line.score.parts))
-        rows.append(
-            [f"{line.where.replace('_', '-')} {line.score.name}", line.score.spelled(), beside, f"({where})"]
-        )
+        where = f"({_ROWS[line.where].format(folds=len(line.score.parts))})"
+        is_repeated = any(where in row for row in rows)
+        title = f"{line.where.replace('_', '-')} {label_of(line.score.name)}"
+        rows.append([title, line.score.spelled(), beside, "" if is_repeated else where])
     if not rows:
         return
     console.show()
     console.section("Score", rows)
-    if constant:
-        console.show(f"  The baseline ignores the features: {constant}.{_direction(lines[-1].score.name)}")
+    for note in notes:
+        console.show(f"  {note}")
     if quantile:
         meaning = "the share of targets at or below their prediction"
         console.show(f"  Coverage is {meaning}; the loss alone aims at {quantile:.2%}.")
-
-
-def _direction(name: str) -> str:
-    return " A lower loss is better." if name in (LOSS, COVERAGE) else ""
 
 
 def score_facts(score: Score, plain: Score | None = None) -> dict[str, Any]:
@@ -136,7 +132,7 @@ def _show_grid(
         [
             "",
             *axes,
-            f"{found.model.name} ± standard error",
+            f"{label_of(found.model.name)} ± standard error",
             "paired difference from plain" if plain else "",
             "",
         ]
@@ -153,7 +149,7 @@ def _show_grid(
 
 def _show_comparison(title: str, found: ScoreComparison) -> None:
     rows = [
-        ["", f"{found.model.name} ± standard error", "tuned model's paired difference"],
+        ["", f"{label_of(found.model.name)} ± standard error", "tuned model's paired difference"],
         ["tuned model", found.model.spelled(), ""],
     ]
     for who, other in (("plain", found.plain), ("baseline", found.baseline)):

@@ -14,7 +14,7 @@ from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.example_values import derivable, generic
 from crc_compiler.derivation.explain.document import as_text
 from crc_compiler.language.preconditions import Unmet
-from crc_compiler.training.fitted import FittedModel
+from crc_compiler.training.fitted import FittedModel, odds_ratios
 
 MOST_COEFFICIENTS = 40
 
@@ -30,6 +30,8 @@ def facts(model: FittedModel, data: Extracted) -> dict[str, Any]:
     }  # fmt: skip
     if model.classes is not None:
         found["classes"] = spell_labels(model.classes, data.layout)
+    if model.has_odds_ratios:
+        found["odds_ratios"] = odds_ratios(np.array(coef)).tolist()
     if model.scatter:
         found["scatter"] = float(np.sqrt(model.scatter.variance))
     if coef is None and model.expansion:
@@ -63,7 +65,7 @@ def show_model(
         console.section("Regularizer", [[_regularizer(model)]])
         console.show()
     remark = "" if "penalty" in spec.declarations.statements else " (default)"
-    if model.options.standardize:
+    if model.options.standardize or (model.measurement and model.measurement.standardised):
         remark += ", on standardised features"
     lines = [
         ["data", f"{data.X.shape[0]:,} × {len(data.feature_names):,} (rows × features)"],
@@ -108,16 +110,21 @@ def _show_coefficients(
     classes = [] if model.classes is None else spell_labels(model.classes, data.layout)
     largest = np.sort(np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:MOST_COEFFICIENTS])
     names, shown = [*data.feature_names, "(intercept)"], [*largest, coef.shape[1]]
-    if intervals is None:
-        values = np.column_stack([coef, model.intercept]).T
-        rows = [[names[j], *_numbers(values[j])] for j in shown]
+    head, values = classes if len(classes) > 2 else ["coef"], np.column_stack([coef, model.intercept]).T
+    labels = names
+    if intervals is not None:
+        head, values = ["coef", "standard error", f"{100 * level:g}% from", "to"], intervals.to_numpy()
         if len(classes) > 2:
-            rows.insert(0, ["", *classes])
-    else:
-        rows = [["", "coef", "standard error", f"{100 * level:g}% from", "to"]]
-        for k, values in enumerate(intervals.to_numpy().reshape(len(coef), len(names), -1)):
-            prefix = f"{classes[k]}: " if len(coef) > 1 else ""
-            rows += [[prefix + names[j], *_numbers(values[j])] for j in shown]
+            labels = [f"{label}: {name}" for label in classes for name in names]
+            shown = [k * len(names) + j for k in range(len(classes)) for j in shown]
+    rows = [["", *head], *([labels[j], *_numbers(values[j])] for j in shown)]
+    if model.has_odds_ratios:
+        ends = [0] if intervals is None else [0, 2, 3]
+        rows[0] += ["odds ratio", *(head[j] for j in ends[1:])]
+        for row, j in zip(rows[1:], shown, strict=True):
+            row += _numbers(odds_ratios(values[j, ends])) if j < coef.shape[1] else [""] * len(ends)
+    if len(rows[0]) == 2:
+        del rows[0]
     title = "Coefficients" + (f" (a positive score means {classes[1]})" if len(classes) == 2 else "")
     console.section(title, rows, numbers_from=1)
     if len(largest) < coef.shape[1]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.analysis.folds import column_means
+from crc_compiler.analysis.folds import column_means, with_target_limits
 from crc_compiler.cli import advice, console, roles, settings
 from crc_compiler.cli.options import ColumnRoles, Missing, Reading, TrainingFlags, WrongCall, given
 from crc_compiler.data import tables
@@ -59,7 +59,9 @@ def _from_file(
             )
         if columns.target and table.sparse is None:
             columns = replace(columns, target=table.find(columns.target))
-        data = tables.training_data(table, roles.for_training(spec, columns, valued))
+        parts = roles.for_training(spec, columns, valued)
+        table.notes.extend(advice.unused_clauses(spec, table, parts))
+        data = tables.training_data(table, parts)
     except CRCError as error:
         console.notes(table.notes)  # a guess about the file may be the cause
         if isinstance(error, MissingBars):
@@ -167,6 +169,11 @@ def without_gaps(data: Extracted) -> Extracted:
     unused = data.layout["per_row"].keys() - layout.per_row.keys()
     per_row = {name: value for name, value in data.per_row.items() if name not in unused}
     return replace(data, X=np.where(np.isnan(data.X), means, data.X), per_row=per_row, layout=vars(layout))
+
+
+def for_scoring(spec: CheckedSpec, data: Extracted, options: FitOptions) -> Extracted:
+    with by_line(data):
+        return with_target_limits(spec, data, options)
 
 
 def train(spec: CheckedSpec, data: Extracted, options: FitOptions) -> FittedModel:

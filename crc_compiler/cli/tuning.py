@@ -67,11 +67,12 @@ def tune(
     settings.check_output(out, spec_path, source, test, *files)
     from crc_compiler.analysis.comparison import ScoreComparison, on_test
     from crc_compiler.analysis.folds import folds_of
+    from crc_compiler.analysis.scoring import scorings
     from crc_compiler.cli import scores, summary, training_data
     from crc_compiler.cli.grid_search import Candidate, Search, with_plain
     from crc_compiler.estimators.saving import save_model
 
-    name, by_class = scores.scoring_name(scoring, spec.regression), not spec.regression
+    scores.require_scoring(scoring, spec)
     training_data.require_one_file(source)
     table = training_data.for_training(spec, source, columns, reading, [*fixed, *axes])
     testing = replace(reading, sheet=test_sheet)
@@ -81,13 +82,17 @@ def tune(
         else None
     )
     options = training_data.fit_options(spec, table, training, seed)
+    by_class = not spec.regression
     folds = folds_of(table, cv, seed, by_class)
     inner = [folds_of(table, cv, seed, by_class, kept) for kept, _ in folds if nested]
     points = []
     for texts in itertools.product(*axes.values()):
         point = dict(zip(axes, texts, strict=True))
         rows, values = training_data.with_values(spec, table, fixed | point)
-        points.append(Candidate(point, spec, rows, options.with_values(values)))
+        own = options.with_values(values)
+        points.append(Candidate(point, spec, training_data.for_scoring(spec, rows, own), own))
+    held_out = held_out and training_data.for_scoring(spec, held_out, points[0].options)
+    name = scoring or scorings(spec, points[0].rows, held_out)[0]
 
     # All candidates must meet the same loss and the same noise: those of the spec's defaults.
     defaults = _defaults(spec, list(axes), name)
@@ -105,7 +110,7 @@ def tune(
     if held_out:
         rival = None if plain is None else (search.candidates[plain].spec, search.candidates[plain].options)
         with training_data.by_line(held_out):
-            unseen["test"] = on_test(model, rival, points[best].rows, held_out, name, defaults)
+            unseen["test"] = on_test(model, rival, points[best].rows, held_out, [name], defaults)[0]
     winner = points[best]
     if plain is not None and results[plain].lead_over(results[best]) > 0:
         winner = search.candidates[plain]

@@ -31,13 +31,14 @@ def as_rows(
     spec: CheckedSpec, dataset: Dataset, in_chunks: Mapping[str, Any], classes: Array | None
 ) -> Labelled:
     """`in_chunks` holds the per-row values that go with Dask rows, and `classes` those of an earlier fit."""
+    own = dataset.of_measurement if spec.measured else {}
     if dataset.is_distributed:
-        return _in_chunks(spec, dataset, in_chunks)
+        return _in_chunks(spec, dataset, {**in_chunks, **own})
     y = inputs.read_target(dataset.y, spec.regression)
     if classes is None and not spec.regression:
         classes = inputs.sorted_labels(y)
     label = np.zeros(len(y), dtype=np.intp) if classes is None else class_positions(y, classes)
-    block = _block(dataset.X, y, label, inputs.read_weights(dataset.weights, len(y)), 0, spec.regression, {})
+    block = _block(dataset.X, y, label, inputs.read_weights(dataset.weights, len(y)), 0, spec.regression, own)
     return Labelled(
         Rows(block), classes, np.bincount(label, block.weight, 1 if classes is None else len(classes))
     )

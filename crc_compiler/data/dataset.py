@@ -12,10 +12,23 @@ from scipy import sparse
 from crc_compiler.arrays import Array
 from crc_compiler.data import inputs
 from crc_compiler.data.inputs import Features
+from crc_compiler.data.limit_cells import split_limits
 from crc_compiler.data.order import require_same_rows
 from crc_compiler.data.per_row import without_parameters
 from crc_compiler.errors import DataError
 from crc_compiler.language.checked import CheckedSpec
+
+# Keys among a block's values, which no parameter can have.
+LIMITS = {"x": "limits of x", "y": "limits of y"}
+POOLED_VARIANCE = "pooled variance of y"
+
+
+@dataclass(frozen=True)
+class Replicates:
+    """What repeated readings show of the errors, beyond their bars."""
+
+    correlations: Array  # among the features and then the target
+    target_variances: Array  # of shape (rows, 1)
 
 
 @dataclass(frozen=True)
@@ -28,10 +41,8 @@ class Dataset:
     weights: Any = None
     per_row: dict[str, Any] = field(default_factory=dict)  # one that all rows share may be given once
     groups: Any = None  # rows of one group stay in one fold
-    limits: dict[str, Array] = field(
-        default_factory=dict
-    )  # of "x" and "y": −1 for a cell such as <4, 1 for >4
-    error_correlations: Array | None = None  # among the features and then the target, as replicates show them
+    limits: dict[str, Any] = field(default_factory=dict)  # of "x" and "y": −1 for a cell such as <4, 1 for >4
+    replicates: Replicates | None = None
 
     @classmethod
     def read(
@@ -41,15 +52,27 @@ class Dataset:
         """The arguments of a call. `values` are the parameters' other values, and `like` a fit's features."""
         require_same_rows({"X": X, "y": y, "sample_weight": weights} | per_row)
         X, per_row = without_parameters(spec, values, X, per_row, like)
+        sides = {}
+        if "x" in spec.with_limits:
+            X, sides["x"] = split_limits(X)
+        if "y" in spec.with_limits:
+            y, sides["y"] = split_limits(y)
+        limits = {subject: found for subject, found in sides.items() if found is not None}
         X, features = inputs.read_features(X, like, gaps="x" in spec.measured)
         if inputs.is_dask(X):
-            return cls(X, features, y, weights, per_row)
+            return cls(X, features, y, weights, per_row, limits=limits)
         rows = X.shape[0]
         if y is not None and len(y := inputs.read_target(y, spec.regression)) != rows:
             raise DataError(f"X has {rows} rows but y has {len(y)}: found inconsistent numbers of samples")
         if weights is not None:
             weights = inputs.read_weights(weights, rows)
-        return cls(X, features, y, weights, per_row)
+        return cls(X, features, y, weights, per_row, limits=limits)
+
+    @property
+    def of_measurement(self) -> dict[str, Any]:
+        """What goes with each row for `measured`, beside its parameters."""
+        found = {LIMITS[subject]: sides for subject, sides in self.limits.items()}
+        return found | ({POOLED_VARIANCE: self.replicates.target_variances} if self.replicates else {})
 
     def __len__(self) -> int:
         return int(self.X.shape[0])
@@ -71,7 +94,9 @@ class Dataset:
         per_row = {name: taken(values) for name, values in self.per_row.items()}
         limits = {subject: sides[rows] for subject, sides in self.limits.items()}
         X, y, weights, groups = map(taken, (self.X, self.y, self.weights, self.groups))
-        return Dataset(X, self.features, y, weights, per_row, groups, limits, self.error_correlations)
+        if replicates := self.replicates:
+            replicates = replace(replicates, target_variances=replicates.target_variances[rows])
+        return Dataset(X, self.features, y, weights, per_row, groups, limits, replicates)
 
     def with_groups(self, groups: Any) -> Dataset:
         if groups is None:

@@ -15,6 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.limit_cells import is_limit
 from crc_compiler.errors import DataError
 
 # The default shuffle gives a partition's rows in a new order at each compute.
@@ -131,6 +132,12 @@ def _floats(cells: Array, what: str) -> Array:
     try:
         return cells.astype(float)
     except (TypeError, ValueError) as error:
+        if limit := next((cell for cell in cells if isinstance(cell, str) and is_limit(cell.strip())), None):
+            raise DataError(
+                f"{what} holds limits, such as {limit!r}; to fit them, add the line 'measured x' or "
+                f"'measured y' to the spec. A pandas frame may spell them as <0.5; for other data, flag them "
+                f"with 'upper limit'"
+            ) from None
         raise DataError(
             f"{what} must hold numbers ({error}); encode it as numbers, as pandas.get_dummies does for "
             "categories, or leave it out"

@@ -4,7 +4,8 @@ The readings of all groups are taken to vary alike about their group's true valu
 
     s² = Σ (reading − its group's mean)² / Σ (n − 1),      bar = s/√n,
 
-so that a group with one reading has the bar s.
+so that a group with one reading has the bar s. The deviations of two columns within groups give the
+correlation of their errors.
 """
 
 from __future__ import annotations
@@ -46,6 +47,19 @@ class Pooled:
         return deviation / np.sqrt(np.where(self.counts > 0, self.counts, np.nan))
 
 
+def correlations_within(readings: Array, group: Array) -> Array:
+    """Of the columns' errors. A prior of one uncorrelated reading for each column keeps them definite."""
+    frame = pd.DataFrame(readings)
+    offsets = frame - frame.groupby(group).transform("first")  # so that equal readings give exactly 0
+    deviations = (offsets - offsets.groupby(group).transform("mean")).fillna(0).to_numpy()
+    sizes = np.linalg.norm(deviations, axis=0)
+    deviations = deviations / np.where(sizes > 0, sizes, 1)
+    freedom = len(group) - len(np.unique(group))
+    found = deviations.T @ deviations * freedom / (freedom + max(int(np.count_nonzero(sizes)), 1))
+    np.fill_diagonal(found, 1)
+    return found
+
+
 def agreed(values: Any, group: Array) -> tuple[Array, Array]:
     """For each group, its first row that has a value; and the rows that hold another value than that one."""
     codes, rows = pd.factorize(values)[0], np.arange(len(group))
@@ -70,6 +84,7 @@ def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
         The groups in the order of their first rows. Each column of numbers becomes its mean and a column
         "NAME error": the deviation within groups, pooled over all of them, over the root of the group's
         number of readings. The other columns, `by` among them, keep their group's one value.
+        `attrs["correlations"][a][b]` is the correlation of two columns' errors, for a `covariance`.
 
     Warns
     -----
@@ -93,7 +108,7 @@ def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
     1      b  80.0        1.41
     """
     keys = by if isinstance(by, list) else [by]
-    group, found = _groups(frame, keys), {}
+    group, found, averaged = _groups(frame, keys), {}, {}
     for name, column in frame.items():
         if name in keys or column.dtype.kind not in "iuf":
             firsts, others = agreed(column, group)
@@ -110,12 +125,15 @@ def pool_replicates(frame: Any, by: Any) -> pd.DataFrame:
         if np.isinf(readings).any():
             row = np.isinf(readings).argmax()
             raise DataError(f"column '{name}' is infinite in row {row} (counting from 0); correct it")
-        pooled = Pooled.of(readings, group)
+        pooled, averaged[name] = Pooled.of(readings, group), readings
         if np.isnan(pooled.deviation):
             message = f"no group has two readings of '{name}', so '{bar}' is empty; use 0 if it is exact"
             warnings.warn(message, CRCWarning, stacklevel=2)
         found |= {name: pooled.means, bar: pooled.bars(pooled.deviation)}
-    return pd.DataFrame(found)
+    result, names = pd.DataFrame(found), list(averaged)
+    correlations = correlations_within(pd.DataFrame(averaged, range(len(group))).to_numpy(), group)
+    result.attrs["correlations"] = pd.DataFrame(correlations, names, names).to_dict()
+    return result
 
 
 def _groups(frame: Any, keys: list[Any]) -> Array:

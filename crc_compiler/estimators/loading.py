@@ -20,6 +20,8 @@ from crc_compiler.files import StrPath
 from crc_compiler.training.fit_options import FitOptions
 from crc_compiler.training.gram import Gram
 from crc_compiler.training.measurement.conditioning import Population
+from crc_compiler.training.measurement.errors_of_rows import Pooling
+from crc_compiler.training.measurement.mixture import Mixture
 from crc_compiler.training.measurement.posterior import Measurement
 from crc_compiler.training.measurement.scatter import Forecast, Scatter, Weighting
 
@@ -119,13 +121,20 @@ def _load(stream: Any, path: StrPath) -> CRCEstimator:
     raise DataError(f"{path} {problem}")
 
 
-def _measurement(population: Any, statistics: Any, needs: Any, scatter: Any) -> Measurement:
+def _measurement(population: Any, scatter: Any, pooling: Any = (), **others: Any) -> Measurement:
     if scatter is not None:
         forecast = scatter["forecast"] and Forecast(**scatter["forecast"])
         by_counts = scatter.get("forecast_by_counts", scatter["forecast"])  # format 2 has only one
         weighting = Weighting(**scatter["weighting"])
         scatter = Scatter(scatter["variance"], weighting, forecast, by_counts and Forecast(**by_counts))
-    return Measurement(population and Population(**population), statistics, needs, scatter)
+    pooling = {subject: Pooling(**parts) for subject, parts in dict(pooling).items()}
+    return Measurement(population and _population(population), scatter=scatter, pooling=pooling, **others)
+
+
+def _population(parts: dict[str, Any]) -> Population | Mixture:
+    if "components" not in parts:
+        return Population(**parts)
+    return Mixture(parts["shares"], tuple(Population(**component) for component in parts["components"]))
 
 
 def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:

@@ -125,8 +125,19 @@ def _is_measurement_whole(model: FittedModel) -> bool:
     population, scatter = measurement.population, measurement.scatter
     shaped: list[Any] = [(value, np.shape(value)) for value in measurement.statistics.values()]
     sizes = []
-    if population:
-        shaped += [(population.mean, (width,)), (population.covariance, (width, width))]
+    for component in population.components if population else ():
+        shaped += [(component.mean, (width,)), (component.covariance, (width, width))]
+    for subject, pooling in measurement.pooling.items():
+        shape = (width if subject == "x" else 1,)
+        shaped += [(pooling.variances, shape), (pooling.with_zeros, shape)]
+        sizes.append(np.min(pooling.variances))
+    optional = [
+        (measurement.correlations, (width + 1, width + 1)),
+        (measurement.expanded_at, (len(model.intercept), width + 1)),
+        (measurement.gap_offsets, (len(model.intercept), width + 1)),
+        (scatter and scatter.weighting.tilt, (width,)),
+    ]
+    shaped += [(part, shape) for part, shape in optional if part is not None]
     if scatter:
         shaped += [(scatter.weighting.w, (width,)), (scatter.weighting.b, ())]
         sizes += [scatter.variance, scatter.weighting.variance, scatter.weighting.typical]
@@ -137,6 +148,8 @@ def _is_measurement_whole(model: FittedModel) -> bool:
         (population is not None) == ("x" in spec.measured)
         and (scatter is not None) == (spec.regression and spec.is_linear)
         and set(measurement.needs) <= set(spec.parameters)
+        and measurement.pooling.keys() <= {"x", "y"}
+        and isinstance(measurement.standardised, bool)
         and all(np.shape(part) == shape and np.isfinite(part).all() for part, shape in shaped)
         and all(0 <= size < np.inf for size in sizes)
         and (population is None or population.is_valid)

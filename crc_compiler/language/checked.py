@@ -328,8 +328,8 @@ class CheckedSpec(CheckedFunction):
             is_covariance = words == "covariance"
             if is_covariance and not (of_target and statement.body and self.measured.get("x", 0) != 0):
                 raise node.place.error(
-                    "'covariance' ties the target's error to the features'; give 'measured x' and 'measured y' "
-                    "each a '~ gaussian(…)', and put it after the second"
+                    "'covariance' ties the target's error to the features'; give 'measured x' and 'measured "
+                    "y' each a '~ gaussian(…)', and put it after the second"
                 )
             if "row.cov" in self.declarations.names_used(node):
                 raise node.place.error("row.cov follows from the errors, so they cannot depend on it")
@@ -344,6 +344,12 @@ class CheckedSpec(CheckedFunction):
             elif shape(term):
                 self.elaborator.agree([shape(term)[0], FEATURES], node.place)
         return found
+
+    @property
+    def with_limits(self) -> list[str]:
+        """Of "x" and "y", those whose values may be limits."""
+        of_target = bool(self.measured) and self.regression and self.is_linear
+        return ["x"] * ("x" in self.measured) + ["y"] * of_target
 
     @property
     def standardises_penalty(self) -> bool:

@@ -39,6 +39,11 @@ def has_logistic_loss(spec: CheckedSpec) -> bool:
     return bool(np.allclose(Evaluator({}).value(loss.term, {loss.x: margins}), np.logaddexp(0, -margins)))
 
 
+def odds_ratios(coefficients: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.exp(coefficients)
+
+
 @dataclass(frozen=True)
 class FittedModel:
     """It gives a row one score, or with more than two classes one for each."""
@@ -80,6 +85,10 @@ class FittedModel:
     def scatter(self) -> Scatter | None:
         """Only a linear regression with `measured` has one."""
         return self.measurement.scatter if self.measurement else None
+
+    @property
+    def has_odds_ratios(self) -> bool:
+        return self.coef is not None and len(self.coef) == 1 and has_logistic_loss(self.spec)
 
     @property
     def class_names(self) -> list[str]:
@@ -138,7 +147,7 @@ class FittedModel:
     def posterior(self, dataset: Dataset) -> Posterior:
         """Of rows in memory."""
         X = filled(dataset.X) if "x" in self.spec.measured else dataset.X
-        return self._estimator(dataset, X, {})(X, {}, 0)
+        return self._estimator(dataset, X, {})(X, dataset.of_measurement, 0)
 
     def _estimator(self, dataset: Dataset, X: Any, in_chunks: dict[str, Any]) -> Callable[..., Posterior]:
         """What gives a chunk's posterior. X is None for rows on Dask."""
@@ -148,9 +157,7 @@ class FittedModel:
         require_bars(self.spec, measurement.needs, dataset.per_row, features)
         values, fields = self.given(dataset.per_row), DataFields(measurement.statistics)
         given = Given(values, frozenset(dataset.per_row), in_chunks, features, fields, shared=True)
-        return partial(
-            Posterior.of, measurement, StatedErrors.bind(self.spec, "x", X, given, dataset.limits.get("x"))
-        )
+        return partial(Posterior.of, measurement, StatedErrors.bind(self.spec, "x", X, given, dataset))
 
     def by_rows(self, dataset: Dataset, work: Callable[[Posterior], Array], width: int) -> Any:
         """`work`, which gives so many columns, on all rows or lazily on each Dask chunk."""
@@ -160,6 +167,9 @@ class FittedModel:
         own = row_values(self.spec, dataset.per_row, len(dataset)) if has_errors else {}
         own = {name: inputs.aligned(value, dataset.X, f"'{name}'") for name, value in own.items()}
         estimate = self._estimator(dataset, None, own)
+        own |= {
+            name: inputs.aligned(value, dataset.X, name) for name, value in dataset.of_measurement.items()
+        }
         return blocks.map_chunks(dataset, own, lambda *chunk: work(estimate(*chunk)), width, has_errors)
 
     # Predictions

@@ -7,10 +7,10 @@ from sklearn.metrics import confusion_matrix
 
 from crc_compiler.analysis import comparison, validation
 from crc_compiler.analysis.comparison import ScoreComparison
-from crc_compiler.analysis.fit_plot import plot_residuals
+from crc_compiler.analysis.fit_plot import plot_calibration, plot_residuals
 from crc_compiler.analysis.folds import folds_of, most_folds
 from crc_compiler.analysis.report.parts import ReportSection, number
-from crc_compiler.analysis.scoring import LOSS, baseline, default_scoring, quantile_level
+from crc_compiler.analysis.scoring import AUC, LOSS, baseline, label_of, merit, quantile_level, scorings
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import DataError
@@ -48,36 +48,26 @@ def held_out(
     target: str,
 ) -> None:
     """Fill in the scores, and the confusion matrix or the residuals of the same predictions."""
-    name = default_scoring(model.spec.regression)
-    found, scored, part.lead = _compared(model, rows, trained_here, test, name)
-    constant = comparison.constant_described(model, baseline(model, rows, name))
-    measure = "mean loss (lower is better)" if name == LOSS else name
-    table = [["", measure, "this model's difference"], ["this model", found.model.spelled(), ""]]
-    for who, other in (("plain model", found.plain), ("baseline", found.baseline)):
-        if other:
-            table.append([who, other.spelled(), (found.model - other).spelled("+")])
-    part.tables.append(table)
-    label = f"mean {name}" if name == LOSS else name
-    part.finding = f"The model's {label} is {found.model.spelled()}. {found.verdict}"
+    names = scorings(model.spec, rows, test)
+    every, scored, part.lead = _compared(model, rows, trained_here, test, names)
+    found = every[0]
+    part.tables += map(_table, every)
+    part.finding = " ".join(map(_finding, every))
     assert found.rows is not None and found.predictions is not None
-    observed = scored.y[found.rows]
+    held = scored[found.rows]
     if model.spec.regression:
-        part.draw("The residuals", plot_residuals, observed, found.predictions, target)
-        weights = None if scored.weights is None else scored.weights[found.rows]
-        if level := quantile_level(model, rows):
-            below = np.average(observed <= found.predictions, weights=weights)
-            part.finding += (
-                f" {below:.1%} of targets are at or below their prediction; the loss aims at {level:.1%}."
-            )
-        else:
-            typical = np.sqrt(np.average((observed - found.predictions) ** 2, weights=weights))
-            part.finding += f" Its root mean square error is {number(typical)}, in the units of {target}."
+        sides = held.limits["y"][:, 0] if "y" in held.limits else np.zeros(len(held))
+        part.draw("The residuals", plot_residuals, held.y, found.predictions, sides, target)
+        part.finding += "" if sides.any() else _typical_error(model, held, found.predictions, target)
     else:
-        part.tables.append(_confusion(model, observed, found.predictions))
+        part.tables.append(_confusion(model, held.y, found.predictions))
+    if found.probabilities is not None:
+        part.draw("The calibration of the probabilities", plot_calibration, model, held, found.probabilities)
     part.notes.append("After ± stands the standard error; that of a difference is paired.")
-    part.notes.append(f"The baseline ignores the features: {constant}.")
+    part.notes += comparison.notes_on_scores(model, baseline(model, rows, names[0]), names)
     if found.plain:
         gaps = ", with each gap filled by its column's mean" if rows.has_gaps else ""
+        gaps += ", and limits for values" if rows.limits else ""
         part.notes.append(
             f"The plain model has the same loss and penalty, but takes the data as they are{gaps}."
         )
@@ -87,19 +77,45 @@ def held_out(
         part.notes.append(_TUNED)
 
 
+def _measure(name: str) -> str:
+    return "mean loss" if name == LOSS else label_of(name)
+
+
+def _table(found: ScoreComparison) -> list[list[str]]:
+    measure = _measure(found.model.name) + " (lower is better)" * (merit(found.model.name, 1) < 0)
+    table = [["", measure, "this model's difference"], ["this model", found.model.spelled(), ""]]
+    for who, other in (("plain model", found.plain), ("baseline", found.baseline)):
+        if other:
+            table.append([who, other.spelled(), (found.model - other).spelled("+")])
+    return table
+
+
+def _finding(found: ScoreComparison) -> str:
+    score = f"The model's {_measure(found.model.name)} is {found.model.spelled()}."
+    return score if found.model.name == AUC else f"{score} {found.verdict}"
+
+
+def _typical_error(model: FittedModel, rows: Dataset, predictions: Array, target: str) -> str:
+    if level := quantile_level(model, rows):
+        below = np.average(rows.y <= predictions, weights=rows.weights)
+        return f" {below:.1%} of targets are at or below their prediction; the loss aims at {level:.1%}."
+    typical = np.sqrt(np.average((rows.y - predictions) ** 2, weights=rows.weights))
+    return f" Its root mean square error is {number(typical)}, in the units of {target}."
+
+
 def _compared(
-    model: FittedModel, rows: Dataset, trained_here: bool, test: Dataset | None, name: str
-) -> tuple[ScoreComparison, Dataset, str]:
-    """The comparison, the rows that it is on, and how it was made."""
+    model: FittedModel, rows: Dataset, trained_here: bool, test: Dataset | None, names: list[str]
+) -> tuple[list[ScoreComparison], Dataset, str]:
+    """A comparison by each score, the rows that they are on, and how they were made."""
     if not trained_here:
         scored = test or rows
         how = (
             f"Scored on {len(scored):,} rows, which are held out only if the fit saw none of them. Without "
             "the training table there is no plain model, and the baseline is the best for the table given."
         )
-        return comparison.on_test(model, None, rows, scored, name), scored, how
+        return comparison.on_test(model, None, rows, scored, names), scored, how
     if test is not None:
-        found = comparison.on_test(model, _plain(model), rows, test, name)
+        found = comparison.on_test(model, _plain(model), rows, test, names)
         return found, test, f"Scored on the {len(test):,} rows of the test table."
     by_class = not model.spec.regression
     most, scarce = most_folds(rows, by_class)
@@ -108,15 +124,15 @@ def _compared(
     folds = folds_of(rows, min(most, validation.FOLDS), 0, by_class)
     if validation.is_small(model, rows):
         how = f"Cross-validated in {len(folds)} folds: each row is predicted by a fit that did not see it."
-        return comparison.by_folds(model, rows, folds, name), rows, how
-    kept, held = validation.FoldTrial(model.spec, rows, model.options, folds[0], [name]).sets()
-    found = comparison.on_test(fit(model.spec, kept, model.options), _plain(model), kept, held, name)
+        return comparison.by_folds(model, rows, folds, names), rows, how
+    kept, held = validation.FoldTrial(model.spec, rows, model.options, folds[0], names).sets()
+    found = comparison.on_test(fit(model.spec, kept, model.options), _plain(model), kept, held, names)
     return found, held, f"Scored on {len(held):,} rows that were held out from a new fit on the others."
 
 
 def _plain(model: FittedModel) -> tuple[CheckedSpec, FitOptions] | None:
     spec = comparison.plain_spec(model.spec)
-    return (spec, model.options) if spec else None
+    return (spec, comparison.plain_options(model.spec, model.options)) if spec else None
 
 
 def _confusion(model: FittedModel, observed: Array, predicted: Array) -> list[list[str]]:

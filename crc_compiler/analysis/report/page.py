@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.analysis import plots
+from crc_compiler.analysis import bootstrap, plots
 from crc_compiler.analysis.fit_plot import MOST_POINTS, plot_fit
-from crc_compiler.analysis.folds import with_row_values
+from crc_compiler.analysis.folds import with_row_values, with_target_limits
 from crc_compiler.analysis.guarantees import guarantee
 from crc_compiler.analysis.report import overview
 from crc_compiler.analysis.report.parts import ReportSection, new_part, number
@@ -22,13 +22,15 @@ from crc_compiler.data.dataset import Dataset
 from crc_compiler.data.rows import moments
 from crc_compiler.derivation.explain.document import Explanation
 from crc_compiler.derivation.explain.sections import explain
-from crc_compiler.errors import CRCError
+from crc_compiler.errors import CRCError, DataError, SolveError
 from crc_compiler.files import StrPath, replacing
 from crc_compiler.language.preconditions import Unmet, blaming_values
 from crc_compiler.training.fit import conditioned, deadline_for, solve
-from crc_compiler.training.fitted import FittedModel
+from crc_compiler.training.fitted import FittedModel, odds_ratios
 
 _DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
+_RESAMPLED_ENTRIES = 4e6  # the bootstrap fits about this many values at most
+_FEWEST_DRAWS = 50
 _MOST_COEFFICIENTS = 500
 
 
@@ -87,7 +89,8 @@ def explanation_of(model: FittedModel) -> Explanation:
 class _Page:
     def __init__(self, model: FittedModel, rows: Dataset, choices: Choices):
         self.model, self.choices = model, choices
-        self.rows = rows = with_row_values(model.spec, rows, model.options)
+        rows = with_row_values(model.spec, rows, model.options)
+        self.rows = rows = with_target_limits(model.spec, rows, model.options)
         self.sample = Sample.read(model, rows, None, None, {})
         self.names, self.ids = plots.names_of(model, choices.feature_names), read_ids(choices.ids, len(rows))
         self.target = str((model.layout or {}).get("target") or choices.target_name or "the target")
@@ -154,11 +157,39 @@ class _Page:
             feature_names=names,
             spread=self.spread,
         )
-        head = ["feature", *(self.model.class_names if len(coef) > 1 else ["coefficient"])]
-        table = [head, *([names[j], *map(number, coef[:, j])] for j in order)]
-        part.tables.append([*table, ["(intercept)", *map(number, model.intercept)]])
+        by_class, places = len(coef) > 1, [*order, len(names)]
+        values = np.column_stack([coef, model.intercept])[:, places]
+        columns = {"feature": [*(names[j] for j in order), "(intercept)"]}
+        ends = self._intervals(part)
+        for k, head in enumerate(model.class_names if by_class else ["coefficient"]):
+            columns[head + " " * by_class] = list(map(number, values[k]))
+            if ends is not None:
+                columns[f"{head + ', ' if by_class else ''}95% interval"] = _ranges(ends[k, places])
+        if model.has_odds_ratios:
+            columns["odds ratio"] = [*map(number, odds_ratios(values[0, :-1])), ""]
+            if ends is not None:
+                columns["its 95% interval"] = [*_ranges(odds_ratios(ends[0, order])), ""]
+            part.notes.append("An odds ratio is the factor on the odds for one more unit of its feature.")
+        part.tables.append(
+            [[head.strip() for head in columns], *map(list, zip(*columns.values(), strict=True))]
+        )
         if len(order) < len(names):
             part.notes.append(f"The table shows {len(order)} of {len(names):,} features.")
+
+    def _intervals(self, part: ReportSection) -> np.ndarray | None:
+        """Their ends, by score and coefficient."""
+        scores = len(self.sample.coef)
+        draws = min(bootstrap.DRAWS, int(_RESAMPLED_ENTRIES / (scores * len(self.rows) * len(self.names))))
+        if draws < _FEWEST_DRAWS:
+            part.notes.append("Intervals take long on a table of this size; crc fit --intervals gives them.")
+            return None
+        try:
+            table = bootstrap.coefficients(self.model, self.rows, None, groups=self.rows.groups, draws=draws)
+        except (DataError, SolveError) as error:
+            part.notes.append(f"The intervals are not shown: {error}.")
+            return None
+        part.notes.append(f"The intervals come from {draws} bootstrap resamples.")
+        return table[["lower", "upper"]].to_numpy().reshape(scores, -1, 2)
 
     def _influence(self, part: ReportSection) -> None:
         head = influential_rows(self.model, self.rows, None, self.ids).head(15)
@@ -168,6 +199,10 @@ class _Page:
             cells = zip(map(str, head[which]), map(number, head["influence"]), strict=True)
             part.tables.append([["row" if which == "id" else "row, from 0", "influence"], *map(list, cells)])
             part.notes.append("This is a derivative: deleting a whole row may do less or more.")
+
+
+def _ranges(ends: np.ndarray) -> list[str]:
+    return [f"{number(low)} to {number(high)}" for low, high in ends]
 
 
 def _under_noise(parts: list[ReportSection], sample: Sample, noise: Any) -> None:

@@ -4,23 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from crc_compiler.data.limit_cells import WITH_NUMBER
+
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 GROUPING = " '’\u00a0\u202f\u2009"
 PLUS_MINUS = r"\s*(?:±|\+/?-|\\pm)\s*"
 # A number with anything that could be its error bar: ± 5%, (29), [0.3] or +0.3 -0.2.
 WITH_BAR = re.compile(rf"(?i)[($]?[-+−]?[\d.,]+(e[-+]?\d+)?({PLUS_MINUS}|\s*[(\[][±+-]?|\s*[{{^]*\+)[-\d.]")
-_BOUND = r"(?:[<>≤≥]=?|less than|greater than)\s*"
-_NONDETECT = (
-    r"n[./]?d\.?|b\.?d\.?l?\.?|[ab]l?o?ql?|l?lo[dq]|(?:non|not|un)[- ]?detect(?:s|ed|able)?|trace|tntc"
-    r"|below (?:the )?(?:detection|lo[dq]|m?dl|limit).*"
-)
-_DIGITS = r"[-+−]?[.,]?\d[\d.,]*(?:e[-+]?\d+)?"
-# <0.5 or ND<0.5, which could hardly be a column's name.
-BARE_LIMIT = rf"(?i)^(?:[a-z./]{{1,4}}\s*\(?\s*)?{_BOUND}{_DIGITS}\)?$"
-# Also <0.5 mg/L, <LOD, ND, ND (0.5), and 0.5 U, which is how laboratories flag a value as undetected.
-LIMIT = (
-    rf"{BARE_LIMIT}|^{_BOUND}(?:{_DIGITS}|[a-z.]{{2,5}}\b)|^(?:{_NONDETECT})(?:\s*[(<].*)?$|^{_DIGITS}\s*UJ?$"
-)
 LONG_INTEGER = r"^[-+]?\d{16,}$"  # a float may not hold all of its digits
 ZERO_FRACTION = (
     r"(\d\d:\d\d:\d\d)(?:\.0+|(\.\d*[1-9])0+)(Z|[-+]\d{4})?$"  # of a time, with \1\2\3 as the rest
@@ -44,18 +34,13 @@ def is_number(cell: str) -> bool:
     return bool(_WITH_POINT.match(cell) or _WITH_COMMA.match(cell) or WITH_BAR.match(cell))
 
 
-def is_limit(cell: str) -> bool:
-    """Whether it says that a value lies beyond a limit, as of detection, and not what the value is."""
-    return bool(re.match(LIMIT, cell))
-
-
 def is_missing(cell: str) -> bool:
     return cell.lower() in MISSING
 
 
 def guess_decimal(cells: Iterable[str]) -> str | None:
     """The mark that most of the unambiguous cells use."""
-    parts = (part for cell in cells for part in re.split(PLUS_MINUS, cell))
+    parts = (part for cell in cells for part in re.split(PLUS_MINUS, re.sub(WITH_NUMBER, r"\1\2", cell)))
     votes = sum(bool(_WITH_POINT.match(part)) - bool(_WITH_COMMA.match(part)) for part in parts)
     if votes == 0:
         return None

@@ -1,18 +1,28 @@
 """The used columns of a table as numbers or categories, and the rows that their gaps cost."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from crc_compiler.data.limit_cells import is_limit
+from crc_compiler.data.tables import limits
 from crc_compiler.data.tables.cells import listed, shown
 from crc_compiler.data.tables.layout import WAYS_OUT, Layout
 from crc_compiler.data.tables.table import Table, for_each_column
 from crc_compiler.errors import DataError
 
 _WAYS_WITH_GAPS = ("refuse", "drop", "mean", "keep")
+_TO_FIT_LIMITS = {
+    "x": "to fit limits, add the line 'measured x' to the spec",
+    "y": "to fit limits, add the line 'measured y' to the spec of a linear model",
+}
+_NO_BAR = (
+    "is a missing error bar, though its value is there; give it, or 0 if the value is exact. If the value is "
+    "a limit, write it as <4.0, or flag it with 'upper limit' in the spec"
+)
 
 
 @dataclass(frozen=True)
@@ -24,9 +34,12 @@ class Columns:
     numbers: dict[str, np.ndarray]
     texts: dict[str, Any]
     rows: np.ndarray
+    sides: dict[str, np.ndarray] = field(default_factory=dict)  # of the columns that hold limits
 
     @classmethod
-    def read(cls, table: Table, layout: Layout, where: Mapping[str, str]) -> "Columns":
+    def read(
+        cls, table: Table, layout: Layout, where: Mapping[str, str], roles: limits.LimitRoles
+    ) -> "Columns":
         if layout.missing not in _WAYS_WITH_GAPS:
             raise DataError(f"--missing cannot be {shown(layout.missing)}; choose refuse, drop, mean or keep")
         if table.stays_sparse and (layout.categories or layout.na or layout.per_row or layout.pooled):
@@ -35,7 +48,25 @@ class Columns:
         others = [*layout.per_row_columns, layout.weight, layout.target if layout.labels is None else None]
         hints = dict.fromkeys(filter(None, others), "this column must hold numbers")
         hints |= dict.fromkeys(numeric, f"the column holds text: {WAYS_OUT}")
-        numbers = for_each_column(lambda name: table.numbers(where[name], hints[name]), hints)
+        subjects = dict.fromkeys(numeric, "x") | ({layout.target: "y"} if layout.target in hints else {})
+        flags = {
+            column: side
+            for name, (_, side) in roles.flags.items()
+            for column in limits.beside(layout.per_row.get(name, {}), ())
+        }
+        sides = {}
+
+        def numbers_of(name: str) -> np.ndarray:
+            if name in flags:
+                return limits.flags_in(table, where[name], flags[name])
+            if name not in subjects:
+                return table.numbers(where[name], hints[name])
+            if subjects[name] not in roles.subjects:
+                return table.numbers(where[name], hints[name], _TO_FIT_LIMITS[subjects[name]])
+            values, sides[name] = limits.numbers_and_sides(table, where[name], hints[name])
+            return values
+
+        numbers = for_each_column(numbers_of, hints)
         names = filter(None, [*layout.coded, layout.group, layout.replicates])
         texts = {name: table.text(where[name]).dictionary_encode().to_pandas().array for name in names}
         columns = cls(table, where, numbers, texts, np.arange(len(table.lines)))
@@ -43,7 +74,44 @@ class Columns:
             columns.refuse({name: np.isinf(numbers[name])}, "is not finite; correct it, or list it in --na")
         if layout.weight:
             columns.refuse({layout.weight: numbers[layout.weight] < 0}, "is a negative weight; correct it")
-        return columns
+        for code in filter(is_limit, table.na):
+            table.note(f"--na {shown(code)} is a limit, and a fit that counts limits as missing is biased")
+        own = {s: [name for name in numbers if subjects.get(name) == s] for s in roles.subjects}
+        return replace(columns, sides={n: sides[n] for n in numbers if n in sides})._with_limits(
+            layout, roles, own
+        )
+
+    def _with_limits(
+        self, layout: Layout, roles: limits.LimitRoles, own: Mapping[str, list[str]]
+    ) -> "Columns":
+        """A limit needs no error bar. `own` holds each subject's columns."""
+        numbers, sides = dict(self.numbers), dict(self.sides)
+
+        def pairs(parameter: str, subject: str) -> list[tuple[str, list[str]]]:
+            found = limits.beside(layout.per_row.get(parameter, {}), own.get(subject, [])).items()
+            return [(c, names) for c, names in found if c in numbers and names and set(names) <= set(sides)]
+
+        needs_no_bar = {name: (sides[name] != 0) | np.isnan(numbers[name]) for name in sides}
+        for parameter, (subject, _) in roles.flags.items():
+            for flag, names in pairs(parameter, subject):
+                needs_no_bar |= {name: needs_no_bar[name] | (numbers[flag] != 0) for name in names}
+        for bar, names in (pair for entry in roles.bars.items() for pair in pairs(*entry)):
+            is_bare = np.isnan(numbers[bar]) & ~np.all([needs_no_bar[name] for name in names], axis=0)
+            if len(names) == 1 and (side := limits.side_without_bars(numbers[names[0]], is_bare)):
+                sides[names[0]], is_bare = np.where(is_bare, side, sides[names[0]]), is_bare & False
+                self.table.note(
+                    f"the values of {shown(self.where[names[0]])} that have no error bar are its "
+                    f"{'smallest' if side < 0 else 'largest'}, so they count as limits; if they are none, "
+                    f"give their bars, or 0 if they are exact"
+                )
+            if layout.missing != "drop":
+                self.refuse({bar: is_bare}, _NO_BAR)
+            is_void = np.all([np.isnan(numbers[name]) for name in names], axis=0)
+            numbers[bar] = np.where(np.isnan(numbers[bar]) & ~is_bare & ~is_void, 0.0, numbers[bar])
+        sides = {name: found for name, found in sides.items() if found.any()}
+        if sides:
+            self.table.note(", ".join(limits.counted({self.where[n]: v for n, v in sides.items()})))
+        return replace(self, numbers=numbers, sides=sides)
 
     @property
     def lines(self) -> np.ndarray:
@@ -53,9 +121,7 @@ class Columns:
         """Raise for the first cell that is marked."""
         if firsts := [(int(rows.argmax()), self.where[name]) for name, rows in faults.items() if rows.any()]:
             row, name = min(firsts, key=lambda first: first[0])
-            cell = self.table.spelled(name)[self.rows[row]].as_py()
-            place = self.table.place(self.rows[row], name)
-            raise DataError(f"{place}: {shown(cell) if cell else 'an empty cell'} {problem}")
+            raise self.table.cell_error(self.rows[row], name, problem)
 
     def complete(self, layout: Layout) -> "Columns":
         """The rows whose gaps `layout.missing` lets pass."""
@@ -83,8 +149,9 @@ class Columns:
             f"dropped {dropped.sum()} rows with a missing value in column {names} "
             f"({self.table.unit} {listed(self.lines[dropped])}); {(~dropped).sum()} rows are left"
         )
-        numbers, texts = ({n: v[~dropped] for n, v in part.items()} for part in (self.numbers, self.texts))
-        return replace(self, numbers=numbers, texts=texts, rows=self.rows[~dropped])
+        parts = self.numbers, self.texts, self.sides
+        numbers, texts, sides = ({name: values[~dropped] for name, values in part.items()} for part in parts)
+        return replace(self, numbers=numbers, texts=texts, rows=self.rows[~dropped], sides=sides)
 
     def _check_means(self, layout: Layout, bars: list[str]) -> None:
         """A mean has no error bar, so no number is filled in where the features have `bars`."""
@@ -113,10 +180,7 @@ class Columns:
         for used in layout.per_row.values():
             voids = {used: empty_rows} if isinstance(used, str) else {c: gaps[f] for f, c in used.items()}
             voids = {name: void for name, void in voids.items() if name not in layout.pooled_bars}
-            self.refuse(
-                {name: np.isnan(values[name]) & ~void for name, void in voids.items()},
-                "is a missing error bar, though its value is there; give it, or 0 if the value is exact",
-            )
+            self.refuse({name: np.isnan(values[name]) & ~void for name, void in voids.items()}, _NO_BAR)
             if isinstance(used, str):
                 continue
             for name, void in voids.items():

@@ -7,7 +7,8 @@ import zipfile
 from functools import lru_cache
 from typing import Any
 
-from crc_compiler.data.tables.cells import folded, is_limit, listed, shown
+from crc_compiler.data.limit_cells import WITH_NUMBER, is_limit
+from crc_compiler.data.tables.cells import folded, listed, shown
 from crc_compiler.data.tables.table import ReadOptions, Table
 from crc_compiler.errors import DataError, did_you_mean
 
@@ -96,12 +97,14 @@ def _spelled(cell: Any, decimal: str | None) -> str:
     value = cell.value
     if value is None:
         return ""
+    full = repr(value).replace(".", decimal or ".") if isinstance(value, float) else str(value).strip()
     is_formatted = cell.number_format != "General" and isinstance(value, int | float | str)
     if is_formatted and is_limit(text := _displayed(value, cell.number_format)):
-        return text
-    if isinstance(value, float):
-        return repr(value).replace(".", decimal or ".")
-    return str(value).strip()
+        # The format may round the number. One that the format itself spells is the limit, whatever the value.
+        digits = re.sub(WITH_NUMBER, r"\1\2", text)
+        is_rounded = digits != text and digits not in cell.number_format.replace("\\", "")
+        return text.replace(digits, full) if is_rounded else text.replace(".", decimal or ".")
+    return full
 
 
 def _displayed(value: float | str, number_format: str) -> str:

@@ -9,14 +9,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from crc_compiler.data.dataset import Replicates
 from crc_compiler.data.inputs import Features
+from crc_compiler.data.replicates import ERROR
 from crc_compiler.data.suspects import summary_row
 from crc_compiler.data.tables.cells import ZERO_FRACTION, folded, listed, plain_number, shown
 from crc_compiler.data.tables.columns import Columns
 from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.data.tables.layout import Layout, Roles, plan
+from crc_compiler.data.tables.limits import LimitRoles
 from crc_compiler.data.tables.matching import locate, with_training_units
-from crc_compiler.data.tables.pooling import pool
+from crc_compiler.data.tables.pooling import error_correlations, pool
 from crc_compiler.data.tables.table import Table
 from crc_compiler.errors import DataError
 
@@ -27,7 +30,7 @@ _NONE_LEFT = "every row has a missing value; leave out the emptiest columns with
 
 def training_data(table: Table, roles: Roles) -> Extracted:
     layout = plan(table, roles)
-    rows = UsedRows(table, layout, {name: name for name in layout.used})
+    rows = UsedRows(table, layout, {name: name for name in layout.used}, roles.limits)
     _mention_totals(rows)
     return rows.encode(learn(rows.layout, [rows.summary()], table))
 
@@ -48,15 +51,15 @@ def matching_data(
     per_row: Need = "ignored",
 ) -> Extracted:
     """A new table, read as the training table was. `roles` adds to the stored layout, or overrides it."""
-    stored = Layout(**layout)
+    stored, roles = Layout(**layout), roles or Roles()
     table = replace(table, na=[*stored.na, *table.na], notes=list(table.notes))
-    wanted, where = locate(table, stored, roles or Roles(), {"target": target, "per_row": per_row})
+    wanted, where = locate(table, stored, roles, {"target": target, "per_row": per_row})
     if table.blank_lines and wanted.missing == "keep" and not (wanted.target or wanted.replicates):
         table.note(f"{table.unit} {listed(table.blank_lines)} has only empty cells, and counts as a row")
         table = table.with_blank_rows()
     elif skipped := [line for line in table.blank_lines if line < table.lines[-1]]:
         table.note(f"skipped {table.unit} {listed(skipped)}, which has only empty cells")
-    if not len((rows := UsedRows(table, wanted, where)).lines):
+    if not len((rows := UsedRows(table, wanted, where, roles.limits)).lines):
         raise table.error(_NONE_LEFT)
     return rows.encode(wanted)
 
@@ -67,19 +70,22 @@ class Summary(NamedTuple):
     rows: int
     levels: dict[str, dict[str, float]]  # column -> spelling -> weight
     means: dict[str, tuple[float, float]]  # column -> mean, weight
+    with_limits: list[str]  # of "x" and "y"
 
 
 class UsedRows:
     """The rows of a table that are used, and their arrays."""
 
-    def __init__(self, table: Table, layout: Layout, where: Mapping[str, str]):
+    def __init__(self, table: Table, layout: Layout, where: Mapping[str, str], limits: LimitRoles):
         table = with_training_units(table, layout, where)
-        columns = Columns.read(table, layout, where)
+        columns = Columns.read(table, layout, where, limits)
+        self.correlations = None
         if layout.pooled:
+            self.correlations = error_correlations(columns, layout)
             columns, layout = pool(columns, layout)
         columns = columns.complete(layout)
         self.table, self.layout, self.where = table, layout, where
-        self.numbers, self.texts = columns.numbers, columns.texts
+        self.numbers, self.texts, self.sides = columns.numbers, columns.texts, columns.sides
         self.kept, self.lines = columns.rows, columns.lines
 
     def summary(self) -> Summary:
@@ -94,7 +100,18 @@ class UsedRows:
                 present = ~np.isnan(self.numbers[name])
                 if (total := weights[present].sum()) > 0:
                     means[name] = (np.average(self.numbers[name][present], weights=weights[present]), total)
-        return Summary(len(self.lines), levels, means)
+        return Summary(len(self.lines), levels, means, self.with_limits)
+
+    @property
+    def with_limits(self) -> list[str]:
+        return sorted({"y" if name == self.layout.target else "x" for name in self.sides})
+
+    def limits(self, subject: str, layout: Layout) -> np.ndarray:
+        """The side of each value, with a column for each feature or one for the target."""
+        none = np.zeros(len(self.lines))
+        if subject == "y":
+            return self.sides.get(layout.target or "", none)[:, None]
+        return _side_by_side([self.sides.get(name, none) for name in _origins(layout)])
 
     def encode(self, layout: Layout) -> Extracted:
         """`layout` is this object's own, with levels, labels and means filled in."""
@@ -117,11 +134,24 @@ class UsedRows:
             groups=np.asarray(self.texts[layout.group], object) if layout.group else None,
             ids=np.asarray(table.spelled(self.where[layout.id]))[self.kept] if layout.id else None,
             per_row=per_row,
+            limits={subject: self.limits(subject, layout) for subject in self.with_limits},
+            replicates=self._replicates(layout),
             lines=self.lines,
             notes=table.notes,
             layout=dict(vars(layout)),
             origins={0: f"{table.source}, {table.unit}"},
         )
+
+    def _replicates(self, layout: Layout) -> Replicates | None:
+        if self.correlations is None:
+            return None
+        pooled, columns = list(layout.pooled), [*_origins(layout), layout.target]
+        places = [j for j, name in enumerate(columns) if name in pooled]
+        order = [pooled.index(columns[j] or "") for j in places]
+        correlations = np.eye(len(columns))
+        correlations[np.ix_(places, places)] = self.correlations[np.ix_(order, order)]
+        bars = self.numbers.get(ERROR.format(layout.target), np.zeros(len(self.lines)))
+        return Replicates(correlations, np.nan_to_num(bars[:, None]) ** 2)
 
     def _feature(self, name: str, layout: Layout) -> list[np.ndarray]:
         if name not in layout.categories:
@@ -129,9 +159,11 @@ class UsedRows:
             mean = layout.means.get(name)
             return [values if mean is None else np.where(np.isnan(values), mean, values)]
         levels, text = layout.categories[name], self.texts[name]
-        codes = np.append(self._positions(name, levels, "so all of its levels are 0 there"), -1)[text.codes]
-        shares = layout.means.get(name, [np.nan] * len(levels))
-        return [np.where(text.isna(), share, codes == j) for j, share in enumerate(shares)]
+        skipped = len(levels) - len(layout.encoded_levels[name])
+        if_new = f"so it counts as {shown(levels[0])}" if skipped else "so all of its levels are 0 there"
+        codes = np.append(self._positions(name, levels, if_new), -1)[text.codes]
+        shares = layout.means.get(name, [np.nan] * (len(levels) - skipped))
+        return [np.where(text.isna(), share, codes == j) for j, share in enumerate(shares, skipped)]
 
     def _by_row(self, name: str) -> np.ndarray:
         """A gap that is left belongs to a row with no values, where it makes no difference."""
@@ -140,9 +172,9 @@ class UsedRows:
     def _error_bars(self, columns: Mapping[str, str], layout: Layout) -> np.ndarray:
         """A gap that is left belongs to a value that `measured x` estimates, where it makes no difference."""
         bars = []
-        for name in layout.features:
+        for name in _origins(layout):
             if name in layout.categories:
-                bars += [np.zeros(len(self.lines))] * len(layout.categories[name])
+                bars.append(np.zeros(len(self.lines)))
             else:
                 bar = self.numbers[columns[name]] if name in columns else 0.0
                 is_gap = np.isnan(bar) | np.isnan(self.numbers[name])
@@ -168,6 +200,12 @@ class UsedRows:
                 raise DataError(f"{message}; correct it, or drop such rows with --na and --missing drop")
             self.table.notes.append(f"{message}, {if_new}")
         return found
+
+
+def _origins(layout: Layout) -> list[str]:
+    """The column that each feature comes from."""
+    levels = layout.encoded_levels
+    return [name for name in layout.features for _ in levels.get(name, [name])]
 
 
 def _side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -201,7 +239,8 @@ def learn(layout: Layout, parts: Sequence[Summary], table: Table) -> Layout:
             raise table.error(f"column {shown(name)} has {len(weights)} categories; use --ignore")
         layout.categories[name] = list(weights)
         if layout.missing == "mean":
-            layout.means[name] = [weight / (sum(weights.values()) or 1) for weight in weights.values()]
+            total = sum(weights.values()) or 1
+            layout.means[name] = [weights[level] / total for level in layout.encoded_levels[name]]
     if layout.missing != "mean" or table.stays_sparse:
         return layout
     for name in layout.features:

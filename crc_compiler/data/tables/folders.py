@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -17,12 +18,14 @@ from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.data.tables.extraction import Summary, UsedRows, learn
 from crc_compiler.data.tables.formats import load_table, readable_as
 from crc_compiler.data.tables.layout import Layout, Roles, plan
+from crc_compiler.data.tables.limits import LimitRoles
 from crc_compiler.data.tables.matching import match_columns
 from crc_compiler.data.tables.table import ReadOptions, Table
 from crc_compiler.errors import DataError
 from crc_compiler.files import StrPath
 
 Part = tuple[str, int | None]  # a file, and its row group if it is Parquet
+Reader = Callable[[Part, Layout], UsedRows]
 PARQUET = re.compile(r"(?i)\.(parquet|parq|pq)$")
 TEXT = re.compile(r"(?i)\.(csv|tsv)(\.(gz|bz2|xz))?$")
 
@@ -46,11 +49,13 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         raise DataError(f"{source} holds LIBSVM files, which cannot be read in parts; join them into one")
     if roles.replicates:
         raise DataError(f"a group's readings may lie in several parts of {source}; pool them in one file")
-    layout = plan(first, roles)
-    summaries = dask.compute(*(dask.delayed(partial(_summarise, part, options, layout))() for part in parts))
+    layout, read_part = plan(first, roles), partial(_rows, options, roles.limits)
+    summaries = dask.compute(*(dask.delayed(partial(_summarise, read_part, p, layout))() for p in parts))
     layout = learn(layout, [summary for summary, _ in summaries], whole)
     counts = {part: summary.rows for part, (summary, _) in zip(parts, summaries, strict=True) if summary.rows}
-    blocks = [(dask.delayed(partial(_arrays, p, options, layout))(), rows) for p, rows in counts.items()]
+    with_limits = sorted({subject for summary, _ in summaries for subject in summary.with_limits})
+    arrays = partial(_arrays, read_part, layout, with_limits)
+    blocks = [(dask.delayed(partial(arrays, part))(), rows) for part, rows in counts.items()]
 
     def lazy(key: str, dtype: Any, *columns: int) -> Any:
         return da.concatenate([da.from_delayed(b[key], (rows, *columns), dtype) for b, rows in blocks])
@@ -72,6 +77,9 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         per_row={
             name: lazy(f"={name}", float, width) if isinstance(used, dict) else lazy(f"={name}", float)
             for name, used in layout.per_row.items()
+        },
+        limits={
+            subject: lazy(f"<{subject}", float, width if subject == "x" else 1) for subject in with_limits
         },
         lines=lazy("lines", int),
         notes=[*notes, *whole.notes, f"{source}: {rows} rows are used, from {read} file(s)"],
@@ -102,19 +110,20 @@ def _parts(whole: Table) -> list[Part]:
     return parts
 
 
-def _rows(part: Part, options: ReadOptions, layout: Layout) -> UsedRows:
+def _rows(options: ReadOptions, limits: LimitRoles, part: Part, layout: Layout) -> UsedRows:
     table = load_table(part[0], options, part[1])
     where = match_columns(table, layout, set())
     if absent := [name for name in layout.used if name not in where]:
         raise DataError(f"{table.source} has no column {listed(absent)}; give every file the same columns")
-    return UsedRows(table, layout, where)
+    return UsedRows(table, layout, where, limits)
 
 
-def _summarise(part: Part, options: ReadOptions, layout: Layout) -> tuple[Summary, list[str]]:
-    rows = _rows(part, options, layout)
+def _summarise(read: Reader, part: Part, layout: Layout) -> tuple[Summary, list[str]]:
+    rows = read(part, layout)
     return rows.summary(), rows.table.notes
 
 
-def _arrays(part: Part, options: ReadOptions, layout: Layout) -> dict[str, Any]:
-    data = _rows(part, options, layout).encode(layout)
-    return vars(data) | {f"={name}": values for name, values in data.per_row.items()}
+def _arrays(read: Reader, layout: Layout, with_limits: list[str], part: Part) -> dict[str, Any]:
+    data = (rows := read(part, layout)).encode(layout)
+    limits = {f"<{subject}": rows.limits(subject, layout) for subject in with_limits}
+    return vars(data) | {f"={name}": values for name, values in data.per_row.items()} | limits

@@ -82,7 +82,7 @@ def _typed(table: Table, name: str) -> Any:
     table.mention_fill_values(name, values)
     if len(others):
         try:
-            table.refuse_limits(name, others)
+            table.refuse_limits(name, others, "a spec with 'measured x' or 'measured y' fits it as one")
             if len(others) <= np.isfinite(values).sum() or is_number(table.spelled(name)[others[0]].as_py()):
                 table.numbers(name)
         except DataError as error:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from crc_compiler.data.tables.cells import BARE_LIMIT, is_limit, is_missing, is_number, listed, shown
+from crc_compiler.data.limit_cells import BARE_LIMIT, is_limit
+from crc_compiler.data.tables.cells import is_missing, is_number, listed, shown
 from crc_compiler.data.tables.table import Table
 from crc_compiler.errors import DataError
 

@@ -14,6 +14,7 @@ from crc_compiler.data.bar_names import EXACT, lone_bar
 from crc_compiler.data.replicates import ERROR
 from crc_compiler.data.tables.cells import listed, shown
 from crc_compiler.data.tables.grid import counts_rows
+from crc_compiler.data.tables.limits import LimitRoles
 from crc_compiler.data.tables.table import LIBSVM_TARGET, Table, matches
 from crc_compiler.errors import DataError
 
@@ -42,6 +43,8 @@ class Roles:
     missing: str | None = None  # refuse, drop, mean or keep
     replicates: str | None = None
     reserved: Sequence[str] = ()  # patterns whose columns are no features, though nothing reads them
+    limits: LimitRoles = field(default_factory=LimitRoles)
+    reference_levels: bool = False
 
 
 @dataclass
@@ -66,6 +69,7 @@ class Layout:
     replicates: str | None = None
     pooled: dict[str, float] = field(default_factory=dict)  # column -> its deviation among replicates
     durations: list[str] | None = None  # the columns of durations, in seconds; None if that was not recorded
+    reference_levels: bool = False  # whether each categorical column's first level has no feature
 
     @property
     def parameter_columns(self) -> list[str]:
@@ -97,16 +101,19 @@ class Layout:
 
     @property
     def feature_names(self) -> list[str]:
-        levels = self.categories
-        return [n for c in self.features for n in ([f"{c}={v}" for v in levels[c]] if c in levels else [c])]
+        names = {c: [f"{c}={level}" for level in levels] for c, levels in self.encoded_levels.items()}
+        return [name for column in self.features for name in names.get(column, [column])]
+
+    @property
+    def encoded_levels(self) -> dict[str, list[str]]:
+        """Those that have a feature."""
+        return {name: levels[self.reference_levels :] or levels for name, levels in self.categories.items()}
 
     def filling(self, means: Iterable[float]) -> "Layout":
         """The layout that reads no error bars, and fills gaps with these means, one for each feature."""
-        remaining = map(float, means)
+        remaining, levels = map(float, means), self.encoded_levels
         by_column = {
-            name: [next(remaining) for _ in self.categories[name]]
-            if name in self.categories
-            else next(remaining)
+            name: [next(remaining) for _ in levels[name]] if name in levels else next(remaining)
             for name in self.features
         }
         per_row = {name: used for name, used in self.per_row.items() if isinstance(used, str)}
@@ -129,13 +136,14 @@ def checked_layout(stored: Mapping[str, Any], features: int) -> dict[str, Any]:
         texts += [p for p in (layout.target, layout.weight, layout.group, layout.id) if p is not None]
         texts += [level for levels in layout.categories.values() for level in levels]
         measured = {name for name in layout.features if name not in layout.categories}
-        shares = {n: layout.means.get(n, [0] * len(levels)) for n, levels in layout.categories.items()}
+        encoded = layout.encoded_levels
+        shares = {name: layout.means.get(name, [0] * len(levels)) for name, levels in encoded.items()}
         numbers = [*layout.deviations.values(), *(layout.means.get(name, 0.0) for name in measured)]
         if (
             all(isinstance(text, str) for text in texts)
             and all(isinstance(label, str | int | float) for label in (layout.labels or {}).values())
             and all(isinstance(number, float) and math.isfinite(number) for number in numbers)
-            and all(len(shares[n]) == len(layout.categories[n]) and math.fsum(shares[n]) < 2 for n in shares)
+            and all(len(shares[n]) == len(encoded[n]) and math.fsum(shares[n]) < 2 for n in shares)
             and all(isinstance(s, float) and not s < 0 for s in layout.pooled.values())
             and (not layout.pooled or layout.pooled.keys() - {layout.target} == measured)
             and len(layout.feature_names) == features
@@ -191,6 +199,7 @@ def plan(table: Table, roles: Roles) -> Layout:
         libsvm=libsvm,
         replicates=replicates,
         pooled=dict.fromkeys(pooled, math.nan),
+        reference_levels=roles.reference_levels,
     )
     return replace(layout, durations=[name for name in layout.used if table.is_duration(name)])
 

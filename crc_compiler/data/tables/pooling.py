@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from crc_compiler.data.replicates import ERROR, Pooled, agreed
+from crc_compiler.data.replicates import ERROR, Pooled, agreed, correlations_within
 from crc_compiler.data.tables.cells import shown
 from crc_compiler.data.tables.columns import Columns
 from crc_compiler.data.tables.layout import Layout
@@ -17,10 +17,14 @@ def pool(readings: Columns, layout: Layout) -> tuple[Columns, Layout]:
 
     A deviation that the layout has from training is kept, since new rows may be too few to show it.
     """
+    readings.refuse(
+        {name: sides != 0 for name, sides in readings.sides.items()},
+        "is a limit, which has no mean with other readings; give each group one row, without --replicates",
+    )
     group, deviations = _groups(readings, layout), dict(layout.pooled)
     numbers: dict[str, np.ndarray] = {}
     for name, known in layout.pooled.items():
-        if (column := name if name in layout.features else layout.target) is None:
+        if (column := _column(name, layout)) is None:
             continue
         pooled = Pooled.of(readings.numbers[column], group)
         deviations[name] = deviation = pooled.deviation if np.isnan(known) else known
@@ -34,6 +38,19 @@ def pool(readings: Columns, layout: Layout) -> tuple[Columns, Layout]:
     texts = {name: values[_firsts(readings, name, group)] for name, values in readings.texts.items()}
     rows = np.unique(group, return_index=True)[1]
     return replace(readings, numbers=numbers, texts=texts, rows=rows), replace(layout, pooled=deviations)
+
+
+def error_correlations(readings: Columns, layout: Layout) -> np.ndarray:
+    """Among the pooled columns, as the readings of a group vary together."""
+    none = np.zeros(len(readings.rows))
+    columns = [readings.numbers.get(_column(name, layout) or "", none) for name in layout.pooled]
+    group = readings.rows if layout.replicates is None else pd.factorize(readings.texts[layout.replicates])[0]
+    return correlations_within(np.column_stack(columns), group)
+
+
+def _column(pooled: str, layout: Layout) -> str | None:
+    """A new table's target may have another name, or be absent."""
+    return pooled if pooled in layout.features else layout.target
 
 
 def _groups(readings: Columns, layout: Layout) -> np.ndarray:

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from crc_compiler.data.limit_cells import LIMIT
 from crc_compiler.data.suspects import fill_values
 from crc_compiler.data.tables.cells import (
-    LIMIT,
     LONG_INTEGER,
     MISSING,
     WITH_BAR,
@@ -31,6 +31,7 @@ LIBSVM_TARGET = "label"
 MOST_DENSE_CELLS = 5_000_000
 _TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _CODE = re.compile(r"(?i)[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?|inf|infinity)")
+_NO_LIMITS = "only features and a regression's target may be limits"
 EXACT_FLOATS = 2.0**53  # from here on, neighbouring integers share a float
 
 
@@ -103,6 +104,10 @@ class Table:
     def error(self, message: str, line: int | None = None) -> DataError:
         place = f"{self.source}, {self.unit} {line}" if line else self.source
         return DataError(f"{place}: {message}")
+
+    def cell_error(self, row: int, name: str, problem: str) -> DataError:
+        cell = self.spelled(name)[row].as_py()
+        return DataError(f"{self.place(row, name)}: {shown(cell) if cell else 'an empty cell'} {problem}")
 
     def note(self, message: str) -> None:
         if (note := f"{self.source}: {message}") not in self.notes[-1:]:
@@ -198,13 +203,13 @@ class Table:
         values = self._parsed(text)
         return values, np.flatnonzero(np.isnan(values) & np.asarray(text.is_valid()))
 
-    def numbers(self, name: str, text_hint: str = "") -> np.ndarray:
-        """The values, with NaN for a missing one. `text_hint` is the way out for a column of text."""
+    def numbers(self, name: str, text_hint: str = "", limit_hint: str = _NO_LIMITS) -> np.ndarray:
+        """The values, with NaN for a missing one. The hints are the ways out for text and for limits."""
         values, others = self.try_numbers(name)
         if not len(others):
             self.mention_fill_values(name, values)
             return values
-        self.refuse_limits(name, others, text_hint)
+        self.refuse_limits(name, others, limit_hint, text_hint)
         cell = self.spelled(name)[others[0]].as_py()
         fix = "write a plain number, or count it as missing with --na"
         if WITH_BAR.match(cell):
@@ -217,22 +222,19 @@ class Table:
             fix = text_hint
         elif others.tolist() == [0]:
             fix += "; if this row holds units, put them in brackets"
-        raise DataError(f"{self.place(others[0], name)}: {shown(cell)} is not a number; {fix}")
+        raise self.cell_error(others[0], name, f"is not a number; {fix}")
 
-    def refuse_limits(self, name: str, others: np.ndarray, text_hint: str = "") -> None:
+    def refuse_limits(self, name: str, others: np.ndarray, fix: str, text_hint: str = "") -> None:
         """Raise for the first limit in the rows `others`, unless the column is one of ordinary text."""
         cells = self.spelled(name).take(others)
         limits = np.flatnonzero(pc.match_substring_regex(cells, LIMIT))
         has_numbers = len(others) < len(self.text(name).drop_null())
         if not len(limits) or (len(limits) < len(others) and not has_numbers):
             return
-        fix = "give the measured values, or use a method for censored data"
         if text_hint and not has_numbers:
             fix += f". If these are categories, {text_hint}"
-        raise DataError(
-            f"{self.place(others[limits[0]], name)}: {shown(cells[limits[0]].as_py())} is a limit, not a "
-            f"measured value ({len(limits):,} in this column), and limits cannot be fitted; {fix}"
-        )
+        problem = f"is a limit, not a measured value ({len(limits):,} in this column)"
+        raise self.cell_error(others[limits[0]], name, f"{problem}; {fix}")
 
     def mention_fill_values(self, name: str, values: np.ndarray) -> None:
         for code in fill_values(values):

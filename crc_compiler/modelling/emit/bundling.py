@@ -17,6 +17,7 @@ _FILES = (
 )
 _IMPORTS = (
     {
+        "math": "import math",
         "re": "import re",
         "SimpleNamespace": "from types import SimpleNamespace",
         "Any": "from typing import Any",

@@ -15,6 +15,7 @@ from crc_compiler.modelling.emit.parameter_table import ParameterTable
 from crc_compiler.modelling.emit.source import source
 from crc_compiler.symbolic.printing import text
 from crc_compiler.training.fitted import FittedModel, has_logistic_loss
+from crc_compiler.training.measurement.posterior import Measurement
 
 MOST_NUMBERS = 2_000_000
 _DOCSTRING = '"""A model that crc-compiler fitted with the spec below. It needs only numpy."""'
@@ -77,7 +78,7 @@ class _PredictorModule:
 
     def _public(self) -> list[str]:
         arguments, model = self.arguments, self.model
-        scores = f"scores_of(rows_of({arguments})[0])"
+        scores = f"scores_of(rows_of({arguments}))"
         found = []
         if (classes := model.classes) is None:
             found.append(_function(f"predict({arguments})", "Each row's target.", f"return {scores}[:, 0]"))
@@ -107,12 +108,12 @@ class _PredictorModule:
                 )
             )
         if has_logistic_loss(self.spec):
-            body = f"rows, unknown = rows_of({arguments})", "return probabilities(scores_of(rows), unknown)"
+            body = f"rows = rows_of({arguments})", "return probabilities(scores_of(rows), rows.unknown)"
             found.append(_function(f"predict_proba({arguments})", "Each class's probability.", *body))
         if self.population:
             found.append(
                 _function(
-                    f"true_values({arguments})", "Each true row's mean.", f"return rows_of({arguments})[0]"
+                    f"true_values({arguments})", "Each true row's mean.", f"return rows_of({arguments}).means"
                 )
             )
         return found
@@ -127,10 +128,10 @@ class _PredictorModule:
             _function(
                 f"predict_interval(X, level=0.95{', **params' if self.population else ''})",
                 "The lower and the upper ends of an interval for each row's true target.",
-                f"rows, unknown = rows_of({self.arguments})",
-                "of_fit = ((rows @ SPREAD - CENTRE @ SPREAD) ** 2).sum(axis=1) + "
+                f"rows = rows_of({self.arguments})",
+                "of_fit = ((rows.means @ SPREAD - CENTRE @ SPREAD) ** 2).sum(axis=1) + "
                 f"{source(float(forecast.at_centre))}",
-                f"variance = {source(float(forecast.variance))} + unknown[:, 0] + of_fit",
+                f"variance = {source(float(forecast.variance))} + rows.unknown[:, 0] + of_fit",
                 f"half = student_width(level, {source(float(forecast.freedom))}) * np.sqrt(variance)",
                 "return scores_of(rows)[:, 0] - half, scores_of(rows)[:, 0] + half",
             )
@@ -141,13 +142,13 @@ class _PredictorModule:
         kernel, expansion = model.gram, model.expansion
         self.numbers["INTERCEPT"] = model.intercept
         self.numbers["COEF"] = expansion.coefficients if kernel and expansion else model.coef
-        features = "rows"
+        features, offsets = "rows.means", "INTERCEPT"
         if expansion and kernel and kernel.name == "precomputed":
-            self.numbers["SUPPORT"], features = expansion.support, "rows[:, SUPPORT]"
+            self.numbers["SUPPORT"], features = expansion.support, "rows.means[:, SUPPORT]"
         elif expansion and kernel:
             self.numbers["SUPPORT_VECTORS"], lines = (
                 expansion.vectors,
-                ['A, B = floats(rows, "X"), SUPPORT_VECTORS'],
+                ['A, B = floats(rows.means, "X"), SUPPORT_VECTORS'],
             )
             if kernel.scaling:
                 self.numbers |= {"ORIGIN": kernel.scaling[0], "UNITS": kernel.scaling[1]}
@@ -155,11 +156,14 @@ class _PredictorModule:
             features = (
                 f"{kernel.name}(A, B, {', '.join(f'{k}={source(v)}' for k, v in kernel.arguments.items())})"
             )
+        if self.measurement and (by_gap := self.measurement.gap_offsets) is not None:
+            self.numbers |= {"GAP_OFFSETS": by_gap[:, :-1], "OFFSET": by_gap[:, -1]}
+            offsets += " + rows.gaps @ GAP_OFFSETS.T + OFFSET"
         return _function(
             "scores_of(rows)",
             "One column for each binary problem.",
             *lines,
-            f"return {features} @ COEF.T + INTERCEPT",
+            f"return {features} @ COEF.T + {offsets}",
         )
 
     def _rows(self) -> str:
@@ -167,17 +171,21 @@ class _PredictorModule:
         if not (self.measurement and (population := self.population)):
             body = (
                 "rows = of_width(read_features(X, FEATURES), WIDTH)",
-                "return rows, np.zeros((rows.shape[0], 1))",
+                "return SimpleNamespace(means=rows, unknown=np.zeros((rows.shape[0], 1)))",
             )
             return _function("rows_of(X)", summary, *body)
-        self.numbers |= {"TRUE_MEAN": population.mean, "TRUE_COVARIANCE": population.covariance}
+        self.numbers |= {
+            "SHARES": population.shares,
+            "TRUE_MEANS": np.array([component.mean for component in population.components]),
+            "TRUE_COVARIANCES": np.array([component.covariance for component in population.components]),
+        }
         statistics = {
             name: f"{'covariance' if name != 'data.rows' else 'number'}, {source(value[0])}"
             for name, value in self.measurement.statistics.items()
         }
         statistics["row.x"] = "lambda value, name, values: np.nan_to_num(value), lambda values: values.X"
         table = ParameterTable(self.spec, self.model.given(), statistics, self.measurement.needs)
-        variance = table.printer.compact(self.spec.measured["x"])
+        errors, sides = self._errors(table, self.measurement), self._sides(table)
         names = [
             name
             for name in table.parameters
@@ -192,7 +200,30 @@ class _PredictorModule:
             summary,
             *([f"params = bars_in(X, params, {source(patterns)}, FEATURES)"] if patterns else []),
             "values = readings(PARAMETERS, params, X, FEATURES, WIDTH)",
-            f"variances = {variance.code if variance.by_row else f'[{variance.code}] * len(values.X)'}",
+            *errors,
+            f"sides = {sides}",
             f"weights = {'np.zeros((1, WIDTH))' if self.model.gram else 'COEF'}",
-            "return conditioned(values.X, variances, TRUE_MEAN, TRUE_COVARIANCE, weights)",
+            "return conditioned(values.X, errors, sides, SHARES, TRUE_MEANS, TRUE_COVARIANCES, weights)",
         )
+
+    def _errors(self, table: ParameterTable, measurement: Measurement) -> list[str]:
+        variance = table.printer.compact(self.spec.measured["x"])
+        lines = [
+            f"variances = {variance.code if variance.by_row else f'[{variance.code}] * len(values.X)'}",
+            "errors = as_matrices(values.X, variances)",
+        ]
+        if pooling := measurement.pooling.get("x"):
+            self.numbers |= {"POOLED_VARIANCES": pooling.variances, "WITH_ZEROS": pooling.with_zeros}
+            lines.append("errors = pooled(values.X, errors, POOLED_VARIANCES, WITH_ZEROS)")
+        if measurement.correlations is not None:
+            self.numbers["CORRELATIONS"] = measurement.correlations[:-1, :-1]
+            lines.append("errors = correlated(errors, CORRELATIONS)")
+        return lines
+
+    def _sides(self, table: ParameterTable) -> str:
+        arguments = ["values.X"]
+        for words, term in self.spec.clauses["x"].items():
+            flag = table.printer.compact(term)
+            code = f"np.reshape({flag.code}, (len(values.X), -1))" if flag.by_row else flag.code
+            arguments.append(f"{words.split()[0]}={code}")
+        return f"sides_of({', '.join(arguments)})"

@@ -1,5 +1,7 @@
 """What an emitted predictor calls. This needs only numpy."""
 
+import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -56,24 +58,80 @@ def bars_at_gaps(bars: Any, name: str, names: Any, gaps: Any) -> Any:
     return bars
 
 
-def conditioned(X: Any, variances: Any, mean: Any, T: Any, W: Any) -> Any:
-    """Each true row's mean m = mean + T(T + V)⁻¹(x − mean), and wᵀSw for each w, with S = T − T(T + V)⁻¹T."""
-    means = np.empty(X.shape)
-    score_variances = np.empty((len(X), len(W)))
-    units = np.sqrt(np.diag(T))
+def as_matrices(X: Any, variances: Any) -> Any:
+    """Each row's error covariance, one at a time."""
     for i, (x, V) in enumerate(zip(X, variances, strict=True)):
-        if np.ndim(V) < 2:
-            V = np.diag(V + np.zeros(len(x)))
+        V = np.diag(V + np.zeros(len(x))) if np.ndim(V) < 2 else V
         check(np.isfinite(V).all() and np.diag(V).min() >= 0, f"row {i} needs finite variances from 0")
-        seen = ~np.isnan(x) & (units > 0)
-        u = units[seen, None]  # the system is solved in these units, for accuracy
-        total = (T + V)[np.ix_(seen, seen)] / u / u.T
-        gain = np.linalg.solve(total, T[seen] / u) / u
-        is_exact = ~np.isnan(x) & (np.diag(V) == 0)
-        means[i] = np.where(is_exact, x, mean + (x - mean)[seen] @ gain)
-        S = T - T[:, seen] @ gain
-        score_variances[i] = np.maximum((W @ S * W).sum(axis=1), 0)
-    return means, score_variances
+        yield V
+
+
+def pooled(X: Any, errors: Any, variances: Any, with_zeros: Any) -> Any:
+    """A column whose bars follow its values takes its mean variance, except for exact values."""
+    for x, V in zip(X, errors, strict=True):
+        own = np.diag(V)
+        is_pooled = (variances > 0) & ((own > 0) | ((x == 0) & (with_zeros > 0)))
+        new = np.where(is_pooled, variances, own)
+        factors = np.sqrt(new / np.where(own > 0, own, 1))
+        yield (V - np.diag(own)) * np.outer(factors, factors) + np.diag(new)
+
+
+def correlated(errors: Any, correlations: Any) -> Any:
+    for V in errors:
+        bars = np.sqrt(np.diag(V))
+        yield correlations * np.outer(bars, bars)
+
+
+def sides_of(X: Any, upper: Any = 0, lower: Any = 0) -> Any:
+    """−1 for an upper limit, 1 for a lower one, and otherwise 0."""
+    flags = [np.where(np.isnan(X), 0, flag) for flag in (upper, lower)]
+    check(np.isfinite(flags).all(), "the flag of a limit must be a number, with 0 for a measured value")
+    check(not np.all(flags, axis=0).any(), "a value is both an upper and a lower limit")
+    return 1.0 * (flags[1] != 0) - (flags[0] != 0)
+
+
+def log_normal_cdf(u: float) -> float:
+    if u > -35:
+        return math.log(math.erfc(-u / math.sqrt(2)) / 2)
+    return math.log((1 - u**-2 + 3 * u**-4) / -u) - (u**2 + math.log(2 * math.pi)) / 2
+
+
+def given_row(x: Any, V: Any, sides: Any, mean: Any, T: Any) -> Any:
+    """m = mean + T(T + V)⁻¹(x − mean), S = T − T(T + V)⁻¹T, and the row's log-likelihood.
+
+    A limit then truncates its reading, and m and S take the moments of that.
+    """
+    units, is_measured = np.sqrt(np.diag(T)), ~np.isnan(x) & (sides == 0)
+    seen = is_measured & (units > 0)
+    u, offset = units[seen, None], (x - mean)[seen]  # the system is solved in these units, for accuracy
+    total = (T + V)[np.ix_(seen, seen)] / u / u.T
+    gain = np.linalg.solve(total, T[seen] / u) / u
+    m, S = mean + offset @ gain, T - T[:, seen] @ gain
+    square = offset / u[:, 0] @ np.linalg.solve(total, offset / u[:, 0])
+    likelihood = -(square + np.linalg.slogdet(total)[1]) / 2 - np.log(u).sum()
+    for j in np.flatnonzero((sides != 0) & (np.diag(S) + np.diag(V) > 0)):
+        deviation = np.sqrt(S[j, j] + V[j, j])
+        z = np.clip(sides[j] * (m[j] - x[j]) / deviation, -1e3, 1e3)
+        mills_ratio = np.exp(-(z**2) / 2 - log_normal_cdf(z)) / np.sqrt(2 * np.pi)
+        step = S[j] / deviation
+        m = m + sides[j] * mills_ratio * step
+        S = S - mills_ratio * (mills_ratio + z) * np.outer(step, step)
+        likelihood += log_normal_cdf(z)
+    return np.where(is_measured & (np.diag(V) == 0), x, m), S, likelihood
+
+
+def conditioned(X: Any, errors: Any, sides: Any, shares: Any, means: Any, covariances: Any, W: Any) -> Any:
+    """Each true row's mean, and wᵀSw for each w, in a population that is a mixture of Gaussians."""
+    rows = SimpleNamespace(means=np.empty(X.shape), unknown=np.empty((len(X), len(W))), gaps=np.isnan(X))
+    for i, (x, V) in enumerate(zip(X, errors, strict=True)):
+        parts = [given_row(x, V, sides[i], mean, T) for mean, T in zip(means, covariances, strict=True)]
+        m, S, likelihoods = map(np.array, zip(*parts, strict=True))
+        chances = shares * np.exp(likelihoods - likelihoods.max())
+        chances /= chances.sum()
+        rows.means[i] = m[0] + chances @ (m - m[0])
+        within, between = (W @ S * W).sum(axis=2), ((m - rows.means[i]) @ W.T) ** 2
+        rows.unknown[i] = np.maximum(chances @ (within + between), 0)
+    return rows
 
 
 def logistic(x: Any) -> Any:

@@ -34,8 +34,8 @@ _FEWEST_SHARING = 32  # rows with equal error bars that are worth a solve of the
 class Readings:
     """Rows as observed, with NaN for a missing value, and the covariance of their errors.
 
-    `V` is a diagonal or a matrix, for each row or once for all. It must be finite. `limits` is −1 where a value
-    is an upper limit, 1 where it is a lower one, and otherwise 0.
+    `V` is a diagonal or a matrix, for each row or once for all. It must be finite. `limits` is −1 where a
+    value is an upper limit, 1 where it is a lower one, and otherwise 0.
     """
 
     X: Array
@@ -116,6 +116,15 @@ class Population:
         varying = self.covariance.diagonal() != 0
         symmetric = np.array_equal(self.covariance, self.covariance.T)
         return symmetric and not linalg.lapack.dpotrf(self.covariance + np.diag(~varying))[1]
+
+    @property
+    def shares(self) -> Array:
+        """As a mixture of one."""
+        return np.ones(1)
+
+    @property
+    def components(self) -> tuple[Population, ...]:
+        return (self,)
 
     def first(self, count: int) -> Population:
         """The marginal law of the first columns."""

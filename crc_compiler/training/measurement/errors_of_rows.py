@@ -15,14 +15,43 @@ import numpy as np
 from scipy import stats
 
 from crc_compiler.arrays import Array
+from crc_compiler.data.dataset import LIMITS, Dataset
 from crc_compiler.data.inputs import column_name
+from crc_compiler.data.limit_cells import LOWER, UPPER
 from crc_compiler.errors import BadValue, Cell
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.training.measurement.conditioning import Readings
 from crc_compiler.training.measurement.significance import is_significant
 from crc_compiler.training.measurement.variances import Given, RowTerm
 
-_SIDES = {"upper limit": -1.0, "lower limit": 1.0}
+SIDES = {"upper limit": UPPER, "lower limit": LOWER}
+
+
+@dataclass(frozen=True)
+class StatedLimits:
+    """The limits that a spec flags, beside those that a table's own cells show."""
+
+    subject: str
+    flags: dict[float, RowTerm]  # by side
+
+    @classmethod
+    def bind(cls, spec: CheckedSpec, subject: str, X: Any, given: Given) -> StatedLimits:
+        """X holds the observed rows; it is None for rows in chunks."""
+        terms = {SIDES[words]: term for words, term in spec.clauses[subject].items() if words in SIDES}
+        return cls(subject, {side: RowTerm.bind(spec, t, subject, X, given) for side, t in terms.items()})
+
+    def of(self, X: Any, values: Mapping[str, Array], index: Array) -> Array | None:
+        """The side of each value of these rows."""
+        found = values.get(LIMITS[self.subject])
+        for side, flag in self.flags.items():
+            is_limit = flag.entries(X, values, index) != 0
+            if found is not None and len(both := np.argwhere(is_limit & (found == -side))):
+                row, column = both[0]
+                within = f", {column_name(flag.screen.names, column)}" if self.subject == "x" else ""
+                cell = Cell((" in row ", f"{within} (counting from 0)"), int(index[row]), int(column))
+                raise BadValue("a value is both an upper and a lower limit", "; mark it as one of them", cell)
+            found = np.where(is_limit, side, 0.0 if found is None else found)
+        return found
 
 
 @dataclass(frozen=True)
@@ -30,43 +59,25 @@ class StatedErrors:
     """One `measured` statement, bound to rows."""
 
     variance: RowTerm
-    flags: dict[float, RowTerm]  # by side
-    marked: Array | None  # the limits that the table's own cells show
+    limits: StatedLimits
 
     @classmethod
-    def bind(
-        cls, spec: CheckedSpec, subject: str, X: Any, given: Given, marked: Array | None
-    ) -> StatedErrors:
-        """X holds the observed rows; it is None for rows in chunks."""
-        clauses = spec.clauses[subject].items()
-        flags = {_SIDES[k]: RowTerm.bind(spec, term, subject, X, given) for k, term in clauses if k in _SIDES}
-        limits = None if X is None else _limits(flags, marked, X, {}, np.arange(X.shape[0]))
-        return cls(RowTerm.bind(spec, spec.measured[subject], subject, X, given, limits), flags, marked)
+    def bind(cls, spec: CheckedSpec, subject: str, X: Any, given: Given, dataset: Dataset) -> StatedErrors:
+        """X holds the dataset's rows; it is None if they are in chunks."""
+        limits = StatedLimits.bind(spec, subject, X, given)
+        sides = None if X is None else limits.of(X, dataset.of_measurement, np.arange(len(dataset)))
+        return cls(RowTerm.bind(spec, spec.measured[subject], subject, X, given, sides), limits)
 
     @property
     def from_rows(self) -> list[str]:
         """The parameters that came with the rows, and so must come with new ones."""
-        return sorted({name for term in (self.variance, *self.flags.values()) for name in term.from_rows})
+        terms = self.variance, *self.limits.flags.values()
+        return sorted({name for term in terms for name in term.from_rows})
 
     def of(self, X: Any, values: Mapping[str, Array], index: Array) -> tuple[Array, Array | None]:
         """These rows' variances and limits, as `Readings` holds them."""
-        limits = _limits(self.flags, self.marked, X, values, index)
+        limits = self.limits.of(X, values, index)
         return self.variance.variances(X, values, index, limits), limits
-
-
-def _limits(
-    flags: dict[float, RowTerm], marked: Array | None, X: Any, values: Mapping[str, Array], index: Array
-) -> Array | None:
-    found = None if marked is None else marked[index]
-    for side, flag in flags.items():
-        is_limit = flag.entries(X, values, index) != 0
-        if found is not None and len(both := np.argwhere(is_limit & (found == -side))):
-            row, column = both[0]
-            within = f", {column_name(flag.screen.names, column)}" if flag.screen.of_features else ""
-            cell = Cell((" in row ", f"{within} (counting from 0)"), int(index[row]), int(column))
-            raise BadValue("a value is both an upper and a lower limit", "; mark it as one of them", cell)
-        found = np.where(is_limit, side, 0.0 if found is None else found)
-    return found
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A limit says on which side of a value a reading lies. The posterior takes the moments of that truncation.
 
-Let the reading of entry j have the mean mⱼ and the variance σ² = Sⱼⱼ + Vⱼⱼ, and let e be −1 for an upper limit
-and 1 for a lower one. With u = e·(mⱼ − limit)/σ and the inverse Mills ratio h = φ(u)/Φ(u),
+Let the reading of entry j have the mean mⱼ and the variance σ² = Sⱼⱼ + Vⱼⱼ, and let e be −1 for an upper
+limit and 1 for a lower one. With u = e·(mⱼ − limit)/σ and the inverse Mills ratio h = φ(u)/Φ(u),
 
     m ← m + e·h·S[:, j]/σ,      S ← S − h·(h + u)·S[:, j]·S[j, :]/σ².
 

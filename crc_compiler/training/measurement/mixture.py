@@ -1,7 +1,7 @@
 """A population that is a mixture of Gaussians, for skewed features, as in Kelly's linmix.
 
-A row belongs to component k with the posterior probability rₖ, and has the mean mₖ and the covariance Sₖ there.
-Its posterior is reduced to two moments:
+A row belongs to component k with the posterior probability rₖ, and has the mean mₖ and the covariance Sₖ
+there. Its posterior is reduced to two moments:
 
     m = Σ rₖ·mₖ,      S = Σ rₖ·(Sₖ + (mₖ − m)(mₖ − m)ᵀ).
 """

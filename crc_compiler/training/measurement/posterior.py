@@ -103,6 +103,6 @@ def require_bars(spec: CheckedSpec, needs: list[str], per_row: Mapping[str, Any]
             columns[_MOST_NAMED:] = ["…"]
         how = f"give X the columns {', '.join(columns)}, or {how}"
     raise DataError(
-        f"the model was fitted with the error bars or limits '{name}', and new rows must bring their own; {how}, "
-        f"with {name}=0 if the rows are exact{aside}"
+        f"the model was fitted with the error bars or limits '{name}', and new rows must bring their own; "
+        f"{how}, with {name}=0 if the rows are exact{aside}"
     )

@@ -1,4 +1,4 @@
-"""Three choices about the population, each made on a sample: pooling, shrinkage, and a mixture's components."""
+"""Three choices about the population, made on a sample: pooling, shrinkage, and a mixture's components."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
 from crc_compiler.arrays import Array
 from crc_compiler.training.measurement.column_statistics import evenly_spread
@@ -17,6 +19,8 @@ from crc_compiler.training.measurement.significance import is_significant, stand
 
 _ROUGH = 3e-3  # the tolerance of an estimate that is only compared with another
 _CLEAR = 2.0  # standard errors
+_MOST_LOST = 0.02  # the share by which a mixture may raise the labels' log loss
+_NEARLY_FREE = 100.0  # C, which only keeps separable classes finite
 _LEAST_GAIN = 0.05  # the share of the squared error by which a column's own bars must predict better
 _SHRINKAGES = (2.0, 0.5, 0.125, 0.0)  # rows for each column
 _HELD_OUT = 0.25
@@ -81,25 +85,46 @@ def shrinkage_of(sample: JointSample, iteration: Iteration) -> tuple[float, Popu
 
 
 def as_mixture(
-    single: Population, readings: Readings, weights: Array, count: float, deadline: float
+    single: Population, readings: Readings, labels: Array, weights: Array, count: float, deadline: float
 ) -> Population | Mixture:
-    """Components are added along a skewed feature, for as long as Akaike's criterion gains."""
-    offsets = single.means(readings)
-    offsets = offsets - np.average(offsets, axis=0, weights=weights)
-    cubes = offsets**3 - 3 * offsets * np.average(offsets**2, axis=0, weights=weights)
-    terms = weights[:, None] * cubes * (readings.uncertain | ~np.isfinite(readings.measured.X)).any(axis=0)
-    if not is_significant(terms).any():
+    """Components are added along a skewed feature, while Akaike's criterion gains and the labels agree."""
+    if (column := _most_skewed(single, readings, weights)) is None or labels.min() == labels.max():
         return single
-    column = int(np.argmax(np.abs(terms.sum(axis=0)) / np.maximum(np.linalg.norm(terms, axis=0), 1e-300)))
     weights, width = weights * count / weights.sum(), np.count_nonzero(single.covariance.diagonal())
     price = (width + 1) * (width + 2) / 2  # a component's parameters
     best, likelihood = Mixture(np.ones(1), (single,)), weights @ single.likelihoods(readings)[1]
+    losses = _log_losses(single.means(readings), labels, weights)
     while len(best.shares) < _MOST_COMPONENTS and count > len(best.shares) * price:
         found, higher = fitted_mixture(_split(best, column), single, readings, weights, deadline)
         if not higher > likelihood + price:
             break
+        if (
+            weights @ _log_losses(found.means(readings), labels, weights)
+            > (1 + _MOST_LOST) * weights @ losses
+        ):
+            break
         best, likelihood = found, higher
     return best if len(best.shares) > 1 else single
+
+
+def _most_skewed(population: Population, readings: Readings, weights: Array) -> int | None:
+    """Of the columns that have errors, gaps or limits; None unless one is skewed beyond chance."""
+    means = population.means(readings)
+    offsets = means - np.average(means, axis=0, weights=weights)
+    cubes = offsets**3 - 3 * offsets * np.average(offsets**2, axis=0, weights=weights)
+    terms = weights[:, None] * cubes * readings.measured.uncertain.any(axis=0)
+    if not is_significant(terms).any():
+        return None
+    return int(np.argmax(np.abs(terms.sum(axis=0)) / np.maximum(np.linalg.norm(terms, axis=0), 1e-300)))
+
+
+def _log_losses(means: Array, labels: Array, weights: Array) -> Array:
+    """Each row's, under a logistic regression on these means."""
+    model = LogisticRegression(C=_NEARLY_FREE, solver="newton-cholesky")
+    chances = model.fit(standardised := StandardScaler().fit_transform(means), labels, weights).predict_proba(
+        standardised
+    )
+    return -np.log(chances[np.arange(len(labels)), np.searchsorted(model.classes_, labels)] + 1e-300)
 
 
 def _split(mixture: Mixture, column: int) -> Mixture:

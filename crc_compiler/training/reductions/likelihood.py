@@ -1,8 +1,8 @@
 """The second reduction for `measured`: the outcome's likelihood, as a sequence of convex fits.
 
-Each round expands the likelihood about the last model (see `expansions`), and fits the spec's own loss, penalty
-and discount to the rows that this gives. The rounds run on a sample first. The certificate is that of the last
-convex fit.
+Each round expands the likelihood about the last model (see `expansions`), and fits the spec's own loss,
+penalty and discount to the rows that this gives. The rounds run on a sample first. The certificate is that of
+the last convex fit.
 """
 
 from __future__ import annotations

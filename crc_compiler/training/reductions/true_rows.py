@@ -17,6 +17,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from crc_compiler.arrays import Array, filled
+from crc_compiler.data.dataset import LIMITS, POOLED_VARIANCE
 from crc_compiler.data.inputs import column_name
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.errors import BadValue, Cell, CRCWarning, DataError, option
@@ -47,9 +48,7 @@ from crc_compiler.training.plan import Plan, Reduction
 
 _MOST_NAMED = 5  # columns in one warning
 _OBSERVED, _CORRELATIONS = "observed x", "correlations with y"  # keys of a block's values; no parameter's
-_VARIANCE, _LIMITS = (
-    {subject: f"{what} of {subject}" for subject in "xy"} for what in ("variance", "limits")
-)
+_VARIANCE = {"x": "variance of x", "y": "variance of y"}
 _SEMIDEFINITE = 1 + 1e-6  # the most that squared correlations may add up to
 # The rows for each column, below which shrinkage is tried. A model with no penalty asks for unbiased slopes.
 _WIDE, _WIDE_WITHOUT_PENALTY = 20, 2
@@ -81,7 +80,7 @@ class Conditioning(Reduction):
         fields = DataFields(statistics, lambda name: {name: columns.statistic(name)})
         given = Given(plan.given, frozenset(dataset.per_row), plan.in_chunks, dataset.features, fields)
         X = None if rows.distributed else rows.whole.X
-        stated = {s: StatedErrors.bind(spec, s, X, given, dataset.limits.get(s)) for s in spec.measured}
+        stated = {s: StatedErrors.bind(spec, s, X, given, dataset) for s in spec.measured}
         shared = {}
         for subject, errors in stated.items():
             rows = rows.changed(partial(_with_errors, subject, errors))
@@ -90,8 +89,10 @@ class Conditioning(Reduction):
                 shared[_VARIANCE[subject]] = errors.variance.variances(one_row, {}, np.zeros(1, dtype=int))
         measurement = fixed or Measurement(
             None, statistics, stated["x"].from_rows if of_features else [],
-            correlations=dataset.error_correlations, standardised=spec.standardises_penalty,
+            correlations=_correlations(plan), standardised=spec.standardises_penalty,
         )  # fmt: skip
+        if dataset.replicates and measurement.correlations is not None and spec.measured.get("y", 0) == 0:
+            rows = rows.changed(_with_pooled_variance)  # without it, the errors could have no covariance
         has_gaps = of_features and bool(columns.present.min() < columns.weighted_rows)
         counts = columns.count, columns.share, columns.weighted_rows, columns.has_whole_weights
         stage = cls(measurement, shared, *counts, has_gaps)
@@ -115,11 +116,11 @@ class Conditioning(Reduction):
 
     def readings(self, block: Block) -> Readings:
         """Of the features."""
-        limits = block.values.get(_LIMITS["x"])
+        limits = block.values.get(LIMITS["x"])
         return self.measurement.readings(block.values[_OBSERVED], self._variance("x", block), limits)
 
     def targets(self, block: Block) -> Readings:
-        found = Readings(block.offset[:, None], self._variance("y", block), block.values.get(_LIMITS["y"]))
+        found = Readings(block.offset[:, None], self._variance("y", block), block.values.get(LIMITS["y"]))
         return as_estimated(found, self.measurement.pooling.get("y"), None)
 
     def correlations(self, block: Block) -> Array | None:
@@ -148,7 +149,7 @@ class Conditioning(Reduction):
 
     def _with_correlations(self, covariance: RowTerm, block: Block) -> Block:
         features = Readings(block.X, self._variance("x", block))
-        found = covariance.entries(block.X, block.values, block.index, block.values.get(_LIMITS["x"]))
+        found = covariance.entries(block.X, block.values, block.index, block.values.get(LIMITS["x"]))
         sizes = np.sqrt(features.variances * self._variance("y", block))
         with np.errstate(divide="ignore", invalid="ignore"):
             found = np.where(found == 0, 0.0, found / sizes)
@@ -177,8 +178,8 @@ class Conditioning(Reduction):
     ) -> Conditioning:
         stage, block, names = self, sampled(rows, self.share), plan.dataset.features.names
         near = plan.near.measurement if plan.near else None
+        _require_measured_targets(self.targets(block), block.weight)
         if "y" in stated:
-            _require_measured_targets(self.targets(block), block.weight)
             stage = stage._pooled("y", Conditioning.targets, rows, block, near)
         if "x" not in stated:
             return stage
@@ -208,10 +209,10 @@ class Conditioning(Reduction):
         _mention_unsettled(estimate.unsettled, deadline)
         single = estimate.population.first(rows.features)
         population: Population | Mixture = single
-        # Only the logistic likelihood rests on the law's shape. A mixture ignores the labels, so gaps must too.
+        # Only the logistic likelihood rests on the law's shape. A mixture is biased by gaps that tell.
         if has_logistic_loss(plan.spec) and plan.spec.is_linear and not _gaps_tell(sample):
             count = min(self.count, self.rows) * self.share
-            population = as_mixture(single, stage.readings(block), block.weight, count, deadline)
+            population = as_mixture(single, stage.readings(block), block.label, block.weight, count, deadline)
         if isinstance(population, Mixture) and self.share < 1:  # the sample gives its shape alone
             population = population.matched(single)
         return replace(stage, measurement=replace(stage.measurement, population=population))
@@ -251,6 +252,18 @@ def _gaps_tell(sample: JointSample) -> bool:
     return bool(exceeds_chance((gaps.T * weights) @ labels, (gaps.T * weights) ** 2 @ labels**2).any())
 
 
+def _correlations(plan: Plan) -> Array | None:
+    """Those that replicates show, if the features have errors."""
+    replicates = plan.dataset.replicates
+    if replicates is None or plan.spec.measured.get("x", 0) == 0:
+        return None
+    return replicates.correlations if np.triu(replicates.correlations, 1).any() else None
+
+
+def _with_pooled_variance(block: Block) -> Block:
+    return replace(block, values=block.values | {_VARIANCE["y"]: block.values[POOLED_VARIANCE]})
+
+
 def _with_observed_rows(rows: Rows) -> Rows:
     if rows.features > MOST_FEATURES:
         raise DataError(
@@ -272,7 +285,7 @@ def _with_errors(subject: str, errors: StatedErrors, block: Block) -> Block:
     if errors.variance.by_row:
         found[_VARIANCE[subject]] = V
     if limits is not None:
-        found[_LIMITS[subject]] = limits
+        found[LIMITS[subject]] = limits
     return replace(block, values=block.values | found)
 
 
