@@ -39,4 +39,11 @@ def conditioned(model, rows=X, bars=SD):
         textbook(population.mean, population.covariance, x, np.diag(sd**2))
         for x, sd in zip(rows, bars, strict=True)
     ]
-    return map(np.array, zip(*pairs, strict=True))
+    return tuple(map(np.array, zip(*pairs, strict=True)))
+
+
+def expanded(model):
+    """The features, targets and residuals' scales of a regression's last convex fit."""
+    (m, S), at = conditioned(model), fitted_model(model).scatter.weighting
+    shifts = (Y - m @ at.w - at.b)[:, None] * at.tilt
+    return m + shifts, Y + shifts @ at.w, np.sqrt(at.typical / (at.variance + SY**2 + at.w @ S @ at.w))

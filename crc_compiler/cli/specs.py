@@ -26,7 +26,11 @@ TypesOption = Annotated[
     list[str] | None, option("NAME=TYPE", "A name's type, such as b=vector or c=real.", "--type")
 ]
 AssumeOption = Annotated[list[str] | None, option("COND", "A condition on the parameters, such as 'p < 1'.")]
-_TABLES = {"measured": ("sources.csv", "kind"), "measured_line": ("galaxies.csv", "mass")}
+_TABLES = {
+    "measured": ("sources.csv", "kind"),
+    "measured_line": ("galaxies.csv", "mass"),
+    "detection_limits": ("streams.csv", "zinc"),
+}
 
 
 def _examples() -> dict[str, Path]:

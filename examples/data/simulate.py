@@ -1,4 +1,4 @@
-"""Writes the two simulated tables of this folder."""
+"""Writes the simulated tables of this folder."""
 
 from pathlib import Path
 
@@ -34,6 +34,28 @@ def sources(count=600):
     return table.assign(kind=np.where(quasar, "quasar", "star"))
 
 
+def streams(count=150):
+    """zinc = 1 + 0.12·paved + 1.5·lead, with a scatter of 1.2. Two laboratories have their own limits."""
+    paved = random.normal(30, 9, count).round()
+    lead = 1.2 + 0.04 * paved + 0.6 * random.normal(size=count)
+    zinc = 1 + 0.12 * paved + 1.5 * lead + 1.2 * random.normal(size=count)
+
+    def reported(values, limits):
+        return [
+            f"<{limit}" if value < limit else f"{value:.2f}"
+            for value, limit in zip(values, limits, strict=True)
+        ]
+
+    return pd.DataFrame(
+        {
+            "paved": paved.astype(int),
+            "lead": reported(lead, np.full(count, 1.8)),
+            "zinc": reported(zinc, random.choice([6.0, 8.0], count)),
+        }
+    )
+
+
 if __name__ == "__main__":
     galaxies().to_csv(Path(__file__).with_name("galaxies.csv"), index=False)
     sources().to_csv(Path(__file__).with_name("sources.csv"), index=False)
+    streams().to_csv(Path(__file__).with_name("streams.csv"), index=False)

@@ -13,6 +13,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import confusion_matrix, make_scorer, mean_pinball_loss
 from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import crc_compiler as crc
 from crc_compiler.analysis import validation
@@ -141,7 +142,7 @@ def test_a_saved_plain_model_fills_in_gaps(run):
     bars = 'param sd: vector per row from "{}_err"\nmeasured x ~ gaussian(sd^2)\n'
     Path("bars.crc").write_text(f"{bars}{SPECS['line']}")
     run("tune bars.crc t.csv --target y --grid r=3 --set C=5 --cv 3 --out m")
-    peer = make_pipeline(SimpleImputer(), Ridge(0.1)).fit(holed, Y)
+    peer = make_pipeline(SimpleImputer(), StandardScaler(), Ridge(0.1)).fit(holed, Y)
     assert run("predict m t.csv").table["prediction"].to_numpy() == pytest.approx(
         peer.predict(holed), abs=1e-3
     )

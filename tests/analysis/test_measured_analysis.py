@@ -6,13 +6,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
-from readings import BARS, FRAME, LABELS, LOGISTIC, SD, SQUARED, SY, TARGET_BARS, X, Y, conditioned, simulated
+from readings import (
+    BARS,
+    FRAME,
+    LABELS,
+    LOGISTIC,
+    SD,
+    SQUARED,
+    SY,
+    TARGET_BARS,
+    X,
+    Y,
+    conditioned,
+    expanded,
+    simulated,
+)
 from scipy import special
 from sklearn.linear_model import LinearRegression
 
 import crc_compiler as crc
 from crc_compiler import analysis
 from crc_compiler.estimators.estimator import fitted_model
+from crc_compiler.training.fit import plan_of, solve
 
 RANDOM = np.random.default_rng(0)
 ROWS = RANDOM.normal(size=(300, 2)) * [1, 100]
@@ -133,12 +148,22 @@ def test_confidence_is_the_chance_that_the_true_row_has_the_label():
 
 def test_influence_is_that_of_weighted_least_squares():
     model = crc.CRCRegressor(BARS + TARGET_BARS + SQUARED).fit(X, Y, sd=SD, sy=SY)
-    (m, S), weighting = conditioned(model), fitted_model(model).measurement.scatter.weighting
-    weights, step = 1 / (weighting.variance + SY**2 + weighting.w @ S @ weighting.w), 1e-7
+    (moved, targets, scales), m = expanded(model), conditioned(model)[0]
+    weights, step = scales**2, 1e-7
     mixed = weights * (1 - step + step * len(Y) * (np.arange(len(Y)) == 3))
-    before, after = (LinearRegression().fit(m, Y, own).predict(m) for own in (weights, mixed))
+    before, after = (LinearRegression().fit(moved, targets, own).predict(m) for own in (weights, mixed))
     found = analysis.influence(model, X, Y, (X[3:4], Y[3:4], {"sd": SD[3:4], "sy": SY[3:4]}), sd=SD, sy=SY)
     assert found == pytest.approx((after - before) / step, rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize("labels", [LABELS, np.digitize(Y, [-1, 1])])
+def test_a_classifier_s_influence_is_the_change_in_its_last_convex_fit(labels):
+    model, step = crc.CRCClassifier(BARS + LOGISTIC, tol=1e-12).fit(X, labels, sd=SD), 1e-4
+    fixed, mixed = fitted_model(model), 1 - step + step * len(Y) * (np.arange(len(Y)) == 3)
+    after = solve(plan_of(fixed, fixed.read(X, labels, mixed, {"sd": SD})))
+    change = (after.scores_at(m := model.true_values(X, sd=SD)) - fixed.scores_at(m)) / step
+    found = analysis.influence(model, X, labels, (X[3:4], labels[3:4], {"sd": SD[3:4]}), sd=SD)
+    assert found == pytest.approx(change.squeeze(), rel=0.02, abs=0.02)
 
 
 def test_the_picture_of_a_line_has_the_bars_and_the_band():

@@ -155,9 +155,9 @@ def test_replicates_are_pooled_as_in_python(run):
     readings = READINGS.assign(a=READINGS.a.mask(READINGS.index == 1)).sample(frac=1, random_state=0)
     readings.to_csv("readings.csv", index=False)
     pooled = crc.pool_replicates(readings, "who")
-    model = crc.CRCRegressor(LINE.replace("_err", " error")).fit(
-        rows := pooled.drop(columns=["who", "y"]), pooled.y
-    )
+    rho = pooled.attrs["correlations"]["a"]["y"]
+    spec = LINE.replace("_err", " error").replace("(sy^2)", f"(sy^2) covariance {rho} * sd * sy")
+    model = crc.CRCRegressor(spec).fit(rows := pooled.drop(columns=["who", "y"]), pooled.y)
     found = run(f"{POOL} --cv 2").json
     assert (found["rows"], found["coef"]) == (40, pytest.approx(model.coef_))
     table = run("predict m.crcmodel readings.csv").table
@@ -190,5 +190,11 @@ def test_bad_replicates(run, table, flags, message):
 def test_real_tables(run):
     pressures = crc.pool_replicates(pd.read_csv(SHARED / "blood-pressure.csv"), "person")
     assert pressures["J error"].to_numpy() * 3**0.5 == pytest.approx(6.116, abs=1e-3)
+    table = pd.read_csv(
+        SHARED / "arsenate.csv"
+    )  # its bars follow its values, so this is the method of moments
+    slope = np.cov(table.aas, table.aes, ddof=0)[0, 1] / (
+        table.aas.var(ddof=0) - (table["se.aas"] ** 2).mean()
+    )
     flags = "--target aes --columns 'sd=se.{}' --columns sy=se.aes --json"
-    assert run(f"fit line.crc {SHARED}/arsenate.csv {flags}").json["coef"] == pytest.approx([0.947], abs=5e-3)
+    assert run(f"fit line.crc {SHARED}/arsenate.csv {flags}").json["coef"] == pytest.approx([slope], abs=5e-3)

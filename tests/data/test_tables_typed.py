@@ -199,8 +199,8 @@ def workbook(value, number_format="General", edit=lambda xml: xml):
 @pytest.mark.parametrize(
     ("value", "number_format", "displayed"),
     [
-        (4, '"<"0.0', "<4.0"),
-        (4, r"\<0.00", "<4.00"),
+        (4.25, '"<"0.0', "<4.25"),
+        (4, r"\<0.00", "<4"),
         (4, "<General", "<4"),
         (4, '[Red]"ND < "0_)', "ND < 4"),
         (200, '">"#,##0" mg/L"', ">200 mg/L"),

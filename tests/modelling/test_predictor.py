@@ -16,6 +16,8 @@ import crc_compiler as crc
 FULL = np.nan_to_num(X)
 THREE = np.array(['a"b', "it's\n", "class"], dtype=object)[np.digitize(Y, [-1, 1])]
 MATRICES = SD[:, :, None] * (0.3 + 0.7 * np.eye(3)) * SD[:, None, :]
+COUNTS = np.random.default_rng(0).poisson(np.exp(FULL[:, :1]) * [1, 4]).astype(float)
+SKEWED = np.random.default_rng(0).normal(np.random.default_rng(1).exponential(size=(600, 1)), 0.22)
 METHODS = ("predict", "decision_function", "predict_proba", "predict_interval", "true_values")
 CASES = {
     "linear": ("", {}, FULL, LABELS, {}),
@@ -49,6 +51,29 @@ CASES = {
         FRAME,
         LABELS,
         {},
+    ),
+    "limits": (
+        "param c: vector per row\nmeasured x ~ gaussian(0.1) upper limit c lower limit max(row.x - 3, 0)\n"
+        + SQUARED,
+        {},
+        np.maximum(X, -0.5),
+        Y,
+        {"c": X < -0.5},
+    ),
+    "counts": ("measured x ~ gaussian(row.x)\n" + SQUARED, {}, COUNTS, Y, {}),
+    "gaps that tell": (
+        "measured x\n" + LOGISTIC,
+        {},
+        np.where(LABELS[:, None] & (FULL > 1), np.nan, FULL),
+        LABELS,
+        {},
+    ),
+    "mixture": (
+        "param c: vector per row\nmeasured x ~ gaussian(0.05) upper limit c\n" + LOGISTIC,
+        {},
+        np.maximum(SKEWED, 0),
+        np.random.default_rng(1).logistic(SKEWED[:, 0]) > 1,
+        {"c": SKEWED < 0},
     ),
     "exact features": (TARGET_BARS + SQUARED, {"sy": SY[:7]}, FULL[:7], Y[:7], {}),
 }

@@ -22,11 +22,12 @@ from readings import (
     X,
     Y,
     conditioned,
+    expanded,
     simulated,
     textbook,
 )
 from scipy import integrate, optimize, sparse, special, stats
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -69,28 +70,32 @@ def test_conditioning_is_the_textbook_s_in_any_units(seed, width, full, shared):
     (m, S), w = map(np.array, zip(*pairs, strict=True)), random.normal(size=width)
     assert population.means(readings) / units == pytest.approx(m, abs=1e-8)
     assert population.covariances(readings) / np.outer(units, units) == pytest.approx(S, abs=1e-8)
-    assert population.score_variances(readings, (w / units)[None])[:, 0] == pytest.approx(w @ S @ w, abs=1e-8)
+    assert population.times(readings, w / units) / units == pytest.approx(S @ w, abs=1e-8)
 
 
-def test_the_population_has_the_greatest_likelihood():
-    rows, bars, y, _ = simulated(1500, gaps=0.2)
-    rows, bars, lower = rows[:, :2], bars[:, :2], np.tril_indices(2)
-    variances, values = np.nan_to_num(bars**2, nan=1e8), np.nan_to_num(rows)
+def test_the_population_and_the_line_have_the_greatest_likelihood():
+    rows, bars, y, sy = simulated(1500, gaps=0.2)
+    rows, bars, lower = rows[:, :2], bars[:, :2], np.tril_indices(3)
+    variances = np.nan_to_num(np.column_stack([bars, sy]) ** 2, nan=1e8)
+    values = np.nan_to_num(np.column_stack([rows, y]))
 
     def covariance(point):
-        root = np.zeros((2, 2))
-        root[lower] = point[2:]
+        root = np.zeros((3, 3))
+        root[lower] = point[3:]
         return root @ root.T
 
     def deviance(point):
-        total, offsets = covariance(point) + variances[:, :, None] * np.eye(2), values - point[:2]
+        total, offsets = covariance(point) + variances[:, :, None] * np.eye(3), values - point[:3]
         squares = offsets * np.linalg.solve(total, offsets[:, :, None])[:, :, 0]
         return np.linalg.slogdet(total)[1].mean() + squares.sum(axis=1).mean()
 
-    best = optimize.minimize(deviance, [0, 3, 1, 0, 1]).x
-    found = fitted_model(crc.CRCRegressor(BARS + SQUARED).fit(rows, y, sd=bars)).measurement.population
+    best = optimize.minimize(deviance, [0, 3, 0, 1, 0, 1, 0, 0, 1]).x
+    T, model = covariance(best), crc.CRCRegressor(BARS + TARGET_BARS + SQUARED).fit(rows, y, sd=bars, sy=sy)
+    found, slopes = fitted_model(model).measurement.population, np.linalg.solve(T[:2, :2], T[:2, 2])
     assert found.mean == pytest.approx(best[:2], abs=1e-3)
-    assert found.covariance == pytest.approx(covariance(best), abs=2e-3)
+    assert found.covariance == pytest.approx(T[:2, :2], abs=2e-3)
+    assert model.coef_ == pytest.approx(slopes, abs=2e-3)
+    assert model.scatter_**2 == pytest.approx(T[2, 2] - slopes @ T[:2, 2], abs=5e-3)
 
 
 @pytest.mark.parametrize("deviation", [0, 0.01, 0.9, 1.3, 1.4, 6, 300])
@@ -117,15 +122,6 @@ def test_the_slopes_and_the_scatter_come_back_where_least_squares_shrinks_them()
     assert np.mean((low < targets) & (targets < high)) == pytest.approx(0.9, abs=0.015)
 
 
-def test_a_regression_is_weighted_least_squares_at_its_own_scatter(line):
-    m, S = conditioned(line)
-    variances = line.scatter_**2 + SY**2 + line.coef_ @ S @ line.coef_
-    reference = LinearRegression().fit(m, Y, sample_weight=1 / variances)
-    assert line.true_values(FRAME) == pytest.approx(m)
-    assert line.coef_ == pytest.approx(reference.coef_, rel=1e-3)
-    assert np.mean(((Y - line.predict(FRAME)) ** 2 - variances) / variances**2) == pytest.approx(0, abs=1e-9)
-
-
 @pytest.mark.parametrize(
     ("statements", "loss", "hedge"),
     [
@@ -138,13 +134,14 @@ def test_a_regression_is_weighted_least_squares_at_its_own_scatter(line):
 )
 def test_any_loss_takes_the_scaled_residuals(statements, loss, hedge):
     model = crc.CRCRegressor(BARS + TARGET_BARS + statements).fit(X, Y, sd=SD, sy=SY)
-    (m, S), weighting = conditioned(model), fitted_model(model).measurement.scatter.weighting
-    scales = np.sqrt(weighting.typical / (weighting.variance + SY**2 + weighting.w @ S @ weighting.w))
+    (moved, targets, scales), spread = expanded(model), conditioned(model)[0].std(axis=0)
     w, b = cp.Variable(3), cp.Variable()
-    rows = loss(cp.multiply(scales, Y - m @ w - b)) + hedge * scales * cp.norm(w)
-    best = cp.Problem(cp.Minimize(cp.sum_squares(w) / 2 + cp.sum(rows))).solve("CLARABEL")
-    assert model.objective_ == pytest.approx(best, rel=2e-6)
-    assert weighting.w == pytest.approx(model.coef_, abs=0.05)
+    rows = loss(cp.multiply(scales, targets - moved @ w - b)) + hedge * scales * cp.norm(w)
+    penalty = cp.sum_squares(cp.multiply(spread, w)) / 2
+    assert model.objective_ == pytest.approx(
+        cp.Problem(cp.Minimize(penalty + cp.sum(rows))).solve(), rel=2e-6
+    )
+    assert fitted_model(model).scatter.weighting.w == pytest.approx(model.coef_, abs=0.05)
 
 
 def test_a_discount_may_hedge_over_what_is_still_unknown():
@@ -152,7 +149,9 @@ def test_a_discount_may_hedge_over_what_is_still_unknown():
     (m, S), w, b = conditioned(model.fit(X, LABELS, sd=SD)), cp.Variable(3), cp.Variable()
     room = cp.hstack([0.5 * cp.norm(np.linalg.cholesky(own).T @ w) for own in S])
     hinge = cp.pos(1 - cp.multiply(2.0 * LABELS - 1, m @ w + b) + room)
-    best = cp.Problem(cp.Minimize(cp.sum_squares(w) / 2 + cp.sum(hinge))).solve("CLARABEL")
+    best = cp.Problem(cp.Minimize(cp.sum_squares(cp.multiply(m.std(axis=0), w)) / 2 + cp.sum(hinge))).solve(
+        "CLARABEL"
+    )
     assert model.objective_ == pytest.approx(best, rel=2e-6)
     program = crc.compile(model.spec).program(X, LABELS, sd=SD)
     assert program.problem.solve("CLARABEL") == pytest.approx(best, rel=2e-6)
@@ -172,13 +171,18 @@ def test_exact_values_give_least_squares_and_its_interval():
 
 def test_probabilities_allow_for_each_row_s_errors(classifier):
     m, S = conditioned(classifier)
-    reference = LogisticRegression(tol=1e-10).fit(m, LABELS)
-    assert classifier.coef_ == pytest.approx(reference.coef_, abs=2e-3)
-    w, normal = classifier.coef_[0], stats.norm.ppf((np.arange(4000) + 0.5) / 4000)
-    scores = classifier.decision_function(FRAME)[:, None] + np.sqrt(w @ S @ w)[:, None] * normal
-    assert classifier.predict_proba(FRAME)[:, 1] == pytest.approx(
-        special.expit(scores).mean(axis=1), abs=1e-4
-    )
+    normal = stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
+
+    def chances(w, b):
+        return special.expit((m @ w + b)[:, None] + np.sqrt(w @ S @ w)[:, None] * normal).mean(axis=1)
+
+    def objective(point):
+        likelihoods = np.abs(1 - LABELS - chances(point[:3], point[3]))
+        return np.sum((m.std(axis=0) * point[:3]) ** 2) / 2 - np.log(likelihoods).sum()
+
+    w, b = classifier.coef_[0], classifier.intercept_[0]
+    assert [*w, b] == pytest.approx(optimize.minimize(objective, np.ones(4)).x, abs=3e-3)
+    assert classifier.predict_proba(FRAME)[:, 1] == pytest.approx(chances(w, b), abs=1e-4)
 
 
 def test_a_row_with_nothing_observed_gets_about_the_base_rate():
@@ -193,8 +197,7 @@ def test_a_full_covariance_turns_with_the_rows():
     V = turn.T @ (bars[:, :, None] ** 2 * np.eye(3)) @ turn
     turned = crc.CRCRegressor("param V: covariance per row\nmeasured x ~ gaussian(V)\n" + SQUARED)
     straight = crc.CRCRegressor(BARS + SQUARED).fit(rows, y, sd=bars)
-    # Only the shrinkage, which is towards the diagonal, does not turn.
-    assert turn @ turned.fit(rows @ turn, y, V=V).coef_ == pytest.approx(straight.coef_, abs=0.05)
+    assert turn @ turned.fit(rows @ turn, y, V=V).coef_ == pytest.approx(straight.coef_, abs=2e-3)
 
 
 def test_units_make_no_difference(line):
@@ -208,7 +211,10 @@ def test_a_whole_weight_is_that_many_repeats(line):
     weighted = crc.CRCRegressor(line.spec).fit(X, Y, counts, sd=SD, sy=SY)
     rows, y, bars, sy = (np.repeat(part, counts, axis=0) for part in (X, Y, SD, SY))
     repeated = crc.CRCRegressor(line.spec).fit(rows, y, sd=bars, sy=sy)
-    ends = [np.array(model.predict_interval(X, counts=True, sd=SD)) for model in (weighted, repeated)]
+    whole = ~np.isnan(X).any(axis=1)  # whether gaps tell is tested by rows, whatever their weights
+    ends = [
+        np.array(model.predict_interval(X, counts=True, sd=SD))[:, whole] for model in (weighted, repeated)
+    ]
     assert ends[0] == pytest.approx(ends[1], abs=1e-4)
 
 
@@ -393,6 +399,10 @@ def test_a_gap_without_measured_names_the_statement():
         ("measured x ~ laplace(1)", "gaussian"),
         ("measured x ~ gaussian(-1)", "semidefinite|negative"),
         ("measured x\nmeasured x", "line 1"),
+        ("measured y ~ gaussian(1) covariance 0.1\nregress squared", "give 'measured x'"),
+        ("measured x ~ gaussian(1) covariance 0.1", "put it after the second"),
+        ("measured x upper limit row.cov", "cannot depend on it"),
+        ("measured y upper limit row.x\nregress squared", "number"),
         ("discount f(d) = mahalanobis(d, row.cov)", "measured x"),
         ('param sd: vector from "{}_err"', "per row"),
         ("param sd: vector per class\nmeasured x ~ gaussian(sd^2)", "class is unknown"),

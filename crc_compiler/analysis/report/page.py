@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from crc_compiler.analysis import bootstrap, plots
+from crc_compiler.analysis import bootstrap, plots, validation
 from crc_compiler.analysis.fit_plot import MOST_POINTS, plot_fit
 from crc_compiler.analysis.folds import with_row_values, with_target_limits
 from crc_compiler.analysis.guarantees import guarantee
@@ -29,7 +29,7 @@ from crc_compiler.training.fit import conditioned, deadline_for, solve
 from crc_compiler.training.fitted import FittedModel, odds_ratios
 
 _DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
-_RESAMPLED_ENTRIES = 4e6  # the bootstrap fits about this many values at most
+_RESAMPLED_ENTRIES = 2e6  # beyond so many values in all, the bootstrap takes fewer draws
 _FEWEST_DRAWS = 50
 _MOST_COEFFICIENTS = 500
 
@@ -178,13 +178,16 @@ class _Page:
 
     def _intervals(self, part: ReportSection) -> np.ndarray | None:
         """Their ends, by score and coefficient."""
-        scores = len(self.sample.coef)
-        draws = min(bootstrap.DRAWS, int(_RESAMPLED_ENTRIES / (scores * len(self.rows) * len(self.names))))
-        if draws < _FEWEST_DRAWS:
+        if not validation.is_small(self.model, self.rows):
             part.notes.append("Intervals take long on a table of this size; crc fit --intervals gives them.")
             return None
+        scores, population = len(self.sample.coef), self.sample.posterior.population
+        work = scores * len(self.rows) * len(self.names) * (len(population.shares) ** 2 if population else 1)
+        draws = int(np.clip(_RESAMPLED_ENTRIES / work, _FEWEST_DRAWS, bootstrap.DRAWS))
         try:
             table = bootstrap.coefficients(self.model, self.rows, None, groups=self.rows.groups, draws=draws)
+        except OtherRows:
+            return None
         except (DataError, SolveError) as error:
             part.notes.append(f"The intervals are not shown: {error}.")
             return None

@@ -25,6 +25,7 @@ from crc_compiler.training.measurement.significance import is_significant
 from crc_compiler.training.measurement.variances import Given, RowTerm
 
 SIDES = {"upper limit": UPPER, "lower limit": LOWER}
+_STRONG = 0.5  # Spearman's correlation
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,19 @@ def following_columns(readings: Readings, weights: Array) -> Array:
         values = np.where(absent, 0, values)
         return values - (weights * values).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-300)
 
-    ranks = centred(stats.rankdata(readings.variances, axis=0))
-    offsets = centred(readings.X)
+    def ranked(values: Array) -> Array:
+        return centred(stats.rankdata(np.where(absent, np.inf, values), axis=0))
+
+    ranks, offsets = ranked(readings.variances), centred(readings.X)
     excess = centred(offsets**2 - readings.variances)  # of the same mean for any honest bar
-    varies = np.where(absent, 0, readings.variances).max(axis=0) > (1 + 1e-6) * np.where(
-        absent, np.inf, readings.variances
-    ).min(axis=0)
-    return varies & (is_significant(weights * ranks * offsets) | is_significant(weights * ranks * excess))
+    found = is_significant(weights * ranks * offsets) | is_significant(weights * ranks * excess)
+    # A few large values hide that on a small table. Ranks do not, but honest bars move them a little too.
+    others = ranked(readings.X)
+    sizes = np.sqrt((weights * ranks**2).sum(axis=0) * (weights * others**2).sum(axis=0))
+    products = weights * ranks * others
+    found |= is_significant(products) & (np.abs(products.sum(axis=0)) > _STRONG * sizes)
+    variances = np.ma.masked_where(absent, readings.variances)
+    return found & np.ma.filled(variances.max(axis=0) > (1 + 1e-6) * variances.min(axis=0), False)
 
 
 def as_estimated(readings: Readings, pooling: Pooling | None, correlations: Array | None) -> Readings:

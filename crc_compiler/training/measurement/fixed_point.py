@@ -60,14 +60,14 @@ class Anderson:
                 point, history = history[-1][0], []
                 continue
             previous = length
-            history = [*history[-_MEMORY:], (result, result - point)]
+            # Each residual keeps the metric of its own point. In any one metric, a variance of 0 would be a root.
+            history = [*history[-_MEMORY:], (result, metric.scaled(result - point).ravel())]
             point = _extrapolated(history, metric)
         return best, shortest
 
 
 def _extrapolated(history: list[tuple[Array, Array]], metric: Metric) -> Array:
-    results = np.array([result for result, _ in history])
-    residuals = np.array([metric.scaled(residual).ravel() for _, residual in history])
+    results, residuals = map(np.array, zip(*history, strict=True))
     shares = np.linalg.lstsq(np.diff(residuals, axis=0).T, residuals[-1], rcond=1e-10)[0]
     jump = -np.tensordot(shares, np.diff(results, axis=0), 1)
     return results[-1] + metric.allowed(jump) * jump

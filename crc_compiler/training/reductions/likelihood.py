@@ -78,6 +78,8 @@ def _scaled(task: Task) -> Task:
 
 
 def _fitted(task: Task, rows: Rows, options: Options, start: Array | None = None) -> Array:
+    if options.method == "auto" and start is not None and not rows.distributed:
+        options = replace(options, method="newton")  # which gains most from a start
     with blaming_values():
         fit = train(task, rows, options, None if start is None else (start[WEIGHTS], float(start[INTERCEPT])))
     return joined(fit.w, fit.b)
@@ -105,15 +107,10 @@ class LogisticLikelihood(Reduction):
 
     @classmethod
     def accepts(cls, plan: Plan) -> bool:
-        was_expanded = not (
-            plan.fixed and plan.fixed.measurement and plan.fixed.measurement.expanded_at is None
-        )
-        return (
-            "x" in plan.spec.measured
-            and plan.spec.is_linear
-            and has_logistic_loss(plan.spec)
-            and was_expanded
-        )
+        spec, fixed = plan.spec, plan.fixed and plan.fixed.measurement
+        if fixed:  # a model of file format 2 was fitted to the rows' means alone
+            return fixed.expanded_at is not None
+        return "x" in spec.measured and spec.is_linear and has_logistic_loss(spec)
 
     @classmethod
     def apply(cls, plan: Plan) -> Plan:
@@ -210,9 +207,7 @@ class GaussianLikelihood(Reduction):
         final = Weighting.of(fit.w, fit.b, residuals)
         count, variance = _effective_rows(measured.rows, block), final.variance
         if not final.variance and not residuals.limits.any():
-            _mention_overstated_bars(
-                residuals.values, residuals.known, block.weight, count * measured.share, plan
-            )
+            _mention_overstated_bars(self._with_own_bars(fit.w, fit.b), count * measured.share, plan)
         if measured.share < 1:
             variance = self._by_scoring(plan.rows, final, residuals.known)
 
@@ -233,6 +228,12 @@ class GaussianLikelihood(Reduction):
             offsets = gap_offsets(plan.rows, measured.gaps, scoring, with_constant=False)
             found = replace(found, gap_offsets=offsets[None] if offsets.any() else None)
         return replace(model, measurement=found)
+
+    def _with_own_bars(self, w: Array, b: float) -> Residuals:
+        """The sample's residuals, with nothing pooled."""
+        own = replace(self.measured, measurement=replace(self.measured.measurement, pooling={}))
+        block = own.conditioned(self.sample) if own.measurement.population else self.sample
+        return expansions.residuals(expansions.with_variances(own, w, block), w, b)
 
     def _by_scoring(self, rows: Rows, final: Weighting, known: Array) -> float:
         """τ² by one step of Fisher's scoring on all rows, from the sample's.
@@ -261,11 +262,8 @@ def _gaussian_maximum(
     def expanded(rows: Rows, point: Array) -> tuple[Weighting, Rows]:
         w, b = point[WEIGHTS], float(point[INTERCEPT])
         few = expansions.with_variances(measured, w, sample)
-        rows = (
-            rows.changed(partial(expansions.with_variances, measured, w))
-            if rows is plan.rows and measured.share < 1
-            else Rows(few)
-        )
+        is_more = rows is plan.rows and measured.share < 1
+        rows = rows.changed(partial(expansions.with_variances, measured, w)) if is_more else Rows(few)
         return expansions.tilted(Weighting.of(w, b, expansions.residuals(few, w, b)), rows), rows
 
     def step(rows: Rows, point: Array) -> Array:
@@ -288,9 +286,9 @@ def _gaussian_maximum(
     if has_limits:
         _mention_unsettled(change, options, "add rows whose targets were measured, or a penalty")
     weighting, rows = expanded(plan.rows, point)
-    return weighting, plan.rows.changed(
-        partial(expansions.with_variances, measured, weighting.w)
-    ) if plan.rows.distributed else rows
+    if plan.rows.distributed:
+        rows = plan.rows.changed(partial(expansions.with_variances, measured, weighting.w))
+    return weighting, rows
 
 
 def _effective_rows(rows: int, sample: Block) -> float:
@@ -299,15 +297,14 @@ def _effective_rows(rows: int, sample: Block) -> float:
     return float(rows * (weights.mean() ** 2 / np.mean(weights**2)))
 
 
-def _mention_overstated_bars(
-    residuals: Array, known: Array, weights: Array, count: float, plan: Plan
-) -> None:
+def _mention_overstated_bars(residuals: Residuals, count: float, plan: Plan) -> None:
     """By a χ² test. Bars on the features that are too large make the slopes too steep."""
+    known, weights = residuals.known, residuals.weights
     used = known > 0
     count *= weights[used].sum() / weights.sum()
     if (freedom := count - plan.rows.features - 1) < 1:
         return
-    ratio = np.average(residuals[used] ** 2 / known[used], weights=weights[used]) * count / freedom
+    ratio = np.average(residuals.values[used] ** 2 / known[used], weights=weights[used]) * count / freedom
     if ratio < _MOST_OVERSTATED and special.chdtr(freedom, ratio * freedom) < _CHANCE:
         warnings.warn(
             f"the residuals are only {np.sqrt(ratio):.2g} times as large as the error bars imply, so the "

@@ -25,6 +25,7 @@ from crc_compiler.language.binding import DataFields, Values
 from crc_compiler.solvers.linalg import serial
 from crc_compiler.training.fitted import FittedModel, has_logistic_loss
 from crc_compiler.training.measurement.column_statistics import ColumnStatistics, sampled
+from crc_compiler.training.measurement.components import as_mixture
 from crc_compiler.training.measurement.conditioning import Population, Readings
 from crc_compiler.training.measurement.errors_of_rows import (
     Pooling,
@@ -36,12 +37,7 @@ from crc_compiler.training.measurement.errors_of_rows import (
 from crc_compiler.training.measurement.mixture import Mixture
 from crc_compiler.training.measurement.population import Scales
 from crc_compiler.training.measurement.posterior import MOST_FEATURES, Measurement, covariances
-from crc_compiler.training.measurement.selection import (
-    JointSample,
-    as_mixture,
-    predicts_clearly_better,
-    shrinkage_of,
-)
+from crc_compiler.training.measurement.selection import JointSample, predicts_clearly_better, shrinkage_of
 from crc_compiler.training.measurement.significance import exceeds_chance
 from crc_compiler.training.measurement.variances import Given, RowTerm
 from crc_compiler.training.plan import Plan, Reduction
@@ -212,9 +208,7 @@ class Conditioning(Reduction):
         # Only the logistic likelihood rests on the law's shape. A mixture is biased by gaps that tell.
         if has_logistic_loss(plan.spec) and plan.spec.is_linear and not _gaps_tell(sample):
             count = min(self.count, self.rows) * self.share
-            population = as_mixture(single, stage.readings(block), block.label, block.weight, count, deadline)
-        if isinstance(population, Mixture) and self.share < 1:  # the sample gives its shape alone
-            population = population.matched(single)
+            population = as_mixture(single, stage.readings(block), block, count, self.share < 1, deadline)
         return replace(stage, measurement=replace(stage.measurement, population=population))
 
     def _sample(self, classes: Array | None, block: Block, columns: ColumnStatistics) -> JointSample:
