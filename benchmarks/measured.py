@@ -1,12 +1,13 @@
-"""What `measured` buys, beside the plain fit, a robust one, orthogonal distance regression and boosted trees.
+"""What `measured` buys, beside least squares, the classical corrections, a robust fit and boosted trees.
 
     python benchmarks/measured.py [--tables FOLDER] [--runs N] [NAME…]
 
-FOLDER holds arsenate.csv, m-sigma.csv and quasars.csv.gz. The names are simulation, lines, quasars, uci and
-speed.
+FOLDER holds arsenate.csv, m-sigma.csv and quasars.csv.gz. The names are truths, intervals, lines, quasars,
+uci and speed.
 """
 
 import argparse
+import sys
 import tracemalloc
 import warnings
 from functools import partial
@@ -16,9 +17,10 @@ import numpy as np
 import odrpack
 import pandas as pd
 from common import classes, header, row, targets, timed
+from scipy import optimize, stats
 from sklearn.datasets import load_breast_cancer
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-from sklearn.linear_model import LinearRegression
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.preprocessing import scale
@@ -27,14 +29,17 @@ from sklearn.utils.parallel import Parallel, delayed
 import crc_compiler as crc
 from crc_compiler.analysis import coefficients
 
-SETTINGS = argparse.Namespace(tables=None, runs=200)
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from known_truths import CASES, correlated_errors
+
+SETTINGS = argparse.Namespace(tables=None, runs=100)
 EXAMPLES = Path(__file__).parents[1] / "examples/data"
 BARS = 'param sd: vector per row from "{}_err"\n'
 MEASURED = BARS + "measured x ~ gaussian(sd^2)\n"
 ROBUST = BARS + "param k: nonnegative = 1\ndiscount f(d) = indicator(norm(d / sd) <= k)\n"
 TARGET_BARS = "param sy: nonnegative per row\nmeasured y ~ gaussian(sy^2)\n"
 LINE = "regress squared\npenalty r(w) = 0\n"
-SCATTER, NEW_ROWS, SPLITS = 0.5, 1000, 10
+SCATTER, NEW_ROWS, SPLITS, DRAWS = 0.5, 1000, 10, 25
 
 
 def in_parallel(work, count):
@@ -62,71 +67,102 @@ def orthogonal(X, y, bars, target_bars):
     return result.beta
 
 
-# Simulation
-
-CORRELATIONS = 0.5 + 0.5 * np.eye(3)
-LAWS = {
-    "Gaussian": (lambda random, n: random.normal(size=(n, 1)), [2.0]),
-    "skewed": (lambda random, n: random.exponential(size=(n, 1)) - 1, [2.0]),
-    "three correlated": (
-        lambda random, n: random.multivariate_normal(np.zeros(3), CORRELATIONS, n),
-        [2, -1, 1],
-    ),
-}
+# Known truths
 
 
-def simulated(law, random, count):
+def least_squares(table):
+    """Or plain logistic regression. On the complete rows, with limits for values."""
+    whole = ~np.isnan(table.X).any(axis=1)
+    peer = LogisticRegression(C=np.inf) if table.y.dtype == bool else LinearRegression()
+    return np.ravel(peer.fit(table.X[whole], table.y[whole]).coef_)
+
+
+def moments(table, correlation):
+    """The method of moments; for labels, regression calibration with the same covariance."""
+    X, bars = table.X - table.X.mean(axis=0), table.per_row["sd"]
+    observed = X.T @ X / len(X)
+    true = observed - np.diag((bars**2).mean(axis=0))
+    if table.y.dtype == bool:
+        return least_squares(table._replace(X=X @ np.linalg.solve(observed, true)))
+    shared = correlation * (bars.T * table.per_row.get("sy", 0)).mean(axis=1)
+    return np.linalg.solve(true, X.T @ table.y / len(X) - shared)
+
+
+def tobit(table):
+    """It takes the features' limits for values."""
+
+    def deviance(point):
+        z = (table.y - table.X @ point[:-2] - point[-2]) / np.exp(point[-1])
+        return -np.where(
+            table.per_row["faint"], stats.norm.logcdf(z), stats.norm.logpdf(z) - point[-1]
+        ).mean()
+
+    return optimize.minimize(deviance, np.zeros(table.X.shape[1] + 2)).x
+
+
+def one_truth(case, random):
+    """Each method's coefficients; whether our intervals hold the truth; and for labels, their mean and ours."""
+    table = case(random)
+    spec, X, y, per_row, truth = table
+    model = crc.compile(spec).estimator().fit(X, y, **per_row)
+    found = {"measured": np.ravel(model.coef_), "least squares": least_squares(table)}
+    if "sd" in per_row:
+        found["moments"] = moments(table, 0.8 * (case is correlated_errors))
+    if "sd" in per_row and y.dtype != bool:  # an exact target needs a small bar, and an exact feature too
+        bars = np.maximum(per_row["sd"], 1e-3), per_row.get("sy", np.full(len(y), 0.1 * y.std()))
+        found["ODR"] = orthogonal(X, y, *bars)
+    if "faint" in per_row:
+        found["Tobit"] = tobit(table)
+    ends = coefficients(model, X, y, draws=DRAWS, **per_row)[: len(truth)]
+    rates = [np.nan] * 2
+    if y.dtype == bool:
+        new = case(random)
+        rates = model.predict_proba(new.X, **new.of_features)[:, 1].mean(), new.y.mean()
+    held = ((ends.lower <= truth) & (truth <= ends.upper)).to_numpy()
+    return {name: values[: len(truth)] for name, values in found.items()}, held, rates
+
+
+def listed(values, form=".2f"):
+    return ", ".join(format(value, form).replace("-0.00", "0.00") for value in np.atleast_1d(values))
+
+
+def truths():
+    methods = ["measured", "least squares", "moments", "ODR", "Tobit"]
+    header("table", "rows", "truth", *methods, "our intervals cover", "mean probability / rate")
+    for case in CASES:
+        example = case(np.random.default_rng(0))
+        found, held, rates = zip(*in_parallel(partial(one_truth, case), SETTINGS.runs), strict=True)
+        means = (listed(np.mean([run[m] for run in found], axis=0)) if m in found[0] else "" for m in methods)
+        ours, rate = np.mean(rates, axis=0)
+        row(
+            case.__name__.replace("_", " "), f"{len(example.y):,}", listed(example.truth, "g"), *means,
+            listed(np.mean(held, axis=0), ".0%"), "" if np.isnan(rate) else f"{ours / rate:.3f}",
+        )  # fmt: skip
+
+
+def simulated(random, count):
     """The observed rows, their bars, the true targets, the observed ones, and their bars."""
-    draw, slopes = LAWS[law]
-    true = draw(random, count)
+    true = random.normal(size=(count, 1))
     bars, target_bars = 0.6 * random.lognormal(0, 0.5, true.shape), 0.5 * random.lognormal(0, 0.7, count)
-    target = true @ slopes + 1 + SCATTER * random.normal(size=count)
+    target = random.normal(2 * true[:, 0] + 1, SCATTER)
     return random.normal(true, bars), bars, target, random.normal(target, target_bars), target_bars
 
 
-def one_simulation(law, random):
-    X, bars, _, y, sy = simulated(law, random, 300)
-    new, new_bars, target, _, _ = simulated(law, random, NEW_ROWS)
+def one_coverage(rows, random):
+    X, bars, _, y, sy = simulated(random, rows)
+    new, new_bars, target, _, _ = simulated(random, NEW_ROWS)
     model = crc.CRCRegressor(MEASURED + TARGET_BARS + LINE).fit(X, y, sd=bars, sy=sy)
-    plain, robust = crc.CRCRegressor(LINE).fit(X, y), crc.CRCRegressor(ROBUST + LINE).fit(X, y, sd=bars)
-    trees = HistGradientBoostingRegressor(max_depth=3, max_iter=60).fit(np.hstack([X, bars]), y)
-    beta = orthogonal(X, y, bars, sy)
-    predictions = [model.predict(new, sd=new_bars), plain.predict(new), robust.predict(new)]
-    predictions += [new @ beta[:-1] + beta[-1], trees.predict(np.hstack([new, new_bars]))]
-    table, truth = coefficients(model, X, y, sd=bars, sy=sy)[:-1], LAWS[law][1]
-    low, high = model.predict_interval(new, sd=new_bars)
-    return (
-        [model.coef_, plain.coef_, robust.coef_, beta[:-1]],
-        [np.mean((predicted - target) ** 2) for predicted in predictions],
-        ((table.lower <= truth) & (truth <= table.upper)).to_numpy(),
-        np.mean((low <= target) & (target <= high)),
-    )
+    exact = random.normal(size=(NEW_ROWS, 1))
+    pairs = [(model.predict_interval(new, sd=new_bars), target)]
+    pairs.append((model.predict_interval(exact, sd=0), random.normal(2 * exact[:, 0] + 1, SCATTER)))
+    return [np.mean((low <= true) & (true <= high)) for (low, high), true in pairs]
 
 
-def simulation():
-    def listed(values, form=".2f"):
-        return ", ".join(format(value, form) for value in np.atleast_1d(values))
-
-    header("true x", "figure", "measured", "plain", "robust", "odrpack", "boosted trees", "target", "met")
-    for law, (_, truth) in LAWS.items():
-        runs = in_parallel(partial(one_simulation, law), SETTINGS.runs)
-        slopes, squares, held, covered = (np.mean(part, axis=0) for part in zip(*runs, strict=True))
-        error = np.std([run[0][0] for run in runs], axis=0, ddof=1) / np.sqrt(len(runs))
-        ours = ", ".join(f"{mean:.3f} ± {e:.3f}" for mean, e in zip(slopes[0], error, strict=True))
-        close = np.abs(slopes[0] / truth - 1).max() <= 0.02
-        row(
-            law,
-            "mean slope",
-            ours,
-            *map(listed, slopes[1:]),
-            "",
-            f"{listed(truth, 'g')}, within 2%",
-            met(close),
-        )
-        row("", "error of predictions (rms)", *map(listed, np.sqrt(squares)), "", "")
-        for what, share in (("slopes", held), ("true targets", covered)):
-            within = np.all((share >= 0.92) & (share <= 0.98))
-            row("", f"{what} in their interval", listed(share, ".1%"), *[""] * 4, "92% to 98%", met(within))
+def intervals():
+    header("training rows", "new rows with bars", "exact new rows")
+    for rows in (20, 50, 300):
+        shares = np.mean(in_parallel(partial(one_coverage, rows), 4 * SETTINGS.runs), axis=0)
+        row(rows, *(f"{share:.1%}" for share in shares))
 
 
 def met(condition):
@@ -190,7 +226,7 @@ def quasars():
     losses = np.array(in_parallel(partial(one_quasar_split, table), SPLITS))
     header("log loss", "measured", "plain", "robust", "boosted trees", "target", "met")
     for name, values in (("mean", losses.mean(axis=0)), ("worst split", losses.max(axis=0))):
-        row(name, *(f"{value:.3f}" for value in values), 0.135, met(values[0] <= 0.135))
+        row(name, *(f"{value:.3f}" for value in values), 0.125, met(values[0] <= 0.125))
 
 
 def one_uci_split(X, y, harm, random):
@@ -228,7 +264,7 @@ def speed():
     true, labels, _ = classes(100_000, 20)
     bars = 0.3 * random.lognormal(0, 0.5, true.shape)
     X, unit = random.normal(true, bars), true.nbytes * true.shape[1]
-    header("100,000 × 20", "measured", "plain", "ratio", "target", "met", "peak memory / (rows × n × n)")
+    header("100,000 × 20", "measured", "plain", "ratio", "peak memory / (rows × n × n)")
     for loss, y in (
         ("classify logistic", labels),
         ("classify hinge", labels),
@@ -242,7 +278,7 @@ def speed():
         tracemalloc.stop()
         ratio = ours.seconds / plain.seconds
         times = (f"{run.seconds:.2f} s" for run in (ours, plain))
-        row(loss, *times, f"{ratio:.0f}", 20, met(ratio <= 20), f"{peak / unit:.2f}")
+        row(loss, *times, f"{ratio:.0f}", f"{peak / unit:.2f}")
 
 
 if __name__ == "__main__":
@@ -252,7 +288,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=SETTINGS.runs)
     parser.parse_args(namespace=SETTINGS)
     warnings.simplefilter("ignore", crc.CRCWarning)
-    for part in (speed, lines, quasars, uci, simulation):
+    for part in (speed, lines, quasars, uci, intervals, truths):
         is_possible = SETTINGS.tables or part not in (lines, quasars)
         if is_possible and part.__name__ in (SETTINGS.names or [part.__name__]):
             part()

@@ -5,115 +5,39 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readings import LOGISTIC, SQUARED
+from known_truths import (
+    BARS,
+    CASES,
+    confounder,
+    correlated_errors,
+    gaps_by_label,
+    limits,
+    pair,
+    percent_bars,
+    skewed_and_rare,
+)
+from readings import SQUARED
 from scipy import integrate, optimize, stats
-from scipy.special import expit
 from support import ROOT
 
 import crc_compiler as crc
 from crc_compiler.estimators.estimator import fitted_model
 from crc_compiler.training.measurement.conditioning import Population, Readings
 
-BARS = "param sd: vector per row\nmeasured x ~ gaussian(sd^2)\n"
-LOGIT = LOGISTIC + "penalty r(w) = 0"
-FLAGS = "param below: vector per row\nparam faint per row\n"
-LIMITS = FLAGS + "measured x upper limit below\nmeasured y upper limit faint\n"
 
-
-def pair(random, rows):
-    return random.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], rows)
-
-
-def confounder(random, rows):
-    z = random.normal(size=rows)
-    true = random.normal(0.9 * z, 0.44)
-    X = np.column_stack([random.normal(true, 0.4), z, random.normal(size=(rows, 3))])
-    return BARS + SQUARED, X, random.normal(true, 0.2), {"sd": np.tile([0.4, 0, 0, 0, 0], (rows, 1))}, [1, 0]
-
-
-def collinear(random, rows):
-    true = random.normal(random.normal(size=(rows, 1)), 0.1, (rows, 4))
-    y = random.normal(true[:, 0] - true[:, 1], 0.05)
-    return BARS + SQUARED, random.normal(true, 0.1), y, {"sd": np.full(true.shape, 0.1)}, [1, -1]
-
-
-def percent_bars(random, rows):
-    true = random.lognormal(0, 0.5, (rows, 1))
-    X = random.normal(true, 0.2 * true)
-    return BARS + SQUARED, X, random.normal(2 * true[:, 0], 0.2), {"sd": 0.2 * abs(X)}, [2]
-
-
-def counted_targets(random, rows):
-    X = random.uniform(1, 4, (rows, 1))
-    y = random.poisson(2 * X[:, 0]).astype(float)
-    return "param sy per row\nmeasured y ~ gaussian(sy^2)\n" + SQUARED, X, y, {"sy": np.sqrt(y)}, [2]
-
-
-def gaps_by_target(random, rows):
-    y = random.normal((X := pair(random, rows))[:, 0])
-    X[random.random(rows) < expit(1.5 * y - 1.5), 0] = np.nan
-    return "measured x\n" + SQUARED, X, y, {}, [1, 0]
-
-
-def gaps_by_label(random, rows):
-    y = random.random(rows) < expit((X := pair(random, rows))[:, 0] - 1)
-    X[random.random(rows) < np.where(y, 0.6, 0.15), 0] = np.nan
-    return "measured x\n" + LOGIT, X, y, {}, [1, 0]
-
-
-def odds_ratio(random, rows):
-    true = random.normal(size=(rows, 1))
-    y = random.random(rows) < expit(2 * true[:, 0] - 1)
-    return BARS + LOGIT, random.normal(true, 0.7), y, {"sd": np.full(true.shape, 0.7)}, [2]
-
-
-def skewed_and_rare(random, rows):
-    true = random.exponential(size=(rows, 1)) - 1
-    y = random.random(rows) < expit(1.5 * true[:, 0] - 4)
-    return BARS + LOGIT, random.normal(true, 0.8), y, {"sd": np.full(true.shape, 0.8)}, [1.5]
-
-
-def limits(random, rows):
-    y = random.normal((X := pair(random, rows))[:, 0])
-    below = np.less(X, [-0.5, -np.inf])
-    return (
-        LIMITS + SQUARED,
-        np.where(below, -0.5, X),
-        np.maximum(y, 0),
-        {"below": below, "faint": y < 0},
-        [1, 0],
-    )
-
-
-def correlated_errors(random, rows):
-    true, errors = random.normal(size=rows), 0.6 * pair(random, rows)
-    spec = BARS + "measured y ~ gaussian(0.6^2) covariance 0.5 * sd * 0.6\n" + SQUARED
-    y = random.normal(errors[:, 1], 0.3)
-    return spec, (true + errors[:, 0])[:, None], y, {"sd": np.full((rows, 1), 0.6)}, [0]
-
-
-CASES = [
-    confounder, collinear, percent_bars, counted_targets, gaps_by_target, gaps_by_label, odds_ratio, limits,
-    correlated_errors, skewed_and_rare,
-]  # fmt: skip
-
-
-def fitted(case, rows, seed=0, **options):
-    spec, X, y, per_row, truth = case(np.random.default_rng(seed), rows)
-    return crc.compile(spec).estimator(**options).fit(X, y, **per_row), X, y, per_row, truth
-
-
-def of_features(per_row):
-    return {name: value for name, value in per_row.items() if name in ("sd", "below")}
+def fitted(case, rows):
+    table = case(np.random.default_rng(0), rows)
+    return crc.compile(table.spec).estimator().fit(table.X, table.y, **table.per_row), table
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_truth_comes_back_and_survives_a_file(case, tmp_path):
-    model, X, y, per_row, truth = fitted(case, 40_000)
-    room = (0.1 if case is skewed_and_rare else 0.05) * max(*truth, 0.5)
+    model, table = fitted(case, 40_000)
+    _, X, y, _, truth = table
+    room = (0.1 if case is skewed_and_rare else 0.05) * max(truth)
     assert np.ravel(model.coef_)[: len(truth)] == pytest.approx(truth, abs=room)
     model.save(tmp_path / "m")
-    method, bars = "predict_proba" if y.dtype == bool else "predict_interval", of_features(per_row)
+    method, bars = "predict_proba" if y.dtype == bool else "predict_interval", table.of_features
     found, loaded = (np.array(getattr(m, method)(X, **bars)) for m in (model, crc.load_model(tmp_path / "m")))
     assert np.array_equal(found, loaded)
     if y.dtype == bool:
@@ -124,10 +48,11 @@ def test_the_truth_comes_back_and_survives_a_file(case, tmp_path):
 @pytest.mark.parametrize("case", [percent_bars, gaps_by_label, limits, correlated_errors])
 def test_dask_gives_the_same_model(case):
     da = pytest.importorskip("dask.array")
-    model, X, y, per_row, _ = fitted(case, 600)
+    model, table = fitted(case, 600)
+    _, X, y, per_row, _ = table
     rows, lazy = da.from_array(X, (350, -1)), crc.compile(model.spec).estimator()
     assert lazy.fit(rows, y, **per_row).coef_ == pytest.approx(model.coef_, abs=3e-3)
-    method, bars = "predict_proba" if y.dtype == bool else "predict", of_features(per_row)
+    method, bars = "predict_proba" if y.dtype == bool else "predict", table.of_features
     expected = getattr(model, method)(X, **bars)
     assert getattr(lazy, method)(rows, **bars).compute() == pytest.approx(expected, abs=1e-2)
 
@@ -143,7 +68,7 @@ def test_a_small_table_s_bars_are_pooled_if_they_follow_its_values():
 def test_no_starter_depends_on_units(name):
     model, slopes = crc.load(ROOT / f"examples/{name}.crc").estimator(), []
     _, X, y, per_row, _ = confounder(np.random.default_rng(0), 100)
-    for units in (np.ones(5), np.array([1e-4, 1e3, 1, 1e-2, 7])):
+    for units in (np.ones(10), np.geomspace(1e-4, 1e3, 10)):
         values = {"sd": per_row["sd"] * units, "sy": 0.1}
         bars = {name: values[name] for name in values.keys() & model.get_params()}
         model.fit(X * units, y if isinstance(model, crc.CRCRegressor) else y > 0, **bars)
@@ -199,7 +124,7 @@ def test_limits_of_the_target_give_the_tobit_fit():
 
 
 def test_a_frame_may_spell_its_limits():
-    model, X, y, per_row, _ = fitted(limits, 100)
+    model, (_, X, y, per_row, _) = fitted(limits, 100)
     frame = pd.DataFrame({"a": np.where(per_row["below"][:, 0], "<−0.5", X[:, 0].astype(str)), "b": X[:, 1]})
     before, spelled = (
         frame.copy(),

@@ -1,7 +1,7 @@
 """Whether a mixture of Gaussians should take the place of one, and its estimate.
 
-Expectation maximisation is slow where errors blur the components, so it is accelerated by Varadhan and Roland's
-squared extrapolation. Two steps from θ₀ give θ₁ and θ₂, and with r = θ₁ − θ₀ and v = θ₂ − 2θ₁ + θ₀,
+Expectation maximisation is slow where errors blur the components, so it is accelerated by Varadhan and
+Roland's squared extrapolation. Two steps from θ₀ give θ₁ and θ₂, and with r = θ₁ − θ₀ and v = θ₂ − 2θ₁ + θ₀,
 
     θ = θ₀ + 2α·r + α²·v,      α = ‖r‖/‖v‖,
 
@@ -16,7 +16,6 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import scale
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
@@ -27,12 +26,13 @@ from crc_compiler.training.measurement.significance import is_significant
 
 _MOST_COMPONENTS = 4
 _MOST_CYCLES = 60
-_TOLERANCE = 0.1  # of the log-likelihood, in a cycle
+_TOLERANCE = 0.03  # of the log-likelihood in a cycle, for each parameter of a component
 _MOST_STRETCH = 20.0  # α
 _MOST_WORK, _FEWEST_ROWS = 250_000, 2000  # rows × (features² + 20), beyond which a sample gives the shape
 _COMPONENT_PRIOR = 1.0  # rows, with the whole population's covariance
 _SPLIT = 0.6  # deviations, by which a component's two halves start from its mean
 _MOST_LOST = 0.02  # the share by which a mixture may raise the labels' log loss
+_LEAST_EFFECT = 0.01  # the share by which a component must move the slopes to be worth its time
 _NEARLY_FREE = 100.0  # C, which only keeps separable classes finite
 
 
@@ -40,21 +40,25 @@ def as_mixture(
     single: Population, readings: Readings, block: Block, count: float, is_sample: bool, deadline: float
 ) -> Population | Mixture:
     """Components are added along a skewed feature, while Akaike's criterion gains and the labels agree."""
-    width = int(np.count_nonzero(single.covariance.diagonal()))
-    share = min(max(_MOST_WORK / (width**2 + 20), _FEWEST_ROWS) / len(block), 1.0)
+    share = min(max(_MOST_WORK / (len(single.mean) ** 2 + 20), _FEWEST_ROWS) / len(block), 1.0)
     rows = np.flatnonzero(evenly_spread(np.arange(len(block)), share))
     readings, labels = readings[rows], block.label[rows]
     weights = block.weight[rows] * count / block.weight.sum()
     if len(np.unique(labels[weights > 0])) < 2 or (column := _most_skewed(single, readings, weights)) is None:
         return single
-    price = (width + 1) * (width + 2) / 2  # a component's parameters
+    price, units = _parameters(single), _units(single)
     best, likelihood = Mixture(np.ones(1), (single,)), weights @ single.likelihoods(readings)[1]
-    most_loss = (1 + _MOST_LOST) * _log_loss(single.means(readings), labels, weights)
+    features = (single.means(readings) - single.mean) / units
+    slopes, first_loss = _calibrated(features, labels, weights)
     while len(best.shares) < _MOST_COMPONENTS and weights.sum() > len(best.shares) * price:
         found, higher = _fitted(_split(best, column), single, readings, weights, deadline)
-        if not higher > likelihood + price or _log_loss(found.means(readings), labels, weights) > most_loss:
+        moved, loss = _calibrated((found.means(readings) - single.mean) / units, labels, weights)
+        matters = np.linalg.norm(features @ (moved - slopes)) > _LEAST_EFFECT * np.linalg.norm(
+            features @ slopes
+        )
+        if not (matters and higher > likelihood + price and loss < (1 + _MOST_LOST) * first_loss):
             break
-        best, likelihood = found, higher
+        best, likelihood, slopes = found, higher, moved
     if len(best.shares) == 1:
         return single
     return best.matched(single) if is_sample or share < 1 else best
@@ -71,11 +75,21 @@ def _most_skewed(population: Population, readings: Readings, weights: Array) -> 
     return int(np.argmax(np.abs(terms.sum(axis=0)) / np.maximum(np.linalg.norm(terms, axis=0), 1e-300)))
 
 
-def _log_loss(means: Array, labels: Array, weights: Array) -> float:
-    """Of a logistic regression on these means."""
-    model, features = LogisticRegression(C=_NEARLY_FREE, solver="newton-cholesky"), scale(means)
-    chances = model.fit(features, labels, weights).predict_proba(features)
-    return -float(weights @ np.log(chances[labels[:, None] == model.classes_] + 1e-300))
+def _calibrated(means: Array, labels: Array, weights: Array) -> tuple[Array, float]:
+    """Regression calibration: the slopes of a logistic regression on these means, and its log loss."""
+    model = LogisticRegression(C=_NEARLY_FREE, solver="newton-cholesky").fit(means, labels, weights)
+    chances = model.predict_proba(means)[labels[:, None] == model.classes_]
+    return model.coef_.T, -float(weights @ np.log(chances + 1e-300))
+
+
+def _parameters(component: Population) -> float:
+    width = int(np.count_nonzero(component.covariance.diagonal()))
+    return (width + 1) * (width + 2) / 2
+
+
+def _units(population: Population) -> Array:
+    deviations = np.sqrt(population.covariance.diagonal())
+    return np.where(deviations > 0, deviations, 1)
 
 
 def _split(mixture: Mixture, column: int) -> Mixture:
@@ -106,10 +120,10 @@ def _fitted(
         counts = shares.sum(axis=1) + _COMPONENT_PRIOR
         return Mixture(counts / counts.sum(), components), float(weights @ totals)
 
-    units, before = np.sqrt(single.covariance.diagonal()), -np.inf
+    before = -np.inf
     for _ in range(_MOST_CYCLES):
-        mixture, likelihood = _cycle(step, mixture, np.where(units > 0, units, 1))
-        if likelihood - before < _TOLERANCE or time.monotonic() > deadline:
+        mixture, likelihood = _cycle(step, mixture, _units(single))
+        if likelihood - before < _TOLERANCE * _parameters(single) or time.monotonic() > deadline:
             break
         before = likelihood
     return mixture, likelihood
