@@ -101,7 +101,7 @@ def tobit(table):
 
 
 def one_truth(case, random):
-    """Each method's coefficients; whether our intervals hold the truth; and for labels, their mean and ours."""
+    """Each method's coefficients; whether our intervals hold the truth; and the labels' two means."""
     table = case(random)
     spec, X, y, per_row, truth = table
     model = crc.compile(spec).estimator().fit(X, y, **per_row)

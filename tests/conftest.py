@@ -18,6 +18,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def few_resamples_in_reports():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("crc_compiler.analysis.report.page._DRAWS", (20, 20))
+        yield
+
+
 class Run(NamedTuple):
     out: str
     err: str

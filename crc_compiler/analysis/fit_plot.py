@@ -114,7 +114,7 @@ def plot_calibration(model: FittedModel, rows: Dataset, probabilities: Array, ax
     ax = axes(ax, f"predicted probability of {what}", "observed share")
     ax.axline((0, 0), slope=1, color=ORANGE, linestyle="--", label="calibrated")
     ax.vlines(predicted, centre - half, centre + half, color=GREY, linewidth=0.8, label="95% interval")
-    ax.plot(predicted, observed, "o", color=BLUE, markersize=4, label="a bin of held-out rows")
+    ax.plot(predicted, observed, "o", color=BLUE, markersize=4, label="a bin of rows")
     end = 1.03 * max(predicted.max(), (centre + half).max())
     ax.set(xlim=(-0.03 * end, end), ylim=(-0.03 * end, end))
     return legend(ax)

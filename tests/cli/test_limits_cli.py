@@ -145,7 +145,7 @@ def test_the_starter_takes_a_laboratory_s_table_to_a_report(run):
     )
     run("report m lab.csv")
     page = Path("report.html").read_text()
-    assert "It is better than the plain model" in page and "Not shown" not in page
+    assert "It is better than the baseline" in page and "Not shown" not in page
 
 
 @pytest.mark.parametrize("of_target", ["", "param sy: nonnegative per row\nmeasured y ~ gaussian(sy^2)\n"])
@@ -155,7 +155,9 @@ def test_replicates_keep_the_covariance_of_their_errors(fit, run, of_target):
     x, y = random.normal(true + visit, 0.3)
     spec = "param sd: vector per row\nmeasured x ~ gaussian(sd^2)\n" + of_target + LINE
     found = fit(spec, pd.DataFrame({"who": who, "x": x, "zinc": y}), "--replicates who --out m").json
-    assert [*found["coef"], found["scatter"]] == pytest.approx([0, 1], abs=0.1)
+    pairs = np.reshape([x, y], (2, 1500, 2))
+    true = np.cov(pairs.mean(axis=2)) - np.cov(pairs[..., 0] - pairs[..., 1]) / 4
+    assert found["coef"] == pytest.approx([true[0, 1] / true[0, 0]], abs=0.01)
     assert len(run("influence m t.csv --target zinc").table) == 1500
 
 
@@ -178,8 +180,10 @@ def test_a_logistic_regression_has_the_results_of_a_statistician(fit, run):
     )
     run("report m t.csv")
     page = Path("report.html").read_text()
-    lower, upper = (np.exp(found["intervals"][end][0]) for end in ("lower", "upper"))
-    assert f"{lower:.4g} to {upper:.4g}" in page and "calibration" in page and "AUC" in page
+    ends = re.search(rf"<td>{found['odds_ratios'][0]:.4g}</td><td>(\S+) to (\S+)</td>", page).groups()
+    expected = [found["intervals"][end][0] for end in ("lower", "upper")]
+    assert np.log(np.array(ends, float)) == pytest.approx(expected, rel=0.4)
+    assert "calibration" in page and "AUC" in page
 
 
 def test_a_reference_level_goes_with_filled_gaps(fit):

@@ -10,7 +10,7 @@ from crc_compiler.analysis.comparison import ScoreComparison
 from crc_compiler.analysis.fit_plot import plot_calibration, plot_residuals
 from crc_compiler.analysis.folds import folds_of, most_folds
 from crc_compiler.analysis.report.parts import ReportSection, number
-from crc_compiler.analysis.scoring import AUC, LOSS, baseline, label_of, merit, quantile_level, scorings
+from crc_compiler.analysis.scoring import AUC, LOSS, baseline, label_of, quantile_level, scorings
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import DataError
@@ -52,7 +52,7 @@ def held_out(
     every, scored, part.lead = _compared(model, rows, trained_here, test, names)
     found = every[0]
     part.tables += map(_table, every)
-    part.finding = " ".join(map(_finding, every))
+    part.finding, part.lead = _finding(found), " ".join([*map(_finding, every[1:]), part.lead])
     assert found.rows is not None and found.predictions is not None
     held = scored[found.rows]
     if model.spec.regression:
@@ -82,7 +82,7 @@ def _measure(name: str) -> str:
 
 
 def _table(found: ScoreComparison) -> list[list[str]]:
-    measure = _measure(found.model.name) + " (lower is better)" * (merit(found.model.name, 1) < 0)
+    measure = _measure(found.model.name)
     table = [["", measure, "this model's difference"], ["this model", found.model.spelled(), ""]]
     for who, other in (("plain model", found.plain), ("baseline", found.baseline)):
         if other:

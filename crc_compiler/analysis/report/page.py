@@ -29,8 +29,8 @@ from crc_compiler.training.fit import conditioned, deadline_for, solve
 from crc_compiler.training.fitted import FittedModel, odds_ratios
 
 _DISTURBED_ENTRIES = 2e7  # a simulation draws about this many numbers, with 10 to 100 draws a row
-_RESAMPLED_ENTRIES = 2e6  # beyond so many values in all, the bootstrap takes fewer draws
-_FEWEST_DRAWS = 50
+_RESAMPLED_ENTRIES = 1e6  # beyond so many values in all, the bootstrap takes fewer draws
+_DRAWS = 50, 100  # the fewest and the most
 _MOST_COEFFICIENTS = 500
 
 
@@ -183,7 +183,7 @@ class _Page:
             return None
         scores, population = len(self.sample.coef), self.sample.posterior.population
         work = scores * len(self.rows) * len(self.names) * (len(population.shares) ** 2 if population else 1)
-        draws = int(np.clip(_RESAMPLED_ENTRIES / work, _FEWEST_DRAWS, bootstrap.DRAWS))
+        draws = int(np.clip(_RESAMPLED_ENTRIES / work, *_DRAWS))
         try:
             table = bootstrap.coefficients(self.model, self.rows, None, groups=self.rows.groups, draws=draws)
         except OtherRows:

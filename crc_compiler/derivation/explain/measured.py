@@ -53,11 +53,12 @@ def _row_steps(spec: CheckedSpec) -> list[Step]:
 
 def _limit_steps(spec: CheckedSpec, subject: str, noun: str, effect: str) -> list[Step]:
     clauses = spec.clauses.get(subject, {})
-    return [
+    flagged = [
         Step(f"A {noun} is {article} {side} limit where {{}} is not 0, and {effect}.", (clauses[key],))
         for article, side in (("an", "upper"), ("a", "lower"))
         if (key := f"{side} limit") in clauses
     ]
+    return flagged or [Step(f"A {noun} such as <4 is a limit, and {effect}.")]
 
 
 def _scatter_steps(spec: CheckedSpec) -> list[Step]:

@@ -60,7 +60,7 @@ class Anderson:
                 point, history = history[-1][0], []
                 continue
             previous = length
-            # Each residual keeps the metric of its own point. In any one metric, a variance of 0 would be a root.
+            # Each residual keeps its own point's metric. In a fixed one, a variance of 0 would be a root.
             history = [*history[-_MEMORY:], (result, metric.scaled(result - point).ravel())]
             point = _extrapolated(history, metric)
         return best, shortest

@@ -40,7 +40,7 @@ _MOST_ROUNDS = 60
 _MOST_REWEIGHTINGS = 10  # where any weighting gives a consistent fit
 _SHARES_OF_TIME = 8  # as one of so many subproblems, the rounds may take half the time
 _SETTLED = 3e-4  # the change in the scores at which the rounds end, relative to the outcome's noise
-_SETTLED_ON_A_SAMPLE = 1e-2  # which is below the sample's own error
+_SETTLED_ON_A_SAMPLE = 1e-2  # or on a resample, whose own error is larger
 _ROUGH = 1e-2  # a change that is still far below the standard errors of a small table
 _LEAST_NOISE = 1e-4  # of the scores' spread
 _MOST_OVERSTATED = 0.7  # the χ² for each degree of freedom below which the bars are doubted
@@ -159,8 +159,8 @@ def _logistic_maximum(
     def metric_at(point: Array) -> Metric:
         return _InScores(sample, max(_InScores(sample, 1.0).size(point), 1.0))
 
+    tolerance = _SETTLED if measured.share == 1 and start is None else _SETTLED_ON_A_SAMPLE
     start = step(np.zeros(sample.X.shape[1] + 1)) if start is None else start
-    tolerance = _SETTLED if measured.share == 1 else _SETTLED_ON_A_SAMPLE
     point, change = Anderson(metric_at, tolerance, _MOST_ROUNDS, options.deadline).solve(step, start)
     if change > _ROUGH and task.spec.penalty.term == 0 and time.monotonic() < options.deadline:
         raise SolveError(
@@ -276,7 +276,10 @@ def _gaussian_maximum(
     noise = float(np.quantile(np.abs(sample.offset - scores), 0.7)) + _LEAST_NOISE * scores.std()
     metric = _InScores(sample, noise or 1.0)
     rounds = Anderson(
-        lambda _: metric, _SETTLED, _MOST_ROUNDS if has_limits else _MOST_REWEIGHTINGS, options.deadline
+        lambda _: metric,
+        _SETTLED_ON_A_SAMPLE if plan.near else _SETTLED,
+        _MOST_ROUNDS if has_limits else _MOST_REWEIGHTINGS,
+        options.deadline,
     )
     if measured.share < 1:
         point, _ = replace(rounds, tolerance=_SETTLED_ON_A_SAMPLE).solve(partial(step, Rows(sample)), point)
