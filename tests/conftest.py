@@ -1,15 +1,28 @@
-"""Running the command line, and the collector's settings."""
+"""Running the command line, the choice of tests, and the collector's settings."""
 
 import gc
 import io
 import json
 import shlex
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 import pytest
 
 from crc_compiler.cli import main
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests of tests/slow.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The slowest cases are left out by default, so that the suite stays quick enough to run often."""
+    slow = set(Path(__file__).with_name("slow.txt").read_text(encoding="utf-8").splitlines())
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in slow])
+        items[:] = [item for item in items if item.nodeid not in slow]
 
 
 def pytest_collection_finish():

@@ -31,7 +31,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROPERTIES = (property, cached_property)
 WITH_PICTURE = ("kernel_classifier.py", "measured_line.py", "quantile_regression.py")
-OWN_TABLES = {"measured": ("sources.csv", "kind"), "measured_line": ("galaxies.csv", "mass")}
+OWN_TABLES = {
+    "measured": ("sources.csv", "kind"),
+    "measured_line": ("galaxies.csv", "mass"),
+    "detection_limits": ("streams.csv", "zinc"),
+}
 
 
 def read(path):

@@ -145,12 +145,14 @@ class UsedRows:
     def _replicates(self, layout: Layout) -> Replicates | None:
         if self.correlations is None:
             return None
-        pooled, columns = list(layout.pooled), [*_origins(layout), layout.target]
+        pooled = list(layout.pooled)
+        target = next((name for name in pooled if name not in layout.features), "")  # its name in training
+        columns = [*_origins(layout), target]
         places = [j for j, name in enumerate(columns) if name in pooled]
-        order = [pooled.index(columns[j] or "") for j in places]
+        order = [pooled.index(columns[j]) for j in places]
         correlations = np.eye(len(columns))
         correlations[np.ix_(places, places)] = self.correlations[np.ix_(order, order)]
-        bars = self.numbers.get(ERROR.format(layout.target), np.zeros(len(self.lines)))
+        bars = self.numbers.get(ERROR.format(target), np.zeros(len(self.lines)))
         return Replicates(correlations, np.nan_to_num(bars[:, None]) ** 2)
 
     def _feature(self, name: str, layout: Layout) -> list[np.ndarray]:
