@@ -30,7 +30,7 @@ from crc_compiler.symbolic.risk.laws import LAWS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROPERTIES = (property, cached_property)
-WITH_PICTURE = ("kernel_classifier.py", "measured_line.py", "quantile_regression.py")
+WITH_PICTURE = ("kernel_classifier.py", "measured_line.py", "quantile_regression.py", "robust_probe.py")
 OWN_TABLES = {
     "measured": ("sources.csv", "kind"),
     "measured_line": ("galaxies.csv", "mass"),

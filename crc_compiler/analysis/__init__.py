@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crc_compiler.analysis.bootstrap import coefficients
+    from crc_compiler.analysis.certification import attack, certify
     from crc_compiler.analysis.fit_plot import plot_fit
     from crc_compiler.analysis.guarantees import Guarantee, guarantee
     from crc_compiler.analysis.plots import (
@@ -22,11 +23,13 @@ if TYPE_CHECKING:
     from crc_compiler.analysis.stressing import Stress, stress
 
 __all__ = [
-    "Guarantee", "Stress", "coefficients", "guarantee", "influence", "influential_rows", "plot_coefficients",
-    "plot_discount", "plot_fit", "plot_guarantee", "plot_influence", "plot_percentiles", "plot_regularizer",
-    "plot_stress", "stress",
+    "Guarantee", "Stress", "attack", "certify", "coefficients", "guarantee", "influence", "influential_rows",
+    "plot_coefficients", "plot_discount", "plot_fit", "plot_guarantee", "plot_influence", "plot_percentiles",
+    "plot_regularizer", "plot_stress", "stress",
 ]  # fmt: skip
 _HOMES = {
+    "attack": "certification",
+    "certify": "certification",
     "guarantee": "guarantees",
     "stress": "stressing",
     "influence": "sensitivity",

@@ -21,7 +21,17 @@ from scipy import special
 
 from crc_compiler.analysis import validation
 from crc_compiler.analysis.folds import Fold, folds_of, imputed, most_folds
-from crc_compiler.analysis.scoring import AUC, COVERAGE, LOG_LOSS, LOSS, baseline, merit, score
+from crc_compiler.analysis.scoring import (
+    AUC,
+    CERTIFIED,
+    COVERAGE,
+    LOG_LOSS,
+    LOSS,
+    baseline,
+    judged,
+    merit,
+    score,
+)
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.derivation.compiler import require_derivable
@@ -31,8 +41,8 @@ from crc_compiler.training.fit import fit
 from crc_compiler.training.fit_options import FitOptions
 from crc_compiler.training.fitted import FittedModel
 
-_OF_LABELS = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "jaccard", "matthews")
-_MEANS = ("accuracy", LOSS)
+_OF_LABELS = ("accuracy", CERTIFIED, "balanced_accuracy", "f1", "precision", "recall", "jaccard", "matthews")
+_MEANS = ("accuracy", CERTIFIED, LOSS)
 _BATCHES = 20
 _SOLVER_ERROR = 1e-4  # the relative difference in a score that two solves of one problem may show
 
@@ -80,7 +90,9 @@ class Score:
         if math.isnan(self.value):
             return "failed"
         digits, error_digits = (
-            (".2%", ".2%") if self.name in ("accuracy", COVERAGE) else (".3g" if sign else "#.5g", ".2g")
+            (".2%", ".2%")
+            if self.name in ("accuracy", CERTIFIED, COVERAGE)
+            else (".3g" if sign else "#.5g", ".2g")
         )
         error = "" if math.isnan(self.error) else f" ± {self.error:{error_digits}}"
         return f"{self.value + 0.0:{sign}{digits}}{error}"
@@ -139,7 +151,9 @@ def by_folds(
     trials = [validation.FoldTrial(model.spec, rows, model.options, f, names, in_full=True) for f in folds]
     if plain := plain_spec(model.spec):
         options = plain_options(model.spec, model.options)
-        trials += [validation.FoldTrial(plain, rows, options, fold, names) for fold in folds]
+        trials += [
+            validation.FoldTrial(plain, rows, options, fold, names, judged_by=model.spec) for fold in folds
+        ]
     outcomes = validation.run(trials, jobs=1)
     own, others = outcomes[: len(folds)], outcomes[len(folds) :]
     validation.pass_on_remarks(own, "in cross-validation")
@@ -195,7 +209,7 @@ def on_test(
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             rival = fit(spec, kept, options).with_values(scored_at or {})
-            of_plain = {name: scored(name, rival, held) for name in names}
+            of_plain = {name: scored(name, judged(rival, name, model.spec, kept), held) for name in names}
         validation.pass_on_remarks(
             [validation.FoldOutcome({}, [str(w.message) for w in caught])], "in the plain model"
         )
@@ -214,6 +228,10 @@ def notes_on_scores(model: FittedModel, constant: Any, names: Sequence[str]) -> 
     rates = ", or the classes' shares as probabilities" if AUC in names else ""
     direction = " A lower loss is better." if {LOSS, LOG_LOSS} & set(names) else ""
     notes = [f"The baseline ignores the features: always {always}{rates}.{direction}"]
+    if CERTIFIED in names:
+        notes.append(
+            "A row is certified if it keeps its right label under every disturbance, net of its discount."
+        )
     if names[0] == LOG_LOSS:
         notes.append(
             "Some targets are limits, so the loss is the negative log-likelihood of censored residuals."

@@ -84,7 +84,8 @@ def plot_fit(
         return legend(_line(sample, targets, level, ax))
     ax = axes(ax, f"observed {target_name}", "predicted")
     spread = 0 if model.coef is None else np.sqrt(sample.posterior.score_variances(model.coef))
-    _points(ax, targets, _Coordinate(sample.scores[:, 0], np.ravel(spread)))
+    predictions = model.decisions(sample.scores)
+    _points(ax, targets, _Coordinate(predictions, np.ravel(spread) * (predictions if model.spec.link else 1)))
     ax.axline((sample.y[0],) * 2, slope=1, color=ORANGE, linestyle="--", label="equal", zorder=3)
     return legend(ax)
 
@@ -172,7 +173,7 @@ def _line(sample: Sample, targets: _Coordinate, level: float, ax: Any) -> Any:
     x = feature.values
     known = sample.X if np.isnan(x).all() else x
     grid = np.linspace(np.nanmin(known), np.nanmax(known), 200)[:, None]
-    fit = sample.model.scores_at(grid)[:, 0]
+    fit = sample.model.decisions(sample.model.scores_at(grid))
     ax.plot(grid, fit, color=ORANGE, linewidth=2, label="fit", zorder=3)
     if scatter and (forecast := scatter.forecast):
         half = forecast.half_width(grid, np.zeros(1), level)

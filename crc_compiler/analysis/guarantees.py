@@ -246,7 +246,10 @@ def guarantee(
     intervals: Any = (None, None)
     if model.spec.regression:
         widths = (special.ndtri((1 + level) / 2), 1 / np.sqrt(1 - level))
-        intervals = [sample.scores + deviation * [-width, width] for width in widths]
+        intervals = [
+            np.column_stack([model.decisions(sample.scores + side * width * deviation) for side in (-1, 1)])
+            for width in widths
+        ]
     else:
         confidence = _confidence(sample, law)
     before: Any = (None, None) if prior is None else _chances(prior)

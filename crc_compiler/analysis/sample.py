@@ -114,7 +114,8 @@ class Sample:
 
     @cached_property
     def values(self) -> Values:
-        return self.model.bind(self.spec.inputs, self.dataset, self.y)
+        dataset = replace(self.dataset, y=self.y) if self.spec.regression else self.dataset
+        return self.model.bind(self.spec.inputs, dataset, self.y)
 
     def regularizer_at(self, w: Array, direction: Array, task: Task | None = None) -> tuple[Array, Array]:
         """Each row's g(±w), and a subgradient there: the worst disturbance. A kernel's g needs the task."""
@@ -132,10 +133,10 @@ class Sample:
         """Each row's loss in problem k, and its slope in the score."""
         with blaming_values():
             bound = derive(self.spec).losses.at(self.values)
-        loss, regression = bound.derived, self.spec.regression
-        argument = self.scale * (self.y - scores if regression else self.signs[:, k] * scores)
+        loss, of_residual = bound.derived, self.spec.loss_argument == "residual"
+        argument = self.scale * (self.y - scores if of_residual else self.signs[:, k] * scores)
         value, slope = bound.evaluator().gradient(loss.term, {loss.x: argument[:, None]}, loss.x)
-        return value[:, 0], slope[:, 0] * self.scale * (-1 if regression else self.signs[:, k])
+        return value[:, 0], slope[:, 0] * self.scale * (-1 if of_residual else self.signs[:, k])
 
     def worst(self, scores: Array, w: Array, k: int = 0, task: Task | None = None) -> tuple[Array, ...]:
         """At the worse end of each row's interval: the loss, its slope, and the disturbance behind it."""

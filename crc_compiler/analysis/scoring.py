@@ -22,6 +22,8 @@ from sklearn.base import BaseEstimator
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.utils.metaestimators import available_if
 
+from crc_compiler.analysis.certification import largest_leads, with_statistics
+from crc_compiler.analysis.sample import Sample
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.derivation.derivations import derive
@@ -31,9 +33,10 @@ from crc_compiler.language.elaborate import ROW_FIELDS
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.language.stated import inputs_of
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
-from crc_compiler.training.fitted import FittedModel, has_logistic_loss
+from crc_compiler.training.fitted import FittedModel
 
-LOSS, COVERAGE, LOG_LOSS, AUC = "loss", "coverage", "log_loss", "auc"  # the names that are not scikit-learn's
+# The names that are not scikit-learn's.
+LOSS, COVERAGE, LOG_LOSS, AUC, CERTIFIED = "loss", "coverage", "log_loss", "auc", "certified_accuracy"
 _OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")
 _BY_MEAN_OR_MEDIAN = (
     "r2", "explained_variance", "neg_mean_squared_error", "neg_root_mean_squared_error",
@@ -48,8 +51,17 @@ _LOG_RANGE = 20  # of σ, about the largest residual
 def scorings(spec: CheckedSpec, *scored: Dataset | None) -> list[str]:
     """The default score for these tables, and then those that are shown beside it."""
     if not spec.regression:
-        return ["accuracy", *[LOG_LOSS, AUC] * has_logistic_loss(spec)]
+        names = ["accuracy", *[LOG_LOSS, AUC] * (spec.link == "logit")]
+        return names + [CERTIFIED] * all(_can_certify(spec, rows) for rows in (None, *scored))
     return [LOG_LOSS if any(rows is not None and "y" in rows.limits for rows in scored) else LOSS]
+
+
+def _can_certify(spec: CheckedSpec, rows: Dataset | None) -> bool:
+    """A test table may lack the error bars that a discount uses."""
+    if not spec.is_linear or spec.uncertainty.term == 0:
+        return False
+    needed = {name for name in spec.by_row if spec.parameters[name].default is None}
+    return rows is None or (not rows.is_distributed and needed - spec.of_errors_alone <= rows.per_row.keys())
 
 
 def merit(name: str, value: float) -> float:
@@ -59,11 +71,11 @@ def merit(name: str, value: float) -> float:
 
 def label_of(name: str) -> str:
     """A score's name in a sentence."""
-    return {LOG_LOSS: "log loss", AUC: "AUC"}.get(name, name)
+    return {LOG_LOSS: "log loss", AUC: "AUC", CERTIFIED: "certified accuracy"}.get(name, name)
 
 
 def loss_function(model: FittedModel, rows: Dataset) -> Callable[[Array], Array]:
-    """The spec's own loss at each row's residual, with no disturbance."""
+    """The spec's own loss at each row's residual, or with a link its score, with no disturbance."""
     loss, evaluator = _bound_loss(model, rows)
     return lambda residuals: evaluator.value(loss.term, {loss.x: residuals[:, None]})[:, 0]
 
@@ -114,9 +126,16 @@ class _Predictor(BaseEstimator):
         scores = self.model.scores(rows)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
-    @available_if(lambda self: has_logistic_loss(self.model.spec))
+    @available_if(lambda self: self.model.spec.link == "logit")
     def predict_proba(self, rows: Dataset) -> Any:
         return self.model.probabilities(rows)
+
+
+def judged(model: FittedModel, name: str, judge: CheckedSpec, training: Dataset) -> FittedModel:
+    """A plain model, with the discount of the spec that it is compared with if the score needs that."""
+    if name != CERTIFIED or model.spec.uncertainty.term != 0:
+        return model
+    return with_statistics(replace(model, spec=judge), training)
 
 
 def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) -> float:
@@ -125,6 +144,9 @@ def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) ->
     X: Any = rows
     if constant is not None:
         predictor, X = constant, np.zeros((len(rows), 1))
+    if name == CERTIFIED and constant is None:
+        return _mean(largest_leads(Sample(model, rows))[0] < 0, rows.weights)
+    name = "accuracy" if name == CERTIFIED else name  # no disturbance moves a constant
     if model.spec.regression and name == LOG_LOSS:
         return _censored_log_loss(np.asarray(rows.y - predictor.predict(X)), rows)
     if "y" in rows.limits:
@@ -132,12 +154,12 @@ def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) ->
     if name in (LOG_LOSS, AUC):
         return _of_probabilities(name, predictor.predict_proba(X), model, rows)
     if name in (LOSS, COVERAGE):
-        residuals = np.asarray(rows.y - predictor.predict(X))
-        # The fit passes through some rows, and rounding must not decide their side.
-        by_row = (
-            loss_function(model, rows)(residuals) if name == LOSS else residuals <= 1e-7 * residuals.std()
-        )
-        return _mean(by_row, rows.weights)
+        predictions = np.asarray(predictor.predict(X))
+        residuals = np.asarray(rows.y) - predictions
+        if name == COVERAGE:  # the fit passes through some rows, and rounding must not decide their side
+            return _mean(residuals <= 1e-7 * residuals.std(), rows.weights)
+        arguments = np.log(np.maximum(predictions, np.finfo(float).tiny)) if model.spec.link else residuals
+        return _mean(loss_function(model, rows)(arguments), rows.weights)
     scorer = metrics.get_scorer(name)
     if name in _OF_ONE_CLASS and model.classes is not None:  # scikit-learn would look for the label 1
         method = ("decision_function", "predict_proba") if name == "average_precision" else "predict"
@@ -192,11 +214,11 @@ def baseline(model: FittedModel, training: Dataset, name: str) -> Any:
     if (classes := model.classes) is not None:
         shares = np.bincount(np.searchsorted(classes, y), weights, len(classes))
         # Scores such as F1 do best with the positive class, however rare.
-        others = [] if name in ("accuracy", LOG_LOSS, AUC) or len(classes) > 2 else list(np.eye(2))
+        others = [] if name in ("accuracy", CERTIFIED, LOG_LOSS, AUC) or len(classes) > 2 else list(np.eye(2))
         candidates = [DummyClassifier().fit(classes[:, None], classes, each) for each in (shares, *others)]
     else:
         values = [np.average(y, weights=weights), np.quantile(y, 0.5, weights=weights, method="inverted_cdf")]
-        if name == LOSS:
+        if name == LOSS and not model.spec.link:
             values += _least_loss(model, training)
         elif name not in _BY_MEAN_OR_MEDIAN:
             values.append(_best_among_targets(model, training, name))

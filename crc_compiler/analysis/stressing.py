@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from crc_compiler.analysis.certification import largest_leads
 from crc_compiler.analysis.guarantees import generator, numbers
 from crc_compiler.analysis.noise import Noise
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.arrays import filled
 from crc_compiler.errors import CRCError, DataError
-from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.symbolic.evaluation.evaluator import Array
-from crc_compiler.training.fitted import NEVER
-from crc_compiler.training.formulation.task import Task
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,7 @@ def stress(
         disturbance = law.draw(random, len(sample))
         for scale, scores in _disturbed(sample, disturbance, {*scales, 1.0}).items():
             predicted = sample.model.decisions(scores)
-            cost = sample.loss(predicted)[0] if sample.spec.regression else predicted != sample.y
+            cost = sample.loss(scores[:, 0])[0] if sample.spec.regression else predicted != sample.y
             own[scales == scale] = share[counted] @ cost[counted]
             if scale == 1:
                 correct += np.abs(predicted - sample.y) <= (tolerance or 0)
@@ -172,28 +170,4 @@ def _worst(sample: Sample) -> Array | None:
     if len(coef) == 1:
         loss, _, disturbance = sample.worst(sample.scores[:, 0], coef[0])
         return np.where(np.isfinite(loss)[:, None], disturbance, np.nan)
-    worst = np.zeros(sample.X.shape)
-    for label in np.unique(sample.y):
-        worst[sample.y == label] = _against_rivals(sample, label)
-    return worst
-
-
-def _against_rivals(sample: Sample, label: int) -> Array:
-    """For the rows of class y, the subgradient of g at w_y − w_k, for the rival k that gains most.
-
-    Net of the discount, a disturbance puts k ahead of y by at most z_k − z_y + g(w_y − w_k).
-    """
-    rows, coef = np.flatnonzero(sample.y == label), sample.coef
-    values = {name: v[rows] if v.shape[0] == len(sample) else v for name, v in sample.values.items()}
-    with blaming_values():
-        g, bound = Task(sample.spec, values, {}).regularizer()
-    evaluator, scores = bound.evaluator(), sample.scores[rows]
-    largest, worst = np.full(len(rows), -np.inf), np.zeros((len(rows), coef.shape[1]))
-    for rival in np.flatnonzero(sample.model.intercept > NEVER):
-        if rival == label:
-            continue
-        gain, slope = evaluator.gradient(g.term, {g.x: (coef[label] - coef[rival])[None]}, g.x)
-        lead = scores[:, rival] - scores[:, label] + gain[:, 0]
-        np.copyto(worst, slope, where=(lead > largest)[:, None])
-        largest = np.maximum(largest, lead)
-    return np.where(np.isfinite(largest)[:, None], worst, np.nan)
+    return largest_leads(sample)[1]

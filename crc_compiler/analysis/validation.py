@@ -16,7 +16,7 @@ from rich.progress import track
 from sklearn.utils.parallel import Parallel, delayed
 
 from crc_compiler.analysis.folds import Fold, imputed, side_of
-from crc_compiler.analysis.scoring import AUC, COVERAGE, baseline, score
+from crc_compiler.analysis.scoring import AUC, COVERAGE, baseline, judged, score
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import ON_COMMAND_LINE, BadValue, CRCNote, CRCWarning, SolveError
@@ -56,6 +56,7 @@ class FoldTrial:
     in_full: bool = False  # with the baseline and the predictions
     noise: Array | None = None  # for each of `rows`, when it is held out
     scored_at: dict[str, Any] = field(default_factory=dict)  # parameter values for the loss
+    judged_by: CheckedSpec | None = None  # the spec whose discount a plain model must meet
     on_command_line: bool = field(default_factory=ON_COMMAND_LINE.get)
 
     def run(self) -> FoldOutcome:
@@ -85,7 +86,10 @@ class FoldTrial:
         return imputed(self.spec, kept, kept), imputed(self.spec, held, kept)
 
     def _scored(self, model: FittedModel, kept: Dataset, held: Dataset) -> FoldOutcome:
-        outcome = FoldOutcome({name: score(model, held, name) for name in self.scorings}, [])
+        judge = self.judged_by or self.spec
+        outcome = FoldOutcome(
+            {name: score(judged(model, name, judge, kept), held, name) for name in self.scorings}, []
+        )
         if self.in_full:
             for name in (name for name in self.scorings if name != COVERAGE):
                 outcome.baselines[name] = score(model, held, name, baseline(model, kept, name))

@@ -100,7 +100,6 @@ def predict(
     """
     from crc_compiler.data.inputs import require_level
     from crc_compiler.data.tables import spell_labels
-    from crc_compiler.training.fitted import has_logistic_loss
 
     if noise and not confidence:
         raise WrongCall("--noise is the law that --confidence assumes; add --confidence")
@@ -110,7 +109,7 @@ def predict(
         classes = [] if model.classes is None else spell_labels(model.classes, rows.layout)
         if scores and not classes:
             raise WrongCall("--scores is for classifiers; a regression's score is its prediction")
-        if probabilities and not has_logistic_loss(model.spec):
+        if probabilities and model.spec.link != "logit":
             raise WrongCall(
                 "--probabilities needs a spec with 'classify logistic'; try --scores or --confidence"
             )

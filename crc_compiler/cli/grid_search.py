@@ -69,7 +69,15 @@ class Search:
         """Each candidate's score on these folds, and the baseline's."""
         trials = [
             validation.FoldTrial(
-                c.spec, c.rows, c.options, fold, [self.name], aloud, self.noise, dict(self.scored_at or {})
+                c.spec,
+                c.rows,
+                c.options,
+                fold,
+                [self.name],
+                aloud,
+                self.noise,
+                dict(self.scored_at or {}),
+                self.candidates[0].spec,
             )
             for c in self.candidates
             for fold in folds

@@ -126,6 +126,7 @@ def _show_coefficients(
     if len(rows[0]) == 2:
         del rows[0]
     title = "Coefficients" + (f" (a positive score means {classes[1]})" if len(classes) == 2 else "")
+    title += " (of the logarithm of the mean)" * (model.spec.link == "log")
     console.section(title, rows, numbers_from=1)
     if len(largest) < coef.shape[1]:
         console.show(f"  These are the {len(largest)} largest of {coef.shape[1]:,}; --json gives all.")

@@ -12,7 +12,6 @@ from sklearn.utils.metaestimators import available_if
 from crc_compiler.arrays import Array
 from crc_compiler.data import inputs
 from crc_compiler.estimators.estimator import CRCEstimator
-from crc_compiler.training.fitted import has_logistic_loss
 
 
 class CRCRegressor(RegressorMixin, CRCEstimator):
@@ -192,7 +191,7 @@ class CRCRegressor(RegressorMixin, CRCEstimator):
 
 
 def _has_logistic_loss(classifier: CRCClassifier) -> bool:
-    return has_logistic_loss(classifier._spec)
+    return classifier._spec.link == "logit"
 
 
 class CRCClassifier(ClassifierMixin, CRCEstimator):

@@ -146,7 +146,7 @@ def _is_measurement_whole(model: FittedModel) -> bool:
         sizes += [forecast.variance, forecast.freedom - 1, forecast.at_centre]
     return (
         (population is not None) == ("x" in spec.measured)
-        and (scatter is not None) == (spec.regression and spec.is_linear)
+        and (scatter is not None) == spec.has_scatter
         and set(measurement.needs) <= set(spec.parameters)
         and measurement.pooling.keys() <= {"x", "y"}
         and isinstance(measurement.standardised, bool)

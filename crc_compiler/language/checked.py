@@ -13,12 +13,12 @@ import sympy as sp
 
 from crc_compiler.errors import SpecError, did_you_mean
 from crc_compiler.language.declarations import Declarations, prelude
-from crc_compiler.language.elaborate import ROW_FIELDS, Elaborator
+from crc_compiler.language.elaborate import DATA, ROW_FIELDS, Elaborator
 from crc_compiler.language.kernels import KERNELS, Kernel
 from crc_compiler.language.parameters import Parameter
 from crc_compiler.language.stated import CheckedFunction, StatedFunction, inputs_of
 from crc_compiler.language.syntax import tree
-from crc_compiler.language.syntax.parser import parse_spec
+from crc_compiler.language.syntax.parser import parse_expression, parse_spec
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES, Term, Var, shape, symbols, variable
 from crc_compiler.symbolic.risk.laws import LAWS, Law
@@ -37,11 +37,11 @@ def check_spec(text: str, file: str = "<spec>") -> CheckedSpec:
 
 
 def _statement_for(loss: str) -> str | None:
-    """The one statement that takes this loss of the prelude, which names its argument m or r."""
+    """The one statement that takes this loss of the prelude, which names its argument m, r or z."""
     lets = prelude().lets
     if loss not in lets or f"{loss}_regression" in lets:
         return None
-    return {"m": "classify", "r": "regress"}.get(lets[loss].arguments[0])
+    return {"m": "classify", "r": "regress", "z": "regress"}.get(lets[loss].arguments[0])
 
 
 def _call(name: str, arguments: Sequence[str]) -> str:
@@ -51,7 +51,8 @@ def _call(name: str, arguments: Sequence[str]) -> str:
 class CheckedSpec(CheckedFunction):
     """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated.
 
-    `clauses` holds, for each of them, any "upper limit", "lower limit" and "covariance".
+    `link` is the loss's: "log", "logit" or None.
+    `clauses` holds, for "x" and for "y", any "upper limit", "lower limit" and "covariance".
     """
 
     def __init__(self, text: str, declarations: Declarations, file: str):
@@ -59,7 +60,7 @@ class CheckedSpec(CheckedFunction):
         statements: dict[str, Any] = declarations.statements
         self.law = self._law(statements["noise"]) if "noise" in statements else None
         self.regression = "classify" in statements and statements["classify"].keyword == "regress"
-        self.loss = self._loss(statements.get("classify"))
+        self.loss, self.link = self._loss(statements.get("classify"))
         self.b = variable("b")
         self.penalty = self._penalty(statements.get("penalty"))
         self.intercept = self._switch(statements["intercept"]) if "intercept" in statements else True
@@ -86,11 +87,18 @@ class CheckedSpec(CheckedFunction):
     @cached_property
     def plain(self) -> CheckedSpec:
         """The spec without its statements on noise."""
+        return check_spec(self._text_without(_ON_NOISE), self.file)
+
+    def text_with_discount(self, discount: str) -> str:
+        """With this expression in d as the discount, in place of any statement on disturbances."""
+        parse_expression(discount, "<discount>")  # so that it cannot hold a second statement
+        return f"{self._text_without(['uncertainty'])}discount f(d) = {discount.strip()}\n"
+
+    def _text_without(self, slots: Sequence[str]) -> str:
         declared = self.declarations
-        kept = [statement for slot, statement in declared.statements.items() if slot not in _ON_NOISE]
+        kept = [statement for slot, statement in declared.statements.items() if slot not in slots]
         places = [node.place for node in (*declared.params.values(), *declared.lets.values(), *kept)]
-        in_order = sorted(places, key=lambda place: place.span)
-        return check_spec("".join(f"{place.text}\n" for place in in_order), self.file)
+        return "".join(f"{place.text}\n" for place in sorted(places, key=lambda place: place.span))
 
     @property
     def is_plain(self) -> bool:
@@ -101,6 +109,18 @@ class CheckedSpec(CheckedFunction):
     def is_linear(self) -> bool:
         """Whether the score is linear in the features."""
         return self.kernel is None or self.kernel.name == "linear"
+
+    @property
+    def loss_argument(self) -> str:
+        """What the loss is a function of."""
+        if not self.regression:
+            return "margin"
+        return "score" if self.link else "residual"
+
+    @property
+    def has_scatter(self) -> bool:
+        """Whether a fit estimates the true target's deviation about it."""
+        return bool(self.measured) and self.loss_argument == "residual" and self.is_linear
 
     @property
     def is_precomputed(self) -> bool:
@@ -179,6 +199,12 @@ class CheckedSpec(CheckedFunction):
         return {name for name, parameter in self.parameters.items() if parameter.per} | set(ROW_FIELDS)
 
     @cached_property
+    def uses_target(self) -> bool:
+        """Whether it uses row.y, also through a default."""
+        defaults = (self.declarations.names_used(param) for param in self.declarations.params.values())
+        return DATA["row.y"] in self.symbols or any("row.y" in names for names in defaults)
+
+    @cached_property
     def of_errors_alone(self) -> set[str]:
         """The names that only the `measured` statements use."""
         statements = self.declarations.statements.items()
@@ -222,7 +248,8 @@ class CheckedSpec(CheckedFunction):
             return (DIMENSION,)
         return dimensions
 
-    def _loss(self, statement: tree.Choice | None) -> StatedFunction:
+    def _loss(self, statement: tree.Choice | None) -> tuple[StatedFunction, str | None]:
+        """And its link."""
         body = statement.body if statement else tree.Name(self.start, "hinge")
         if not isinstance(body, tree.Name | tree.Call):
             raise body.place.error("name a loss here, such as 'hinge', or define your own with 'let'")
@@ -232,18 +259,20 @@ class CheckedSpec(CheckedFunction):
                 raise body.place.error(f"'{name}' is a loss for '{_statement_for(name)}'")
             if self.regression and f"{name}_regression" in prelude().lets:
                 name += "_regression"
-        x = variable("r" if self.regression else "m")
         extra = body.arguments if isinstance(body, tree.Call) else ()
-        owner = declarations.owner(name)
+        owner = declarations.owner(name) if statement else prelude()
+        link = owner.lets[name].link if owner and name in owner.lets else None
+        if statement and link and tree.LINKS[link] != statement.keyword:
+            raise body.place.error(f"a loss with the link {link} is for '{tree.LINKS[link]}'")
+        x = variable("z" if link == "log" else "r" if self.regression else "m")
         if owner and name in owner.lets and len(wanted := owner.lets[name].arguments[1:]) != len(extra):
             raise body.place.error(f"write this loss as {_call(body.name, wanted)}")
         call = tree.Call(body.place, name, (tree.Name(body.place, "loss argument"), *extra))
         (declarations if statement else prelude()).check_names(call, frozenset(["loss argument"]))
         if not statement:
-            return StatedFunction(
-                "loss", Elaborator(prelude()).term(call, {"loss argument": x}), x, body.place
-            )
-        return self._function("loss", call, {"loss argument": x}, body.place)
+            term = Elaborator(prelude()).term(call, {"loss argument": x})
+            return StatedFunction("loss", term, x, body.place), link
+        return self._function("loss", call, {"loss argument": x}, body.place), link
 
     def _penalty(self, statement: tree.Definition | None) -> StatedFunction:
         w = variable("w", (DIMENSION if "kernel" in self.declarations.statements else FEATURES,))
@@ -302,6 +331,12 @@ class CheckedSpec(CheckedFunction):
         error, of_target = statement.place.error, statement.keyword == "measured y"
         if of_target and not self.regression:
             raise error("a label has no error bar; remove this, or add a line such as 'regress squared'")
+        if of_target and self.link:
+            raise error(
+                "a loss with a link says how the target varies, so it takes no 'measured y'; remove this"
+            )
+        if not of_target and "row.y" in self.declarations.names_used(statement):
+            raise error("a new row's target is unknown, so its features' errors cannot use row.y")
         if of_target and not self.is_linear:
             raise error(
                 "a kernel's residuals do not show the scatter, so it cannot take 'measured y'; "
@@ -348,8 +383,7 @@ class CheckedSpec(CheckedFunction):
     @property
     def with_limits(self) -> list[str]:
         """Of "x" and "y", those whose values may be limits."""
-        of_target = bool(self.measured) and self.regression and self.is_linear
-        return ["x"] * ("x" in self.measured) + ["y"] * of_target
+        return ["x"] * ("x" in self.measured) + ["y"] * self.has_scatter
 
     @property
     def standardises_penalty(self) -> bool:

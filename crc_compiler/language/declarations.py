@@ -14,7 +14,7 @@ from crc_compiler.language.syntax import limits, tree
 from crc_compiler.language.syntax.parser import parse_spec
 
 TYPES = ("real", "positive", "nonnegative", "probability", "vector", "matrix", "covariance")
-FIELDS = {"data": ("rows", "features", "std", "cov"), "row": ("x", "cov")}
+FIELDS = {"data": ("rows", "features", "std", "cov"), "row": ("x", "y", "cov")}
 OPTIONS = (
     "spec", "tol", "method", "solver", "standardize", "class_weight", "n_components", "max_time", "verbose",
     "warm_start", "random_state",

@@ -35,9 +35,10 @@ DATA = {
     "data.std": Var("data.std", (FEATURES,)),
     "data.cov": Var("data.cov", (FEATURES, FEATURES)),
     "row.x": Var("row.x", (FEATURES,)),
+    "row.y": Var("row.y"),
     "row.cov": Var("row.cov", (FEATURES, FEATURES)),
 }
-ROW_FIELDS = ("row.x", "row.cov")
+ROW_FIELDS = ("row.x", "row.y", "row.cov")
 _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
     "<=": atoms.AtMost, "<": atoms.Below, "==": atoms.Equal,
     ">=": lambda a, b: atoms.AtMost(b, a), ">": lambda a, b: atoms.Below(b, a),
@@ -198,6 +199,9 @@ class Elaborator:
             name = f"{node.owner.name}.{node.name.name}"
             if name == "row.cov" and "measured x" not in self.declarations.statements:
                 raise place.error("row.cov is what a measurement leaves unknown; add a line 'measured x ~ …'")
+            task = self.declarations.statements.get("classify")
+            if name == "row.y" and not (task and task.keyword == "regress"):
+                raise place.error("row.y is a regression's target; add a line such as 'regress squared'")
             return DATA[name]
         if node.name.name != "T":
             raise place.error(f"there is no field '{node.name.name}' here; a matrix has only '.T'")
@@ -333,6 +337,8 @@ class Elaborator:
         holds = self.expect(
             self._visit(node.condition, scope), "condition", scope.caller or node.condition.place
         )
+        if holds in (atoms.TRUE, atoms.FALSE):  # the other branch may be undefined, as at a parameter's end
+            return self._number(node.then if holds == atoms.TRUE else node.otherwise, scope)
         branches = [self._number(node.then, scope), self._number(node.otherwise, scope)]
         # In `0 if d >= 0 else inf` and the like, no branch is a vector, so every entry must hold.
         holds = holds if any(map(shape, branches)) else atoms.Every(holds)

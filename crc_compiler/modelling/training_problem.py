@@ -64,7 +64,7 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
 
     sides = sides_of(losses.derived, target.evaluator)
     robust = RegularizerAt(regularizer_at, is_even(g), bool(varying), sides) if g.term != 0 else None
-    training = TrainingTerms(target, spec.regression, spec.intercept, robust, loss, penalty)
+    training = TrainingTerms(target, spec.loss_argument, spec.intercept, robust, loss, penalty)
     y = block.offset if spec.regression else block.sign
     problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
     reserve_ids(problem.objective.expr, problem.constraints)

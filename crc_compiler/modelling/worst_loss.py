@@ -44,7 +44,7 @@ class TrainingTerms:
     """The parts of the program, as objects or as source. A classifier's labels are −1 and 1."""
 
     target: Target
-    regression: bool
+    argument: str  # of the loss: "margin", "residual" or "score"
     intercept: bool
     regularizer: RegularizerAt | None
     loss: Callable[[Any], Any]  # by row
@@ -56,8 +56,10 @@ class TrainingTerms:
         w, b = target.variable("w", (X.shape[1],)), target.variable("b", ())
         if not self.intercept:
             target.require(b == 0)
-        if self.regression:
+        if self.argument == "residual":
             observed = target.named("residual", y - (X @ w + b))
+        elif self.argument == "score":
+            observed = target.named("score", X @ w + b)
         else:
             observed = target.named("margin", cp.multiply(y, X @ w + b))
         ends = [self.loss(end) for end in self._ends(observed, y, w)]
@@ -77,8 +79,8 @@ class TrainingTerms:
             return known[sign]
 
         def reach(side: int) -> Any:
-            if self.regression or regularizer.even:
-                return along(side)
+            if self.argument != "margin" or regularizer.even:
+                return along(side if self.argument == "residual" else -side)
             if regularizer.by_row:
                 return self._reach(regularizer.at(w, y if side < 0 else -y), True)
             return along(-side) * (y > 0) + along(side) * (y < 0)

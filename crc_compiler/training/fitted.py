@@ -18,8 +18,7 @@ from crc_compiler.language.binding import DataFields, ParameterBinder, Setting, 
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.solvers.objective.unknowns import design
-from crc_compiler.symbolic.atoms.symbols import Var, symbols
-from crc_compiler.symbolic.evaluation.evaluator import Evaluator
+from crc_compiler.symbolic.atoms.symbols import Var
 from crc_compiler.training.fit_options import FitOptions
 from crc_compiler.training.gram import Gram, KernelExpansion
 from crc_compiler.training.measurement.errors_of_rows import StatedErrors
@@ -30,13 +29,6 @@ from crc_compiler.training.measurement.variances import Given, without_void_bars
 from crc_compiler.training.subproblem import Fit
 
 NEVER = -1e30  # the score of a class of weight 0; finite, so that scikit-learn's metrics take it
-
-
-def has_logistic_loss(spec: CheckedSpec) -> bool:
-    loss, margins = spec.loss, np.linspace(-9, 9, 13)[:, None]
-    if spec.regression or symbols(loss.term) != {loss.x}:
-        return False
-    return bool(np.allclose(Evaluator({}).value(loss.term, {loss.x: margins}), np.logaddexp(0, -margins)))
 
 
 def odds_ratios(coefficients: Array) -> Array:
@@ -88,7 +80,7 @@ class FittedModel:
 
     @property
     def has_odds_ratios(self) -> bool:
-        return self.coef is not None and len(self.coef) == 1 and has_logistic_loss(self.spec)
+        return self.coef is not None and len(self.coef) == 1 and self.spec.link == "logit"
 
     @property
     def class_names(self) -> list[str]:
@@ -118,6 +110,8 @@ class FittedModel:
         """Values with one row for all, or one for each of these. `labels` are their classes' positions."""
         posterior = cache(partial(self.posterior, dataset))
         of_rows = {"row.x": lambda: filled(posterior().means), "row.cov": lambda: posterior().covariances()}
+        if dataset.y is not None:
+            of_rows["row.y"] = lambda: np.asarray(dataset.y, dtype=float)[:, None]
         classes = None if self.classes is None else self.classes.tolist()
         fields = DataFields(self.statistics, of_rows=of_rows)
         setting = Setting(self.features.count, self.features.names, len(dataset), classes, fields)
@@ -196,7 +190,7 @@ class FittedModel:
     def decisions(self, scores: Any) -> Any:
         """A regression's predictions, or the positions of the predicted classes."""
         if self.classes is None:
-            return scores[:, 0]
+            return np.exp(scores[:, 0]) if self.spec.link else scores[:, 0]
         return (scores[:, 0] > 0).astype(int) if scores.shape[1] == 1 else scores.argmax(axis=1)
 
     def predict(self, dataset: Dataset) -> Any:
@@ -237,6 +231,8 @@ class FittedModel:
             raise DataError(
                 "a kernel's residuals do not show the scatter, so it gives no prediction interval"
             )
+        if self.spec.link:
+            raise DataError("a loss with a link predicts the target's mean, and gives no prediction interval")
         if (scatter := self.scatter) is None:
             raise DataError(
                 "a prediction interval needs the scatter; add a line 'measured y ~ gaussian(sy^2)' to the "

@@ -97,7 +97,10 @@ class Plan:
                 f"y has only one class ({classes[counted[0]]}) among the rows that count, "
                 "and a classifier needs 2 classes or more"
             )
-        statistics, row_fields = dict(fixed.statistics) if fixed else {}, {"row.x": Block.dense}
+        statistics = dict(fixed.statistics) if fixed else {}
+        row_fields: dict[str, Callable[[Block], Array]] = {"row.x": Block.dense}
+        if spec.uses_target:
+            rows, row_fields["row.y"] = rows.changed(_with_targets), _targets
         task = Task(spec, {}, {})
         return cls(
             dataset, options, task, rows, classes, factors, counted, statistics, row_fields, fixed=fixed
@@ -138,6 +141,8 @@ class Plan:
 
     def _row_field(self, name: str) -> Array:
         rows = self.rows
+        if rows.distributed and name == "row.y":  # with its extremes, since a loss may refuse them
+            return blocks.stand_ins(rows, [name])[name]
         if rows.distributed:
             return blocks.first_rows(rows, self.row_fields[name])
         if name == "row.x" and stays_sparse(rows.whole.X):
@@ -195,6 +200,14 @@ def signed(positive: int | None, block: Block) -> Block:
     if positive is None:
         return block
     return replace(block, sign=np.where(block.label == positive, 1.0, -1.0))
+
+
+def _with_targets(block: Block) -> Block:
+    return replace(block, values=block.values | {"row.y": block.offset[:, None]})
+
+
+def _targets(block: Block) -> Array:
+    return block.values["row.y"]
 
 
 def _in_chunks(spec: CheckedSpec, dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:

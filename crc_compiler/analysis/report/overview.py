@@ -153,6 +153,8 @@ def formulas(
             [f"score of {name}" for name in classes],
             "The class with the highest score is chosen.",
         )
+    elif model.spec.link:
+        heads = [f"log(mean of {target})"]
     if "x" in model.spec.measured:
         reading += " Each feature stands for its true value, as estimated from the row and its error bars."
     lines, features = [], [f"(column {name})" if name.isdigit() else name for name in features]

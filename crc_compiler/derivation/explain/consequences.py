@@ -33,7 +33,7 @@ def evidence(spec: CheckedSpec, chain: DualityChain, values: Values) -> list[Sec
     robust, sections = chain.regularizer.term != 0, []
     if robust:
         sections.append(_guarantee(spec, chain, values))
-    if robust and spec.regression and slopes and (shift := _quantile(slopes)):
+    if robust and spec.loss_argument == "residual" and slopes and (shift := _quantile(slopes)):
         sections.append(shift)
     return [*sections, Section("influence", "Influence", _influence(spec, slopes, robust) + conditions)]
 

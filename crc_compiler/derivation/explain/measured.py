@@ -19,12 +19,12 @@ _TYPICAL = Display("σ", r"\sigma")
 
 def measurement_section(spec: CheckedSpec) -> Section:
     steps = _row_steps(spec) if "x" in spec.measured else []
-    if spec.regression and spec.is_linear:
+    if spec.has_scatter:
         steps += _scatter_steps(spec)
-    elif spec.is_linear:
+    elif spec.is_linear and spec.link == "logit":
         steps.append(
             Step(
-                "Under the logistic loss, the fit maximises the labels' likelihood, by a sequence of convex "
+                "The fit maximises the labels' likelihood, by a sequence of convex "
                 "fits. With a standard normal Z, a label has the probability",
                 gives=_CHANCE,
             )

@@ -219,16 +219,17 @@ def _objective(spec: CheckedSpec, loss: Convex, g: str | None) -> Display:
     if spec.intercept:
         score += " + b"
     error, sign = (f"yᵢ − ({score})", "") if spec.regression else (f"yᵢ·({score})", "yᵢ·")
+    error = score if spec.loss_argument == "score" else error
     sides = rising_sides(lambda m: loss.assume.along(loss.term, loss.x, m[0]))
     if g is None:
         row = f"L({error})"
-    elif spec.regression:
+    elif spec.loss_argument == "residual":
         row = f"max(L({error} + {g}(w)), L({error} − {g}(−w)))"
     elif 1 not in sides:  # a falling loss is worst at the lower end
         row = f"L({error} − {g}({sign}w))"
     else:
         row = f"max(L({error} − {g}({sign}w)), L({error} + {g}(−{sign}w)))"
-    if spec.measured and spec.regression and spec.is_linear:
+    if spec.has_scatter:
         row = row.replace("L(", "Lᵢ(")
     typeset = row.replace("w·", r"w^\top ").replace("max", r"\max")
     typeset = typeset.translate(str.maketrans({"ᵢ": "_i", "·": r"\,", "−": "-", "φ": r"\varphi"}))
@@ -258,6 +259,8 @@ def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
             ),
         ),
     ]
+    if spec.link == "log":
+        steps.append(Step("The score z is the logarithm of the target's mean, so the prediction is exp(z)."))
     if spec.kernel:
         steps.append(
             Step(

@@ -160,8 +160,11 @@ class _Builder:
     def definition(self, place: Place, keyword: str, name: str, arguments: Any, body: Any) -> tree.Definition:
         return tree.Definition(place, str(keyword), _plain(name), arguments or (), body)
 
-    def let(self, place: Place, name: str, arguments: Any, body: Any) -> tree.Definition:
-        return self.definition(place, "let", name, arguments, body)
+    def let(self, place: Place, name: str, arguments: Any, token: Any, body: Any) -> tree.Definition:
+        link = token and self._name(token)
+        if link and (link.name not in tree.LINKS or not arguments):
+            raise link.place.error("a loss takes 'link log' or 'link logit', as in: let L(z) link log = …")
+        return tree.Definition(place, "let", _plain(name), arguments or (), body, link and link.name)
 
     def binding(self, place: Place, name: str, body: Any) -> tree.Definition:
         return self.definition(place, "where", name, (), body)

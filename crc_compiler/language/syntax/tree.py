@@ -109,6 +109,7 @@ class Definition(Node):
     name: str
     arguments: tuple[str, ...]
     body: Node
+    link: str | None = None  # of a loss
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,4 +161,5 @@ class Measured(Node):
     clauses: dict[str, Node]  # by "upper limit", "lower limit" and "covariance"
 
 
+LINKS = {"log": "regress", "logit": "classify"}  # with the statement that takes each
 Statement = Param | Definition | Choice | Measured

@@ -33,6 +33,11 @@ from crc_compiler.training.formulation.task import Task, is_even
 
 _DOCSTRING = '"""Emitted by crc-compiler from the spec below. It needs only numpy, scipy and cvxpy."""'
 _READ = "values = read_rows(PARAMETERS, params, X, y, sample_weight)"
+_PREDICTIONS = {
+    "margin": "lambda X: fit.classes[1 * (score(X) > 0)]",
+    "residual": "score",
+    "score": "lambda X: np.exp(score(X))",
+}
 _ORDINARY = 0.7  # stands for a per-row value whose default is 0
 
 
@@ -147,7 +152,7 @@ class _Module:
         sides = sides_of(losses.derived, losses.evaluator())
         is_robust = self.g.term != 0 or spec.regularizer_inputs  # a g of 0 still checks that it is 0
         robust = RegularizerAt(regularizer_at, is_even(self.g), self.by_row, sides) if is_robust else None
-        training = TrainingTerms(script, spec.regression, spec.intercept, robust, loss, penalty)
+        training = TrainingTerms(script, spec.loss_argument, spec.intercept, robust, loss, penalty)
         result = training.program(X, y, weight, VALUES["C"])
         checks = [
             *self.checks.of_case(script.printer, penalties, of_penalty, derive(spec).penalties.inputs),
@@ -208,7 +213,7 @@ class _Module:
 
     def _fit(self) -> str:
         spec, rows = self.spec, "read_features(X, values.names)"
-        predict = "score" if spec.regression else "lambda X: fit.classes[1 * (score(X) > 0)]"
+        predict = _PREDICTIONS[spec.loss_argument]
         fields = f"w=w.value, b={'float(b.value)' if spec.intercept else 0.0}, objective=problem.value"
         return "\n    ".join([
             'def fit(X, y, sample_weight=None, solver="CLARABEL", **params):',

@@ -38,6 +38,7 @@ _STATISTICS = {
     "data.std": "covariance, data_std",
     "data.cov": "covariance, data_cov",
     "row.x": "lambda value, name, values: floats(value, name), lambda values: values.X",
+    "row.y": "lambda value, name, values: floats(value, name), lambda values: values.y",
 }
 
 

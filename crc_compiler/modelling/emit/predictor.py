@@ -14,7 +14,7 @@ from crc_compiler.modelling.emit.constants import Unprintable
 from crc_compiler.modelling.emit.parameter_table import ParameterTable
 from crc_compiler.modelling.emit.source import source
 from crc_compiler.symbolic.printing import text
-from crc_compiler.training.fitted import FittedModel, has_logistic_loss
+from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.measurement.posterior import Measurement
 
 MOST_NUMBERS = 2_000_000
@@ -81,7 +81,8 @@ class _PredictorModule:
         scores = f"scores_of(rows_of({arguments}))"
         found = []
         if (classes := model.classes) is None:
-            found.append(_function(f"predict({arguments})", "Each row's target.", f"return {scores}[:, 0]"))
+            target = f"np.exp({scores}[:, 0])" if self.spec.link else f"{scores}[:, 0]"
+            found.append(_function(f"predict({arguments})", "Each row's target.", f"return {target}"))
             found += self._interval()
         else:
             if classes.dtype.kind not in "biufUO":
@@ -107,7 +108,7 @@ class _PredictorModule:
                     f"return {scores}{'[:, 0]' if is_binary else ''}",
                 )
             )
-        if has_logistic_loss(self.spec):
+        if self.spec.link == "logit":
             body = f"rows = rows_of({arguments})", "return probabilities(scores_of(rows), rows.unknown)"
             found.append(_function(f"predict_proba({arguments})", "Each class's probability.", *body))
         if self.population:

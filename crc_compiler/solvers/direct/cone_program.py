@@ -180,7 +180,7 @@ class ConeModel:
 def _limiting_slope(loss: Formula, far: float) -> Array:
     """Each row's slope at a remote error; infinite if the loss is not finite there."""
     value, slope = loss.gradient(np.full((1, 1), far))
-    return np.where(np.isfinite(value + slope), slope, far * np.inf)[:, 0]
+    return np.where(np.isfinite(value) & np.isfinite(slope), slope, far * np.inf)[:, 0]
 
 
 def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from crc_compiler.data.rows import Rows
+from crc_compiler.data.rows import Block, Rows
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.solvers.objective.aggregator import WeightedSum
 from crc_compiler.solvers.objective.basis import conditioned
 from crc_compiler.solvers.objective.problem import Objective, Problem
@@ -32,14 +33,11 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     """
     spec = task.spec
     sample = rows.sample(_SAMPLED_ROWS) if rows.distributed else rows.whole
-    targets = sample.offset[:: max(len(sample) // _SAMPLED_ROWS, 1)] if spec.regression else np.zeros(1)
-    level = float(np.median(targets)) if spec.intercept else None
-    deviations = np.abs(targets - (level or 0))
-    unit = float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0
+    level, unit = _level_and_unit(spec, sample)
 
     features = rows.features if rows.explicit else 1
     rows, builder = RegularizerBuilder.of(task, rows, features)
-    datafit = loss_of(task, unit, robust=builder is not None)
+    datafit = loss_of(task, unit, -(level or 0) * (spec.loss_argument == "score"), robust=builder is not None)
     aggregator = WeightedSum(float(task.values["C"].item()), float(sample.weight.sum()))
     height = datafit.height * aggregator.mass
     if rows.explicit:
@@ -57,3 +55,14 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
         rows, regularizer = builder.build(rows, datafit.sides, sizes[WEIGHTS], unit, exact=own_cones)
     penalties = penalties_of(task, sizes, height)
     return Problem(Objective(datafit, aggregator, regularizer, penalties, basis, unit), rows)
+
+
+def _level_and_unit(spec: CheckedSpec, sample: Block) -> tuple[float | None, float]:
+    """A typical score, or None without an intercept; and a typical error."""
+    if spec.loss_argument == "score" and "row.y" in sample.values:
+        mean = np.average(sample.values["row.y"][:, 0], weights=sample.weight)
+        return (float(np.log(mean)) if mean > 0 else 0.0) if spec.intercept else None, 1.0
+    targets = sample.offset[:: max(len(sample) // _SAMPLED_ROWS, 1)] if spec.regression else np.zeros(1)
+    level = float(np.median(targets)) if spec.intercept else None
+    deviations = np.abs(targets - (level or 0))
+    return level, float(np.median(deviations[deviations > 0])) if deviations.any() else 1.0

@@ -8,7 +8,8 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 import sympy as sp
 
-from crc_compiler.data.rows import Block
+from crc_compiler.arrays import Array
+from crc_compiler.data.rows import Block, distinct
 from crc_compiler.derivation.derivations import SCALE, derive
 from crc_compiler.derivation.loss_ends import FAR, rising_sides
 from crc_compiler.solvers.functions.scalar import Piecewise
@@ -26,15 +27,16 @@ from crc_compiler.training.formulation.scalars import PieceLayout, layout_of
 from crc_compiler.training.formulation.task import Task
 
 UNIT = Var("unit'", positive=True)
+_FLAT = 1e-13  # a slope that is rounding error, relative to the target
 
 
 @lru_cache(maxsize=128)
-def _in_error(loss: Convex, regression: bool) -> Symbolic:
+def _in_error(loss: Convex, of_residual: bool) -> Symbolic:
     """The loss in the error e, with its cone form in e / unit."""
     e = variable("e")
-    term = recognise(loss.term.xreplace({loss.x: e if regression else -e}))
+    term = recognise(loss.term.xreplace({loss.x: e if of_residual else -e}))
     loss.assume.give(UNIT, np.ones((1, 1)))
-    scaled = rewrite(recognise(term.xreplace({e: UNIT * e})), _in_units) if regression else term
+    scaled = rewrite(recognise(term.xreplace({e: UNIT * e})), _in_units) if of_residual else term
     before = dict(loss.assume.conditions)
     form = (
         lower(scaled, loss.assume)
@@ -79,19 +81,17 @@ class _ForBlocks:
         return self.layout.in_numbers(self.shared.evaluator, self.shared.unit)
 
 
-def loss_of(task: Task, unit: float, robust: bool) -> IntervalLoss:
-    """The task's loss, for errors of about this unit."""
+def loss_of(task: Task, unit: float, centre: float, robust: bool) -> IntervalLoss:
+    """The task's loss, for errors that lie about a unit from the centre."""
     losses = derive(task.spec).scaled_losses if SCALE.name in task.per else derive(task.spec).losses
-    in_error = partial(_in_error, regression=task.spec.regression)
+    in_error = partial(_in_error, of_residual=task.spec.loss_argument == "residual")
     bound = losses.at(task.values, in_error)
     symbolic = in_error(bound.derived)
     evaluator = ConicEvaluator({**bound.evaluator().parameters, UNIT: np.full((1, 1), unit)})
     formula = Compiled(symbolic, evaluator, unit=unit)
     sides = rising_sides(formula.value, unit) or (1,)
     with np.errstate(all="ignore"):
-        lowest = scalar_search.minimise(formula.gradient, False).best
-        far = formula.value(np.outer([-1, 1], [FAR[0] * unit, FAR[1]]).reshape(1, -1))
-        floor = float(min(formula.value(lowest).min(), far.min()))
+        floor = _floor(formula, unit, task.values.get("row.y") if task.spec.link else None)
         flat = np.diff(formula.value(-sides[0] * unit * np.array([[10.0, 20.0]]))) >= 0
     layout = layout_of(symbolic.term, symbolic.arguments[0], evaluator)
     by_row = any(symbol.name in task.per for symbol in symbols(symbolic.term))
@@ -102,14 +102,30 @@ def loss_of(task: Task, unit: float, robust: bool) -> IntervalLoss:
         sides=sides if robust else (1,),
         floor=floor,
         attained=len(sides) == 2 or bool(flat.all()),
-        height=_height(formula, unit),
+        height=_height(formula, unit, centre),
     )
 
 
-def _height(formula: Compiled, unit: float) -> float:
+def _floor(formula: Compiled, unit: float, means: Array | None) -> float:
+    """The least loss of any row. A deviance is least at its row's own mean, which spares a search."""
+    used = symbols(formula.symbolic.term)
+    by_row = [value for s, value in formula.evaluator.parameters.items() if s in used and value.shape[0] > 1]
+    floors, rows = [np.inf], np.arange(len(by_row[0]) if by_row else 1)
+    if means is not None and len(means) == len(rows):
+        values, slopes = formula.gradient(-np.log(means))
+        is_least = (np.abs(slopes) <= _FLAT * (1 + means))[:, 0] & (means[:, 0] > 0)
+        floors, rows = [values[is_least].min(initial=np.inf)], rows[~is_least]
+    if len(rows):
+        formula = formula.rows(rows[distinct([value[rows] for value in by_row])[0]]) if by_row else formula
+        floors.append(formula.value(scalar_search.minimise(formula.gradient, False).best).min())
+        floors.append(formula.value(np.outer([-1, 1], [FAR[0] * unit, FAR[1]]).reshape(1, -1)).min())
+    return float(min(floors))
+
+
+def _height(formula: Compiled, unit: float, centre: float) -> float:
     """What the first typical error that costs anything adds to the loss."""
     for multiple in (1, 10, 1000):
-        left, middle, right = formula.value(multiple * unit * np.array([[-1.0, 0.0, 1.0]])).T
+        left, middle, right = formula.value(centre + multiple * unit * np.array([[-1.0, 0.0, 1.0]])).T
         with np.errstate(invalid="ignore"):
             rise = float(np.mean(np.maximum(left, right) - middle)) / multiple
         if 0 < rise < np.inf:

@@ -24,7 +24,7 @@ from crc_compiler.errors import CRCWarning, SolveError, option
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.solvers.choice import Options
 from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, joined, scores_of
-from crc_compiler.training.fitted import FittedModel, has_logistic_loss
+from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.formulation.task import Task
 from crc_compiler.training.measurement.column_statistics import sampled
 from crc_compiler.training.measurement.fixed_point import Anderson, Metric
@@ -110,7 +110,7 @@ class LogisticLikelihood(Reduction):
         spec, fixed = plan.spec, plan.fixed and plan.fixed.measurement
         if fixed:  # a model of file format 2 was fitted to the rows' means alone
             return fixed.expanded_at is not None
-        return "x" in spec.measured and spec.is_linear and has_logistic_loss(spec)
+        return "x" in spec.measured and spec.is_linear and spec.link == "logit"
 
     @classmethod
     def apply(cls, plan: Plan) -> Plan:
@@ -181,7 +181,7 @@ class GaussianLikelihood(Reduction):
 
     @classmethod
     def accepts(cls, plan: Plan) -> bool:
-        return bool(plan.spec.measured) and plan.spec.regression and plan.spec.is_linear
+        return plan.spec.has_scatter
 
     @classmethod
     def apply(cls, plan: Plan) -> Plan:

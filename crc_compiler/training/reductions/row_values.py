@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -37,8 +38,8 @@ class Binding(Reduction):
     def apply(cls, plan: Plan) -> Plan:
         spec, rows = plan.spec, plan.rows
         stand_ins = blocks.stand_ins(rows, list(plan.in_chunks)) if plan.in_chunks else {}
-        with numbering_rows(rows, stand_ins), blaming_values():
-            binder = _binder(plan, stand_ins)
+        binder = _binder(plan, stand_ins)
+        with numbering_rows(rows, ChainMap(stand_ins, binder.values)), blaming_values():
             values = binder.bind(spec.inputs)
             _mention_mean(spec, values)
         for name in spec.noise_statistics:
@@ -55,6 +56,8 @@ class Binding(Reduction):
         if (plan.class_factors != 1).any():
             rows = rows.changed(partial(_weighted_by_class, plan.class_factors))
         rows = rows.changed(partial(_attached, own, fields))
+        if spec.loss_argument == "score":
+            rows = rows.changed(_without_offset)
         if not rows.distributed:
             values |= _examples({name: rows.whole.values[name] for name, how in per.items() if how == "row"})
         values = {name: value for name, value in values.items() if not sparse.issparse(value)}
@@ -74,7 +77,7 @@ def _binder(plan: Plan, stand_ins: Values) -> ParameterBinder:
 
 
 @contextmanager
-def numbering_rows(rows: Rows, values: Values) -> Iterator[None]:
+def numbering_rows(rows: Rows, values: Mapping[str, Array]) -> Iterator[None]:
     """A bad value is found among some of the rows, or their stand-ins. This gives it its row in the data."""
     try:
         yield
@@ -109,6 +112,10 @@ def _examples(by_row: dict[str, Any]) -> Values:
         return np.concatenate([filled(value[:1]), *ends])
 
     return {name: few(value) for name, value in by_row.items()}
+
+
+def _without_offset(block: Block) -> Block:
+    return replace(block, offset=np.zeros(len(block)))
 
 
 def _weighted_by_class(factors: Array, block: Block) -> Block:

@@ -23,7 +23,7 @@ from crc_compiler.data.rows import Block, Rows
 from crc_compiler.errors import BadValue, Cell, CRCWarning, DataError, option
 from crc_compiler.language.binding import DataFields, Values
 from crc_compiler.solvers.linalg import serial
-from crc_compiler.training.fitted import FittedModel, has_logistic_loss
+from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.measurement.column_statistics import ColumnStatistics, sampled
 from crc_compiler.training.measurement.components import as_mixture
 from crc_compiler.training.measurement.conditioning import Population, Readings
@@ -206,7 +206,7 @@ class Conditioning(Reduction):
         single = estimate.population.first(rows.features)
         population: Population | Mixture = single
         # Only the logistic likelihood rests on the law's shape. A mixture is biased by gaps that tell.
-        if has_logistic_loss(plan.spec) and plan.spec.is_linear and not _gaps_tell(sample):
+        if plan.spec.link == "logit" and plan.spec.is_linear and not _gaps_tell(sample):
             count = min(self.count, self.rows) * self.share
             population = as_mixture(single, stage.readings(block), block, count, self.share < 1, deadline)
         return replace(stage, measurement=replace(stage.measurement, population=population))
