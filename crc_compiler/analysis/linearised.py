@@ -42,8 +42,10 @@ class Linearised:
         self.steps = np.concatenate([joined(np.minimum(sizes[WEIGHTS], largest), sizes[INTERCEPT]), hoisted])
         self.smooth_rows = self.objective.datafit.pieces is not None and not self.objective.regularizer.by_row
         losses = self.objective.losses(self.block, problem.zero) - self.objective.datafit.floor
-        usual = self.objective.aggregator.slopes(self.block).mean() * (
-            np.median(losses[losses > 0]) if (losses > 0).any() else 1.0
+        usual = (
+            self.objective.aggregator.mass
+            / len(self.block)
+            * (np.median(losses[losses > 0]) if (losses > 0).any() else 1.0)
         )
         self.scale = float(np.clip(problem.value(start) / len(self.block), 1e-6 * usual, usual))
 

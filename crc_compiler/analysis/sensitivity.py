@@ -70,6 +70,8 @@ class SolvedProblems:
         return cls(sample, plan, solved)
 
     def linearised(self) -> Iterator[Linearised]:
+        if over := self.plan.spec.over:
+            raise CRCError(f"influence is for a sum of losses, and this spec has a risk over {over}")
         size = self.plan.rows.features
         require_memory(_HESSIAN_COPIES * 8 * size**2, f"the influence for {size:,} features", "use fewer")
         return (Linearised(problem, point) for problem, point in self.solved)

@@ -125,9 +125,7 @@ class RandomFunction(ConvexFunction):
 def _require_monotone(instance: Instance) -> None:
     measure, values = instance.bound.derived, instance.evaluator.parameters
     rarest = min(p[p > 0].min() for symbol, p in values.items() if symbol.name == measures.PROBABILITIES)
-    if measure.monotone and (rarest == 1 or not measures.is_signed(measure.dual)):
-        return
-    if not (measure.monotone and measures.is_monotone_with(measure.primal, values, rarest)):
+    if not measures.is_monotone_at(measure, values, rarest):
         raise DataError(
             f"the risk {text(measure.primal.term)} is not monotone: it can rise when a loss falls, so on "
             "losses that are not affine it need not be convex; use affine losses, or a monotone "

@@ -15,12 +15,13 @@ from crc_compiler.data.inputs import Features
 from crc_compiler.data.limit_cells import split_limits
 from crc_compiler.data.order import require_same_rows
 from crc_compiler.data.per_row import without_parameters
-from crc_compiler.errors import DataError
+from crc_compiler.errors import DataError, by_interface
 from crc_compiler.language.checked import CheckedSpec
 
 # Keys among a block's values, which no parameter can have.
 LIMITS = {"x": "limits of x", "y": "limits of y"}
 POOLED_VARIANCE = "pooled variance of y"
+RISK_GROUP = "group of the risk"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Dataset:
     groups: Any = None  # rows of one group stay in one fold
     limits: dict[str, Any] = field(default_factory=dict)  # of "x" and "y": −1 for a cell such as <4, 1 for >4
     replicates: Replicates | None = None
+    risk_groups: Any = None  # the labels of those that a risk is over
 
     @classmethod
     def read(
@@ -51,6 +53,7 @@ class Dataset:
     ) -> Dataset:  # fmt: skip
         """The arguments of a call. `values` are the parameters' other values, and `like` a fit's features."""
         require_same_rows({"X": X, "y": y, "sample_weight": weights} | per_row)
+        X, per_row, risk_groups = _without_risk_groups(spec, X, per_row)
         X, per_row = without_parameters(spec, values, X, per_row, like)
         sides = {}
         if "x" in spec.with_limits:
@@ -66,7 +69,27 @@ class Dataset:
             raise DataError(f"X has {rows} rows but y has {len(y)}: found inconsistent numbers of samples")
         if weights is not None:
             weights = inputs.read_weights(weights, rows)
-        return cls(X, features, y, weights, per_row, limits=limits)
+        if risk_groups is not None and (risk_groups := np.asarray(risk_groups, dtype=object)).shape != (
+            rows,
+        ):
+            raise DataError(f"groups must have one label for each of the {rows} rows")
+        return cls(X, features, y, weights, per_row, limits=limits, risk_groups=risk_groups)
+
+    def group_positions(self, spec: CheckedSpec) -> Array:
+        """Each row's place among the groups of a risk."""
+        import pandas as pd
+
+        if self.risk_groups is None:
+            how = by_interface("pass groups=…", "give --group COLUMN")
+            if spec.group_column:
+                how = f"give the rows the column {spec.group_column!r}"
+            raise DataError(f"the risk is over groups, and these rows name none; {how}")
+        positions = pd.factorize(self.risk_groups)[0]
+        if (positions < 0).any():
+            raise DataError(
+                f"row {positions.argmin()} (counting from 0) has no group; name it, or drop the row"
+            )
+        return positions
 
     @property
     def of_measurement(self) -> dict[str, Any]:
@@ -96,7 +119,9 @@ class Dataset:
         X, y, weights, groups = map(taken, (self.X, self.y, self.weights, self.groups))
         if replicates := self.replicates:
             replicates = replace(replicates, target_variances=replicates.target_variances[rows])
-        return Dataset(X, self.features, y, weights, per_row, groups, limits, replicates)
+        return Dataset(
+            X, self.features, y, weights, per_row, groups, limits, replicates, taken(self.risk_groups)
+        )
 
     def with_groups(self, groups: Any) -> Dataset:
         if groups is None:
@@ -108,3 +133,16 @@ class Dataset:
     @property
     def has_gaps(self) -> bool:
         return not sparse.issparse(self.X) and bool(np.isnan(self.X).any())
+
+
+def _without_risk_groups(
+    spec: CheckedSpec, X: Any, keywords: dict[str, Any]
+) -> tuple[Any, dict[str, Any], Any]:
+    """The keyword `groups` goes before the column that the spec names, which is no feature."""
+    if spec.over != "groups":
+        return X, keywords, None
+    groups, columns = keywords.get("groups"), list(getattr(X, "columns", ()))
+    if spec.group_column in columns:
+        groups = X[spec.group_column] if groups is None else groups
+        X = X[[column for column in columns if column != spec.group_column]]
+    return X, {name: value for name, value in keywords.items() if name != "groups"}, groups

@@ -12,7 +12,8 @@ from crc_compiler.derivation import feature_space
 from crc_compiler.derivation.cases import Case, Cases
 from crc_compiler.derivation.chain import DualityChain, recheck_function
 from crc_compiler.language.checked import CheckedSpec
-from crc_compiler.language.stated import CheckedFunction
+from crc_compiler.language.stated import CheckedFunction, StatedFunction
+from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import Term, Var, symbols
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.risk.laws import Law
@@ -27,11 +28,9 @@ class Derivations:
 
     def __init__(self, checked: CheckedFunction, law_arguments: tuple[Term, ...] = ()):
         self._stated = stated = checked.uncertainty
-        self._term = stated.term
-        if stated.keyword == "divergence":
-            self._term = on_densities(stated.term, stated.x, stated.x in checked.elaborator.signed)
+        self._term = _whole_term(checked, stated)
         self.chains = Cases(stated, [self._term, *law_arguments], self._chain, DualityChain.recheck)
-        self.measures = Cases(stated, [self._term], self._measure, Measure.recheck)
+        self.measures = Cases(stated, [self._term], partial(_measure, stated, self._term), Measure.recheck)
 
     @property
     def required(self) -> list[Cases[Any]]:
@@ -40,9 +39,6 @@ class Derivations:
 
     def _chain(self, case: Case, law: Law | None = None) -> DualityChain:
         return DualityChain.derive(self._stated.keyword, case.specific(self._term), self._stated.x, law, case)
-
-    def _measure(self, case: Case) -> Measure:
-        return Measure.of(self._stated.keyword, Convex(case.specific(self._term), self._stated.x, case))
 
 
 class SpecDerivations(Derivations):
@@ -57,6 +53,10 @@ class SpecDerivations(Derivations):
         )
         self.penalties = Cases(spec.penalty, [spec.penalty.term], self._penalty, recheck_function)
         self.laws = Cases(spec.uncertainty, spec.law.arguments if spec.law else (), self._law, _always)
+        self.risks_over: Cases[Measure] | None = None
+        if stated := spec.risk_over:
+            term = _whole_term(spec, stated)
+            self.risks_over = Cases(stated, [term], partial(_monotone_measure, stated, term), Measure.recheck)
         self.lifts = {
             scaled: Cases(
                 spec.uncertainty,
@@ -72,7 +72,7 @@ class SpecDerivations(Derivations):
         required: list[Cases[Any]] = [self.chains, self.losses, self.penalties]
         if self._spec.lifts_discount:
             required.append(self.lifts[False])
-        return required
+        return required + ([self.risks_over] if self.risks_over else [])
 
     def _law(self, case: Case) -> Law | None:
         law = self._spec.law
@@ -118,6 +118,28 @@ def derive(checked: CheckedFunction) -> Derivations:
 @lru_cache(maxsize=256)
 def _shared(checked: CheckedFunction) -> Derivations:
     return SpecDerivations(checked) if isinstance(checked, CheckedSpec) else Derivations(checked)
+
+
+def _whole_term(checked: CheckedFunction, stated: StatedFunction) -> Term:
+    """A divergence gains the constraints of a density."""
+    if stated.keyword != "divergence":
+        return stated.term
+    return on_densities(stated.term, stated.x, stated.x in checked.elaborator.signed)
+
+
+def _measure(stated: StatedFunction, term: Term, case: Case) -> Measure:
+    return Measure.of(stated.keyword, Convex(case.specific(term), stated.x, case))
+
+
+def _monotone_measure(stated: StatedFunction, term: Term, case: Case) -> Measure:
+    if term.has(atoms.Quantile):
+        raise Refusal("holds a quantile, which is not convex, so no fit could be certified; use cvar")
+    if not (measure := _measure(stated, term, case)).monotone:
+        raise Refusal(
+            "is not monotone: it can rise when a loss falls, so the fit would not be convex; use a monotone "
+            "one, such as cvar, or for the mean plus a deviation the ball indicator(stdev(Q) <= r)"
+        )
+    return measure
 
 
 def _always(*_: Any) -> bool:

@@ -92,7 +92,7 @@ class CRCEstimator(SpecParameters):
             A weight equals that many repeats of the row.
         **per_row
             Each `per row` parameter of the spec, with one value a row, unless its `from` finds it among
-            the columns of X.
+            the columns of X. Likewise `groups`, a label for each row, for a risk `over groups`.
 
         Returns
         -------

@@ -86,6 +86,7 @@ def is_whole(model: FittedModel) -> bool:
         all(isinstance(value, np.ndarray) for value in model.statistics.values()),
         set(model.given_by_row) <= set(spec.parameters),
         isinstance(model.layout, dict | None),
+        model.row_weights is None or _are_finite(model.row_weights),
         _is_measurement_whole(model) if spec.measured else model.measurement is None,
     ]
     if not spec.is_linear:

@@ -20,11 +20,20 @@ from crc_compiler.language.stated import CheckedFunction, StatedFunction, inputs
 from crc_compiler.language.syntax import tree
 from crc_compiler.language.syntax.parser import parse_expression, parse_spec
 from crc_compiler.symbolic import atoms
-from crc_compiler.symbolic.atoms.symbols import DIMENSION, FEATURES, Term, Var, shape, symbols, variable
+from crc_compiler.symbolic.atoms.symbols import (
+    DIMENSION,
+    FEATURES,
+    OUTCOMES,
+    Term,
+    Var,
+    shape,
+    symbols,
+    variable,
+)
 from crc_compiler.symbolic.risk.laws import LAWS, Law
 
 _MEASURED = ("measured x", "measured y")
-_ON_NOISE = ("uncertainty", "noise", *_MEASURED)
+_ON_NOISE = ("uncertainty", "noise", "over", *_MEASURED)
 
 
 @lru_cache(maxsize=128)
@@ -51,6 +60,7 @@ def _call(name: str, arguments: Sequence[str]) -> str:
 class CheckedSpec(CheckedFunction):
     """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated.
 
+    `risk_over` is any risk or divergence of the losses, and `over` says whether of "rows", "groups" or "classes".
     `link` is the loss's: "log", "logit" or None.
     `clauses` holds, for "x" and for "y", any "upper limit", "lower limit" and "covariance".
     """
@@ -69,6 +79,9 @@ class CheckedSpec(CheckedFunction):
         self.clauses = {
             subject: self._clauses(statements[f"measured {subject}"]) for subject in self.measured
         }
+        self.risk_over = self._risk_over(statements["over"]) if "over" in statements else None
+        self.over: str | None = statements["over"].over if self.risk_over else None
+        self.group_column: str | None = statements["over"].column if self.risk_over else None
         default = Parameter(Var("C"), "positive", None, tree.Number(self.start, Fraction(1)))
         loss_weight = replace(self.parameters.pop("C", default), is_loss_weight=True)
         self.parameters = {"C": loss_weight} | self.parameters
@@ -103,7 +116,7 @@ class CheckedSpec(CheckedFunction):
     @property
     def is_plain(self) -> bool:
         """Whether it takes the data as they are."""
-        return self.uncertainty.term == 0 and not self.measured
+        return self.uncertainty.term == 0 and not self.measured and not self.over
 
     @property
     def is_linear(self) -> bool:
@@ -150,6 +163,11 @@ class CheckedSpec(CheckedFunction):
         return inputs_of(*self.law.arguments) if self.law else []
 
     @cached_property
+    def risk_inputs(self) -> list[Var]:
+        """Those of the risk of the losses."""
+        return inputs_of(self.risk_over.term) if self.risk_over else []
+
+    @cached_property
     def kernel_inputs(self) -> list[Var]:
         return inputs_of(*self.kernel.arguments.values()) if self.kernel else []
 
@@ -177,7 +195,7 @@ class CheckedSpec(CheckedFunction):
             *inputs_of(self.loss.term),
             *inputs_of(self.penalty.term),
         ]
-        needed += self.kernel_inputs
+        needed += [*self.kernel_inputs, *self.risk_inputs]
         elsewhere = [*self.law_inputs, *chain(*self.error_inputs.values())]
         for term, _ in self.elaborator.preconditions.ranges:
             needed += [s for s in symbols(term) if s.name in self.parameters and s not in elsewhere]
@@ -222,7 +240,12 @@ class CheckedSpec(CheckedFunction):
 
     def _check_what_varies(self) -> None:
         statements = self.declarations.statements
-        for slot, inputs in (("penalty", inputs_of(self.penalty.term)), ("kernel", self.kernel_inputs)):
+        shared = {
+            "penalty": inputs_of(self.penalty.term),
+            "kernel": self.kernel_inputs,
+            "over": self.risk_inputs,
+        }
+        for slot, inputs in shared.items():
             if varying := [symbol.name for symbol in inputs if symbol.name in self.varying]:
                 place = self.penalty.place if slot == "penalty" else statements[slot].place
                 raise place.error(
@@ -242,7 +265,8 @@ class CheckedSpec(CheckedFunction):
         dimensions = super()._dimensions(statement)
         if dimensions != (FEATURES,) and "noise" not in statements:
             raise statement.place.error(
-                f"a {statement.keyword} needs a noise law; add a line such as 'noise ~ gaussian(Sigma)'"
+                f"a {statement.keyword} needs a noise law; add a line such as 'noise ~ gaussian(Sigma)', "
+                "or end it with 'over rows' for a risk of the rows' losses"
             )
         if dimensions == (FEATURES,) and "kernel" in statements and statements["kernel"].in_feature_space:
             return (DIMENSION,)
@@ -273,6 +297,17 @@ class CheckedSpec(CheckedFunction):
             term = Elaborator(prelude()).term(call, {"loss argument": x})
             return StatedFunction("loss", term, x, body.place), link
         return self._function("loss", call, {"loss argument": x}, body.place), link
+
+    def _risk_over(self, statement: tree.Definition) -> StatedFunction:
+        if statement.over == "classes" and self.regression:
+            raise statement.place.error("a regression has no classes; write 'over rows' or 'over groups'")
+        if self.measured and (self.has_scatter or (self.is_linear and self.link == "logit")):
+            raise statement.place.error(
+                f"'measured' maximises a likelihood, which is a sum, so it takes no risk over {statement.over}; "
+                "remove one of the two"
+            )
+        x = variable(statement.arguments[0], (OUTCOMES,))
+        return self._function(statement.keyword, statement.body, {x.name: x}, statement.body.place)
 
     def _penalty(self, statement: tree.Definition | None) -> StatedFunction:
         w = variable("w", (DIMENSION if "kernel" in self.declarations.statements else FEATURES,))

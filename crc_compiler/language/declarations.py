@@ -61,6 +61,8 @@ class Declarations:
                 self.lets[name] = statement
             return
         slot = _SLOTS.get(statement.keyword, statement.keyword)
+        if isinstance(statement, tree.Definition) and statement.over:
+            slot = "over"
         if other := self.statements.get(slot):
             raise error(
                 f"line {other.place.line} already has '{other.keyword}', and a file takes only one of the two"

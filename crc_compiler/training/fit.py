@@ -96,6 +96,10 @@ def solve(plan: Plan) -> FittedModel:
             plan.spec, plan.options, dataset.features, plan.classes, coef, intercept, dict(plan.statistics),
             list(dataset.per_row),
         ).with_fits(fits)  # fmt: skip
+        if fits[0].density is not None:
+            model = replace(
+                model, row_weights=np.bincount(plan.rows.whole.index, fits[0].density, len(dataset))
+            )
         for reduction in reversed(plan.reductions):
             model = reduction.invert(plan, model)
     remarks.warn(plan, model, out_of_time)

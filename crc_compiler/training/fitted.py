@@ -52,6 +52,7 @@ class FittedModel:
     measurement: Measurement | None = None
     layout: dict[str, Any] | None = None  # of the table, if the command line read one
     fits: Sequence[Fit] = ()  # each subproblem's solution, from which another fit can start; never saved
+    row_weights: Array | None = None  # under a risk of the losses, the saddle point's density
     objective: float = np.inf
     gap: float = np.inf
     solver: str = ""

@@ -15,7 +15,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from crc_compiler.arrays import Array
 from crc_compiler.data import blocks, inputs
-from crc_compiler.data.dataset import Dataset
+from crc_compiler.data.dataset import RISK_GROUP, Dataset
 from crc_compiler.data.order import require_same_rows
 from crc_compiler.data.per_row import given_values, row_values
 from crc_compiler.data.rows import Block, Rows, moments
@@ -97,6 +97,8 @@ class Plan:
                 f"y has only one class ({classes[counted[0]]}) among the rows that count, "
                 "and a classifier needs 2 classes or more"
             )
+        if spec.over:
+            rows = _for_risk(spec, dataset, rows, classes)
         statistics = dict(fixed.statistics) if fixed else {}
         row_fields: dict[str, Callable[[Block], Array]] = {"row.x": Block.dense}
         if spec.uses_target:
@@ -200,6 +202,24 @@ def signed(positive: int | None, block: Block) -> Block:
     if positive is None:
         return block
     return replace(block, sign=np.where(block.label == positive, 1.0, -1.0))
+
+
+def _for_risk(spec: CheckedSpec, dataset: Dataset, rows: Rows, classes: Array | None) -> Rows:
+    """With each row's group, if the risk is over groups."""
+    if rows.distributed:
+        raise DataError(
+            f"a risk over {spec.over} needs its rows in memory; call .compute(), or give one file"
+        )
+    if classes is not None and len(classes) > 2:
+        raise DataError(
+            f"a risk over {spec.over} takes a regression or two classes, and y has {len(classes)}: each class is "
+            "fitted against the rest, so a row has no one loss; set one class against the others in y"
+        )
+    if spec.over != "groups":
+        return rows
+    return Rows(
+        replace(rows.whole, values=rows.whole.values | {RISK_GROUP: dataset.group_positions(spec)[:, None]})
+    )
 
 
 def _with_targets(block: Block) -> Block:

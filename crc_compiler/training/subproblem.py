@@ -35,6 +35,7 @@ class Fit:
     passes: int
     contradicted: bool = False
     constant_because: str | None = None
+    density: Array | None = None  # under a risk over rows, the saddle point's on each of these rows
 
 
 def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] | None = None) -> Fit:
@@ -43,7 +44,7 @@ def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] |
         smaller_task, smaller_rows, columns = smaller
         fit = train(smaller_task, smaller_rows, options, start and (start[0][columns], start[1]))
         return replace(fit, w=np.bincount(columns, fit.w, rows.features))
-    rows = rows.canonical()
+    rows = rows if task.spec.over else rows.canonical()
     problem = build(task, rows)
     basis = problem.objective.basis
     warm = start and Start(basis.unknowns(basis.model_of(*start)) * (basis.sizes > 0), _WARM_DISTANCE)
@@ -59,7 +60,13 @@ def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] |
         passes=certificate.passes,
         contradicted=certificate.contradicted,
         constant_because=_why_constant(task, rows, result, options) if result.constant else None,
+        density=_density(certificate.row_weights, rows.whole.weight) if task.spec.over else None,
     )
+
+
+def _density(slopes: Array | None, weights: Array) -> Array:
+    """Without a dual point, the model met the objective's floor, which holds for any density."""
+    return np.ones(len(weights)) if slopes is None else slopes / weights * (weights.sum() / slopes.sum())
 
 
 def _kinked_at_zero(problem: Problem, scale: float) -> tuple[bool, bool]:
@@ -79,8 +86,14 @@ def _kinked_at_zero(problem: Problem, scale: float) -> tuple[bool, bool]:
 
 def _why_constant(task: Task, rows: Rows, result: Result, options: Options) -> str:
     by_discount, by_penalty = _kinked_at_zero(result.certificate.problem, result.certificate.scale)
+    anew = replace(options, method="auto", report=None)
+    if (over := task.spec.over) and not solve(build(replace(task, averse=False), rows), anew).constant:
+        return (
+            f"the risk over {over} looks at so few of the worst losses that any weight raises it, as when a "
+            "classifier's error rate exceeds cvar's tail; choose a milder risk"
+        )
     if by_discount and time.monotonic() < options.deadline:
-        plain = solve(build(replace(task, robust=False), rows), replace(options, method="auto", report=None))
+        plain = solve(build(replace(task, robust=False), rows), anew)
         if not plain.constant:
             return (
                 "the discount is so strict that any weight costs more than it gains; "

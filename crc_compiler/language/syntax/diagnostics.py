@@ -34,6 +34,7 @@ SPELLINGS = {
     "\\": "only an open bracket continues a line",
     "=": "to compare, write '=='",
     ",": "write decimals with a point",
+    "over": "a risk may end with 'over rows', 'over groups' or 'over classes'",
     "or": "'or' would make a set that is not convex",
     "where": "'where' may end only a statement, a bracket of its own, or the body of min(… for …)",
 }

@@ -36,7 +36,7 @@ class CrcLexer(RegexLexer):
             (rf"^([^\S\n]*)({'|'.join(_CHOICES)})\b", bygroups(Whitespace, Keyword)),
             (r"from(?=[^\S\n]*[\"'“])", Keyword),
             (r"per[^\S\n]+(?:row|class)\b|in[^\S\n]+feature[^\S\n]+space\b", Keyword),
-            (r"link[^\S\n]+(?:log|logit)\b", Keyword),
+            (r"link[^\S\n]+(?:log|logit)\b|over[^\S\n]+(?:rows|groups|classes)\b", Keyword),
             (r"(?:upper|lower)[^\S\n]+limit\b|covariance(?=[^\S\n]+[\w(\[])", Keyword),
             (words(("if", "else", "and", "where", "for"), suffix=r"\b"), Keyword),
             (r"(?:inf|pi|true|false)\b|∞", Keyword.Constant),

@@ -157,8 +157,24 @@ class _Builder:
     def clause(self, place: Place, words: str, body: Any) -> tuple[str, Place, tree.Node]:
         return " ".join(words.split()), place, body
 
-    def definition(self, place: Place, keyword: str, name: str, arguments: Any, body: Any) -> tree.Definition:
-        return tree.Definition(place, str(keyword), _plain(name), arguments or (), body)
+    def definition(
+        self,
+        place: Place,
+        keyword: str,
+        name: str,
+        arguments: Any,
+        body: Any,
+        words: Any = None,
+        source: Any = None,
+    ) -> tree.Definition:
+        over, column = words and words.split()[1], source and source[1:-1].strip()
+        if over and keyword not in ("risk", "divergence"):
+            raise self._name(words).place.error(f"only a risk or a divergence goes over {over}; remove this")
+        if source and (over != "groups" or not column):
+            raise self._name(source).place.error(
+                'name a column only for groups, as in: over groups from "site"'
+            )
+        return tree.Definition(place, str(keyword), _plain(name), arguments or (), body, None, over, column)
 
     def let(self, place: Place, name: str, arguments: Any, token: Any, body: Any) -> tree.Definition:
         link = token and self._name(token)

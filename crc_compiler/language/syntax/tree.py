@@ -110,6 +110,8 @@ class Definition(Node):
     arguments: tuple[str, ...]
     body: Node
     link: str | None = None  # of a loss
+    over: str | None = None  # "rows", "groups" or "classes", for a risk of the losses
+    column: str | None = None  # that names the groups
 
 
 @dataclass(frozen=True, eq=False)

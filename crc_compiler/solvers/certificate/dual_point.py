@@ -115,6 +115,7 @@ class Dual:
     hoisted: list[Minorant]
     additive: list[tuple[Function, Minorant]]  # the penalties, and the boundaries of hoisted terms
     allowance: float = 0.0
+    row_weights: Array | None = None  # the aggregator's slopes, where the rows are in one block
 
 
 @dataclass(frozen=True)

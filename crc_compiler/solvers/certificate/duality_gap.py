@@ -83,6 +83,7 @@ class Certificate:
         self.problem, self.tol, self.report = problem, tol, report
         self.best: Point | None = None
         self.upper, self.lower = np.inf, problem.floor
+        self.row_weights: Array | None = None  # those of the dual point with the best bound
         self.passes = self.rows_kept = 0
         self.interior: Array | None = None  # a model inside every domain, if one is known
         at_zero = problem.sampled.value(problem.zero)
@@ -139,13 +140,15 @@ class Certificate:
         """
         objective, room = self.problem.objective, self.tol * self.scale
         with np.errstate(all="ignore"):
-            rescaled = by_rescaling(dual, objective, self.upper - room)
+            before, rescaled = self.lower, by_rescaling(dual, objective, self.upper - room)
             self._raise(rescaled)
             futile = rescaled == -np.inf or abs(rescaled - self.problem.floor) <= room
             if self.gap > self.tol and (thorough or futile) and self.problem.can_project:
                 wanted = self.lower + room / 4 if thorough else self.upper - room
                 if estimate(dual, objective) > wanted:
                     self._raise(by_projection(dual, objective, self.tol / 2))
+        if self.lower > before or self.lower == self.problem.floor:
+            self.row_weights = dual.row_weights
         if self.report:
             self.report(Progress(self.passes, self.rows_kept, self.gap))
 

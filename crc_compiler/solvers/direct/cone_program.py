@@ -114,7 +114,7 @@ class ConeModel:
             worst = program.variable(len(block)) * objective.datafit.height
             self.shares = [program.constrain(Kind.NONNEGATIVE, worst - loss) for loss in losses]
             losses = [worst]
-        program.linear.append(objective.aggregator.epigraph(block, losses[0]))
+        self.reweighting = objective.aggregator.epigraph(program, block, losses[0])
 
     def at(self, solution: Array) -> Array:
         """(x, v) at a solution."""
@@ -124,8 +124,9 @@ class ConeModel:
         """The dual point that a solution's multipliers propose."""
         z, objective, block = solution.multipliers, self.problem.objective, self.problem.rows.whole
         assert z is not None
+        row_weights, cost = self.reweighting(solution) if len(block) else (np.zeros(0), 0.0)
         if len(block):
-            loss, terms, own = self._loss_minorant(z), self.terms, self.own
+            loss, terms, own = self._loss_minorant(z, row_weights), self.terms, self.own
         else:
             loss = LossMinorant(np.zeros(0), dict.fromkeys(objective.datafit.sides, np.zeros(0)))
             terms, own = objective.terms(block), []
@@ -142,23 +143,25 @@ class ConeModel:
             weights[:count] = map(np.add, weights[:count], slopes)
         hoisted, by_row = minorants_of(self.hoisted, weights[:count]), minorants_of(own, weights[count:])
         penalties = minorants_of(self.penalties, [np.ones(1)] * len(self.penalties))
-        rows = RowDual(objective.datafit, block, terms, objective.floors(block), loss, by_row, [])
+        rows = RowDual(
+            objective.datafit, block, terms, objective.datafit.floor * row_weights, loss, by_row, []
+        )
         return Dual(
             x=objective.split(self.at(solution.x))[0],
             minorants=rows.minorants(),
             total=lambda work: work(rows),
             hoisted=hoisted,
             additive=list(zip(objective.penalties, penalties, strict=True)),
-            allowance=abs(solution.value - solution.bound) if any(by_form) else 0.0,
+            allowance=cost + (abs(solution.value - solution.bound) if any(by_form) else 0.0),
+            row_weights=row_weights,
         )
 
-    def _loss_minorant(self, z: Array) -> LossMinorant:
+    def _loss_minorant(self, z: Array, whole: Array) -> LossMinorant:
         """Each end's minorant a·t − θ·c·L*(a / θc), where the shares θ of a row's ends add up to 1."""
         block, objective = self.block, self.problem.objective
         loss, formula = objective.datafit, objective.datafit.formula(block)
         conjugate = loss.pieces(block).conjugate if loss.pieces else formula.conjugate_value
         least, most = (_limiting_slope(formula, sign * _FAR * objective.unit) for sign in (-1, 1))
-        whole = objective.aggregator.slopes(block)
         shares = np.maximum([share.multipliers(z)[:, 0] for share in self.shares] or [whole], _TINY)
         weights = whole * shares / shares.sum(axis=0)
         intercept, slopes = np.zeros(len(block)), {side: np.zeros(len(block)) for side in self.ends}

@@ -99,7 +99,7 @@ def hessian_root(
     block, datafit = columns.block, rows.part.objective.datafit
     in_scores = datafit.in_scores(block, factors.coefficients, factors.rows)
     A = np.empty((len(factors.rows), len(columns.index)))
-    every_row = len(factors.rows) == len(block) and len(factors.coefficients) == 1
+    every_row = len(factors.rows) == len(block) and len(factors.coefficients) == 1 and not factors.coupling
     np.multiply(block.dense(slice(None) if every_row else factors.rows), in_scores, out=A[WEIGHTS])
     A[INTERCEPT] = in_scores[:, 0]
     weights = slice(0, len(columns.basis.sizes) - 1)
@@ -109,7 +109,11 @@ def hessian_root(
         for side, mix in mixes.items():
             slopes = columns.chained(mix.times(jacobian, factors.rows), weights)
             A += side * factors.coefficients[side][:, None] * slopes
-    return A
+    if factors.coupling is None:
+        return A
+    first, combined = factors.coupled.start, factors.coupling.root_times(A[factors.coupled])
+    A[first : first + len(combined)] = combined
+    return A[: first + len(combined)]
 
 
 class Hessian:
@@ -189,7 +193,13 @@ class Hessian:
     @cached_property
     def _gram_is_known(self) -> bool:
         known, factors = self.columns.known, self.factors
-        if not known or self.jacobians or not np.array_equal(known[0].rows, factors.rows):
+        if (
+            not known
+            or self.jacobians
+            or factors.coupling
+            or known[0].coupling
+            or not np.array_equal(known[0].rows, factors.rows)
+        ):
             return False
         return np.array_equal(known[0].coefficients[1], factors.coefficients[1])
 
@@ -241,6 +251,8 @@ class Hessian:
         ]
         for mix, jacobian, coefficients in terms:
             curved += coefficients * mix.apply_to(factors.rows, jacobian.apply(move[WEIGHTS]))
+        if factors.coupling:
+            curved[factors.coupled] = factors.coupling.gram_times(curved[factors.coupled])
         in_model = np.zeros(len(move))
         for mix, jacobian, coefficients in terms:
             in_model[WEIGHTS] += jacobian.adjoint(

@@ -45,7 +45,9 @@ class KernelNewton(IterativeSolver):
         radial = not problem.objective.regularizer.by_row and all(
             f.has_prox for f in problem.shared_functions
         )
-        return not problem.rows.explicit and radial and problem.expands
+        return (
+            not problem.rows.explicit and radial and problem.expands and problem.objective.aggregator.is_sum
+        )
 
     def cost(self, problem: Problem) -> float:
         return 50 * linalg.factoring_seconds(problem.rows.count // 8)

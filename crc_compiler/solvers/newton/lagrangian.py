@@ -8,7 +8,7 @@ boundaries are taken out of g and added to the objective.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from crc_compiler.solvers.functions.function import Curvature, Expansion, Functi
 from crc_compiler.solvers.objective.problem import Objective, Quadratic
 from crc_compiler.solvers.objective.smoothed_loss import SmoothedLoss
 
-Multipliers = dict[Any, Any]  # by part: "loss", or a kind of function and its number
+Multipliers = dict[Any, Any]  # by part: "loss", "risk", or a kind of function and its number
 
 
 def _expanded(
@@ -49,7 +49,6 @@ class RowLagrangian:
         self.terms = objective.terms(block)
         self.own, self.boundaries = _split([function for function, _ in self.terms.own])
         self.branches = objective.datafit.branches(block)
-        self.weight = objective.aggregator.slopes(block)
 
 
 class RowState:
@@ -64,7 +63,10 @@ class RowState:
         self.boundaries = _expanded("boundary", part.boundaries, arguments, multipliers, mu)
         ends = objective.ends(self.block, scores, part.terms, [*hoisted, *(own.value for own in self.own)])
         smoothing = mu * objective.datafit.height
-        self.loss = SmoothedLoss(part.branches, ends, part.weight, multipliers.get("loss"), smoothing)
+        aggregate = partial(
+            objective.aggregator.expand, self.block, multipliers=multipliers.get("risk"), mu=mu
+        )
+        self.loss = SmoothedLoss(part.branches, ends, aggregate, multipliers.get("loss"), smoothing)
 
     @cached_property
     def in_scores(self) -> Array:
@@ -89,7 +91,7 @@ class RowState:
     def dual(self, counted: Array | None = None) -> RowDual:
         """The minorants of all rows, or of those that are `counted`."""
         objective = self.part.objective
-        floors, loss = objective.floors(self.block), self.loss.minorant
+        floors, loss = objective.datafit.floor * self.loss.weight, self.loss.minorant
         boundaries = [boundary.minorant for boundary in self.boundaries]
         if counted is not None:
             floors, loss = floors * counted, loss.scaled(counted, np.zeros(1))
@@ -209,7 +211,7 @@ class State:
             for kind, parts in kinds.items()
             for i, expansion in enumerate(parts)
         }
-        return found | {"loss": self.rows.loss.maximum.duals}
+        return found | {"loss": self.rows.loss.maximum.duals, "risk": self.rows.loss.aggregate.multipliers}
 
     @property
     def snapped(self) -> Array:
@@ -225,6 +227,5 @@ class State:
         additive = [
             (f, part.minorant) for f, part in zip(self.lagrangian.additive, self.additive, strict=True)
         ]
-        return Dual(
-            x, rows.minorants(), lambda work: work(rows), [part.minorant for part in self.hoisted], additive
-        )
+        hoisted, (weights, cost) = [part.minorant for part in self.hoisted], self.rows.loss.aggregate.minorant
+        return Dual(x, rows.minorants(), lambda work: work(rows), hoisted, additive, cost, weights)

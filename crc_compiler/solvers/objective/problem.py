@@ -8,7 +8,7 @@ where the scores are X·w + b, and g holds the values of the regularizer's terms
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -75,10 +75,6 @@ class Objective:
         values = [*point.hoisted, *(function.value(point.w) for function, _ in terms.own)]
         with np.errstate(invalid="ignore"):
             return self.datafit.value(block, self.ends(block, scores, terms, values))
-
-    def floors(self, block: Block) -> Array:
-        """The least that each row can add to the objective."""
-        return self.datafit.floor * self.aggregator.slopes(block)
 
     def split(self, both: Any) -> tuple[Any, list[Any]]:
         """A vector that holds the unknowns x and then the hoisted values v, as x and each term's v."""
@@ -151,7 +147,8 @@ class Problem:
     def expands(self) -> bool:
         """Whether every part has an augmented Lagrangian."""
         functions = [*self.shared_functions, *self.own_functions]
-        return self.objective.datafit.pieces is not None and all(f.expands for f in functions)
+        has_pieces = self.objective.datafit.pieces is not None
+        return has_pieces and self.objective.aggregator.expands and all(f.expands for f in functions)
 
     @property
     def can_project(self) -> bool:
@@ -168,9 +165,7 @@ class Problem:
         if not point.allowed:
             return np.inf
         objective = self.objective
-        return point.penalty + self.rows.total(
-            lambda block: objective.aggregator.value(block, objective.losses(block, point))
-        )
+        return point.penalty + objective.aggregator.value(self.rows, partial(objective.losses, point=point))
 
     def on(self, block: Block, background: Quadratic | None = None) -> Problem:
         """The same objective on other rows."""
@@ -180,7 +175,8 @@ class Problem:
     def sampled(self) -> Problem:
         """The problem on a sample of its rows; itself, if they are few and at hand."""
         rows = self.rows
-        return self.on(rows.sample(rows.enough)) if rows.distributed or rows.count > 2 * rows.enough else self
+        are_many = rows.distributed or rows.count > 2 * rows.enough
+        return self.on(rows.sample(rows.enough)) if are_many and self.objective.aggregator.is_sum else self
 
     def score_size(self, x: Array) -> float:
         """About how far these weights move a typical score, in typical errors."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.maximum import SmoothedMaximum, stacked
+from crc_compiler.solvers.objective.aggregator import Aggregate, Coupling
 from crc_compiler.solvers.objective.datafit import EndBranch
 
 _ROUNDING = 1e-12
@@ -34,10 +36,18 @@ class LossMinorant:
 
 
 class CurvatureFactors(NamedTuple):
-    """The loss's Hessian as Σ aaᵀ, where each a = Σ coefficients[side]·∇t[side] belongs to one of `rows`."""
+    """The loss's Hessian as Σ aaᵀ, where each a = Σ coefficients[side]·∇t[side] belongs to one of `rows`.
+
+    Under a risk the last ones are the gradients of rows' losses, and its `coupling` combines them.
+    """
 
     rows: Array
     coefficients: dict[int, Array]
+    coupling: Coupling | None = None
+
+    @property
+    def coupled(self) -> slice:
+        return slice(len(self.rows) - (len(self.coupling.rows) if self.coupling else 0), None)
 
     def among(self, counted: Array) -> CurvatureFactors:
         """Those of the rows that are counted."""
@@ -54,15 +64,16 @@ class SmoothedLoss:
         self,
         branches: list[EndBranch],
         ends: dict[int, Array],
-        weight: Array,
+        aggregate: Callable[[Array], Aggregate],
         duals: Array | None,
         smoothing: Any,
     ):
-        self.branches, self.ends, self.weight = branches, ends, weight
+        self.branches, self.ends = branches, ends
         self.tangents = [branch.tangent(self.ends[branch.side]) for branch in branches]
-        values = stacked([tangent.value for tangent in self.tangents], (len(weight), 1))
+        values = stacked([tangent.value for tangent in self.tangents], next(iter(ends.values())).shape)
         self.maximum = SmoothedMaximum(values, duals, smoothing)
-        self.value = self._total(self.maximum.value)
+        self.aggregate = aggregate(self.maximum.value[:, 0])
+        self.value, self.weight = self.aggregate.value, self.aggregate.minorant.slopes
         slopes = [tangent.slope for tangent in self.tangents]
         self.slopes = {side: self._weighted(self._at(side, slopes)) for side in ends}
 
@@ -72,11 +83,11 @@ class SmoothedLoss:
 
     @cached_property
     def exact(self) -> float:
-        return self._total(self.maximum.exact)
+        return self._total(self.maximum.exact) - self.aggregate.minorant.cost + self.aggregate.slack
 
     @cached_property
     def slack(self) -> float:
-        return self._total(self.maximum.slack)
+        return self._total(self.maximum.slack) + self.aggregate.slack
 
     @property
     def margin(self) -> Array:
@@ -89,6 +100,16 @@ class SmoothedLoss:
         return margin
 
     def curvature_factors(self) -> CurvatureFactors:
+        own = self._own_factors()
+        if (coupling := self.aggregate.coupling()) is None:
+            return own
+        slopes, coefficients = [tangent.slope for tangent in self.tangents], {}
+        for side in self.ends:
+            gradients = np.ravel(self.maximum.mix(self._at(side, slopes))) + np.zeros(len(self.weight))
+            coefficients[side] = np.append(own.coefficients[side], coupling.scales * gradients[coupling.rows])
+        return CurvatureFactors(np.append(own.rows, coupling.rows), coefficients, coupling)
+
+    def _own_factors(self) -> CurvatureFactors:
         """Each row's Hessian in its one or two ends, by its Cholesky factor."""
         sides = list(self.ends)
         top = self._hessian(sides[0], sides[0])

@@ -89,9 +89,7 @@ def screen_block(
         scores = state.scores if point and np.array_equal(point.x, at.x) else None
         losses = np.inf
         if point:
-            losses = objective.aggregator.value(
-                block, objective.losses(block, point, state.part.terms, scores)
-            )
+            losses = state.loss.weight @ objective.losses(block, point, state.part.terms, scores)
         own_weights = state.weights()[len(at.hoisted) :] if state.own else []
         own_slack = sum(float(w @ own.slack) for w, own in zip(own_weights, state.own, strict=True))
         return PassResult(
@@ -137,5 +135,5 @@ def quadratic(state: RowState, at: Position, counted: Array, minorants: RowMinor
         for expansion, slope in zip([*state.own, *state.boundaries], slopes, strict=True):
             hessian[:size, :size] += columns.matrix(expansion.curvature(slope), weights)
 
-    value = (state.part.weight * counted) @ state.loss.maximum.exact[:, 0]
+    value = (state.loss.weight * counted) @ state.loss.maximum.exact[:, 0]
     return Quadratic(np.concatenate([at.x, *at.hoisted]), float(value), gradient, hessian)

@@ -205,10 +205,12 @@ def require_divergence(alpha: Convex) -> None:
         raise Refusal(f"must never be negative, but is {values[i]:.9g} at {name} = {show(trials[i])}")
 
 
-def is_monotone_with(rho: Convex, parameters: Point, chance: float) -> bool:
+def is_monotone_at(measure: Measure, parameters: Point, chance: float) -> bool:
     """Whether a gain in an outcome of this probability never raises the risk. Rare ones are the worst."""
+    if not measure.monotone or chance == 1 or not is_signed(measure.dual):
+        return measure.monotone
     gains = -np.outer(10.0 ** np.arange(-2, 5, 2), [1, 0])
-    values = evaluate(rho, parameters, gains, np.array([[chance, 1 - chance]]))[0][:, 0]
+    values = evaluate(measure.primal, parameters, gains, np.array([[chance, 1 - chance]]))[0][:, 0]
     return bool((values <= -1e-9 * gains[:, 0]).all())
 
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.language.checked import CheckedSpec
-from crc_compiler.solvers.objective.aggregator import WeightedSum
 from crc_compiler.solvers.objective.basis import conditioned
 from crc_compiler.solvers.objective.problem import Objective, Problem
 from crc_compiler.solvers.objective.regularizer import Regularizer
 from crc_compiler.solvers.objective.span import in_span
 from crc_compiler.solvers.objective.unknowns import WEIGHTS
 from crc_compiler.symbolic.atoms.symbols import symbols
+from crc_compiler.training.formulation.aggregators import aggregator_of
 from crc_compiler.training.formulation.losses import loss_of
 from crc_compiler.training.formulation.penalties import largest_weights, penalties_of
 from crc_compiler.training.formulation.regularizers import RegularizerBuilder
@@ -38,7 +38,7 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     features = rows.features if rows.explicit else 1
     rows, builder = RegularizerBuilder.of(task, rows, features)
     datafit = loss_of(task, unit, -(level or 0) * (spec.loss_argument == "score"), robust=builder is not None)
-    aggregator = WeightedSum(float(task.values["C"].item()), float(sample.weight.sum()))
+    aggregator = aggregator_of(task, sample, datafit.height)
     height = datafit.height * aggregator.mass
     if rows.explicit:
         fixed = builder.fixed if builder else np.zeros(features, dtype=bool)

@@ -31,6 +31,7 @@ class Task:
     scaling: tuple[Array, Array] | None = None  # the mean and deviation that `standardize` removes
     lifted: bool = False  # whether the discount is carried into feature space
     robust: bool = True  # False leaves the discount out
+    averse: bool = True  # False takes the sum of the losses in place of their risk
 
     def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
         """g and its values. `need` derives what the caller will use, so that its conditions are checked."""
