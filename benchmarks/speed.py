@@ -20,6 +20,7 @@ import pandas as pd
 from common import PAPER, Timed, classes, few_matter, header, row, targets, timed, words
 from scipy import sparse
 from sklearn import linear_model, svm
+from sklearn.metrics import mean_poisson_deviance
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import scale
 
@@ -373,6 +374,57 @@ def constant():
         report(f"{name}, 100,000 × 20", ours(spec, X, hard, own), "ours, a usual target", theirs)
 
 
+RISKS = {
+    "cvar(X, 0.5) over rows": "risk rho(X) = cvar(X, 0.5) over rows",
+    "entropic over rows": "risk rho(X) = entropic(X, 1) over rows",
+    "a χ² ball over rows": "divergence alpha(Q) = indicator(E[(Q - 1)^2] <= 0.3) over rows",
+    "a KL ball over rows": "divergence alpha(Q) = indicator(kl(Q) <= 0.1) over rows",
+    "the worst of 20 groups": "risk rho(X) = worst(X) over groups",
+}
+
+
+def risks():
+    for rows in (100_000, 10_000):
+        X, y, _ = classes(rows, 50)
+        mean = ours("classify logistic", X, y)
+        for name, risk in RISKS.items():
+            spec, groups = (
+                f"{risk}\nclassify logistic",
+                {"groups": np.arange(rows) % 20} if "groups" in risk else {},
+            )
+            work, mine = f"{name}, {rows:,} × 50", ours(spec, X, y, groups)
+            if rows > 10_000:
+                report(work, mine, "ours, the mean", Timed(mean.seconds, f"{mean.result.objective_:.7g}"), 5)
+            else:
+                report(work, mine, "cvxpy", patiently(partial(by_cvxpy, spec, X, y, groups)), 0.01)
+
+
+def by_cvxpy(spec, X, y, groups):
+    try:
+        return f"{crc.compile(spec).program(X, y, **groups).problem.solve('CLARABEL'):.7g}"
+    except cp.SolverError:
+        return "failed"
+
+
+def counts():
+    X, _, _ = classes(100_000, 50)
+    y = np.random.default_rng(1).poisson(np.exp(0.5 + X @ np.random.default_rng(2).normal(size=50) / 10))
+    mine = ours("regress poisson", X, y)
+
+    def solve(tol):
+        return linear_model.PoissonRegressor(alpha=1 / len(y), tol=tol, max_iter=10_000).fit(X, y)
+
+    def objective(peer):
+        return (peer.coef_ @ peer.coef_ + len(y) * mean_poisson_deviance(y, peer.predict(X))) / 2
+
+    report(
+        "poisson, 100,000 × 50",
+        mine,
+        *to_accuracy({"PoissonRegressor": solve}, objective, mine.result.objective_),
+        2,
+    )
+
+
 def auto():
     for rows, features in ((100, 5), (400, 10), (300, 60), (1000, 30), (1000, 100), (100, 200), (1000, 200)):
         X, y, Sigma = classes(rows, features)
@@ -390,7 +442,7 @@ def larger():
 
 
 WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples]
-WORK += [sparsity, neighbours, letters, constant, auto, larger]
+WORK += [sparsity, neighbours, letters, constant, risks, counts, auto, larger]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

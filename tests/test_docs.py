@@ -97,13 +97,20 @@ def test_example_specs_train(path, capsys):
     assert any(result["coef"])
 
 
-@each(path for path in ROOT.glob("examples/*.py") if path.name != "section6.py")
+@each(path for path in ROOT.glob("examples/*.py") if path.name not in ("section6.py", "consistency.py"))
 def test_example_scripts(path, scratch, monkeypatch, capsys):
     arguments = ["picture.png"] if path.name in WITH_PICTURE else []
     monkeypatch.setattr(sys, "argv", [path.name, *arguments])
     runpy.run_path(f"examples/{path.name}", run_name="__main__")
     assert re.search(r"\d\.\d", capsys.readouterr().out)
     assert (scratch / "picture.png").exists() == bool(arguments)
+
+
+def test_a_kernel_regression_s_risk_approaches_the_bayes_risk():
+    script = runpy.run_path(str(ROOT / "examples/consistency.py"))
+    for loss in script["LOSSES"]:
+        few, many = (script["excess_risk"](loss, rows, seed=0) for rows in (30, 600))
+        assert -1e-9 < many < min(few / 3, 0.03), loss
 
 
 def test_the_experiment_in_small(scratch, monkeypatch, capsys):

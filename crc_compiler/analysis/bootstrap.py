@@ -110,6 +110,7 @@ def coefficients(
         raise DataError(f"intervals are for {MOST_FEATURES:,} features at most; use fewer")
     training = SolvedProblems.of(Sample.read(model, X, y, sample_weight, per_row, groups=groups))
     sample, names = training.sample, np.array([*names_of(model, None), INTERCEPT])
+    groups = None if model.spec.takes_groups else groups
     rank, undetermined = _rank(sample)
     repeats = _repeats(sample.weight, counts)
     units, places = _Units.of(sample.weight, repeats, groups, rank), training.plan.places

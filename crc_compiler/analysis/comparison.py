@@ -21,12 +21,15 @@ from scipy import special
 
 from crc_compiler.analysis import validation
 from crc_compiler.analysis.folds import Fold, folds_of, imputed, most_folds
+from crc_compiler.analysis.row_losses import row_losses
 from crc_compiler.analysis.scoring import (
     AUC,
     CERTIFIED,
     COVERAGE,
     LOG_LOSS,
     LOSS,
+    LOWER_IS_BETTER,
+    RISK,
     baseline,
     judged,
     merit,
@@ -106,6 +109,10 @@ class ScoreComparison:
     rows: Array | None = None  # that were scored
     predictions: Array | None = None  # the model's, for those rows
     probabilities: Array | None = None
+    losses: tuple[Array | None, Array | None] = (
+        None,
+        None,
+    )  # beside a risk: the model's, and the plain one's
 
     @property
     def verdict(self) -> str:
@@ -125,7 +132,7 @@ def _against(own: Score, other: Score, who: str) -> str:
 
 
 def plain_spec(spec: CheckedSpec) -> CheckedSpec | None:
-    """The spec that takes the data as they are: with no discount, risk or `measured`.
+    """The spec that takes the data as they are: with no discount, risk, `over` or `measured`.
 
     None if the spec is such a one already, or if its loss rests on those statements.
     """
@@ -170,6 +177,7 @@ def by_folds(
             np.concatenate([held for _, held in folds]),
             np.concatenate(predictions),
             np.concatenate(probabilities) if probabilities else None,
+            (validation.held_out_losses(own), validation.held_out_losses(others)),
         )
         for name in names
     ]
@@ -203,6 +211,7 @@ def on_test(
         return Score(name, whole, np.array(parts), len(rows))
 
     own, of_plain = {name: scored(name, model, test) for name in names}, {}
+    losses: tuple[Array | None, Array | None] = row_losses(model, test) if RISK in names else None, None
     if plain is not None:
         spec, options = plain
         kept, held = imputed(spec, training, training), imputed(spec, test, training)
@@ -210,24 +219,31 @@ def on_test(
             warnings.simplefilter("always", UserWarning)
             rival = fit(spec, kept, options).with_values(scored_at or {})
             of_plain = {name: scored(name, judged(rival, name, model.spec, kept), held) for name in names}
+            losses = losses[0], row_losses(rival, held) if RISK in names else None
         validation.pass_on_remarks(
             [validation.FoldOutcome({}, [str(w.message) for w in caught])], "in the plain model"
         )
     trivial = {name: scored(name, model, test, baseline(model, training, name)) for name in names}
     found = np.arange(len(test)), model.predict(test), model.probabilities(test) if AUC in names else None
-    return [ScoreComparison(own[name], trivial[name], of_plain.get(name), *found) for name in names]
+    return [ScoreComparison(own[name], trivial[name], of_plain.get(name), *found, losses) for name in names]
 
 
 def notes_on_scores(model: FittedModel, constant: Any, names: Sequence[str]) -> list[str]:
     """What the baseline predicts by the first of these scores, and how to read them."""
     value = constant.predict([[0]])[0]
-    if model.classes is None:
+    if names[0] == RISK:
+        always = "the constant that does best by that score"
+    elif model.classes is None:
         always = f"{value + 0.0:.5g}"
     else:
         always = model.class_names[np.searchsorted(model.classes, value)]
-    rates = ", or the classes' shares as probabilities" if AUC in names else ""
-    direction = " A lower loss is better." if {LOSS, LOG_LOSS} & set(names) else ""
+    rates = ", or the classes' shares as probabilities" if AUC in names and names[0] != RISK else ""
+    direction = " A lower loss is better." if set(LOWER_IS_BETTER) & set(names) else ""
     notes = [f"The baseline ignores the features: always {always}{rates}.{direction}"]
+    if RISK in names:
+        notes.append(
+            f"The risk is the spec's, over {model.spec.over}, and the loss is the mean; neither is disturbed."
+        )
     if CERTIFIED in names:
         notes.append(
             "A row is certified if it keeps its right label under every disturbance, net of its discount."

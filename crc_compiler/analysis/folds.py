@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from crc_compiler.arrays import Array
@@ -62,12 +63,18 @@ def folds_of(
         where = "the table" if among is None else "a training fold"
         raise DataError(f"{count} folds need {count} {what}, and {where} has {most}; {fix}")
     rows = _counted(dataset, among)
+    strata = dataset.y[rows]
+    if dataset.risk_groups is not None:  # each fold should have its share of every group
+        parts = [dataset.risk_groups[rows], *[strata] * by_class]
+        finer = pd.MultiIndex.from_arrays(parts).factorize()[0]
+        if np.bincount(finer).min() >= count:
+            strata, by_class = finer, True
     if dataset.groups is None:
         groups, kind = None, StratifiedKFold if by_class else KFold
     else:
         groups, kind = dataset.groups[rows], StratifiedGroupKFold if by_class else GroupKFold
     splitter = kind(count, shuffle=True, random_state=seed % 2**32)
-    return [(rows[kept], rows[held]) for kept, held in splitter.split(rows, dataset.y[rows], groups)]
+    return [(rows[kept], rows[held]) for kept, held in splitter.split(rows, strata, groups)]
 
 
 def _counted(dataset: Dataset, among: Array | None) -> Array:

@@ -57,6 +57,10 @@ def _bars(ax: Any, labels: Sequence[Any], lengths: Array, names: Sequence[Any] =
 def _along_weights(model: Any, X: Any, y: Any, per_row: dict[str, Any]) -> tuple[Any, Any, Array]:
     """The chain and an evaluator for the first row, and the direction of w."""
     sample = Sample.read(model, X, y, None, per_row)
+    if sample.spec.in_feature_space and not sample.spec.is_linear:
+        raise CRCError(
+            f"the discount reads {sample.spec.in_feature_space[0]} in feature space, which has no picture"
+        )
     bound = derived_chain(sample)
     w = np.zeros(sample.model.features.count) if sample.model.coef is None else sample.coef[0]
     w = w if w.any() else np.eye(1, len(w))[0]

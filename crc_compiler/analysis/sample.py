@@ -13,7 +13,7 @@ from crc_compiler.data.blocks import class_positions
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.data.per_row import require_rows_in_order
 from crc_compiler.derivation.derivations import derive
-from crc_compiler.errors import DataError, did_you_mean
+from crc_compiler.errors import CRCError, DataError, did_you_mean
 from crc_compiler.estimators.estimator import fitted_model
 from crc_compiler.language.binding import Values
 from crc_compiler.language.checked import CheckedSpec
@@ -38,7 +38,9 @@ def observed(
         raise DataError(f"'{unknown[0]}' is neither an option nor a per-row parameter{hint}")
     rows = {"X": X, "y": y, "sample_weight": weights} | beside | per_row
     require_rows_in_order(spec, model.options.values, rows)
-    return model.read(X, y, weights, per_row)
+    return model.read(
+        X, y, weights, per_row | ({"groups": beside.get("groups")} if spec.takes_groups else {})
+    )
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,9 @@ class Sample:
 
     def regularizer_at(self, w: Array, direction: Array, task: Task | None = None) -> tuple[Array, Array]:
         """Each row's g(±w), and a subgradient there: the worst disturbance. A kernel's g needs the task."""
+        if self.spec.in_feature_space and not self.spec.is_linear:
+            name = self.spec.in_feature_space[0]
+            raise CRCError(f"the discount reads {name} in feature space, so it has no value for other rows")
         task = replace(task, values=task.values | self.values) if task else Task(self.spec, self.values, {})
         with blaming_values():
             g, bound = task.regularizer()

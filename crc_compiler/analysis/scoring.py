@@ -10,7 +10,6 @@ residuals best:
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -23,20 +22,19 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.utils.metaestimators import available_if
 
 from crc_compiler.analysis.certification import largest_leads, with_statistics
+from crc_compiler.analysis.row_losses import best_constant, bound_loss, row_losses, stated_risk
 from crc_compiler.analysis.sample import Sample
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
-from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import DataError
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.language.elaborate import ROW_FIELDS
-from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.language.stated import inputs_of
-from crc_compiler.symbolic.evaluation.evaluator import Evaluator
 from crc_compiler.training.fitted import FittedModel
 
 # The names that are not scikit-learn's.
-LOSS, COVERAGE, LOG_LOSS, AUC, CERTIFIED = "loss", "coverage", "log_loss", "auc", "certified_accuracy"
+LOSS, RISK, LOG_LOSS = LOWER_IS_BETTER = "loss", "risk", "log_loss"
+COVERAGE, AUC, CERTIFIED = "coverage", "auc", "certified_accuracy"
 _OF_ONE_CLASS = ("f1", "precision", "recall", "jaccard", "average_precision")
 _BY_MEAN_OR_MEDIAN = (
     "r2", "explained_variance", "neg_mean_squared_error", "neg_root_mean_squared_error",
@@ -50,10 +48,11 @@ _LOG_RANGE = 20  # of σ, about the largest residual
 
 def scorings(spec: CheckedSpec, *scored: Dataset | None) -> list[str]:
     """The default score for these tables, and then those that are shown beside it."""
+    of_risk = [RISK, LOSS] if spec.over else []
     if not spec.regression:
-        names = ["accuracy", *[LOG_LOSS, AUC] * (spec.link == "logit")]
+        names = [*of_risk, "accuracy", *[LOG_LOSS, AUC] * (spec.link == "logit")]
         return names + [CERTIFIED] * all(_can_certify(spec, rows) for rows in (None, *scored))
-    return [LOG_LOSS if any(rows is not None and "y" in rows.limits for rows in scored) else LOSS]
+    return of_risk or [LOG_LOSS if any(rows is not None and "y" in rows.limits for rows in scored) else LOSS]
 
 
 def _can_certify(spec: CheckedSpec, rows: Dataset | None) -> bool:
@@ -66,25 +65,12 @@ def _can_certify(spec: CheckedSpec, rows: Dataset | None) -> bool:
 
 def merit(name: str, value: float) -> float:
     """A score with the sign that makes higher better."""
-    return -value if name in (LOSS, LOG_LOSS) else value
+    return -value if name in LOWER_IS_BETTER else value
 
 
 def label_of(name: str) -> str:
     """A score's name in a sentence."""
     return {LOG_LOSS: "log loss", AUC: "AUC", CERTIFIED: "certified accuracy"}.get(name, name)
-
-
-def loss_function(model: FittedModel, rows: Dataset) -> Callable[[Array], Array]:
-    """The spec's own loss at each row's residual, or with a link its score, with no disturbance."""
-    loss, evaluator = _bound_loss(model, rows)
-    return lambda residuals: evaluator.value(loss.term, {loss.x: residuals[:, None]})[:, 0]
-
-
-def _bound_loss(model: FittedModel, rows: Dataset) -> tuple[Any, Evaluator]:
-    losses = derive(model.spec).losses
-    with blaming_values():
-        bound = losses.at(model.bind(losses.inputs, rows))
-    return bound.derived, bound.evaluator()
 
 
 def _mean(by_row: Array, weights: Any) -> float:
@@ -101,9 +87,8 @@ def quantile_level(model: FittedModel, rows: Dataset) -> float | None:
     by_row = any(s.name in (*rows.per_row, *ROW_FIELDS) for s in inputs_of(spec.loss.term))
     if not spec.regression or by_row or "y" in rows.limits:
         return None
-    far_below, below, zero, above, far_above = loss_function(model, rows)(
-        np.array([-1e6, -1e-6, 0, 1e-6, 1e6])
-    )
+    (loss, evaluator), residuals = bound_loss(model, rows), np.array([-1e6, -1e-6, 0, 1e-6, 1e6])
+    far_below, below, zero, above, far_above = evaluator.value(loss.term, {loss.x: residuals[:, None]})[:, 0]
     is_pinball = zero == 0 < min(below, above) and np.allclose([far_below / below, far_above / above], 1e12)
     return float(above / (above + below)) if is_pinball else None
 
@@ -132,7 +117,9 @@ class _Predictor(BaseEstimator):
 
 
 def judged(model: FittedModel, name: str, judge: CheckedSpec, training: Dataset) -> FittedModel:
-    """A plain model, with the discount of the spec that it is compared with if the score needs that."""
+    """A plain model, with the discount or risk of its rival's spec, if the score needs it."""
+    if name == RISK:
+        return replace(model, spec=judge)
     if name != CERTIFIED or model.spec.uncertainty.term != 0:
         return model
     return with_statistics(replace(model, spec=judge), training)
@@ -153,13 +140,12 @@ def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) ->
         raise DataError(f"targets that are limits cannot be scored by {name}; use --scoring {LOG_LOSS}")
     if name in (LOG_LOSS, AUC):
         return _of_probabilities(name, predictor.predict_proba(X), model, rows)
-    if name in (LOSS, COVERAGE):
-        predictions = np.asarray(predictor.predict(X))
-        residuals = np.asarray(rows.y) - predictions
-        if name == COVERAGE:  # the fit passes through some rows, and rounding must not decide their side
-            return _mean(residuals <= 1e-7 * residuals.std(), rows.weights)
-        arguments = np.log(np.maximum(predictions, np.finfo(float).tiny)) if model.spec.link else residuals
-        return _mean(loss_function(model, rows)(arguments), rows.weights)
+    if name == COVERAGE:  # the fit passes through some rows, and rounding must not decide their side
+        residuals = np.asarray(rows.y - predictor.predict(X))
+        return _mean(residuals <= 1e-7 * residuals.std(), rows.weights)
+    if name in (LOSS, RISK):
+        losses = row_losses(model, rows, None if constant is None else constant.constant_.item())
+        return stated_risk(model, rows, losses) if name == RISK else _mean(losses, rows.weights)
     scorer = metrics.get_scorer(name)
     if name in _OF_ONE_CLASS and model.classes is not None:  # scikit-learn would look for the label 1
         method = ("decision_function", "predict_proba") if name == "average_precision" else "predict"
@@ -211,6 +197,8 @@ def baseline(model: FittedModel, training: Dataset, name: str) -> Any:
         np.asarray(np.ones(len(training)) if training.weights is None else training.weights),
     )
     training = replace(training, y=y, weights=None if training.weights is None else weights)
+    if name == RISK or (name == LOSS and model.classes is not None):
+        return _constant(best_constant(model, training, name == RISK))
     if (classes := model.classes) is not None:
         shares = np.bincount(np.searchsorted(classes, y), weights, len(classes))
         # Scores such as F1 do best with the positive class, however rare.
@@ -252,7 +240,7 @@ def _least_loss(model: FittedModel, training: Dataset) -> list[float]:
 
     A loss may be least at any residual, so the bracket grows beyond the targets as far as it must.
     """
-    (loss, evaluator), y = _bound_loss(model, training), training.y
+    (loss, evaluator), y = bound_loss(model, training), training.y
     counted = np.ones(len(y), dtype=bool) if training.weights is None else training.weights > 0
 
     @cache

@@ -16,7 +16,8 @@ from rich.progress import track
 from sklearn.utils.parallel import Parallel, delayed
 
 from crc_compiler.analysis.folds import Fold, imputed, side_of
-from crc_compiler.analysis.scoring import AUC, COVERAGE, baseline, judged, score
+from crc_compiler.analysis.row_losses import row_losses
+from crc_compiler.analysis.scoring import AUC, COVERAGE, RISK, baseline, judged, score
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.errors import ON_COMMAND_LINE, BadValue, CRCNote, CRCWarning, SolveError
@@ -44,6 +45,7 @@ class FoldOutcome:
     baselines: dict[str, float] = field(default_factory=dict)
     predictions: Array | None = None
     probabilities: Array | None = None
+    losses: Array | None = None  # of each row, beside a risk
 
 
 @dataclass
@@ -86,13 +88,14 @@ class FoldTrial:
         return imputed(self.spec, kept, kept), imputed(self.spec, held, kept)
 
     def _scored(self, model: FittedModel, kept: Dataset, held: Dataset) -> FoldOutcome:
-        judge = self.judged_by or self.spec
-        outcome = FoldOutcome(
-            {name: score(judged(model, name, judge, kept), held, name) for name in self.scorings}, []
-        )
+        by_name = {name: judged(model, name, self.judged_by or self.spec, kept) for name in self.scorings}
+        outcome = FoldOutcome({name: score(own, held, name) for name, own in by_name.items()}, [])
+        outcome.losses = row_losses(model, held) if RISK in self.scorings else None
         if self.in_full:
             for name in (name for name in self.scorings if name != COVERAGE):
-                outcome.baselines[name] = score(model, held, name, baseline(model, kept, name))
+                outcome.baselines[name] = score(
+                    by_name[name], held, name, baseline(by_name[name], kept, name)
+                )
             outcome.predictions = model.predict(held)
             outcome.probabilities = model.probabilities(held) if AUC in self.scorings else None
         return outcome
@@ -116,6 +119,12 @@ def run(trials: Sequence[FoldTrial], jobs: int | None = None) -> list[FoldOutcom
     return list(
         track(outcomes(), "Cross-validating", len(trials), console=Console(stderr=True), transient=True)
     )
+
+
+def held_out_losses(outcomes: Sequence[FoldOutcome]) -> Array | None:
+    """Fold after fold; None unless all have them."""
+    found = [outcome.losses for outcome in outcomes if outcome.losses is not None]
+    return np.concatenate(found) if found and len(found) == len(outcomes) else None
 
 
 def pass_on_remarks(outcomes: Iterable[FoldOutcome], where: str) -> None:

@@ -51,4 +51,6 @@ def write_report(
         raise DataError("a report needs the rows' targets; pass y")
     sample = Sample.read(model, X, y, sample_weight, per_row, ids=ids, groups=groups)
     choices = Choices(ids, feature_names, getattr(y, "name", None), noise)
-    write_page(sample.model, sample.dataset.with_groups(groups), path, choices)
+    write_page(
+        sample.model, sample.dataset.with_groups(None if sample.spec.takes_groups else groups), path, choices
+    )

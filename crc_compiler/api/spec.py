@@ -325,7 +325,7 @@ class Spec:
         X, y, sample_weight
             As for `fit`. The rows must be in memory.
         **values
-            The spec's parameters and the estimator's options.
+            The spec's parameters, the estimator's options, and any `groups` of a risk.
 
         Returns
         -------
@@ -352,7 +352,9 @@ class Spec:
         from crc_compiler.training.fit import explicit, reduce
         from crc_compiler.training.plan import Plan
 
-        plan = explicit(reduce(Plan.of(*arguments_of_fit(self.estimator(**values), X, y, sample_weight, {}))))
+        groups = {"groups": values.pop("groups")} if "groups" in values else {}
+        arguments = arguments_of_fit(self.estimator(**values), X, y, sample_weight, groups)
+        plan = explicit(reduce(Plan.of(*arguments)))
         if len(plan.positives) > 1 or plan.rows.distributed:
             raise DataError(
                 "one program takes two classes, in memory; build one for each class against the rest"

@@ -104,10 +104,13 @@ def fit(
         console.say("warning", f"no cross-validation: {error}")
     if as_json:
         summary.show_json(
-            summary.facts(model, rows) | summary.interval_facts(table, level) | scores.fit_facts(lines)
+            summary.facts(model, rows)
+            | summary.interval_facts(table, level)
+            | scores.fit_facts(lines, scoring.by_group)
         )
     else:
         scores.show_fit(lines, scoring.notes if lines else [], scoring.quantile)
+        scores.show_groups(scoring.by_group)
     if out:
         console.say("note", f"saved the model to {out}")
 

@@ -9,10 +9,13 @@ import numpy as np
 from crc_compiler.analysis import validation
 from crc_compiler.analysis.comparison import Score, notes_on_scores
 from crc_compiler.analysis.folds import Fold, folds_of
-from crc_compiler.analysis.scoring import COVERAGE, LOSS, baseline, quantile_level, score, scorings
+from crc_compiler.analysis.row_losses import group_losses, row_losses
+from crc_compiler.analysis.scoring import COVERAGE, LOSS, RISK, baseline, quantile_level, score, scorings
+from crc_compiler.arrays import Array
 from crc_compiler.cli import console
 from crc_compiler.cli.scores import ScoreLine
 from crc_compiler.cli.training_data import by_line, for_scoring
+from crc_compiler.data.dataset import Dataset
 from crc_compiler.data.tables.extracted import Extracted
 from crc_compiler.training.fitted import FittedModel
 
@@ -24,6 +27,7 @@ class Scoring:
         self.names = scorings(model.spec, self.rows, self.test)
         self.quantile = quantile_level(model, self.rows) if LOSS in self.names else None
         self.extras = [COVERAGE] if self.quantile else []
+        self.by_group: dict[str, dict[str, float]] = {}  # each group's mean loss, as far as it was scored
 
     @cached_property
     def constants(self) -> dict[str, Any]:
@@ -48,8 +52,14 @@ class Scoring:
             return Score(name, score(self.model, data, name, constant), np.empty(0), len(data))
 
         with by_line(data):
+            if RISK in names:
+                self._note_groups(where, data, row_losses(self.model, data))
             lines = [ScoreLine(where, whole(name), whole(name, self.constants[name])) for name in names]
             return lines + [ScoreLine(where, whole(name)) for name in self.extras]
+
+    def _note_groups(self, where: str, rows: Dataset, losses: Array | None) -> None:
+        if losses is not None and (means := group_losses(self.model, rows, losses)):
+            self.by_group[where] = means
 
     def default_folds(self, seed: int) -> list[Fold]:
         """None where they would take long."""
@@ -75,6 +85,8 @@ class Scoring:
                 ]
             )
         validation.pass_on_remarks(outcomes, "in cross-validation")
+        held = self.rows[np.concatenate([fold[1] for fold in folds])]
+        self._note_groups("cross_validated", held, validation.held_out_losses(outcomes))
         scores, baselines = [o.scores for o in outcomes], [o.baselines for o in outcomes]
         return [
             ScoreLine(

@@ -53,6 +53,10 @@ def for_training(spec: CheckedSpec, columns: ColumnRoles, valued: Collection[str
     pooled = _pooled(spec, columns.target or "", [*valued, *flagged]) if columns.replicates else {}
     patterns = {name: pattern for name, pattern in declared.items() if name not in valued} | pooled | flagged
     roles = replace(as_given(spec, columns), columns=_entries(patterns), reserved=list(declared.values()))
+    if spec.takes_groups:
+        roles = replace(roles, group=None, risk_group=roles.group)
+    else:
+        roles = replace(roles, risk_group=spec.group_column)
     # With an intercept the levels are collinear, and then only a penalty or a discount settles their weights.
     is_unregularised = spec.penalty.term == 0 and spec.uncertainty.term == 0
     roles = replace(roles, reference_levels=spec.is_linear and spec.intercept and is_unregularised)

@@ -8,13 +8,14 @@ from typing import Any
 from sklearn import metrics
 
 from crc_compiler.analysis.comparison import Score, ScoreComparison
-from crc_compiler.analysis.scoring import LOG_LOSS, LOSS, label_of, scorings
+from crc_compiler.analysis.scoring import LOG_LOSS, label_of, scorings
 from crc_compiler.cli import console
 from crc_compiler.cli.grid_search import Candidate
 from crc_compiler.cli.options import WrongCall
 from crc_compiler.errors import did_you_mean
 from crc_compiler.language.checked import CheckedSpec
 
+ByGroup = Mapping[str, Mapping[str, float]]  # where it was scored -> group -> mean loss
 _ROWS = {
     "training": "on the training rows, which flatter a model",
     "test": "on the held-out table",
@@ -28,7 +29,7 @@ _HONEST = "; that of --nested or --test is not"
 
 
 def require_scoring(chosen: str | None, spec: CheckedSpec) -> None:
-    own = [LOSS, LOG_LOSS] if spec.regression else scorings(spec)
+    own = scorings(spec) + [LOG_LOSS] * spec.regression
     known = [*own, *metrics.get_scorer_names()]
     if chosen and chosen not in known:
         hint = did_you_mean(chosen, known) or f"; use {own[0]}, or a scikit-learn scorer"
@@ -44,7 +45,7 @@ class ScoreLine:
     baseline: Score | None = None
 
 
-def fit_facts(lines: Sequence[ScoreLine]) -> dict[str, Any]:
+def fit_facts(lines: Sequence[ScoreLine], by_group: ByGroup) -> dict[str, Any]:
     facts: dict[str, Any] = {"training": {}, "baseline": {}}
     for line in lines:
         facts.setdefault(line.where, {})[line.score.name] = line.score.value
@@ -52,7 +53,17 @@ def fit_facts(lines: Sequence[ScoreLine]) -> dict[str, Any]:
             facts.setdefault("standard_error", {})[line.score.name] = line.score.error
         if line.baseline:
             facts["baseline"].setdefault(line.where, {})[line.score.name] = line.baseline.value
-    return facts
+    return facts | ({"group_losses": by_group} if by_group else {})
+
+
+def show_groups(by_group: ByGroup) -> None:
+    if not by_group:
+        return
+    rows = [["", *(where.replace("_", "-") for where in by_group)]]
+    for name in dict.fromkeys(name for means in by_group.values() for name in means):
+        rows.append([name, *(f"{means[name]:.5g}" if name in means else "" for means in by_group.values())])
+    console.show()
+    console.section("Mean loss by group", rows, numbers_from=1)
 
 
 def show_fit(lines: Sequence[ScoreLine], notes: Sequence[str], quantile: float | None) -> None:

@@ -61,7 +61,7 @@ def show_model(
     model: FittedModel, data: Extracted, texts: Mapping[str, str], intervals: Any = None, level: float = 0.95
 ) -> None:
     spec = model.spec
-    if spec.uncertainty.term != 0 or not spec.measured:
+    if spec.uncertainty.term != 0 or spec.is_plain:
         console.section("Regularizer", [[_regularizer(model)]])
         console.show()
     remark = "" if "penalty" in spec.declarations.statements else " (default)"
@@ -77,6 +77,8 @@ def show_model(
         ["objective", f"{model.objective:.8g}"],
         ["gap", f"{model.gap:.1e} ({model.solver} solver)"],
     ]
+    if spec.risk_over:
+        lines.insert(1, [f"over {spec.over}", spec.risk_over.place.text.strip()])
     if model.scatter:
         lines.append(["scatter", f"{np.sqrt(model.scatter.variance):.4g} (of the true target about the fit)"])
     if model.coef is None and model.expansion:

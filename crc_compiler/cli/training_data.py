@@ -104,6 +104,7 @@ def layout_of(model: FittedModel) -> dict[str, Any]:
             features.count if features.names is None else features.labels, model.classes
         )
         layout["per_row"] = roles.declared_columns(model, layout["features"]) if layout["named"] else {}
+        layout["risk_group"] = model.spec.group_column
         if "x" in model.spec.measured:
             layout["missing"] = "keep"
     return tables.checked_layout(layout, features.count)

@@ -70,6 +70,7 @@ def tune(
     from crc_compiler.analysis.scoring import scorings
     from crc_compiler.cli import scores, summary, training_data
     from crc_compiler.cli.grid_search import Candidate, Search, with_plain
+    from crc_compiler.cli.held_out import Scoring
     from crc_compiler.estimators.saving import save_model
 
     scores.require_scoring(scoring, spec)
@@ -106,7 +107,7 @@ def tune(
         best, plain = search.best(results), search.best_plain(results)
         found = ScoreComparison(results[best], baseline, None if plain is None else results[plain])
         unseen = {"nested": search.nested(inner, results, baseline)} if nested else {}
-    model = training_data.train(spec, points[best].rows, points[best].options)
+    model = tuned = training_data.train(spec, points[best].rows, points[best].options)
     if held_out:
         rival = None if plain is None else (search.candidates[plain].spec, search.candidates[plain].options)
         with training_data.by_line(held_out):
@@ -118,14 +119,21 @@ def tune(
     if out:
         save_model(model, out)
 
+    # Under a risk, what the mean and each group pay for it is part of the answer.
+    beside = Scoring(tuned, points[best].rows, held_out) if spec.over else None
+    lines = beside.by_folds(folds) + beside.on_test() if beside else []
     if as_json:
         facts = scores.search_facts(search.candidates, results, best, plain, found)
         facts |= {key: scores.comparison_facts(each) for key, each in unseen.items()}
+        facts |= {"best_scores": scores.fit_facts(lines, beside.by_group)} if beside else {}
         summary.show_json(summary.facts(model, table) | facts | {"plain_wins": winner.is_plain})
     else:
         how = f"{cv} folds" if disturbance is None else f"{cv} folds, under noise"
         scores.show_search(search.candidates, results, best, found, how, unseen)
         summary.show_model(model, table, fixed | winner.values)
+        if beside:
+            scores.show_fit(lines, beside.notes, beside.quantile)
+            scores.show_groups(beside.by_group)
     if out:
         which = "the plain model, which is clearly better," if winner.is_plain else "the model"
         console.say("note", f"saved {which} to {out}")
@@ -136,11 +144,15 @@ def _defaults(spec: Any, axes: list[str], scoring: str) -> dict[str, None]:
     defaults = {axis: None for axis in axes if spec.parameters[axis].default is not None}
     from crc_compiler.language.stated import inputs_of
 
-    of_loss = inputs_of(spec.loss.term) if scoring == "loss" else []
+    of_loss = {"loss": inputs_of(spec.loss.term), "risk": inputs_of(spec.loss.term) + spec.risk_inputs}.get(
+        scoring, []
+    )
     for axis in (symbol.name for symbol in of_loss if symbol.name in axes):
         if axis not in defaults:
-            raise WrongCall(f"the loss changes with '{axis}'; give it a default to score by, or a --scoring")
-        console.say("note", f"the loss changes with '{axis}', so all are scored at its default")
+            raise WrongCall(
+                f"the {scoring} changes with '{axis}'; give it a default to score by, or a --scoring"
+            )
+        console.say("note", f"the {scoring} changes with '{axis}', so all are scored at its default")
     return defaults
 
 

@@ -80,7 +80,14 @@ class SpecDerivations(Derivations):
 
     def _chain(self, case: Case, law: Law | None = None) -> DualityChain:
         chain = super()._chain(case, self._law(case) if self._stated.is_random else None)
-        if self._spec.kernel and self._spec.kernel.in_feature_space:
+        if self._spec.in_feature_space:
+            stated = chain.stated
+            if not feature_space.is_basis_free(stated.term, stated.x):
+                raise Refusal(
+                    "must not depend on the basis of the feature space; build it from norm, dot, quad and "
+                    "mahalanobis of its argument, row.x and data.cov"
+                )
+        elif self._spec.kernel and self._spec.kernel.in_feature_space:
             _require_radial(chain.regularizer)
         return chain
 

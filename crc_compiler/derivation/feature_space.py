@@ -1,11 +1,13 @@
-"""The discount in feature space that stands for one in input space (Theorem 6)."""
+"""Which discounts a kernel takes in feature space (Theorem 5), and how one gets there (Theorem 6)."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import sympy as sp
 
+from crc_compiler.language.elaborate import DATA, IN_FEATURE_SPACE
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
@@ -14,6 +16,7 @@ from crc_compiler.symbolic.atoms.symbols import (
     Var,
     shape,
     split_factor,
+    subterms,
     symbols,
     variable,
 )
@@ -38,6 +41,31 @@ class Lifted:
 
 def is_radial(term: Term, x: Var) -> bool:
     return x not in symbols(term.xreplace({atoms.Norm(x, 2): variable("r")}))
+
+
+def is_basis_free(term: Term, x: Var) -> bool:
+    """Whether a term in x, row.x and data.cov stays the same in any orthonormal basis, or turns with it."""
+    if not any(map(shape, subterms(term))):
+        return FEATURES not in symbols(term)
+    if isinstance(term, Var):
+        return term in (x, *(DATA[name] for name in IN_FEATURE_SPACE))
+    parts, ranks = term.args, [len(shape(part)) for part in term.args]
+    if isinstance(term, atoms.Norm):
+        is_allowed = parts[1] == 2 or not ranks[0]
+    elif isinstance(term, atoms.Sum):  # an inner product
+        parts = sp.Mul.make_args(parts[0])
+        is_allowed = [len(shape(part)) for part in parts if shape(part)] == [1, 1]
+    elif isinstance(term, atoms.Diag):  # a multiple of the identity
+        is_allowed = not ranks[0]
+    elif isinstance(term, atoms.Product):
+        is_allowed = all(ranks)
+    elif isinstance(term, atoms.QuadNorm | atoms.Mahalanobis):
+        is_allowed = ranks[0] == 1 and ranks[1] != 1
+    elif term.is_Add:
+        is_allowed = len(set(ranks)) == 1
+    else:
+        is_allowed = np.count_nonzero(ranks) <= term.is_Mul
+    return is_allowed and all(is_basis_free(part, x) for part in parts)
 
 
 def lift(regularizer: Convex, name: str, gamma: Term, units: Term) -> Lifted:

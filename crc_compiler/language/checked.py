@@ -13,7 +13,7 @@ import sympy as sp
 
 from crc_compiler.errors import SpecError, did_you_mean
 from crc_compiler.language.declarations import Declarations, prelude
-from crc_compiler.language.elaborate import DATA, ROW_FIELDS, Elaborator
+from crc_compiler.language.elaborate import DATA, IN_FEATURE_SPACE, ROW_FIELDS, Elaborator
 from crc_compiler.language.kernels import KERNELS, Kernel
 from crc_compiler.language.parameters import Parameter
 from crc_compiler.language.stated import CheckedFunction, StatedFunction, inputs_of
@@ -60,7 +60,7 @@ def _call(name: str, arguments: Sequence[str]) -> str:
 class CheckedSpec(CheckedFunction):
     """`measured` holds the variance of the errors of "x" and of "y", as far as they are stated.
 
-    `risk_over` is any risk or divergence of the losses, and `over` says whether of "rows", "groups" or "classes".
+    `risk_over` is any risk or divergence of the losses, and `over` is "rows", "groups" or "classes".
     `link` is the loss's: "log", "logit" or None.
     `clauses` holds, for "x" and for "y", any "upper limit", "lower limit" and "covariance".
     """
@@ -131,6 +131,11 @@ class CheckedSpec(CheckedFunction):
         return "score" if self.link else "residual"
 
     @property
+    def takes_groups(self) -> bool:
+        """Whether `groups=` and `--group` name those of its risk, and not rows that belong together."""
+        return self.over == "groups" and self.group_column is None
+
+    @property
     def has_scatter(self) -> bool:
         """Whether a fit estimates the true target's deviation about it."""
         return bool(self.measured) and self.loss_argument == "residual" and self.is_linear
@@ -139,6 +144,13 @@ class CheckedSpec(CheckedFunction):
     def is_precomputed(self) -> bool:
         """Whether X is a kernel matrix."""
         return self.kernel is not None and self.kernel.name == "precomputed"
+
+    @cached_property
+    def in_feature_space(self) -> list[str]:
+        """Those of row.x and data.cov that a discount in feature space uses. It reads them there."""
+        if not (self.kernel and self.kernel.in_feature_space):
+            return []
+        return [symbol.name for symbol in self.regularizer_inputs if symbol.name in IN_FEATURE_SPACE]
 
     @property
     def lifts_discount(self) -> bool:
@@ -251,6 +263,11 @@ class CheckedSpec(CheckedFunction):
                 raise place.error(
                     f"this is one for all rows, so it cannot use '{varying[0]}', which differs by row"
                 )
+        if self.in_feature_space and any(s.dims or s == FEATURES for s in inputs_of(self.loss.term)):
+            raise self.loss.place.error(
+                f"the discount reads {self.in_feature_space[0]} in feature space, so the loss cannot use the "
+                "features too; give it a per-row number instead"
+            )
         by_class = [parameter for parameter in self.parameters.values() if parameter.per == "class"]
         if by_class and self.regression:
             raise (by_class[0].place or self.start).error("a regression has no classes; write 'per row'")
@@ -303,7 +320,8 @@ class CheckedSpec(CheckedFunction):
             raise statement.place.error("a regression has no classes; write 'over rows' or 'over groups'")
         if self.measured and (self.has_scatter or (self.is_linear and self.link == "logit")):
             raise statement.place.error(
-                f"'measured' maximises a likelihood, which is a sum, so it takes no risk over {statement.over}; "
+                f"'measured' maximises a likelihood, which is a sum, so it takes no risk over "
+                f"{statement.over}; "
                 "remove one of the two"
             )
         x = variable(statement.arguments[0], (OUTCOMES,))

@@ -39,6 +39,7 @@ DATA = {
     "row.cov": Var("row.cov", (FEATURES, FEATURES)),
 }
 ROW_FIELDS = ("row.x", "row.y", "row.cov")
+IN_FEATURE_SPACE = ("row.x", "data.cov")  # which a discount in feature space reads there
 _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
     "<=": atoms.AtMost, "<": atoms.Below, "==": atoms.Equal,
     ">=": lambda a, b: atoms.AtMost(b, a), ">": lambda a, b: atoms.Below(b, a),

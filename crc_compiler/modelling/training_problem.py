@@ -18,7 +18,9 @@ from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
 from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, sides_of
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
+from crc_compiler.training.formulation.aggregators import on_outcomes, outcomes_of, require_monotone
 from crc_compiler.training.formulation.task import Task, is_even
 
 
@@ -62,9 +64,25 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
         s = Quantity(w, 1) if signs is None else Quantity(signs[first, None] @ w[None], 1, True)
         return cp.Expression.cast_to_const(value("regularizer", g, of_g, {g.x: s}, first))[group]
 
+    def risk(row_losses: Any) -> Any:
+        cases, outcomes = derive(spec).risks_over, outcomes_of(spec, block)
+        assert cases
+        require_monotone(bound := cases.at(task.values), outcomes.chances)
+        rho = on_outcomes(bound, outcomes.chances)
+        evaluator = ConicEvaluator(rho.assume.values)
+        if (found := spelled(rho, evaluator, Use(frozenset(), False))) is None:
+            raise no_cone_form("risk", bound.derived.primal)
+        above = target.variable("outcomes", outcomes.chances.shape)
+        target.require(outcomes.means @ row_losses <= above)
+        return translate(
+            found, {rho.x: Quantity(above, 1)}, replace(target, evaluator=evaluator, rows=1), False
+        ).code
+
     sides = sides_of(losses.derived, target.evaluator)
     robust = RegularizerAt(regularizer_at, is_even(g), bool(varying), sides) if g.term != 0 else None
-    training = TrainingTerms(target, spec.loss_argument, spec.intercept, robust, loss, penalty)
+    training = TrainingTerms(
+        target, spec.loss_argument, spec.intercept, robust, loss, penalty, risk if spec.over else None
+    )
     y = block.offset if spec.regression else block.sign
     problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
     reserve_ids(problem.objective.expr, problem.constraints)

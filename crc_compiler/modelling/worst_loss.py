@@ -49,6 +49,7 @@ class TrainingTerms:
     regularizer: RegularizerAt | None
     loss: Callable[[Any], Any]  # by row
     penalty: Callable[[Any, Any], Any]
+    risk: Callable[[Any], Any] | None = None  # of the rows' losses, in place of their mean
 
     def program(self, X: Any, y: Any, weight: Any, C: Any) -> tuple[Any, Any, Any]:
         """The problem, w and b."""
@@ -65,7 +66,8 @@ class TrainingTerms:
         ends = [self.loss(end) for end in self._ends(observed, y, w)]
         loss = target.named("loss", cp.maximum(*ends) if len(ends) > 1 else ends[0])
         penalty = target.named("penalty", self.penalty(w, b))
-        return cp.Problem(cp.Minimize(penalty + C * (weight @ loss)), target.constraints), w, b
+        total = weight @ loss if self.risk is None else weight.sum() * target.named("risk", self.risk(loss))
+        return cp.Problem(cp.Minimize(penalty + C * total), target.constraints), w, b
 
     def _ends(self, observed: Any, y: Any, w: Any) -> list[Any]:
         if (regularizer := self.regularizer) is None:

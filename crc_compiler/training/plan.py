@@ -212,8 +212,9 @@ def _for_risk(spec: CheckedSpec, dataset: Dataset, rows: Rows, classes: Array | 
         )
     if classes is not None and len(classes) > 2:
         raise DataError(
-            f"a risk over {spec.over} takes a regression or two classes, and y has {len(classes)}: each class is "
-            "fitted against the rest, so a row has no one loss; set one class against the others in y"
+            f"a risk over {spec.over} takes a regression or two classes, and y has {len(classes)}: each "
+            f"class is fitted against the rest, so a row has no one loss; set one class against the others "
+            "in y"
         )
     if spec.over != "groups":
         return rows

@@ -10,6 +10,7 @@ from crc_compiler.analysis.comparison import ScoreComparison
 from crc_compiler.analysis.fit_plot import plot_calibration, plot_residuals
 from crc_compiler.analysis.folds import folds_of, most_folds
 from crc_compiler.analysis.report.parts import ReportSection, number
+from crc_compiler.analysis.row_losses import group_losses
 from crc_compiler.analysis.scoring import AUC, LOSS, baseline, label_of, quantile_level, scorings
 from crc_compiler.arrays import Array
 from crc_compiler.data.dataset import Dataset
@@ -61,6 +62,8 @@ def held_out(
         part.finding += "" if sides.any() else _typical_error(model, held, found.predictions, target)
     else:
         part.tables.append(_confusion(model, held.y, found.predictions))
+    if table := _by_group(model, held, found):
+        part.tables.append(table)
     if found.probabilities is not None:
         part.draw("The calibration of the probabilities", plot_calibration, model, held, found.probabilities)
     part.notes.append("After ± stands the standard error; that of a difference is paired.")
@@ -68,8 +71,9 @@ def held_out(
     if found.plain:
         gaps = ", with each gap filled by its column's mean" if rows.has_gaps else ""
         gaps += ", and limits for values" if rows.limits else ""
+        mean = " It minimises the mean loss." * bool(model.spec.over)
         part.notes.append(
-            f"The plain model has the same loss and penalty, but takes the data as they are{gaps}."
+            f"The plain model has the same loss and penalty, but takes the data as they are{gaps}.{mean}"
         )
     elif model.spec.is_plain:
         part.notes.append("The spec says nothing of noise, so this model is the plain one.")
@@ -88,6 +92,14 @@ def _table(found: ScoreComparison) -> list[list[str]]:
         if other:
             table.append([who, other.spelled(), (found.model - other).spelled("+")])
     return table
+
+
+def _by_group(model: FittedModel, rows: Dataset, found: ScoreComparison) -> list[list[str]]:
+    means = [group_losses(model, rows, losses) for losses in found.losses if losses is not None]
+    if not (means and means[0]):
+        return []
+    head = ["mean loss in", "this model", "plain model"][: len(means) + 1]
+    return [head, *([name, *(number(own[name]) for own in means)] for name in means[0])]
 
 
 def _finding(found: ScoreComparison) -> str:

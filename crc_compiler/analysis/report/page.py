@@ -230,7 +230,7 @@ def _under_noise(parts: list[ReportSection], sample: Sample, noise: Any) -> None
                 plan = SolvedProblems.of(sample).plan
                 task = replace(plan.task, robust=False)
                 plain = solve(replace(plan, task=task, deadline=deadline_for(model.options)))
-                title = "without the discount" if model.spec.measured else "plain model"
+                title = "without the discount" if model.spec.measured or model.spec.over else "plain model"
                 results[title] = stress(plain, rows, None, draws=draws, noise=noise)
         except CRCError as error:
             part.notes.append(f"The plain model is not shown: {error}.")

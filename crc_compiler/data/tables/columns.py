@@ -67,7 +67,7 @@ class Columns:
             return values
 
         numbers = for_each_column(numbers_of, hints)
-        names = filter(None, [*layout.coded, layout.group, layout.replicates])
+        names = filter(None, [*layout.coded, layout.group, layout.replicates, layout.risk_group])
         texts = {name: table.text(where[name]).dictionary_encode().to_pandas().array for name in names}
         columns = cls(table, where, numbers, texts, np.arange(len(table.lines)))
         for name in numbers.keys() - layout.per_row_columns:

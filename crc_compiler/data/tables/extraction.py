@@ -132,6 +132,7 @@ class UsedRows:
             y=self._target(layout.target, layout.labels) if layout.target else None,
             weights=self.numbers[layout.weight] if layout.weight else None,
             groups=np.asarray(self.texts[layout.group], object) if layout.group else None,
+            risk_groups=np.asarray(self.texts[layout.risk_group], object) if layout.risk_group else None,
             ids=np.asarray(table.spelled(self.where[layout.id]))[self.kept] if layout.id else None,
             per_row=per_row,
             limits={subject: self.limits(subject, layout) for subject in self.with_limits},

@@ -45,6 +45,7 @@ class Roles:
     reserved: Sequence[str] = ()  # patterns whose columns are no features, though nothing reads them
     limits: LimitRoles = field(default_factory=LimitRoles)
     reference_levels: bool = False
+    risk_group: str | None = None  # the column of the groups that a risk is over
 
 
 @dataclass
@@ -70,6 +71,7 @@ class Layout:
     pooled: dict[str, float] = field(default_factory=dict)  # column -> its deviation among replicates
     durations: list[str] | None = None  # the columns of durations, in seconds; None if that was not recorded
     reference_levels: bool = False  # whether each categorical column's first level has no feature
+    risk_group: str | None = None
 
     @property
     def parameter_columns(self) -> list[str]:
@@ -96,7 +98,7 @@ class Layout:
 
     @property
     def used(self) -> list[str]:
-        singles = [self.target, self.weight, self.group, self.id, self.replicates]
+        singles = [self.target, self.weight, self.group, self.id, self.replicates, self.risk_group]
         return list(dict.fromkeys([*self.features, *self.per_row_columns, *filter(None, singles)]))
 
     @property
@@ -163,15 +165,15 @@ def plan(table: Table, roles: Roles) -> Layout:
     if roles.target is None and not libsvm:
         raise table.error(f"name the column to predict with --target; it has {listed(table.columns, 20)}")
     target = LIBSVM_TARGET if libsvm else table.find(roles.target or "")
-    parts = (roles.weight, roles.group, roles.id, roles.replicates)
-    weight, group, row_id, replicates = (name and table.find(name) for name in parts)
+    parts = (roles.weight, roles.group, roles.id, roles.replicates, roles.risk_group)
+    weight, group, row_id, replicates, risk_group = (name and table.find(name) for name in parts)
     patterns, ignored = parse_patterns(roles), table.find_all(roles.ignore)
     chosen, categorical = table.find_all(roles.features), table.find_all(roles.categorical)
     claimed = (c for pattern in (*patterns.values(), *roles.reserved) for c in claimed_by(table, pattern))
     taken = {target, weight, *ignored, *claimed}
     if clash := [name for name in [*chosen, *categorical] if name in taken]:
         raise table.error(f"{listed(clash)} cannot be a feature and have another part too; choose one")
-    taken.update([*table.index, *table.bars, group, row_id, replicates])
+    taken.update([*table.index, *table.bars, group, row_id, replicates, risk_group])
     features = list(dict.fromkeys([*(chosen or [n for n in table.columns if n not in taken]), *categorical]))
     if not features:
         raise table.error("no column is left as a feature; check --ignore, and the separator (--sep)")
@@ -200,6 +202,7 @@ def plan(table: Table, roles: Roles) -> Layout:
         replicates=replicates,
         pooled=dict.fromkeys(pooled, math.nan),
         reference_levels=roles.reference_levels,
+        risk_group=risk_group,
     )
     return replace(layout, durations=[name for name in layout.used if table.is_duration(name)])
 

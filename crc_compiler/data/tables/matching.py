@@ -48,9 +48,11 @@ def locate(
     parts.setdefault("replicates", layout.replicates if layout.replicates in where else None)
     parts["id"] = parts["id"] or parts["replicates"]
     if not parts["target"]:
-        parts["weight"] = None
+        parts["weight"] = parts["risk_group"] = None
     elif layout.weight and not parts["weight"]:
         table.note(f"it has no weight column {shown(layout.weight)}, so every row counts the same")
+    if parts["target"] and layout.risk_group:
+        found("the groups of the risk", [layout.risk_group], "required")
     per_row = {
         name: used
         for name, used in layout.per_row.items()
@@ -76,7 +78,7 @@ def locate(
 
 def with_training_units(table: Table, layout: Layout, where: Mapping[str, str]) -> Table:
     """The table, set to read durations as training did. A plain number does not say what unit it is in."""
-    carried = (layout.id, layout.group, layout.replicates)
+    carried = (layout.id, layout.group, layout.replicates, layout.risk_group)
     used = [name for name in layout.used if name not in carried or name in layout.features]
     if layout.durations is None:
         if found := [where[name] for name in used if table.is_duration(where[name])]:

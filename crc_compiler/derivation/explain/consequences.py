@@ -33,8 +33,16 @@ def evidence(spec: CheckedSpec, chain: DualityChain, values: Values) -> list[Sec
     robust, sections = chain.regularizer.term != 0, []
     if robust:
         sections.append(_guarantee(spec, chain, values))
-    if robust and spec.loss_argument == "residual" and slopes and (shift := _quantile(slopes)):
+    if (
+        robust
+        and not spec.over
+        and spec.loss_argument == "residual"
+        and slopes
+        and (shift := _quantile(slopes))
+    ):
         sections.append(shift)
+    if spec.over:  # the theorems on influence are for a sum
+        return sections
     return [*sections, Section("influence", "Influence", _influence(spec, slopes, robust) + conditions)]
 
 

@@ -66,7 +66,7 @@ def explain(spec: CheckedSpec, given: dict[str, Any]) -> Explanation:
             Section(
                 "regularizer",
                 "Regularizer",
-                [Step("No disturbance is modelled: this is the plain model.")],
+                [Step("No disturbance is modelled" + ("." if spec.over else ": this is the plain model."))],
                 regularizer.head,
                 g.term,
             )
@@ -81,6 +81,11 @@ def explain(spec: CheckedSpec, given: dict[str, Any]) -> Explanation:
         g = lifted.discount.conjugate
     if spec.measured:
         sections.insert(0, measurement_section(spec))
+    if cases := derive(spec).risks_over:
+        sections += [
+            replace(section, key=f"{section.key}_over", title=f"{section.title} over {spec.over}")
+            for section in _measure_sections(cases.at(values).derived)
+        ]
     sections.append(_program(spec, g, values))
     sections += evidence(spec, chain, values)
     facts = {"route": g.lowered[0].value, "convexity": _convexity(chain.stated)}
@@ -233,6 +238,11 @@ def _objective(spec: CheckedSpec, loss: Convex, g: str | None) -> Display:
         row = row.replace("L(", "Lᵢ(")
     typeset = row.replace("w·", r"w^\top ").replace("max", r"\max")
     typeset = typeset.translate(str.maketrans({"ᵢ": "_i", "·": r"\,", "−": "-", "φ": r"\varphi"}))
+    if spec.over:
+        return Display(
+            f"minimize  r(w, b) + C·W·ρ(ℓ),  ℓᵢ = {row}",
+            r"\min_{w, b} \; r(w, b) + C \, W \rho(\ell), \quad \ell_i = " + typeset,
+        )
     return Display(
         f"minimize  r(w, b) + C·Σᵢ weightᵢ·{row}",
         r"\min_{w, b} \; r(w, b) + C \sum_i \mathrm{weight}_i \, " + typeset,
@@ -259,6 +269,14 @@ def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
             ),
         ),
     ]
+    if spec.over:
+        outcomes = "the rows' losses" if spec.over == "rows" else f"the {spec.over}' mean losses"
+        steps.append(
+            Step(
+                f"The outcomes of ρ are {outcomes}, and their probabilities their shares of the total weight "
+                "W."
+            )
+        )
     if spec.link == "log":
         steps.append(Step("The score z is the logarithm of the target's mean, so the prediction is exp(z)."))
     if spec.kernel:

@@ -180,7 +180,7 @@ class _Builder:
         link = token and self._name(token)
         if link and (link.name not in tree.LINKS or not arguments):
             raise link.place.error("a loss takes 'link log' or 'link logit', as in: let L(z) link log = …")
-        return tree.Definition(place, "let", _plain(name), arguments or (), body, link and link.name)
+        return tree.Definition(place, "let", _plain(name), arguments or (), body, link.name if link else None)
 
     def binding(self, place: Place, name: str, body: Any) -> tree.Definition:
         return self.definition(place, "where", name, (), body)

@@ -26,13 +26,18 @@ from crc_compiler.modelling.quantity import Quantity
 from crc_compiler.modelling.translation import translate
 from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, sides_of
 from crc_compiler.symbolic.atoms.symbols import DIMENSION, Var, symbols
+from crc_compiler.symbolic.canonical.implicit import ConicEvaluator
 from crc_compiler.symbolic.conjugate.convex import Convex
 from crc_compiler.symbolic.printing import text
+from crc_compiler.symbolic.risk import measures
 from crc_compiler.symbolic.risk.laws import Student
 from crc_compiler.training.formulation.task import Task, is_even
 
 _DOCSTRING = '"""Emitted by crc-compiler from the spec below. It needs only numpy, scipy and cvxpy."""'
 _READ = "values = read_rows(PARAMETERS, params, X, y, sample_weight)"
+_OUTCOMES = Var("len(outcomes')", positive=True)
+_CHANCES = Var("risk.probabilities", (_OUTCOMES,), positive=True)
+_GROUPS = {"rows": "np.arange(len(y))", "classes": "y", "groups": "labels_of(groups, values.kept)"}
 _PREDICTIONS = {
     "margin": "lambda X: fit.classes[1 * (score(X) > 0)]",
     "residual": "score",
@@ -47,6 +52,11 @@ def emit(spec: CheckedSpec, given: Mapping[str, Any]) -> str:
         raise SolveError(
             "'measured' estimates the true rows before any program is posed, so it cannot be written as a "
             "stand-alone program; fit it, and emit the model"
+        )
+    if spec.in_feature_space and not spec.is_linear:
+        raise SolveError(
+            f"the discount reads {spec.in_feature_space[0]} in feature space, which a stand-alone program "
+            f"does not; use spec.program, or fit it and emit the model"
         )
     # Shared derivations also hold the conditions of whatever else was derived from them.
     spec = spec.with_statements(spec.declarations.statements)
@@ -92,6 +102,8 @@ class _Module:
 
     def _script(self, rows: PythonSource, width: PythonSource) -> Script:
         def length_of(symbol: Var) -> PythonSource | None:
+            if symbol == _OUTCOMES:
+                return PythonSource("means.shape[0]")
             return width if symbol == DIMENSION else self.table.length_of(symbol)
 
         return Script(length_of, self.table.by_row, rows)
@@ -149,12 +161,35 @@ class _Module:
             point = {function.x: Quantity(w, 1), spec.b: Quantity(b)}
             return translate(of_penalty, point, script, False).code
 
+        of_risk: list[str] = []
+
+        def risk(row_losses: PythonSource) -> Any:
+            cases = derive(spec).risks_over
+            assert cases
+            bound = cases.at(self.values)
+            if measures.is_signed(bound.derived.dual):
+                raise SolveError(
+                    "whether this risk is monotone depends on the data; use spec.program or crc fit"
+                )
+            rho = measures.on_any_outcomes(bound.derived.primal, bound.evaluator().parameters, _CHANCES)
+            use = Use(frozenset(), False, other_values=True)
+            if (found := spelled(rho, ConicEvaluator(rho.assume.values), use)) is None:
+                raise no_cone_form("risk", bound.derived.primal)
+            script.remark(f"rho({rho.x.name}) = {text(bound.derived.primal.term)}, over {spec.over}")
+            above = script.variable("outcomes", (script.length(_OUTCOMES),))
+            script.require(PythonSource("means") @ row_losses <= above)
+            of_risk.extend(self.checks.of_case(script.printer, bound, found, spec.risk_inputs))
+            return translate(found, {rho.x: Quantity(above, 1)}, script, False).code
+
         sides = sides_of(losses.derived, losses.evaluator())
         is_robust = self.g.term != 0 or spec.regularizer_inputs  # a g of 0 still checks that it is 0
         robust = RegularizerAt(regularizer_at, is_even(self.g), self.by_row, sides) if is_robust else None
-        training = TrainingTerms(script, spec.loss_argument, spec.intercept, robust, loss, penalty)
+        training = TrainingTerms(
+            script, spec.loss_argument, spec.intercept, robust, loss, penalty, risk if spec.over else None
+        )
         result = training.program(X, y, weight, VALUES["C"])
         checks = [
+            *of_risk,
             *self.checks.of_case(script.printer, penalties, of_penalty, derive(spec).penalties.inputs),
             *self.checks.of_case(script.printer, losses, of_loss, spec.inputs),
             *(self.checks.of_sides(script, losses.derived, sides) if self.g.term != 0 else ()),
@@ -166,6 +201,8 @@ class _Module:
             _READ,
             f"X, y, weight, constraints = {features}, {labels}(values.y), values.weight, []",
         ]
+        if spec.over:
+            opening.append(f"means, {VALUES[_CHANCES.name]} = outcomes_of({_GROUPS[spec.over]}, weight)")
         summary = "The cvxpy problem, w and b."
         if not spec.is_linear:
             summary += " Here w multiplies a factor of K."
@@ -179,7 +216,12 @@ class _Module:
             name: self.table.value_of(name) for name in patterns if self.table.given.get(name) is not None
         }
         params = f"{source(fixed)} | params" if fixed else "params"
-        return [f"X, params = without_bars(X, {params}, {source(patterns)})"] if patterns else []
+        lines = [f"X, params = without_bars(X, {params}, {source(patterns)})"] if patterns else []
+        if self.spec.over == "groups":
+            lines.insert(
+                0, f"X, params, groups = without_groups(X, params, {source(self.spec.group_column)})"
+            )
+        return lines
 
     def _embedding(self) -> list[str]:
         if self.spec.is_linear or not (kernel := self.spec.kernel):

@@ -19,7 +19,21 @@ from crc_compiler.symbolic.atoms.symbols import Term, Var, shape, subterms, symb
 
 VALUES = PythonSource("values")
 _READ_A_LINE = 3
-_TAKEN = {"X", "y", "weight", "s", "g", "values", "params", "sample_weight", "constraints", "rows", "embed"}
+_TAKEN = {
+    "X",
+    "y",
+    "weight",
+    "s",
+    "g",
+    "values",
+    "params",
+    "sample_weight",
+    "constraints",
+    "rows",
+    "embed",
+    "means",
+    "groups",
+}
 
 
 class _Helpers:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from crc_compiler.modelling.runtime.reading import Values, check, floats, read_features
 
@@ -29,6 +30,27 @@ def targets(y: Any) -> Any:
     y = floats(y, "y")
     check(np.isfinite(y), "y must be finite")
     return y
+
+
+def without_groups(X: Any, params: Any, column: Any) -> Any:
+    """The groups come as a keyword, or in a column that is no feature."""
+    groups, others = params.get("groups"), {name: v for name, v in params.items() if name != "groups"}
+    if column not in list(getattr(X, "columns", ())):
+        return X, others, groups
+    return X[[name for name in X.columns if name != column]], others, X[column] if groups is None else groups
+
+
+def labels_of(groups: Any, kept: Any) -> Any:
+    check(np.shape(groups) == kept.shape, "the risk is over groups; give a label for each row as groups=")
+    check(all(label is not None and label == label for label in groups), "every row needs a group")
+    return np.asarray(groups)[kept]
+
+
+def outcomes_of(groups: Any, weight: Any) -> Any:
+    """The matrix that takes the rows' losses to their groups' means, and the groups' shares of the weight."""
+    group = np.unique(groups, return_inverse=True)[1]
+    totals = np.bincount(group, weight)
+    return sparse.csr_array((weight / totals[group], (group, np.arange(len(group))))), totals / totals.sum()
 
 
 def data_std(values: Any) -> Any:

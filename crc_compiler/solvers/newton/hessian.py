@@ -12,8 +12,9 @@ kink. With k such rows and n unknowns, the cheapest of these is used:
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def hessian_root(
     block, datafit = columns.block, rows.part.objective.datafit
     in_scores = datafit.in_scores(block, factors.coefficients, factors.rows)
     A = np.empty((len(factors.rows), len(columns.index)))
-    every_row = len(factors.rows) == len(block) and len(factors.coefficients) == 1 and not factors.coupling
+    every_row = len(factors.rows) == len(block) and len(factors.coefficients) == 1
     np.multiply(block.dense(slice(None) if every_row else factors.rows), in_scores, out=A[WEIGHTS])
     A[INTERCEPT] = in_scores[:, 0]
     weights = slice(0, len(columns.basis.sizes) - 1)
@@ -109,11 +110,7 @@ def hessian_root(
         for side, mix in mixes.items():
             slopes = columns.chained(mix.times(jacobian, factors.rows), weights)
             A += side * factors.coefficients[side][:, None] * slopes
-    if factors.coupling is None:
-        return A
-    first, combined = factors.coupled.start, factors.coupling.root_times(A[factors.coupled])
-    A[first : first + len(combined)] = combined
-    return A[: first + len(combined)]
+    return A
 
 
 class Hessian:
@@ -172,7 +169,7 @@ class Hessian:
         base = self._own_diagonal + self.damping
         base[INTERCEPT] = np.median(base * self.columns.basis.model_sizes[self.columns.index] ** 2)
         base[INTERCEPT] /= self.columns.basis.model_sizes[INTERCEPT] ** 2
-        scale, A = base**-0.5, self._dense_rows()
+        scale, A = base**-0.5, np.vstack(list(self._roots()))
         A[INTERCEPT] *= self.columns.basis.has_intercept
         A *= scale
         small = linalg.gram(A.T)
@@ -187,7 +184,7 @@ class Hessian:
     def _gram(self) -> Array:
         """AᵀA, which stays the same from step to step under a squared loss with no regularizer."""
         if not self._gram_is_known:
-            self.columns.known[:] = self.factors, linalg.gram(self._dense_rows())
+            self.columns.known[:] = self.factors, sum(map(linalg.gram, self._roots()))
         return self.columns.known[1]
 
     @cached_property
@@ -203,8 +200,13 @@ class Hessian:
             return False
         return np.array_equal(known[0].coefficients[1], factors.coefficients[1])
 
-    def _dense_rows(self) -> Array:
-        return hessian_root(self.state.rows, self.factors, self.columns, list(self.jacobians))
+    def _roots(self) -> Iterator[Array]:
+        """A, in parts: the losses' own curvature, and then any risk's."""
+        root = partial(hessian_root, self.state.rows, columns=self.columns, jacobians=list(self.jacobians))
+        factors = self.factors
+        yield root(factors.part(slice(factors.coupled.start)))
+        if factors.coupling:
+            yield factors.coupling.root_times(root(factors.part(factors.coupled)))
 
     @cached_property
     def _rows(self) -> tuple[Any, Array, Array]:

@@ -187,7 +187,7 @@ class SupportRows(Space):
             )
             losses = every.loss.maximum.exact[:, 0] - self.objective.datafit.floor
             losses[self.rows] = 0
-            self._outside = state, np.maximum(losses, 0) * self.all.weight
+            self._outside = state, np.maximum(losses, 0) * every.loss.weight
         return self._outside[1]
 
     def pending(self, state: State) -> float:
@@ -220,7 +220,10 @@ class SupportRows(Space):
 
     def _dual(self, state: State, x: Array, rows: Array) -> Dual:
         """Each row outside the working set has its floor as its minorant."""
-        own, floors = state.rows.loss.minorant, self.objective.floors(self.block)
+        weights = self.objective.aggregator.expand(
+            self.block, np.zeros(self.count), None, state.mu
+        ).minorant.slopes
+        own, floors = state.rows.loss.minorant, self.objective.datafit.floor * weights
         intercept = floors.copy()
         intercept[rows] = own.intercept
         slopes = {side: np.bincount(rows, slope, self.count) for side, slope in own.slopes.items()}

@@ -1,4 +1,4 @@
-"""An aggregator makes one number of the rows' losses ℓ. The weighted sum is C·Σᵢ weightᵢ·ℓᵢ; see also `risk`."""
+"""An aggregator makes one number of the rows' losses ℓ. The weighted sum is C·Σᵢ weightᵢ·ℓᵢ."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ class Coupling:
     def root_times(self, scaled: Array) -> Array:
         """R·v, from scales·v. The first axis is the rows."""
         mixed = scaled if self.mixing is None else self.mixing @ scaled
-        return mixed - self.U @ (self.U.T @ mixed)
+        found = self.U @ -(self.U.T @ mixed)
+        found += mixed
+        return found
 
     def gram_times(self, scaled: Array) -> Array:
         """RᵀR·v but for the scales at either end."""

@@ -1,7 +1,8 @@
 """A risk over the rows as the aggregator: C·W·ρ(X), where W is the total weight.
 
-The outcomes of X are the rows' losses, or the groups' mean losses, and their probabilities are their shares of W.
-For any density Q, ρ(X) ≥ E[Q·X] − α(Q). So the weighted sum with the weights Q·weight, less C·W·α(Q), is a minorant.
+The outcomes of X are the rows' losses, or the groups' mean losses, and their probabilities are their shares
+of W. For any density Q, ρ(X) ≥ E[Q·X] − α(Q). So the weighted sum with the weights Q·weight, less C·W·α(Q),
+is a minorant.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class RiskOverRows(Aggregator):
-    """It holds for the one block of rows that gave its `outcomes`. `formula` makes ρ as a function of those."""
+    """For the one block of rows that gave its `outcomes`. `formula` makes ρ as a function of those."""
 
     C: float
     outcomes: Outcomes

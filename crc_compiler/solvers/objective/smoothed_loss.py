@@ -51,7 +51,9 @@ class CurvatureFactors(NamedTuple):
 
     def among(self, counted: Array) -> CurvatureFactors:
         """Those of the rows that are counted."""
-        chosen = counted[self.rows]
+        return self.part(counted[self.rows])
+
+    def part(self, chosen: Any) -> CurvatureFactors:
         return CurvatureFactors(
             self.rows[chosen], {side: own[chosen] for side, own in self.coefficients.items()}
         )

@@ -26,7 +26,7 @@ def by_outcome(alpha: Convex) -> ByOutcome | None:
         if isinstance(condition, atoms.Every) and leaves(condition.args[0]) == [q]:
             bounds.append(atoms.Indicator(condition.args[0]))
         elif isinstance(condition, atoms.AtMost):
-            balls.append(_integrand(_excess(*condition.args, q), q))
+            balls.append(_integrand(_excess(condition.args[0], condition.args[1], q), q))
         else:
             prices.append(_integrand(part, q))
     prices = [price for price in prices if price != 0]

@@ -118,6 +118,14 @@ def on_outcomes(function: Convex, parameters: Point, chances: Array, keep_imposs
     return Convex(terms[0], x, Assumptions(values), equals=terms[1:])
 
 
+def on_any_outcomes(function: Convex, parameters: Point, p: Var) -> Convex:
+    """The same for any number of outcomes, whose probabilities are the symbol p."""
+    x = variable(function.x.name, p.dims)
+    terms = [weigh(term, {function.x: x}, p, p.dims[0]) for term in (function.term, *function.definitions)]
+    examples = {p: _CHANCES, p.dims[0]: np.full((1, 1), float(_CHANCES.size))}
+    return Convex(terms[0], x, Assumptions({**parameters, **examples}), equals=tuple(terms[1:]))
+
+
 @lru_cache(maxsize=64)
 def _weighed(function: Convex, size: int, possible: int) -> tuple[tuple[Term, ...], Var, Var, Var | None]:
     """Its terms in the outcomes x and the probabilities p, and a matrix that picks the possible ones."""

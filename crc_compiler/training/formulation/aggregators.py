@@ -71,8 +71,8 @@ def _conjugate_by_outcome(alpha: Convex) -> tuple[Convex, bool] | None:
 def require_monotone(bound: Bound[measures.Measure], chances: Array) -> None:
     if not measures.is_monotone_at(bound.derived, bound.evaluator().parameters, float(chances.min())):
         raise DataError(
-            "the risk is not monotone where an outcome is as rare as here: it can rise when a loss falls, so the "
-            "fit would not be convex; weaken it, or use a monotone risk such as cvar"
+            "the risk is not monotone where an outcome is as rare as here: it can rise when a loss falls, so "
+            "the fit would not be convex; weaken it, or use a monotone risk such as cvar"
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from crc_compiler.arrays import Array, filled
-from crc_compiler.data.rows import Block, Rows
+from crc_compiler.data.rows import Block, Rows, moments
 from crc_compiler.derivation.feature_space import UNITS
 from crc_compiler.errors import DataError, option
 from crc_compiler.resources import OutOfTime, seconds_left, until
@@ -61,7 +61,7 @@ class FeatureMap(Reduction):
         task = replace(task, values=task.values | units, scaling=None, lifted=plan.spec.lifts_discount)
         by_cones = options.method == "direct" or options.solver.upper() != "CLARABEL"
         with until(plan.deadline):
-            if by_cones or (options.n_components or np.inf) < len(block):
+            if by_cones or plan.spec.in_feature_space or (options.n_components or np.inf) < len(block):
                 return feature_map.factored(replace(plan, task=task))
             rows = KernelRows(replace(block, X=space.matrix))
         return plan.reduced(feature_map, task=_with_dimension(task, 1), rows=rows)
@@ -86,9 +86,10 @@ class FeatureMap(Reduction):
 
     def _on(self, plan: Plan, factor: Factor) -> Plan:
         rows = Rows(replace(self.inputs, X=factor.L[: len(self.inputs)]))
-        return plan.reduced(
-            replace(self, factor=factor), task=_with_dimension(plan.task, rows.features), rows=rows
-        )
+        task = _with_dimension(plan.task, rows.features)
+        if names := plan.spec.in_feature_space:
+            task, rows = _read_in_feature_space(names, task, rows, plan.class_factors)
+        return plan.reduced(replace(self, factor=factor), task=task, rows=rows)
 
     def features(self, X: Any) -> Array:
         """The explicit features of new rows."""
@@ -153,6 +154,20 @@ def _space(plan: Plan) -> FeatureSpace:
 
 def _with_dimension(task: Task, dimension: int) -> Task:
     return replace(task, values=task.values | {DIMENSION.name: np.full((1, 1), float(dimension))})
+
+
+def _read_in_feature_space(
+    names: list[str], task: Task, rows: Rows, class_factors: Array
+) -> tuple[Task, Rows]:
+    """With row.x and data.cov of the factor's rows. Class weights play no part in `data.*`."""
+    block, values = rows.whole, {FEATURES.name: task.values[DIMENSION.name]}
+    if "data.cov" in names:
+        weights = block.weight / class_factors[block.label]
+        values["data.cov"] = moments(Rows(replace(block, weight=weights)), full=True)[2][None]
+    if "row.x" in names:
+        values["row.x"] = block.X
+        rows = Rows(replace(block, values=block.values | {"row.x": block.X}))
+    return replace(task, values=task.values | values), rows
 
 
 def _expanded(plan: Plan, positive: int | None, fit: Fit) -> tuple[Array, Fit]:
