@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
-from crc_compiler.language.elaborate import DATA, IN_FEATURE_SPACE
+from crc_compiler.language.elaborate import IN_FEATURE_SPACE
 from crc_compiler.symbolic import atoms
 from crc_compiler.symbolic.atoms.symbols import (
     DIMENSION,
@@ -48,7 +48,7 @@ def is_basis_free(term: Term, x: Var) -> bool:
     if not any(map(shape, subterms(term))):
         return FEATURES not in symbols(term)
     if isinstance(term, Var):
-        return term in (x, *(DATA[name] for name in IN_FEATURE_SPACE))
+        return term == x or term.name in IN_FEATURE_SPACE
     parts, ranks = term.args, [len(shape(part)) for part in term.args]
     if isinstance(term, atoms.Norm):
         is_allowed = parts[1] == 2 or not ranks[0]
