@@ -26,6 +26,7 @@ from crc_compiler.training.measurement.posterior import Measurement
 from crc_compiler.training.measurement.scatter import Forecast, Scatter, Weighting
 
 _FREE_BYTES, _MOST_GROWTH = 16_000_000, 10  # a file may unpack to the first, plus so many times its size
+_FIRST_JOINT = 3  # in earlier formats, each class was set against the rest
 _KINDS = {"classifier": CRCClassifier, "regressor": CRCRegressor}
 
 
@@ -139,6 +140,9 @@ def _population(parts: dict[str, Any]) -> Population | Mixture:
 
 def _restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> CRCEstimator:
     parameters, fitted, kernel = (_decode(document[p], arrays) for p in ("parameters", "fitted", "kernel"))
+    if document["format"] < _FIRST_JOINT and len(fitted.get("classes_", ())) > 2:
+        spec = compile_spec(parameters["spec"])
+        parameters["spec"] = spec.text_per_class() if spec.joint_loss else spec.text
     estimator = _KINDS[document["kind"]](**parameters)
     options = FitOptions(random_state=parameters["random_state"])
     if kernel is not None:

@@ -33,6 +33,7 @@ from crc_compiler.symbolic.atoms.symbols import (
 from crc_compiler.symbolic.risk.laws import LAWS, Law
 
 _MEASURED = ("measured x", "measured y")
+_JOINT_LOSSES = ("hinge", "logistic")
 _ON_NOISE = ("uncertainty", "noise", "over", *_MEASURED)
 
 
@@ -122,6 +123,33 @@ class CheckedSpec(CheckedFunction):
     def is_linear(self) -> bool:
         """Whether the score is linear in the features."""
         return self.kernel is None or self.kernel.name == "linear"
+
+    @cached_property
+    def joint_loss(self) -> str | None:
+        """The name of the loss, if it takes more than two classes jointly.
+
+        Otherwise each class is set against the rest, as it is in a kernel and in a measured likelihood.
+        """
+        statement: Any = self.declarations.statements.get("classify")
+        if self.regression or self.kernel or (statement and statement.per_class):
+            return None
+        if self.link == "logit" and "x" in self.measured:
+            return None
+        margin = tree.Name(self.start, "loss argument")
+        for name in _JOINT_LOSSES:
+            term = Elaborator(prelude()).term(
+                tree.Call(self.start, name, (margin,)), {margin.name: self.loss.x}
+            )
+            if term == self.loss.term:
+                return name
+        return None
+
+    def text_per_class(self) -> str:
+        """With each class set against the rest."""
+        if (statement := self.declarations.statements.get("classify")) is None:
+            return f"{self.text.rstrip()}\nclassify hinge per class\n".lstrip()
+        end = statement.place.span[1]
+        return f"{self.text[:end]} per class{self.text[end:]}"
 
     @property
     def loss_argument(self) -> str:

@@ -16,6 +16,7 @@ from crc_compiler.solvers.direct.one_program import Direct, falls_without_limit
 from crc_compiler.solvers.linalg import serial
 from crc_compiler.solvers.newton.kernel_span import KernelNewton
 from crc_compiler.solvers.newton.primal import Newton
+from crc_compiler.solvers.objective.joint import JointProblem
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.screening.screened import MOST_FEATURES, Screened
 from crc_compiler.solvers.solver import Solver, Start
@@ -58,6 +59,8 @@ def solvers_for(problem: Problem, options: Options) -> list[Solver]:
     if direct.is_default or options.method == "newton":  # a cone solver that was named is meant to be used
         known += [KernelNewton(), Newton()]
     found = [solver for solver in known if solver.accepts(problem)]
+    if problem.rows.distributed and isinstance(problem, JointProblem):
+        return _on_dask(found, options)
     if problem.rows.distributed and (not found or options.method in ("direct", "newton")):
         raise DataError(
             "this fit needs all rows at once, which Dask data cannot give; use method='auto' with at most "
@@ -67,6 +70,15 @@ def solvers_for(problem: Problem, options: Options) -> list[Solver]:
     if not found:
         raise NoSolver("no solver takes this model without explicit features")
     return sorted(found, key=lambda solver: (solver.name != options.method, solver.cost(problem)))
+
+
+def _on_dask(found: list[Solver], options: Options) -> list[Solver]:
+    if not found or options.method == "direct":
+        raise DataError(
+            "on Dask data, a joint loss takes method='auto', and a regularizer that goes by entry or is a "
+            "function of one 2-norm; add 'per class' to the classify statement, or load the data into memory"
+        )
+    return found
 
 
 def solve(problem: Problem, options: Options, start: Start | None = None) -> Result:
@@ -104,6 +116,7 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Res
     _require_bounded(certificate)
     _require_attained(certificate)
     certificate.prefer_zeros()
+    certificate.prefer_centred()
     return Result(certificate, last, certificate.prefer_constant())
 
 

@@ -90,7 +90,8 @@ def solve(plan: Plan) -> FittedModel:
     with numbering_rows(plan.rows, plan.task.values), blaming_values():
         fits, out_of_time = _solutions(plan)
         remarks.require_accurate_risk(plan, fits)
-        coef, intercept = plan.by_output([f.w for f in fits]), plan.by_output([f.b for f in fits], NEVER)
+        coef = plan.by_output(np.vstack([fit.w for fit in fits]))
+        intercept = plan.by_output(np.hstack([fit.b for fit in fits]), NEVER)
         dataset = plan.dataset
         model = FittedModel(
             plan.spec, plan.options, dataset.features, plan.classes, coef, intercept, dict(plan.statistics),
@@ -109,7 +110,8 @@ def solve(plan: Plan) -> FittedModel:
 def _solutions(plan: Plan) -> tuple[list[Fit], bool]:
     """Each subproblem's, and whether the time ran out in any."""
     positives, starts, feature_map = plan.positives, plan.starts, plan.find(FeatureMap)
-    if starts and (len(starts) != len(positives) or len(starts[0][0]) != plan.rows.features):
+    shape = (*[len(plan.places)] * bool(plan.task.joint_classes), plan.rows.features)
+    if starts and (len(starts) != len(positives) or starts[0][0].shape != shape):
         starts = None
     fits, out_of_time = [], False
     with progress(plan.options.verbose) as report:
@@ -134,10 +136,10 @@ def refit(model: FittedModel, dataset: Dataset) -> list[Fit]:
     plan = reduce(replace(Plan.of(model.spec, dataset, options), near=model, deadline=deadline))
     with blaming_values():
         return [
-            train(
-                plan.task, plan.rows_for(positive), plan.solver_options(), (model.coef[k], model.intercept[k])
+            train(plan.task, plan.rows_for(positive), plan.solver_options(), start)
+            for positive, start in zip(
+                plan.positives, plan.by_problem(model.coef, model.intercept), strict=True
             )
-            for k, positive in zip(plan.places, plan.positives, strict=True)
         ]
 
 

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from crc_compiler.arrays import Array, filled
 from crc_compiler.data import blocks, inputs
@@ -78,6 +79,11 @@ class FittedModel:
     def scatter(self) -> Scatter | None:
         """Only a linear regression with `measured` has one."""
         return self.measurement.scatter if self.measurement else None
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether its classes were fitted together, so that only the differences of their scores count."""
+        return len(self.intercept) > 1 and bool(self.spec.joint_loss)
 
     @property
     def has_odds_ratios(self) -> bool:
@@ -207,6 +213,8 @@ class FittedModel:
 
         def work(rows: Posterior) -> Array:
             scores = self.scores_of(rows)
+            if self.is_joint:
+                return special.softmax(scores, axis=1)
             variances = np.zeros((1, 1)) if self.coef is None else rows.score_variances(self.coef)
             variances = variances.mean(axis=1, keepdims=True)  # one for all classes keeps their order
             scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores

@@ -29,7 +29,7 @@ from crc_compiler.training.fitted import FittedModel
 from crc_compiler.training.formulation.task import Task
 
 R = TypeVar("R", bound="Reduction")
-Starts = list[tuple[Array, float]]  # w and b for each subproblem
+Starts = list[tuple[Array, Any]]  # w and b for each subproblem
 _COVARIANCE_COPIES = 6  # at the peak of taking its root
 _FAIR_SHARES = 4  # of the time that is left, which one subproblem may take
 
@@ -56,7 +56,7 @@ class Reduction(ABC):
 
 @dataclass(frozen=True)
 class Plan:
-    """One regression, or one binary subproblem for each class against the rest."""
+    """One regression, one joint problem, or one binary subproblem for each class against the rest."""
 
     dataset: Dataset
     options: FitOptions
@@ -103,7 +103,8 @@ class Plan:
         row_fields: dict[str, Callable[[Block], Array]] = {"row.x": Block.dense}
         if spec.uses_target:
             rows, row_fields["row.y"] = rows.changed(_with_targets), _targets
-        task = Task(spec, {}, {})
+        is_joint = bool(spec.joint_loss) and classes is not None and len(classes) > 2
+        task = Task(spec, {}, {}, joint_classes=tuple(counted.tolist()) if is_joint else ())
         return cls(
             dataset, options, task, rows, classes, factors, counted, statistics, row_fields, fixed=fixed
         )
@@ -163,12 +164,12 @@ class Plan:
 
     @property
     def positives(self) -> list[int | None]:
-        """The class that each subproblem sets against the rest; None for a regression.
+        """The class that each subproblem sets against the rest; None for a regression or a joint problem.
 
         A class of weight 0 has no problem: its score would fall without limit.
         """
         classes = self.classes
-        if classes is None:
+        if classes is None or self.task.joint_classes:
             return [None]
         if len(classes) == 2:
             return [1]
@@ -182,7 +183,7 @@ class Plan:
 
     @property
     def places(self) -> Array:
-        """Each problem's place among those scores."""
+        """The places among those scores that are fitted."""
         return np.zeros(1, dtype=int) if self.outputs == 1 else self.counted
 
     def by_output(self, by_problem: Any, fill: float = 0.0) -> Array:
@@ -191,6 +192,11 @@ class Plan:
         found[self.places] = by_problem
         return found
 
+    def by_problem(self, coef: Array, intercept: Array) -> Starts:
+        """Each subproblem's part of a model."""
+        own = coef[self.places], intercept[self.places]
+        return [own] if self.task.joint_classes else list(zip(*own, strict=True))
+
     def rows_for(self, positive: int | None) -> Rows:
         """The rows of one subproblem."""
         rows = self.rows.changed(partial(signed, positive))
@@ -198,7 +204,7 @@ class Plan:
 
 
 def signed(positive: int | None, block: Block) -> Block:
-    """With one class against the rest; as it is, for a regression."""
+    """With one class against the rest; as it is, for a regression or a joint problem."""
     if positive is None:
         return block
     return replace(block, sign=np.where(block.label == positive, 1.0, -1.0))
@@ -210,11 +216,10 @@ def _for_risk(spec: CheckedSpec, dataset: Dataset, rows: Rows, classes: Array | 
         raise DataError(
             f"a risk over {spec.over} needs its rows in memory; call .compute(), or give one file"
         )
-    if classes is not None and len(classes) > 2:
+    if classes is not None and len(classes) > 2 and not spec.joint_loss:
         raise DataError(
-            f"a risk over {spec.over} takes a regression or two classes, and y has {len(classes)}: each "
-            f"class is fitted against the rest, so a row has no one loss; set one class against the others "
-            "in y"
+            f"a risk over {spec.over} needs one loss for each row, but this spec sets each of {len(classes)} "
+            "classes against the rest; use the hinge or the logistic loss, with no kernel and no 'per class'"
         )
     if spec.over != "groups":
         return rows

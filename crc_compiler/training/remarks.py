@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from itertools import permutations
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from crc_compiler.arrays import Array
 from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import CRCNote, CRCWarning, option
 from crc_compiler.training.fitted import FittedModel
@@ -26,10 +28,14 @@ def require_accurate_risk(plan: Plan, fits: Sequence[Fit]) -> None:
     if plan.spec.uncertainty.is_random and plan.spec.is_linear:
         bound = derive(plan.spec).chains.at(plan.task.values)
         assert bound.derived.under_law
-        for fit in fits:
+        for w in (w for fit in fits for w in _arguments_of_g(fit)):
             # An error in the risk may be what made the model constant, and g(0) cannot show it.
-            s = fit.w if fit.w.any() else np.ones_like(fit.w)
+            s = w if w.any() else np.ones_like(w)
             bound.derived.under_law.require_accurate(s[None], bound.evaluator())
+
+
+def _arguments_of_g(fit: Fit) -> list[Array]:
+    return [fit.w] if fit.w.ndim == 1 else [own - rival for own, rival in permutations(fit.w, 2)]
 
 
 def warn(plan: Plan, model: FittedModel, out_of_time: bool) -> None:

@@ -1,14 +1,15 @@
-"""One binary or regression problem of a plan: solving it, and saying why a model is constant."""
+"""One problem of a plan: solving it, and saying why a model is constant."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.data.rows import Rows
+from crc_compiler.data.rows import Block, Rows
 from crc_compiler.errors import option
 from crc_compiler.solvers.choice import Options, Result, solve
 from crc_compiler.solvers.objective.problem import Problem
@@ -25,10 +26,13 @@ _NOTHING = 1e-11  # relative; what a part that is flat at w = 0 costs at a probe
 
 @dataclass(frozen=True)
 class Fit:
-    """The model, as weights or as a kernel's coefficients, and its certificate."""
+    """The model, as weights or as a kernel's coefficients, and its certificate.
+
+    That of a joint problem has a row of w and an entry of b for each class.
+    """
 
     w: Array
-    b: float
+    b: Any
     objective: float
     gap: float
     solver: str
@@ -38,13 +42,17 @@ class Fit:
     density: Array | None = None  # under a risk over rows, the saddle point's on each of these rows
 
 
-def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] | None = None) -> Fit:
+def train(task: Task, rows: Rows, options: Options, start: tuple[Array, Any] | None = None) -> Fit:
     """Solve one problem, from a model (w, b) if one is given."""
     if smaller := without_empty_columns(task, rows):
         smaller_task, smaller_rows, columns = smaller
-        fit = train(smaller_task, smaller_rows, options, start and (start[0][columns], start[1]))
-        return replace(fit, w=np.bincount(columns, fit.w, rows.features))
+        fit = train(smaller_task, smaller_rows, options, start and (start[0][..., columns], start[1]))
+        w = np.zeros((*fit.w.shape[:-1], rows.features))
+        w[..., columns] = fit.w
+        return replace(fit, w=w)
     rows = rows if task.spec.over else rows.canonical()
+    if task.joint_classes and not task.spec.over:
+        rows = rows.changed(_in_order_of_class)
     problem = build(task, rows)
     basis = problem.objective.basis
     warm = start and Start(basis.unknowns(basis.model_of(*start)) * (basis.sizes > 0), _WARM_DISTANCE)
@@ -64,6 +72,10 @@ def train(task: Task, rows: Rows, options: Options, start: tuple[Array, float] |
     )
 
 
+def _in_order_of_class(block: Block) -> Block:
+    return block[np.argsort(block.label, kind="stable")]
+
+
 def _density(slopes: Array | None, weights: Array) -> Array:
     """Without a dual point, the model met the objective's floor, which holds for any density."""
     return np.ones(len(weights)) if slopes is None else slopes / weights * (weights.sum() / slopes.sum())
@@ -79,9 +91,8 @@ def _kinked_at_zero(problem: Problem, scale: float) -> tuple[bool, bool]:
     probes = [objective.point(zero.model + step) for step in steps]
     robust = any((v > _NOTHING * objective.unit).any() for probe in probes for v in probe.hoisted)
     rising = any(probe.penalty - zero.penalty > _NOTHING * scale for probe in probes)
-    return robust or bool(objective.regularizer.by_row), rising and not all(
-        r.is_smooth for r in objective.penalties
-    )
+    unprobed = objective.is_robust and (objective.scores > 1 or bool(objective.regularizer.by_row))
+    return robust or unprobed, rising and not all(r.is_smooth for r in objective.penalties)
 
 
 def _why_constant(task: Task, rows: Rows, result: Result, options: Options) -> str:

@@ -188,6 +188,12 @@ class _Builder:
     def choice(self, place: Place, keyword: str, body: Any, feature_space: Any = None) -> tree.Choice:
         return tree.Choice(place, str(keyword), body, bool(feature_space))
 
+    def loss(self, place: Place, keyword: str, body: Any, per: Token | None) -> tree.Choice:
+        """Or an `intercept` statement, which shares its rule."""
+        if per is not None and (keyword, per) != ("classify", "class"):
+            raise self._name(per).place.error("only 'classify LOSS per class' takes 'per'")
+        return tree.Choice(place, str(keyword), body, per_class=per is not None)
+
     def arguments(self, place: Place, *tokens: Token) -> tuple[str, ...]:
         names = [self._name(token) for token in tokens]
         _distinct([(name.name, name.place) for name in names])

@@ -152,6 +152,7 @@ class Choice(Node):
     keyword: str
     body: Node
     in_feature_space: bool = False
+    per_class: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.functions.function import Function, Minorant
+from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.datafit import Datafit
 from crc_compiler.solvers.objective.problem import Objective
 from crc_compiler.solvers.objective.regularizer import Terms
 from crc_compiler.solvers.objective.smoothed_loss import LossMinorant
-from crc_compiler.solvers.objective.unknowns import WEIGHTS, adjoint
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, adjoint, design
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,15 @@ class AffineMinorant:
 RowMinorants = tuple[AffineMinorant, AffineMinorant, AffineMinorant]
 
 
+class RowSlopes(NamedTuple):
+    """The minorants of the `rows` that have a multiplier, one by one. Slopes are in the flat unknowns."""
+
+    rows: Array
+    through_scores: Array
+    slopes: Array
+    heights: Array  # above the floor
+
+
 @dataclass(frozen=True)
 class RowDual:
     """The minorants of a block's losses, of its rows' own terms, and of their domains' indicators."""
@@ -75,6 +85,24 @@ class RowDual:
 
     def scaled(self, shares: Array) -> RowDual:
         return replace(self, loss=self.loss.scaled(shares, self.floors))
+
+    def by_row(self, basis: Basis, x: Array, hoisted: list[Minorant]) -> RowSlopes:
+        """With their heights at x."""
+        rows = np.flatnonzero(np.any([slope != 0 for slope in self.loss.slopes.values()], axis=0))
+        scores, in_regularizer = (
+            self.in_scores[rows] * design(self.block.dense(rows)),
+            self.loss.in_regularizer,
+        )
+        values = (self.at_zero - self.floors)[rows] + scores @ x
+        if not self.terms.mixes:
+            return RowSlopes(rows, scores, scores, values)
+        in_model = np.zeros(scores.shape)
+        for mixes, minorant in zip(self.terms.mixes, [*hoisted, *self.own], strict=True):
+            for side, mix in mixes.items():
+                in_model[WEIGHTS] += in_regularizer[side][rows, None] * mix.times(minorant.jacobian, rows)
+                values += (in_regularizer[side] * mix.apply(minorant.intercept))[rows]
+        slopes = scores + basis.slope_in_unknowns(in_model)
+        return RowSlopes(rows, scores, slopes, values + in_model @ basis.model(x))
 
     def minorants(self) -> RowMinorants:
         """The sums. They are kept apart by the sign of the slope in the score, for dual rescaling."""
@@ -111,11 +139,27 @@ class Dual:
 
     x: Array
     minorants: RowMinorants
-    total: Callable[[Callable[[RowDual], Any]], Any]
+    total: Callable[[Callable[[Any], Any]], Any]
     hoisted: list[Minorant]
     additive: list[tuple[Function, Minorant]]  # the penalties, and the boundaries of hoisted terms
     allowance: float = 0.0
     row_weights: Array | None = None  # the aggregator's slopes, where the rows are in one block
+
+    @property
+    def rows(self) -> AffineMinorant:
+        return sum(self.minorants[1:], self.minorants[0])
+
+    def balanced(self) -> AffineMinorant:
+        """The rows' minorant with some dual variables scaled down, until it has no slope in the intercept."""
+        up, down, boundaries = self.minorants
+        upward, downward = -up.in_unknowns[INTERCEPT], down.in_unknowns[INTERCEPT]
+        if upward > downward:
+            up = up.scaled(downward / upward)
+        elif downward > upward:
+            down = down.scaled(upward / downward)
+        total = up + down + boundaries
+        total.in_unknowns[INTERCEPT] = 0.0  # it is so but for rounding error
+        return total
 
 
 @dataclass(frozen=True)
@@ -129,35 +173,38 @@ class Part:
     additive: bool
 
     @classmethod
-    def of(cls, function: Function, minorant: Minorant, weights: Array | None, size: int) -> Part:
+    def of(cls, function: Function, minorant: Minorant, weights: Array | None, shape: Any) -> Part:
         own = np.ones(len(minorant.intercept)) if weights is None else np.maximum(weights, 0)
-        total, slope = weighted(minorant, own), np.zeros(size)
-        slope[function.columns] = total.in_weights
+        total, slope = weighted(minorant, own), np.zeros(shape)
+        slope[..., function.columns] = total.in_weights
         return cls(function, own, total.value, slope, weights is None)
 
     @property
+    def floor(self) -> float:
+        """A penalty counts once for each class of a joint model. A hoisted part's is counted with the rows'."""
+        return self.function.floor * len(np.atleast_2d(self.slope)) if self.additive else 0.0
+
+    @property
     def minorant(self) -> AffineMinorant:
-        """In the weights alone. The floor of a hoisted part is counted with the rows'."""
-        return AffineMinorant(
-            self.value, self.function.floor if self.additive else 0.0, in_weights=self.slope[WEIGHTS]
-        )
+        """In the weights alone."""
+        return AffineMinorant(self.value, self.floor, in_weights=self.slope[WEIGHTS])
 
     def at(self, model: Array) -> float:
-        return float(self.value + self.slope @ model)
+        return float(self.value + np.vdot(self.slope, model))
 
 
 def parts_of(dual: Dual, objective: Objective, rows: AffineMinorant) -> list[Part]:
     """The additive parts, and then the hoisted ones with the weights that the rows put on them."""
-    size, regularizer = len(objective.basis.fixed), objective.regularizer
+    shape, regularizer = objective.shape, objective.regularizer
     weights = regularizer.separate(rows.in_hoisted + np.zeros(regularizer.count))
-    additive = [Part.of(function, minorant, None, size) for function, minorant in dual.additive]
+    additive = [Part.of(function, minorant, None, shape) for function, minorant in dual.additive]
     hoisted = zip(regularizer.hoisted, dual.hoisted, weights, strict=True)
-    return additive + [Part.of(term.function, minorant, own, size) for term, minorant, own in hoisted]
+    return additive + [Part.of(term.function, minorant, own, shape) for term, minorant, own in hoisted]
 
 
 def estimate(dual: Dual, objective: Objective) -> float:
     """The affine function at the dual point's own x. No bound from this point can be much higher."""
-    rows, model = sum(dual.minorants[1:], dual.minorants[0]), objective.basis.model(dual.x)
+    rows, model = dual.rows, objective.basis.model(dual.x)
     return (
         rows.at(dual.x, model)
         + sum(part.at(model) for part in parts_of(dual, objective, rows))

@@ -188,6 +188,16 @@ class Certificate:
         flat = self.problem.objective.basis.model(without_weights(best.x))
         return not best.w.any() or self._take_if_as_good(flat)
 
+    def prefer_centred(self) -> None:
+        """Only differences between the classes of a joint model count, so let them add up to 0 if they may."""
+        if self.best is None or self.best.model.ndim == 1:
+            return
+        model = self.best.model
+        mean = model.mean(axis=0)
+        has_zeros = self.problem.objective.penalties[0].dead_zone is not None
+        if has_zeros or not self._take_if_as_good(model - mean):
+            self._take_if_as_good(model - without_weights(mean))
+
     def _take_if_as_good(self, model: Array) -> bool:
         point = self.problem.objective.point(model)
         value = self.problem.value(point)

@@ -27,10 +27,11 @@ from crc_compiler.solvers.certificate.dual_point import (
     RowMinorants,
     parts_of,
 )
+from crc_compiler.solvers.certificate.joint_dual import JointRowDual
 from crc_compiler.solvers.functions.function import Minorant
 from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.problem import Objective
-from crc_compiler.solvers.objective.unknowns import WEIGHTS, design
+from crc_compiler.solvers.objective.unknowns import WEIGHTS
 
 REACH = 1e3  # times an unknown's own size plus a typical one
 RANK_TOLERANCE = 1e-13  # a smaller singular value of the normalised columns counts as 0
@@ -72,9 +73,8 @@ class Scaling:
     excess: float
     steps: tuple[Array, ...] = ()
 
-    def __call__(self, dual: RowDual) -> Scaled:
-        rows = np.flatnonzero(np.any([slope != 0 for slope in dual.loss.slopes.values()], axis=0))
-        scores, slopes, values = self._minorants(dual, rows)
+    def __call__(self, dual: RowDual | JointRowDual) -> Scaled:
+        rows, scores, slopes, values = dual.by_row(self.basis, self.x, self.hoisted)
         factors = np.ones(len(rows))
         for step in self.steps:
             factors = np.clip(factors * (1 - factors * (slopes @ step)), 0, 1 + self.excess)
@@ -88,24 +88,6 @@ class Scaling:
             of_slopes,
             factors.max(initial=1),
             factors @ np.abs(values),
-        )
-
-    def _minorants(self, dual: RowDual, rows: Array) -> tuple[Array, Array, Array]:
-        """These rows' slopes through the score alone and in all, and their heights above the floor at x."""
-        block, in_regularizer = dual.block, dual.loss.in_regularizer
-        scores = dual.in_scores[rows] * design(block.dense(rows))
-        values = (dual.at_zero - dual.floors)[rows] + scores @ self.x
-        if not dual.terms.mixes:
-            return scores, scores, values
-        in_model = np.zeros(scores.shape)
-        for mixes, minorant in zip(dual.terms.mixes, [*self.hoisted, *dual.own], strict=True):
-            for side, mix in mixes.items():
-                in_model[WEIGHTS] += in_regularizer[side][rows, None] * mix.times(minorant.jacobian, rows)
-                values += (in_regularizer[side] * mix.apply(minorant.intercept))[rows]
-        return (
-            scores,
-            scores + self.basis.slope_in_unknowns(in_model),
-            values + in_model @ self.basis.model(self.x),
         )
 
 
@@ -145,18 +127,20 @@ def _retilted(parts: list[Part], slope: Array, basis: Basis, model: Array, price
     """The parts, where the penalty has taken over the slope in each weight for which that costs little."""
     penalty, columns = parts[0], parts[0].function.columns
     wanted = penalty.slope - basis.slope_in_model(slope)
-    found = penalty.function.tilted_minorant(penalty.slope[columns], wanted[columns], model[columns], price)
-    if found is None:
-        return parts
-    own = penalty.slope.copy()
-    value, own[columns] = found
-    return [replace(penalty, value=value, slope=own), *parts[1:]]
+    tilted, value = penalty.slope.copy(), 0.0
+    for own, aim, w in zip(*(np.atleast_2d(a)[:, columns] for a in (tilted, wanted, model)), strict=True):
+        if (
+            found := penalty.function.tilted_minorant(own, aim, w, price / len(np.atleast_2d(model)))
+        ) is None:
+            return parts
+        value, own[:] = value + found[0], found[1]
+    return [replace(penalty, value=value, slope=tilted), *parts[1:]]
 
 
 def by_projection(dual: Dual, objective: Objective, accuracy: float) -> float:
     """The bound after scaling each row's minorant, which may cost this relative accuracy."""
     basis, best = objective.basis, -np.inf
-    free, model = basis.sizes > 0, basis.model(dual.x)
+    free, model = np.tile(basis.sizes > 0, objective.scores), basis.model(dual.x)
     reach = REACH * (np.abs(dual.x) + basis.sizes)
     scaling = Scaling(basis, dual.x, dual.hoisted, accuracy / 4)
     for _ in range(_PROJECTIONS):
@@ -172,13 +156,13 @@ def by_projection(dual: Dual, objective: Objective, accuracy: float) -> float:
         )
         if not np.isfinite(value + slope.sum() + scaled.of_slopes.sum()):
             break
-        step, distance, beyond = _projection(scaled, slope, free)
+        step, distance, beyond = _projection(scaled, slope.ravel(), free)
         # The scaled functions are minorants only once everything is divided by the largest factor.
         shrinkage = 1 - 1 / (scaled.largest * (1 + distance))
         floor = rows.floor + sum(_floor(part, model, basis, reach) for part in parts if part.additive)
         price = distance * scaled.mass + shrinkage * abs(value - floor)
         if distance < 1:
-            best = max(best, value - price - np.abs(beyond) @ reach - dual.allowance)
+            best = max(best, value - price - np.vdot(np.abs(beyond), reach) - dual.allowance)
         if distance * scaled.mass <= budget:
             break
         scaling = replace(scaling, steps=(*scaling.steps, step))
@@ -187,6 +171,6 @@ def by_projection(dual: Dual, objective: Objective, accuracy: float) -> float:
 
 def _floor(part: Part, model: Array, basis: Basis, reach: Array) -> float:
     """A penalty's floor; if it has none, the least that its minorant comes to within reach."""
-    if part.function.floor > -np.inf:
-        return part.function.floor
-    return part.at(model) - np.abs(basis.slope_in_unknowns(part.slope)) @ reach
+    if part.floor > -np.inf:
+        return part.floor
+    return part.at(model) - np.vdot(np.abs(basis.slope_in_unknowns(part.slope)), reach)

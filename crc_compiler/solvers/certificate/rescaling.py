@@ -15,8 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from crc_compiler.solvers.certificate.dual_point import AffineMinorant, Dual, Part, RowMinorants, parts_of
-from crc_compiler.solvers.objective.basis import Basis
+from crc_compiler.solvers.certificate.dual_point import AffineMinorant, Dual, Part, parts_of
 from crc_compiler.solvers.objective.problem import Objective
 from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS
 
@@ -24,21 +23,21 @@ from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS
 def by_rescaling(dual: Dual, objective: Objective, enough: float) -> float:
     """The best such bound; the search through the parts ends at a bound of `enough`."""
     basis = objective.basis
-    rows = _balanced(dual.minorants, basis)
+    rows = dual.balanced() if basis.has_intercept and basis.origin is None else dual.rows
     parts = parts_of(dual, objective, rows)
-    slope = basis.slope_in_model(rows.in_unknowns)
+    slope = basis.slope_in_model(rows.in_unknowns + np.zeros(objective.shape))
     common = AffineMinorant(
-        rows.value - slope[INTERCEPT] * basis.level - dual.allowance,
+        rows.value - slope[INTERCEPT].sum() * basis.level - dual.allowance,
         rows.floor,
         in_weights=slope[WEIGHTS] + rows.in_weights,
     )
-    intercept = len(slope) - 1
+    intercept = slope.shape[-1] - 1
     if basis.has_intercept and basis.origin is not None:  # a penalty on b must take b's slope
         on_b = next((part for part in parts if part.function.columns.start == intercept), None)
-        cost = on_b.function.conjugate_value(-slope[INTERCEPT].reshape(1, 1)) if on_b else None
+        cost = on_b.function.conjugate_value(-slope[INTERCEPT].reshape(-1, 1)) if on_b else None
         if on_b is None or cost is None:
             return -np.inf
-        common += AffineMinorant(-cost.item(), on_b.function.floor)
+        common += AffineMinorant(-cost.sum(), on_b.floor)
         parts = [part for part in parts if part is not on_b]
     best = -np.inf
     for part in parts:
@@ -52,23 +51,9 @@ def by_rescaling(dual: Dual, objective: Objective, enough: float) -> float:
     return best
 
 
-def _balanced(minorants: RowMinorants, basis: Basis) -> AffineMinorant:
-    up, down, boundaries = minorants
-    if not basis.has_intercept or basis.origin is not None:
-        return up + down + boundaries
-    upward, downward = -up.in_unknowns[INTERCEPT], down.in_unknowns[INTERCEPT]
-    if upward > downward:
-        up = up.scaled(downward / upward)
-    elif downward > upward:
-        down = down.scaled(upward / downward)
-    total = up + down + boundaries
-    total.in_unknowns[INTERCEPT] = 0.0  # it is so but for rounding error
-    return total
-
-
 def _with_conjugate(part: Part, rest: AffineMinorant) -> float:
     """The least of the part plus the affine function `rest`."""
-    function, y = part.function, -rest.in_weights[None]
+    function, y = part.function, -np.atleast_2d(rest.in_weights)
     if not (function.by_entry or len(part.weights) == 1) or not part.weights.all():
         return -np.inf
     # A hoisted part's weights would be scaled with the rows, which gains nothing.
@@ -76,5 +61,5 @@ def _with_conjugate(part: Part, rest: AffineMinorant) -> float:
     cost = function.conjugate_value(share * y / part.weights)
     if cost is None:
         return -np.inf
-    bound = (rest.value if share == 1 else rest.scaled(share).value) - part.weights @ cost
+    bound = (rest.value if share == 1 else rest.scaled(share).value) - (part.weights * cost).sum()
     return -np.inf if np.isnan(bound) else float(bound)

@@ -28,8 +28,14 @@ _NO_WEIGHT, _TINY = 1e-100, 1e-300
 _SHRINKAGES = (0, 1e-13, 1e-11, 1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-4, 1e-2, 0.3)
 
 
+def tie_to(program: ConeProgram, argument: Affine, size: Array | float) -> tuple[Affine, Constraint]:
+    """Unknowns of about this size that equal the argument, and the equation."""
+    own = program.variable(*argument.shape) * size + argument.constant
+    return own, program.constrain(Kind.ZERO, own - argument)
+
+
 @dataclass(frozen=True)
-class _Placed:
+class Placed:
     """A function in the program: its argument, the equation that ties that, and its values."""
 
     function: Function
@@ -37,6 +43,17 @@ class _Placed:
     tie: Constraint | None
     value: Affine
     squares: list[Affine]
+
+    @classmethod
+    def of(cls, program: ConeProgram, function: Function, argument: Affine, tied: bool) -> Placed:
+        tie = None
+        if tied:
+            argument, tie = tie_to(program, argument.broadcast((function.rows, 1)), function.sizes)
+        before = len(program.squares)
+        value = function.epigraph(program, argument)
+        if function.formula.needs_cuts and function.floor > -np.inf:  # the first tangents do not bound it
+            program.require(Kind.NONNEGATIVE, value - function.floor)
+        return cls(function, argument, tie, value, program.squares[before:])
 
 
 class ConeModel:
@@ -76,19 +93,8 @@ class ConeModel:
             tied,
         )
 
-    def _tie(self, argument: Affine, size: Array | float) -> tuple[Affine, Constraint]:
-        own = self.program.variable(*argument.shape) * size + argument.constant
-        return own, self.program.constrain(Kind.ZERO, own - argument)
-
-    def _place(self, function: Function) -> _Placed:
-        argument, tie = self.model[:, function.columns], None
-        if self.tied:
-            argument, tie = self._tie(argument.broadcast((function.rows, 1)), function.sizes)
-        before = len(self.program.squares)
-        value = function.epigraph(self.program, argument)
-        if function.formula.needs_cuts and function.floor > -np.inf:  # the first tangents do not bound it
-            self.program.require(Kind.NONNEGATIVE, value - function.floor)
-        return _Placed(function, argument, tie, value, self.program.squares[before:])
+    def _place(self, function: Function) -> Placed:
+        return Placed.of(self.program, function, self.model[:, function.columns], self.tied)
 
     def add_rows(self, block: Block) -> None:
         """Add these rows' losses exactly. They are the last of the program's linear parts."""
@@ -98,7 +104,7 @@ class ConeModel:
         matrix = sparse.hstack([sparse.csr_array(block.X), np.ones((len(block), 1))], format="csr")
         scores = self.x.transform(matrix).reshape(-1, 1)
         if len(objective.datafit.sides) > 1 or not self.tied:  # so that a dense row appears once
-            scores = self._tie(scores, objective.unit)[0]
+            scores = tie_to(program, scores, objective.unit)[0]
         pairs = list(zip(self.terms.mixes, [*self.v, *(own.value for own in self.own)], strict=True))
         moves = {
             side: sum(mixes[side].affine(values) for mixes, values in pairs if side in mixes)
@@ -107,7 +113,7 @@ class ConeModel:
         self.ends, losses = {}, []
         for side, end in objective.datafit.ends(block, scores, moves).items():
             if self.tied:
-                end, self.ends[side] = self._tie(end, objective.unit)
+                end, self.ends[side] = tie_to(program, end, objective.unit)
             losses.append(formula.epigraph(program, end))
         self.shares = []
         if len(losses) > 1:
@@ -119,6 +125,10 @@ class ConeModel:
     def at(self, solution: Array) -> Array:
         """(x, v) at a solution."""
         return self.origin + self.steps * solution[: len(self.origin)]
+
+    def unknowns_at(self, solution: Array) -> tuple[Array, list[Array]]:
+        """x, and each hoisted term's v."""
+        return self.problem.objective.split(self.at(solution))
 
     def dual(self, solution: Solution) -> Dual:
         """The dual point that a solution's multipliers propose."""
@@ -132,8 +142,8 @@ class ConeModel:
             terms, own = objective.terms(block), []
         by_form: list[bool] = []
 
-        def minorants_of(functions: list[_Placed], weights: list[Array]) -> list[Minorant]:
-            found = [_minorant(*pair, solution) for pair in zip(functions, weights, strict=True)]
+        def minorants_of(functions: list[Placed], weights: list[Array]) -> list[Minorant]:
+            found = [minorant_of(*pair, solution) for pair in zip(functions, weights, strict=True)]
             by_form.extend(flag for _, flag in found)
             return [minorant for minorant, _ in found]
 
@@ -147,7 +157,7 @@ class ConeModel:
             objective.datafit, block, terms, objective.datafit.floor * row_weights, loss, by_row, []
         )
         return Dual(
-            x=objective.split(self.at(solution.x))[0],
+            x=self.unknowns_at(solution.x)[0],
             minorants=rows.minorants(),
             total=lambda work: work(rows),
             hoisted=hoisted,
@@ -186,7 +196,7 @@ def _limiting_slope(loss: Formula, far: float) -> Array:
     return np.where(np.isfinite(value) & np.isfinite(slope), slope, far * np.inf)[:, 0]
 
 
-def _minorant(placed: _Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:
+def minorant_of(placed: Placed, weights: Array, solution: Solution) -> tuple[Minorant, bool]:
     """A function's minorants, and whether they were read off its dual cone form."""
     function = placed.function
     assert placed.tie and solution.multipliers is not None

@@ -15,6 +15,8 @@ from crc_compiler.errors import SolveError
 from crc_compiler.resources import require_memory, seconds_left
 from crc_compiler.solvers import linalg
 from crc_compiler.solvers.direct.cone_program import ConeModel
+from crc_compiler.solvers.direct.joint_program import JointConeModel
+from crc_compiler.solvers.objective.joint import JointProblem
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
@@ -40,10 +42,11 @@ class Direct(IterativeSolver):
         return self.backend.upper() == "CLARABEL"
 
     def cost(self, problem: Problem) -> float:
-        core = min(problem.rows.count, problem.features)  # of the factor, where it is dense
-        if problem.objective.regularizer.by_row:
+        scores = problem.objective.scores
+        core = min(problem.rows.count, problem.features) * scores**2  # of the factor, where it is dense
+        if problem.own_functions:
             core *= np.sqrt(problem.features)
-        reads = self.coefficients(problem) * (300 + 3 * core) + 1000 * problem.rows.count
+        reads = self.coefficients(problem) * (300 + 3 * core) + 1000 * problem.rows.count * scores
         return _ITERATIONS * (6 * linalg.CALL + reads * linalg.CELL)
 
     @staticmethod
@@ -51,7 +54,8 @@ class Direct(IterativeSolver):
         """About how many the program has."""
         shared = sum(f.rows * f.formula.cells for f in problem.shared_functions)
         own = problem.rows.count * sum(f.formula.cells for f in problem.own_functions)
-        return problem.rows.cells + shared + own
+        scores = problem.objective.scores
+        return scores * (problem.rows.cells + shared * scores + own)
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
         require_memory(
@@ -59,15 +63,15 @@ class Direct(IterativeSolver):
             f"one cone program of all {problem.rows.count:,} rows",
             "use method='auto' with a loss and a discount that are finite everywhere, or fewer rows",
         )
-        objective, size = problem.objective, problem.features + 1
-        x = start.x if start else np.zeros(size)
+        objective = problem.objective
+        x = start.x if start else np.zeros(objective.shape)
         point = objective.point(objective.basis.model(x))
         hoisted = point.hoisted
         scale = problem.value(point) + (problem.background.value if problem.background else 0)
         scale = abs(scale) if np.isfinite(scale) and scale else problem.height
         tolerance = float(np.clip(accuracy * 1e-3, *_TOLERANCES))
         for attempt in range(_ATTEMPTS):
-            model = ConeModel.around(problem, x, hoisted, tied=True)
+            model = _cone_model(problem, x, hoisted, tied=True)
             if problem.rows.count:
                 model.add_rows(problem.rows.whole)
             solver = ConeSolver(self.backend, tolerance / _TIGHTENING**attempt)
@@ -76,7 +80,7 @@ class Direct(IterativeSolver):
                 _require_solvable(solution, model.program, problem)
             if solution.value == np.inf:
                 return
-            x, hoisted = objective.split(model.at(solution.x))
+            x, hoisted = model.unknowns_at(solution.x)
             x = x * (objective.basis.sizes > 0)
             scale = max(abs(solution.value), 1e-6 * scale)
             error = min(abs(solution.value - solution.bound) / scale, 1)
@@ -86,7 +90,7 @@ class Direct(IterativeSolver):
 
     def interior(self, problem: Problem) -> Array | None:
         """A model inside every domain: with nothing to minimise, the solver finds their middle."""
-        model = ConeModel.around(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
+        model = _cone_model(replace(problem, background=None), problem.zero.x, problem.zero.hoisted)
         if problem.objective.datafit.pieces is None and not problem.rows.distributed:
             model.add_rows(problem.rows.whole)
         model.program.linear, model.program.squares = [], []
@@ -94,8 +98,16 @@ class Direct(IterativeSolver):
         _require_solvable(solution, model.program, problem)
         if solution.value == np.inf:
             return None
-        x, _ = problem.objective.split(model.at(solution.x))
+        x, _ = model.unknowns_at(solution.x)
         return problem.objective.basis.model(x)
+
+
+def _cone_model(
+    problem: Problem, x: Array, hoisted: list[Array], tied: bool = False
+) -> ConeModel | JointConeModel:
+    if isinstance(problem, JointProblem):
+        return JointConeModel(problem, x, tied)
+    return ConeModel.around(problem, x, hoisted, tied)
 
 
 def _require_solvable(solution: Solution, program: ConeProgram, problem: Problem) -> None:

@@ -110,6 +110,45 @@ class Curvature:
             product = product + jacobian.adjoint(heights * jacobian.apply(step))
         return product if self.dense is None else product + self.dense @ step
 
+    def matrix(self, size: int) -> Array:
+        found = np.diag(self.diagonal + np.zeros(size)) + (0.0 if self.dense is None else self.dense)
+        for jacobian, heights in self.outer:
+            rows = jacobian.rows(curved := np.flatnonzero(heights))
+            found += rows.T @ (heights[curved, None] * rows)
+        return found
+
+
+@dataclass(frozen=True)
+class Curvatures:
+    """A Hessian for each of P arguments: diag(entries) + across·`dense` + along·normal·normalᵀ."""
+
+    entries: Array
+    dense: Array | None = None
+    across: Any = 0.0
+    normals: Array | None = None
+    along: Any = 0.0
+
+    @property
+    def diagonal(self) -> Array:
+        """Less the terms of rank 1."""
+        return self.entries if self.dense is None else self.entries + self.across * self.dense.diagonal()
+
+    def times(self, steps: Array) -> Array:
+        product = self.entries * steps
+        if self.dense is not None:
+            product += self.across * (steps @ self.dense)
+        if self.normals is not None:
+            product += self.along * (self.normals * steps).sum(axis=1, keepdims=True) * self.normals
+        return product
+
+    def matrices(self) -> Array:
+        found = self.entries[:, :, None] * np.eye(self.entries.shape[1])
+        if self.dense is not None:
+            found += self.across[:, :, None] * self.dense
+        if self.normals is not None:
+            found += (self.along * self.normals)[:, :, None] * self.normals[:, None]
+        return found
+
 
 class Expansion(ABC):
     """A function's k smoothed values near one point, with their derivatives."""
@@ -135,6 +174,10 @@ class Expansion(ABC):
     @abstractmethod
     def curvature(self, weights: Array) -> Curvature:
         """The Hessian of the weighted sum of the values."""
+
+    def curvatures(self, weights: Array) -> Curvatures:
+        """Of a function that `batches`: each argument's own Hessian, times its weight."""
+        raise NotImplementedError
 
     @property
     def margin(self) -> Array:
@@ -197,6 +240,11 @@ class Function(ABC):
     def admissible_share(self, y: Array) -> float:
         """The largest t ≤ 1 for which the conjugate of a single value is known to be finite at t·y."""
         return 1.0
+
+    @property
+    def batches(self) -> bool:
+        """Whether it has one value, and `value` and `expand` also take a row for each of many arguments."""
+        return False
 
     @property
     def modulus(self) -> Any:

@@ -23,12 +23,16 @@ _WHOLE: Array = np.ones((1, 1, 1))  # the dual variable of a single branch
 def project_on_simplex(y: Array) -> Array:
     """The projection along the first axis (Michelot's algorithm)."""
     y = y - y.max(axis=0)
-    active = y > -1
+    flat = y.reshape(len(y), -1)
+    active = flat > -1
+    level, unsettled = np.full(flat.shape[1], -1.0), np.flatnonzero(active.sum(axis=0) > 1)
+    values, active = flat[:, unsettled], active[:, unsettled]
     while True:
-        level = (np.where(active, y, 0).sum(axis=0) - 1) / active.sum(axis=0)
-        remaining = active & (y > level)
+        level[unsettled] = own = (np.where(active, values, 0).sum(axis=0) - 1) / active.sum(axis=0)
+        remaining = active & (values > own)
         if np.count_nonzero(remaining) == np.count_nonzero(active):
-            return np.maximum(y - level, 0)
+            y -= level.reshape(y.shape[1:])
+            return np.maximum(y, 0, out=y)
         active = remaining
 
 

@@ -17,7 +17,14 @@ import numpy as np
 from scipy import sparse
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers.functions.function import Curvature, Expansion, Function, Jacobian, Minorant
+from crc_compiler.solvers.functions.function import (
+    Curvature,
+    Curvatures,
+    Expansion,
+    Function,
+    Jacobian,
+    Minorant,
+)
 from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.functions.tabulated import Tabulated
 
@@ -43,7 +50,7 @@ class DiagonalMetric:
         return self.squares > 0
 
     def norms(self, w: Array) -> Array:
-        return np.sqrt(self.squares @ w**2)
+        return np.sqrt(self.squares @ w.T**2).ravel()
 
     def gradients(self, w: Array, left: Array) -> Jacobian:
         """The rows left·FᵀFw."""
@@ -74,10 +81,10 @@ class FullMetric:
         return self.factors.any(axis=1)
 
     def norms(self, w: Array) -> Array:
-        return np.linalg.norm(self.factors @ w, axis=1)
+        return np.linalg.norm(self.factors @ w.T, axis=1).ravel()
 
     def gradients(self, w: Array, left: Array) -> Jacobian:
-        return Jacobian(left, ((self.factors @ w)[:, None, :] @ self.factors)[:, 0])
+        return Jacobian(left, ((self.factors @ w[..., None]).swapaxes(1, 2) @ self.factors)[:, 0])
 
     def total(self, weights: Array) -> Curvature:
         if len(self.factors) == 1:
@@ -117,6 +124,10 @@ class Radial(Function):
 
     def expand(self, w: Array, multipliers: Any, mu: float) -> Expansion:
         return _RadialExpansion(self, w, multipliers, mu)
+
+    @property
+    def batches(self) -> bool:
+        return self.rows == self.metric.count == 1 and isinstance(self.scalar, Piecewise)
 
     def smooths_well(self, by_row: bool) -> bool:
         return not (by_row and self.scalar.is_steep)
@@ -176,12 +187,22 @@ class _RadialExpansion(Expansion):
     def multipliers(self) -> Any:
         return self.scalar.multipliers
 
-    def curvature(self, weights: Array) -> Curvature:
+    def _second_derivatives(self, weights: Array) -> tuple[Array, Array, Jacobian]:
+        """The factors of FᵀF and of NNᵀ, and N."""
         across = weights * self.slope / self.divisor
         along = weights * self.scalar.curvature[:, 0] * (self.norms > 0) - across * (self.norms > self.apex)
-        normals = replace(self.jacobian, left=1 / self.divisor + 0 * along)
+        return across, along, replace(self.jacobian, left=1 / self.divisor + 0 * along)
+
+    def curvature(self, weights: Array) -> Curvature:
+        across, along, normals = self._second_derivatives(weights)
         found = self.function.metric.total(across)
         return replace(found, outer=[(normals, along)]) if along.any() else found
+
+    def curvatures(self, weights: Array) -> Curvatures:
+        across, along, normals = self._second_derivatives(weights)
+        metric = self.function.metric.total(np.ones(1))
+        entries = across[:, None] * (metric.diagonal + np.zeros(self.w.shape[1]))
+        return Curvatures(entries, metric.dense, across[:, None], normals.rows(slice(None)), along[:, None])
 
     @property
     def margin(self) -> Array:

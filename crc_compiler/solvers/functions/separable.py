@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from crc_compiler.arrays import Array
-from crc_compiler.solvers.functions.function import Curvature, Expansion, Function, Jacobian, Minorant
+from crc_compiler.solvers.functions.function import (
+    Curvature,
+    Curvatures,
+    Expansion,
+    Function,
+    Jacobian,
+    Minorant,
+)
 from crc_compiler.solvers.functions.scalar import Piecewise
 
 _INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
@@ -24,6 +31,10 @@ class Separable(Function):
 
     def expand(self, w: Array, multipliers: Any, mu: float) -> Expansion:
         return _SeparableExpansion(self, w, multipliers, mu)
+
+    @property
+    def batches(self) -> bool:
+        return self.rows == 1 and not self.by_entry
 
     def split(self) -> tuple[Function, Function | None]:
         finite, boundaries = self.scalar.split()
@@ -125,6 +136,9 @@ class _SeparableExpansion(Expansion):
     def curvature(self, weights: Array) -> Curvature:
         entries = self.scalar.curvature * self.function.factor**2
         return Curvature(weights * entries[0] if self.function.by_entry else weights @ entries)
+
+    def curvatures(self, weights: Array) -> Curvatures:
+        return Curvatures(weights[:, None] * self.scalar.curvature * self.function.factor**2)
 
     @property
     def margin(self) -> Array:

@@ -59,7 +59,7 @@ class KernelNewton(IterativeSolver):
         )
 
 
-class SupportRows(Space):
+class SupportRows(Space[State]):
     """A state's x is (α, Kα, b). Carrying Kα along, a step reads only the rows of K whose slopes change."""
 
     def __init__(self, problem: Problem):

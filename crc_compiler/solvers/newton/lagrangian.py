@@ -187,6 +187,10 @@ class State:
         """Of the objective. The value itself may lie far below it until the multipliers settle."""
         return abs(self.value - self.rows.loss.value + self.rows.loss.exact)
 
+    @property
+    def loss_slack(self) -> float:
+        return self.rows.loss.slack
+
     @cached_property
     def slack(self) -> float:
         """The complementarity: how far the minorants of the dual point lie under the objective here."""

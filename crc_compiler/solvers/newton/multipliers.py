@@ -11,14 +11,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.resources import check_time, seconds_left
-from crc_compiler.solvers.newton.lagrangian import Multipliers, State
+from crc_compiler.solvers.newton.lagrangian import Multipliers
 from crc_compiler.solvers.newton.line_search import Trial, line_search
 from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS
 from crc_compiler.solvers.solver import Iterate
 
 COLD_MU = 1.0  # typical errors
@@ -33,6 +35,28 @@ _EXHAUSTED = 1e-26  # of the value: a smaller decrement is rounding error
 _SETTLED = 0.3  # the share by which the working set may still grow once μ falls
 _NEGLIGIBLE = 1e-14  # times the height of the problem
 _RUNAWAY = 1e30  # times the height of the problem
+_DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical sizes
+
+
+class Evaluated(Protocol):
+    """What the method reads of the augmented Lagrangian at a point; see `State`."""
+
+    value: float
+
+    @property
+    def loss_slack(self) -> float: ...
+
+    @property
+    def size(self) -> float: ...
+
+    @property
+    def slack(self) -> float: ...
+
+    @property
+    def rough_slack(self) -> float: ...
+
+
+State = TypeVar("State", bound=Evaluated)
 
 
 @dataclass(frozen=True)
@@ -44,7 +68,7 @@ class NewtonStep:
     slope: float
 
 
-class Space(ABC):
+class Space(ABC, Generic[State]):
     """The unknowns of a problem, and the working set among them."""
 
     growing_mu = 0.15  # while the working set grows
@@ -94,15 +118,34 @@ class Space(ABC):
         return 3.0 if steps <= 10 else 2.0
 
 
+def damping_for(gradient: Array, sizes: Array) -> Array | None:
+    """What to add to the Hessian's diagonal; None if the gradient is 0 or not finite."""
+    slopes = np.abs(gradient * sizes)
+    if not 0 < slopes.sum() < np.inf:
+        return None
+    typical = np.sort(slopes[slopes > 0])[np.count_nonzero(slopes) // 3]
+    return _DAMPING * (slopes + typical) / np.where(sizes > 0, sizes, 1.0) ** 2
+
+
+def residual_of(gradient: Array, sizes: Array, modulus: Array) -> float:
+    """`Space.residual`, for explicit features."""
+    if not modulus[WEIGHTS].all():
+        return np.inf
+    # Balancing the intercept's slope moves each other by about a typical cell times as much.
+    unbalanced = np.abs(gradient[INTERCEPT]) * sizes[INTERCEPT]
+    moved = np.abs(gradient[WEIGHTS]) + unbalanced[..., None] / sizes[WEIGHTS]
+    return float((moved**2 @ (0.5 / modulus[WEIGHTS]) + unbalanced).sum())
+
+
 def _minimise(
-    space: Space, state: State, accuracy: float, least: float, most_steps: int
+    space: Space[State], state: State, accuracy: float, least: float, most_steps: int
 ) -> tuple[State, int]:
     """Newton's method at fixed multipliers. Values below `least` count as that large."""
     smallest, idle = np.inf, 0
     for steps in range(most_steps):
         check_time()
         size = max(state.size, least)
-        if steps and space.residual(state) <= _TIGHT * max(accuracy * size, state.rows.loss.slack):
+        if steps and space.residual(state) <= _TIGHT * max(accuracy * size, state.loss_slack):
             break
         step = space.newton_step(state)
         decrement = -step.slope
@@ -123,7 +166,7 @@ def _minimise(
 
 
 def method_of_multipliers(
-    space: Space, x: Array, multipliers: Multipliers, mu: float, accuracy: float
+    space: Space[State], x: Array, multipliers: Multipliers, mu: float, accuracy: float
 ) -> Iterator[Iterate]:
     """One iterate a round, for as long as rounds gain anything."""
     least, lowest, idle, before = _NEGLIGIBLE * space.problem.height, np.inf, 0, np.inf

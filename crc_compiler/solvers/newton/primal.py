@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,14 +19,22 @@ from crc_compiler.solvers import linalg
 from crc_compiler.solvers.certificate.dual_point import Dual
 from crc_compiler.solvers.functions.function import Jacobian, Minorant
 from crc_compiler.solvers.newton.hessian import Hessian, WorkingColumns
+from crc_compiler.solvers.newton.joint import JointSpace
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, State
 from crc_compiler.solvers.newton.line_search import Trial
-from crc_compiler.solvers.newton.multipliers import COLD_MU, NewtonStep, Space, method_of_multipliers
+from crc_compiler.solvers.newton.multipliers import (
+    COLD_MU,
+    NewtonStep,
+    Space,
+    damping_for,
+    method_of_multipliers,
+    residual_of,
+)
+from crc_compiler.solvers.objective.joint import JointProblem
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, adjoint, joined, scores_of
 from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
-_DAMPING = 1e-4  # of each slope; so no step is much longer than 10,000 typical sizes
 _ARMIJO = 0.01
 _FIRST_COLUMNS = 100
 _SPARE = 0.8  # of the dead zone
@@ -36,17 +45,20 @@ _UNSUITED = 1000  # how much slower it may be, where cones would describe a func
 
 
 class Newton(IterativeSolver):
-    """Semismooth Newton steps on all rows, which must be in memory."""
+    """Semismooth Newton steps on all rows, which must be in memory unless the problem is joint."""
 
     name = "newton"
 
     def accepts(self, problem: Problem) -> bool:
+        if problem.rows.distributed and isinstance(problem, JointProblem):
+            terms = [*problem.shared_functions[len(problem.objective.penalties) :], *problem.own_functions]
+            return problem.expands and all(function.has_prox for function in terms)
         return problem.rows.explicit and not problem.rows.distributed and problem.expands
 
     def cost(self, problem: Problem) -> float:
         rows = problem.rows
         step = 10 * linalg.CALL + linalg.CELL * (10 * rows.cells + 200 * rows.count)
-        return _TYPICAL_STEPS * step * (1 if self.suits(problem) else _UNSUITED)
+        return _TYPICAL_STEPS * step * problem.objective.scores * (1 if self.suits(problem) else _UNSUITED)
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -58,12 +70,15 @@ class Newton(IterativeSolver):
         return True  # it gives up by itself once it gains nothing
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(np.zeros(problem.features + 1), COLD_MU)
+        start = start or Start(np.zeros(problem.objective.shape), COLD_MU)
         mu = min(start.distance, COLD_MU)
-        return method_of_multipliers(ExplicitFeatures(problem), start.x, dict(start.memory), mu, accuracy)
+        space: Space[Any] = (
+            JointSpace(problem) if isinstance(problem, JointProblem) else ExplicitFeatures(problem)
+        )
+        return method_of_multipliers(space, start.x, dict(start.memory), mu, accuracy)
 
 
-class ExplicitFeatures(Space):
+class ExplicitFeatures(Space[State]):
     """Unknowns with a column of the table each."""
 
     def __init__(self, problem: Problem):
@@ -76,10 +91,7 @@ class ExplicitFeatures(Space):
         first = objective.penalties[0]
         sparing = self.basis.keeps_weights and problem.features > _FIRST_COLUMNS
         self.dead_zone = first.dead_zone if sparing else None
-        self.modulus = np.zeros(len(self.free))
-        if self.basis.keeps_weights:
-            for penalty in objective.penalties:
-                self.modulus[penalty.columns] += penalty.modulus
+        self.modulus = objective.modulus
         functions = [*problem.shared_functions, *(function for function, _ in self.lagrangian.rows.terms.own)]
         self.has_kinks = any(function.kinks_by_entry for function in functions)
         self.pruned_at = np.inf  # the objective when columns last left the working set
@@ -110,17 +122,8 @@ class ExplicitFeatures(Space):
         return self._gradient[1]
 
     def residual(self, state: State) -> float:
-        gradient, index = self.gradient(state), self.columns.index[WEIGHTS]
-        if not self.modulus[index].all():
-            return np.inf
-        # Balancing the intercept's slope moves each other by about a typical cell times as much.
-        moved = (
-            np.abs(gradient[WEIGHTS])
-            + abs(gradient[INTERCEPT]) * self.basis.sizes[INTERCEPT] / self.basis.sizes[index]
-        )
-        return float(
-            moved**2 @ (0.5 / self.modulus[index]) + abs(gradient[INTERCEPT]) * self.basis.sizes[INTERCEPT]
-        )
+        index = self.columns.index
+        return residual_of(self.gradient(state), self.basis.sizes[index], self.modulus[index])
 
     def mismatch(self, state: State) -> float:
         lacking = np.zeros(len(self.free))
@@ -131,12 +134,9 @@ class ExplicitFeatures(Space):
         return float(lacking[convex] ** 2 @ (0.5 / self.modulus[convex]))
 
     def newton_step(self, state: State) -> NewtonStep:
-        gradient, sizes = self.gradient(state), self.basis.sizes[self.columns.index]
-        slopes = np.abs(gradient * sizes)
-        if not 0 < slopes.sum() < np.inf:
+        gradient = self.gradient(state)
+        if (damping := damping_for(gradient, self.basis.sizes[self.columns.index])) is None:
             return NewtonStep(gradient, gradient, 0.0)
-        typical = np.sort(slopes[slopes > 0])[np.count_nonzero(slopes) // 3]
-        damping = _DAMPING * (slopes + typical) / np.where(sizes > 0, sizes, 1.0) ** 2
         step, self.iterating = Hessian(state, self.columns, damping).solve(-gradient, self.iterating)
         return NewtonStep(
             self.columns.embedded(step), scores_of(self.columns.block, step), float(gradient @ step)
@@ -187,9 +187,7 @@ class ExplicitFeatures(Space):
         return self._state(x, scores, state.multipliers, mu)
 
     def iterate(self, state: State, error: float) -> Iterate:
-        model = state.snapped
-        if self.basis.origin is None and self.free[INTERCEPT]:  # keep the score at the centre of the rows
-            model[INTERCEPT] += state.x[INTERCEPT] - self.basis.unknowns(model)[INTERCEPT]
+        model = self.basis.with_scores_of(state.snapped, state.x)
         shared = {key: value for key, value in state.multipliers.items() if key[0] in ("hoisted", "additive")}
         dual = partial(self._dual, state, self.columns.index[WEIGHTS])
         return Iterate(state.x, model, state.hoisted_values, error, dual, shared)

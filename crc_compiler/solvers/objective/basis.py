@@ -74,8 +74,8 @@ class PreconditioningStep:
 
     def unknowns(self, w: Array) -> Array:
         combination = np.hstack([np.eye(len(self.sources)), self.coefficients])
-        x = w.copy()
-        x[self.sources] = accurate_product(combination, w[np.append(self.sources, self.targets), None])[:, 0]
+        x, used = w.copy(), np.atleast_2d(w)[:, np.append(self.sources, self.targets)]
+        np.atleast_2d(x)[:, self.sources] = accurate_product(combination, used.T).T
         return x
 
 
@@ -164,19 +164,23 @@ class Basis:
         """T⁻ᵀ·y."""
         y = y.copy()
         for step in reversed(self.preconditioning):
-            y[step.targets] += y[step.sources] @ step.coefficients
+            y[..., step.targets] += y[..., step.sources] @ step.coefficients
         if self.origin is not None:
-            y[WEIGHTS] -= y[INTERCEPT] * self.origin
+            y[WEIGHTS] -= y[INTERCEPT][..., None] * self.origin
         return y
 
-    def intercept(self, model: Array) -> float:
+    def intercept(self, model: Array) -> Any:
         """b, as the user gets it."""
-        return float(
-            model[INTERCEPT] if self.origin is None else model[INTERCEPT] - self.origin @ model[WEIGHTS]
-        )
+        return model[INTERCEPT] - (0.0 if self.origin is None else model[WEIGHTS] @ self.origin)
 
-    def model_of(self, w: Array, b: float) -> Array:
-        return joined(w, b if self.origin is None else b + self.origin @ w)
+    def model_of(self, w: Array, b: Any) -> Array:
+        return joined(w, b if self.origin is None else b + w @ self.origin)
+
+    def with_scores_of(self, model: Array, x: Array) -> Array:
+        """The model, with a free intercept moved so that it scores the centre of the rows as x does."""
+        if self.origin is not None or not self.has_intercept:
+            return model
+        return joined(model[WEIGHTS], model[INTERCEPT] + x[INTERCEPT] - self.unknowns(model)[INTERCEPT])
 
     def unknowns(self, model: Array) -> Array:
         """The x whose scores are exactly those of the model that the user gets."""

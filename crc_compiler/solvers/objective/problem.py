@@ -54,10 +54,34 @@ class Objective:
     basis: Basis
     unit: float  # a typical error
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the unknowns."""
+        return self.basis.sizes.shape
+
+    @property
+    def scores(self) -> int:
+        """How many a row has."""
+        return int(np.prod(self.shape[:-1]))
+
+    @property
+    def is_robust(self) -> bool:
+        return bool(self.regularizer)
+
+    @property
+    def modulus(self) -> Array:
+        """Of the penalty's strong convexity in each unknown, as far as it is known."""
+        found = np.zeros(len(self.basis.sizes))
+        for penalty in self.penalties if self.basis.keeps_weights else ():
+            found[penalty.columns] += penalty.modulus
+        return found
+
     def point(self, model: Array) -> Point:
         arguments = self.basis.arguments(model)
         hoisted = [term.function.value(arguments[WEIGHTS]) for term in self.regularizer.hoisted]
-        penalty = sum(float(r.value(arguments[r.columns]).sum()) for r in self.penalties)
+        penalty = sum(
+            float(r.value(w[r.columns]).sum()) for r in self.penalties for w in np.atleast_2d(arguments)
+        )
         return Point(model, self.basis.unknowns(model), hoisted, penalty)
 
     def terms(self, block: Block) -> Terms:
@@ -118,7 +142,8 @@ class Problem:
     def floor(self) -> float:
         """No objective is below it."""
         objective = self.objective
-        return objective.datafit.floor * objective.aggregator.mass + sum(r.floor for r in objective.penalties)
+        of_penalties = objective.scores * sum(r.floor for r in objective.penalties)
+        return objective.datafit.floor * objective.aggregator.mass + of_penalties
 
     @property
     def height(self) -> float:
@@ -129,7 +154,7 @@ class Problem:
     def zero(self) -> Point:
         """The constant model at a typical target."""
         basis = self.objective.basis
-        return self.objective.point(basis.model(np.zeros(self.features + 1)))
+        return self.objective.point(basis.model(np.zeros(self.objective.shape)))
 
     @property
     def shared_functions(self) -> list[Function]:
@@ -153,11 +178,10 @@ class Problem:
     @property
     def can_project(self) -> bool:
         """Whether the rows' slopes can be factored, as a bound by projection needs."""
-        cells = min(self.rows.count, BLOCK_ROWS) * self.features
+        unknowns = self.features * self.objective.scores
+        cells = min(self.rows.count, BLOCK_ROWS) * unknowns
         return (
-            self.rows.explicit
-            and min(self.features, self.rows.count) <= _MOST_FACTORED
-            and cells <= _MOST_CELLS
+            self.rows.explicit and min(unknowns, self.rows.count) <= _MOST_FACTORED and cells <= _MOST_CELLS
         )
 
     def value(self, point: Point) -> float:
@@ -181,4 +205,4 @@ class Problem:
     def score_size(self, x: Array) -> float:
         """About how far these weights move a typical score, in typical errors."""
         sizes = self.objective.basis.sizes[WEIGHTS]
-        return float(np.linalg.norm(x[WEIGHTS][sizes > 0] / sizes[sizes > 0]))
+        return float(np.linalg.norm(x[WEIGHTS][..., sizes > 0] / sizes[sizes > 0]))

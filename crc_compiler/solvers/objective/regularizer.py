@@ -22,7 +22,7 @@ from crc_compiler.solvers.functions.function import Function, Jacobian
 
 
 class Mix(ABC):
-    """A non-negative matrix M, of rows × values."""
+    """A non-negative matrix M, of rows × values. `apply` and `adjoint` also take a column for each rival."""
 
     @abstractmethod
     def apply(self, values: Array) -> Any:
@@ -56,7 +56,7 @@ class Shared(Mix):
         return values[0]
 
     def adjoint(self, weights: Array) -> Array:
-        return weights.sum(keepdims=True)
+        return weights.sum(axis=0, keepdims=True)
 
     def apply_to(self, rows: Array, values: Array) -> Any:
         return values[0]
@@ -97,7 +97,7 @@ class Weighted(Mix):
         return self.matrix @ values
 
     def adjoint(self, weights: Array) -> Array:
-        return weights @ self.matrix
+        return (weights.T @ self.matrix).T
 
     def times(self, jacobian: Jacobian, rows: Array) -> Array:
         part = self.matrix[rows].toarray() if sparse.issparse(self.matrix) else self.matrix[rows]

@@ -1,7 +1,7 @@
 """The names of the unknowns' parts, and the linear map from the unknowns to the rows' scores.
 
 Along its last axis, an array of unknowns holds the weights w and then the intercept b. So does a model, a
-step, and a gradient in either.
+step, and a gradient in either. Those of a joint problem have a row for each class.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ INTERCEPT = np.s_[..., -1]
 
 
 def joined(weights: Array, intercept: Any) -> Array:
-    """One vector with these parts."""
-    return np.append(weights, intercept)
+    """One array with these parts."""
+    if np.ndim(weights) < 2:
+        return np.append(weights, intercept)
+    return np.concatenate([weights, np.broadcast_to(intercept, weights.shape[:-1])[..., None]], axis=-1)
 
 
 def without_weights(x: Array) -> Array:

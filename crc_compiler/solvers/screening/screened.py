@@ -61,7 +61,8 @@ class Screened(Solver):
             f.expands for f in problem.own_functions
         )
         too_wide = problem.rows.distributed and problem.features > MOST_FEATURES
-        return problem.rows.explicit and in_pieces and not too_wide and problem.objective.aggregator.is_sum
+        is_sum = problem.objective.aggregator.is_sum and problem.objective.scores == 1
+        return problem.rows.explicit and in_pieces and not too_wide and is_sum
 
     def inner(self, problem: Problem) -> IterativeSolver:
         """The solver of the reduced problems."""

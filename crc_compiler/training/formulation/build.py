@@ -9,6 +9,8 @@ import numpy as np
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.solvers.objective.basis import conditioned
+from crc_compiler.solvers.objective.joint import FORWARD, JointObjective, JointProblem
+from crc_compiler.solvers.objective.joint_losses import JointHinge, Softmax
 from crc_compiler.solvers.objective.problem import Objective, Problem
 from crc_compiler.solvers.objective.regularizer import Regularizer
 from crc_compiler.solvers.objective.span import in_span
@@ -51,10 +53,29 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
         basis = replace(basis, origin=task.scaling[0] if task.scaling else np.zeros(rows.features))
 
     sizes, regularizer = basis.argument_sizes, Regularizer()
+    objective = Objective(datafit, aggregator, regularizer, penalties_of(task, sizes, height), basis, unit)
+    if task.joint_classes:
+        return _joint(task, rows, objective, builder, own_cones)
     if builder:
         rows, regularizer = builder.build(rows, datafit.sides, sizes[WEIGHTS], unit, exact=own_cones)
-    penalties = penalties_of(task, sizes, height)
-    return Problem(Objective(datafit, aggregator, regularizer, penalties, basis, unit), rows)
+    return Problem(replace(objective, regularizer=regularizer), rows)
+
+
+def _joint(
+    task: Task, rows: Rows, objective: Objective, builder: RegularizerBuilder | None, own_cones: bool
+) -> JointProblem:
+    """Each class gets its own regularizer, unless all rows share g's values."""
+    labels, by_class = task.joint_classes, [Regularizer()]
+    if builder:
+        sizes, by_class = objective.basis.argument_sizes[WEIGHTS], []
+        for label in labels if builder.per else [None]:
+            rows, regularizer = builder.build(rows, (FORWARD,), sizes, objective.unit, own_cones, label)
+            by_class.append(regularizer)
+    loss = JointHinge() if task.spec.joint_loss == "hinge" else Softmax()
+    regularizers = tuple(by_class * (len(labels) // len(by_class)))
+    return JointProblem(
+        JointObjective(**vars(objective), loss=loss, classes=np.array(labels), by_class=regularizers), rows
+    )
 
 
 def _level_and_unit(spec: CheckedSpec, sample: Block) -> tuple[float | None, float]:

@@ -91,9 +91,18 @@ class RegularizerBuilder:
         return rows, cls(g, ConicEvaluator(parameters), per, fixed)
 
     def build(
-        self, rows: Rows, sides: tuple[int, ...], sizes: Array, unit: float, exact: bool
+        self,
+        rows: Rows,
+        sides: tuple[int, ...],
+        sizes: Array,
+        unit: float,
+        exact: bool,
+        label: int | None = None,
     ) -> tuple[Rows, Regularizer]:
-        """The terms, and the rows with their kinds. `exact` keeps g's cones, however many they are."""
+        """The terms, and the rows with their kinds.
+
+        `exact` keeps g's cones, however many they are. With a `label`, the terms serve that class alone.
+        """
         recipe = partial(
             Recipe.of, example=self.evaluator, columns=slice(0, len(sizes)), sizes=sizes, cone_size=unit
         )
@@ -101,13 +110,14 @@ class RegularizerBuilder:
             recipe(part, height=unit) for part in (_parts(self.g) if exact else self._by_cuts_if_large())
         ]
         rows, kinds = self._kinds(rows)
+        served = rows if label is None else rows.changed(partial(_of_class, label))
         if kinds is not None:
-            return rows, Regularizer(self._grouped(recipes, rows, kinds, sides))
+            return rows, Regularizer(self._grouped(recipes, served, kinds, sides))
         light = ConicEvaluator({symbol: value[:1] for symbol, value in self.evaluator.parameters.items()})
-        if (apart := bounds_apart(self.g)) and (box := apart.box(rows, self.evaluator, sides, sizes, unit)):
+        if (apart := bounds_apart(self.g)) and (box := apart.box(served, self.evaluator, sides, sizes, unit)):
             if apart.finite.term == 0:
                 return rows, Regularizer((box,))
-            rows, rest = replace(self, g=apart.finite).build(rows, sides, sizes, unit, exact)
+            rows, rest = replace(self, g=apart.finite).build(rows, sides, sizes, unit, exact, label)
             return rows, replace(rest, hoisted=(*rest.hoisted, box))
         if found := _factored(self.g, frozenset(self.per)):
             terms = []
@@ -162,6 +172,10 @@ class RegularizerBuilder:
         mix = partial(_slots, np.cumsum(used).reshape(used.shape) - 1, even)
         directions = 1.0 - 2 * backward[:, None]
         return tuple(Hoisted(r.function(evaluator, directions, len(kind)), len(kind), mix) for r in recipes)
+
+
+def _of_class(label: int, block: Block) -> Block:
+    return block[block.label == label]
 
 
 def _cells(block: Block, side: int, count: int, even: bool) -> tuple[Array, Array]:

@@ -32,6 +32,7 @@ class Task:
     lifted: bool = False  # whether the discount is carried into feature space
     robust: bool = True  # False leaves the discount out
     averse: bool = True  # False takes the sum of the losses in place of their risk
+    joint_classes: tuple[int, ...] = ()  # the positions of those that one joint problem takes
 
     def regularizer(self, need: Callable[[Convex], Any] = _lowered) -> tuple[Convex, Bound[Any]]:
         """g and its values. `need` derives what the caller will use, so that its conditions are checked."""
