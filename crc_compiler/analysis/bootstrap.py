@@ -32,6 +32,7 @@ from crc_compiler.derivation.derivations import derive
 from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, option
 from crc_compiler.estimators.estimator import fitted_model
 from crc_compiler.language.preconditions import blaming_values
+from crc_compiler.solvers.objective.unknowns import joined
 from crc_compiler.training.fit import refit
 from crc_compiler.training.measurement.posterior import MOST_FEATURES
 
@@ -118,11 +119,12 @@ def coefficients(
 
     def resample() -> Array:
         fits = refit(model, replace(sample.dataset, weights=units.resampled(random)))
-        if len(fits) < len(places):
+        found = np.vstack([joined(fit.w, fit.b) for fit in fits])
+        if len(found) < len(places):
             raise SolveError("a class has no row in it")
         if not all(fit.gap <= model.options.tol for fit in fits):
             raise SolveError("the fit did not reach its tolerance")
-        return np.array([[*fit.w, fit.b] for fit in fits])
+        return found
 
     resampled = _repeated(resample, draws)
     coef = np.column_stack([model.coef, model.intercept])

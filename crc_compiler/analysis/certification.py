@@ -10,6 +10,7 @@ and a subgradient of g there attains it. With two classes, the first has w = 0 a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -143,10 +144,18 @@ def with_statistics(model: FittedModel, rows: Dataset) -> FittedModel:
 
 def largest_leads(sample: Sample) -> tuple[Array, Array]:
     """Each row's largest u, and the disturbance that attains it, which is NaN where u is infinite."""
+    leads, worst = np.full(len(sample), -np.inf), np.zeros((len(sample), sample.coef.shape[1]))
+    for rows, _, lead, slope in rival_leads(sample):
+        worst[rows] = np.where((lead > leads[rows])[:, None], slope, worst[rows])
+        leads[rows] = np.maximum(leads[rows], lead)
+    return leads, np.where(np.isfinite(leads)[:, None], worst, np.nan)
+
+
+def rival_leads(sample: Sample) -> Iterator[tuple[Array, int, Array, Array]]:
+    """For each class and each rival: the class's rows, the rival, its leads u, and their disturbances."""
     coef, scores, rivals = sample.coef, sample.scores, np.flatnonzero(sample.model.intercept > NEVER)
     if len(coef) == 1:
         coef, scores, rivals = np.vstack([0 * coef, coef]), np.hstack([0 * scores, scores]), np.arange(2)
-    leads, worst = np.full(len(sample), -np.inf), np.zeros((len(sample), coef.shape[1]))
     for label in np.unique(sample.y):
         rows = np.flatnonzero(sample.y == label)
         values = {name: v[rows] if v.shape[0] == len(sample) else v for name, v in sample.values.items()}
@@ -155,7 +164,4 @@ def largest_leads(sample: Sample) -> tuple[Array, Array]:
         evaluator = bound.evaluator()
         for rival in rivals[rivals != label]:
             gain, slope = evaluator.gradient(g.term, {g.x: (coef[label] - coef[rival])[None]}, g.x)
-            lead = scores[rows, rival] - scores[rows, label] + gain[:, 0]
-            worst[rows] = np.where((lead > leads[rows])[:, None], slope, worst[rows])
-            leads[rows] = np.maximum(leads[rows], lead)
-    return leads, np.where(np.isfinite(leads)[:, None], worst, np.nan)
+            yield rows, rival, scores[rows, rival] - scores[rows, label] + gain[:, 0], slope

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy import special
+from scipy.spatial.distance import cdist
 
 from crc_compiler import arrays
 from crc_compiler.analysis.noise import Noise, stress_test
@@ -24,6 +26,7 @@ from crc_compiler.symbolic.atoms.symbols import symbols, variable
 from crc_compiler.symbolic.calculus.patterns import dual_gauge
 from crc_compiler.symbolic.evaluation.evaluator import Array
 from crc_compiler.symbolic.risk.laws import Gaussian
+from crc_compiler.training.fitted import NEVER
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,12 @@ class Guarantee:
         bound = derived_chain(self._sample)
         f = bound.derived.discount
         cost = bound.evaluator().value(f.term, {f.x: d + np.zeros((1, model.features.count))})
+        coef = self._sample.coef
+        lengths = np.linalg.norm(coef, axis=1)
+        if model.is_joint:  # the nearest boundary is that with the most different rival
+            lengths = cdist(coef, coef[model.intercept > NEVER]).max(axis=1)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return ((1 - cost) / np.linalg.norm(self._sample.coef, axis=1)).squeeze()[()]
+            return ((1 - cost) / lengths).squeeze()[()]
 
     def simulate(self, draws: int = 100, seed: int | None = 0) -> Array:
         """The share of draws from the noise's law, over all rows, with a violation of at most each size.
@@ -150,16 +157,15 @@ class Guarantee:
         [0.8, 1.0]
         """
         sample, random = self._sample, generator(draws, seed)
-        ends, held = (
-            [(w, sign, sample.regularizer_at(w, sign)[0]) for w, sign in _ends(sample)],
-            0 * self.sizes,
-        )
+        ends = [(w, sign, weight, sample.regularizer_at(w, sign)[0]) for w, sign, weight in _ends(sample)]
+        held = 0 * self.sizes
         for _ in range(draws):
             disturbance = self._noise.draw(random, len(sample))
-            for w, sign, g in ends:
-                violation = sign * arrays.multiply(disturbance, w[None]).sum(axis=1) - g
-                held += sample.weight @ (violation[:, None] <= self.sizes)
-        return held / (draws * len(ends) * sample.weight.sum())
+            for w, sign, weight, g in ends:
+                rows = np.flatnonzero(weight)
+                violation = sign[rows] * arrays.multiply(disturbance[rows], w[None]).sum(axis=1) - g[rows]
+                held += weight[rows] @ (violation[:, None] <= self.sizes)
+        return held / (draws * sum(weight.sum() for _, _, weight, _ in ends))
 
     def __str__(self) -> str:
         curves = {"size": self.sizes, "bound": self.bound, "bound_any": self.bound_any}
@@ -224,11 +230,11 @@ def guarantee(
     sizes = numbers(sizes, "sizes")
 
     reach, touching = np.full(len(sizes), np.inf), []
-    for w, sign in _ends(sample):
+    for w, sign, weight in _ends(sample):
         g, disturbance = sample.regularizer_at(w, sign)
-        pairs = np.unique(np.column_stack([g, np.broadcast_to(law.deviation(w), len(g))])[counted], axis=0)
+        pairs = np.unique(np.column_stack([g, np.broadcast_to(law.deviation(w), len(g))])[weight > 0], axis=0)
         reach = np.minimum(reach, _in_deviations(pairs[:, :1] + sizes, pairs[:, 1:]).min(axis=0))
-        touching.append((sign * (disturbance @ w) - g)[counted])  # t(r*), by Fenchel's equality
+        touching.extend((sign * (disturbance @ w) - g)[weight > 0])  # t(r*), by Fenchel's equality
     prior, remark = _prior_reach(sample, law, sizes)
     shared = prior is not None and np.isfinite(touching).all() and np.ptp(touching) < 1e-9
     notes = [f"The noise is {law.description}.", *remark]
@@ -285,11 +291,21 @@ def derived_chain(sample: Sample) -> Bound[Any]:
         return derive(sample.spec).chains.at(sample.values, lambda chain: chain.discount)
 
 
-def _ends(sample: Sample) -> list[tuple[Array, Array]]:
-    """Each end of the rows' intervals that a loss cares for: its weights, and each row's direction."""
+def _ends(sample: Sample) -> Iterator[tuple[Array, Array, Array]]:
+    """Each end of the rows' intervals that a loss cares for: its w, and each row's direction and weight.
+
+    Under a joint loss, a row has one for its lead over each rival.
+    """
+    coef, weight = sample.coef, sample.weight
     if sample.spec.regression:
-        return [(sample.coef[0], sign * sample.signs[:, 0]) for sign in (1, -1)]
-    return list(zip(sample.coef, sample.signs.T, strict=True))
+        yield from ((coef[0], sign * sample.signs[:, 0], weight) for sign in (1, -1))
+    elif not sample.model.is_joint:
+        yield from ((w, signs, weight) for w, signs in zip(coef, sample.signs.T, strict=True))
+    else:
+        rivals = np.flatnonzero(sample.model.intercept > NEVER)
+        for own in np.unique(sample.y[weight > 0]):
+            for rival in rivals[rivals != own]:
+                yield coef[own] - coef[rival], np.ones(len(sample)), weight * (sample.y == own)
 
 
 def _in_deviations(distance: Array, deviation: Array) -> Array:

@@ -64,16 +64,14 @@ class Linearised:
                 exact |= missed & (missed.sum() < count)
                 continue
             if attempt > 2 * self.smooth_rows:
-                raise _unsettled()
+                raise unsettled()
             # Smooth rows entered to second order only, so a better start helps.
             found = self._point(self.vector[: self.size])
             start = found if found and problem.value(found) < problem.value(start) else start
         else:
-            raise _unsettled()
+            raise unsettled()
         if not self.optimum.is_unique(self.size):
-            raise SolveError(
-                f"the best w or b is not unique, or barely so, and has no influence function; use {_REMEDY}"
-            )
+            raise not_unique()
 
     def _point(self, x: Array) -> Point | None:
         points = nearby(self.objective, self.objective.basis.model(x))
@@ -186,10 +184,16 @@ class Linearised:
             before, move = move, self.optimum.response(np.array(gradients))[: self.size]
             if len(gradients) > 1 and np.abs(move - before).max() <= 1e-5 * np.abs(move).max() + 1e-8:
                 return move * steps
-        raise _unsettled()
+        raise unsettled()
 
 
-def _unsettled() -> SolveError:
+def not_unique() -> SolveError:
+    return SolveError(
+        f"the best w or b is not unique, or barely so, and has no influence function; use {_REMEDY}"
+    )
+
+
+def unsettled() -> SolveError:
     return SolveError(
         "the influence cannot be computed reliably: the optimum is degenerate or not unique, or "
         "a function with no cone form has a kink there or is no function of one number; "

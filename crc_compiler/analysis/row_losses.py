@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,15 @@ from crc_compiler.data.blocks import class_positions
 from crc_compiler.data.dataset import Dataset
 from crc_compiler.data.inputs import read_weights
 from crc_compiler.derivation.derivations import derive
+from crc_compiler.errors import DataError
 from crc_compiler.language.preconditions import blaming_values
+from crc_compiler.solvers.objective.joint_losses import JOINT_LOSSES
 from crc_compiler.solvers.objective.risk import Outcomes
 from crc_compiler.symbolic.evaluation.evaluator import Evaluator
-from crc_compiler.training.fitted import FittedModel
+from crc_compiler.training.fit import plan_of
+from crc_compiler.training.fitted import NEVER, FittedModel
 from crc_compiler.training.formulation.aggregators import risk_of
+from crc_compiler.training.subproblem import train
 
 _MOST_MARGIN = 30.0  # of a constant classifier
 
@@ -31,8 +36,10 @@ def bound_loss(model: FittedModel, rows: Dataset) -> tuple[Any, Evaluator]:
     return bound.derived, bound.evaluator()
 
 
-def row_losses(model: FittedModel, rows: Dataset, constant: float | None = None) -> Array:
-    """Of a regression or of two classes. A `constant` is a prediction, or a classifier's score."""
+def row_losses(model: FittedModel, rows: Dataset, constant: Any = None) -> Array:
+    """A `constant` is a prediction, or a classifier's scores."""
+    if len(model.intercept) > 1:
+        return _joint_losses(model, rows, constant)
     y, (loss, evaluator) = np.asarray(rows.y), bound_loss(model, rows)
     scores = np.asarray(model.scores(rows))[:, 0] if constant is None else np.full(len(y), constant)
     if model.classes is not None:
@@ -42,6 +49,16 @@ def row_losses(model: FittedModel, rows: Dataset, constant: float | None = None)
     else:
         arguments = scores if constant is None else np.log(np.maximum(scores, np.finfo(float).tiny))
     return evaluator.value(loss.term, {loss.x: arguments[:, None]})[:, 0]
+
+
+def _joint_losses(model: FittedModel, rows: Dataset, constant: Any) -> Array:
+    if not model.is_joint or model.classes is None:
+        raise DataError(
+            "this model sets each class against the rest, so a row has no one loss; choose another --scoring"
+        )
+    scores = np.asarray(model.scores(rows)).T if constant is None else np.outer(constant, np.ones(len(rows)))
+    own = class_positions(rows.y, model.classes), np.arange(len(rows))
+    return JOINT_LOSSES[str(model.spec.joint_loss)].value(scores - scores[own], own)
 
 
 def stated_risk(model: FittedModel, rows: Dataset, losses: Array) -> float:
@@ -77,8 +94,14 @@ def _groups(model: FittedModel, rows: Dataset) -> Array | None:
     return None
 
 
-def best_constant(model: FittedModel, training: Dataset, by_risk: bool) -> float:
+def best_constant(model: FittedModel, training: Dataset, by_risk: bool) -> Any:
     """By the stated risk or the mean, either of which is convex in a score."""
+    if model.is_joint:
+        plan = plan_of(model, training)
+        blind = plan.rows.changed(lambda block: replace(block, X=block.X * 0))
+        with blaming_values():
+            fit = train(replace(plan.task, robust=False, averse=by_risk), blind, plan.solver_options())
+        return plan.by_output(fit.b, NEVER)
     weights = read_weights(training.weights, len(training))
 
     def objective(constant: float) -> float:

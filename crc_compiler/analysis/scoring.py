@@ -144,7 +144,7 @@ def score(model: FittedModel, rows: Dataset, name: str, constant: Any = None) ->
         residuals = np.asarray(rows.y - predictor.predict(X))
         return _mean(residuals <= 1e-7 * residuals.std(), rows.weights)
     if name in (LOSS, RISK):
-        losses = row_losses(model, rows, None if constant is None else constant.constant_.item())
+        losses = row_losses(model, rows, None if constant is None else constant.constant_[0])
         return stated_risk(model, rows, losses) if name == RISK else _mean(losses, rows.weights)
     scorer = metrics.get_scorer(name)
     if name in _OF_ONE_CLASS and model.classes is not None:  # scikit-learn would look for the label 1
@@ -216,7 +216,7 @@ def baseline(model: FittedModel, training: Dataset, name: str) -> Any:
     return max(candidates, key=lambda constant: merit(name, score(model, training, name, constant)))
 
 
-def _constant(value: float) -> Any:
+def _constant(value: Any) -> Any:
     return DummyRegressor().fit([[0]], [value])
 
 

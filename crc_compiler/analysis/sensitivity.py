@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from crc_compiler.analysis.certification import rival_leads
+from crc_compiler.analysis.joint_linearised import JointLinearised
 from crc_compiler.analysis.linearised import Linearised
 from crc_compiler.analysis.sample import Sample, observed
 from crc_compiler.arrays import filled
@@ -19,7 +21,9 @@ from crc_compiler.errors import CRCError, CRCWarning, DataError, SolveError, by_
 from crc_compiler.language.preconditions import blaming_values
 from crc_compiler.resources import require_memory
 from crc_compiler.solvers.certificate.duality_gap import nearby
+from crc_compiler.solvers.objective.joint import JointProblem
 from crc_compiler.solvers.objective.problem import Point, Problem
+from crc_compiler.solvers.objective.unknowns import joined
 from crc_compiler.symbolic.evaluation.evaluator import Array
 from crc_compiler.training.fit import plan_of, reduce
 from crc_compiler.training.formulation.build import build
@@ -53,8 +57,7 @@ class SolvedProblems:
                 raise OtherRows
             coef = expansion.coefficients @ block.X[np.searchsorted(block.index, expansion.support)]
         solved, total = [], 0.0
-        coef, intercepts = coef[plan.places], model.intercept[plan.places]
-        for k, w, b in zip(plan.positives, coef, intercepts, strict=True):
+        for k, (w, b) in zip(plan.positives, plan.by_problem(coef, model.intercept), strict=True):
             with blaming_values():
                 problem = build(plan.task, plan.rows_for(k), own_cones=True)
             points = nearby(problem.objective, problem.objective.basis.model_of(w, b))
@@ -69,12 +72,19 @@ class SolvedProblems:
             raise OtherRows
         return cls(sample, plan, solved)
 
-    def linearised(self) -> Iterator[Linearised]:
+    def linearised(self) -> Iterator[Any]:
         if over := self.plan.spec.over:
             raise CRCError(f"influence is for a sum of losses, and this spec has a risk over {over}")
-        size = self.plan.rows.features
-        require_memory(_HESSIAN_COPIES * 8 * size**2, f"the influence for {size:,} features", "use fewer")
-        return (Linearised(problem, point) for problem, point in self.solved)
+        size = self.plan.rows.features * self.solved[0][0].objective.scores
+        require_memory(
+            _HESSIAN_COPIES * 8 * size**2, f"the influence for {size:,} weights", "use fewer features"
+        )
+        for problem, point in self.solved:
+            yield (
+                JointLinearised(problem, point)
+                if isinstance(problem, JointProblem)
+                else Linearised(problem, point)
+            )
 
     def features(self, X: Any) -> Array:
         feature_map = self.plan.find(FeatureMap)
@@ -154,6 +164,10 @@ def influence(
         weight = weight * (totals[0] / np.maximum(totals[1], 1e-300))[target.y]
     features = training.features(sample.X) if at is None else training.features_at(at)
     columns, plan = [], training.plan
+    if plan.task.joint_classes:
+        (joint,) = training.linearised()
+        change = joint.replacement(_joint_gradient(target, joint, weight))
+        return plan.by_output(change @ joint.design(features).T).T
     for k, local, (own, X, shift) in zip(
         plan.places, training.linearised(), _expanded(target, plan), strict=True
     ):
@@ -189,15 +203,36 @@ def _gradient(
     """A subgradient of Q's weighted loss in the unknowns."""
     basis = local.objective.basis
     loss, slope, disturbance = target.worst(design @ point.x + basis.level + shift, point.w, k, plan.task)
-    if (is_infinite := np.isinf(loss) & (weight > 0)).any():
-        row = is_infinite.argmax()
-        raise SolveError(
-            f"row {row} of toward has an infinite loss, so any weight on it makes the model jump, with "
-            "no derivative; give it smaller error bars, or refit with it"
-        )
+    _require_finite(loss, weight)
     counted = weight > 0
     moved = design - basis.slope_in_unknowns(np.pad(disturbance, ((0, 0), (0, 1))))
     return (weight * slope)[counted] @ moved[counted]
+
+
+def _joint_gradient(target: Sample, local: JointLinearised, weight: Array) -> Array:
+    """The same for a joint loss."""
+    objective, pairs = local.objective, list(rival_leads(target))
+    leads = np.full((len(target.model.intercept), len(target)), -np.inf)
+    leads[own := (target.y, np.arange(len(target)))] = 0
+    for rows, rival, lead, _ in pairs:
+        leads[rival, rows] = lead
+    _require_finite(leads.max(axis=0), weight)
+    slopes = weight * objective.loss.subgradient(np.where(weight > 0, leads, 0), own)
+    design, gradient = local.design(filled(target.X)), np.zeros((len(leads), objective.shape[1]))
+    for rows, rival, _, disturbance in pairs:
+        moved = design[rows] - objective.basis.slope_in_unknowns(joined(disturbance, 0))
+        in_difference = -slopes[rival, rows] @ np.where(weight[rows, None] > 0, moved, 0)
+        gradient[target.y[rows[0]]] += in_difference
+        gradient[rival] -= in_difference
+    return gradient[objective.classes]
+
+
+def _require_finite(loss: Array, weight: Array) -> None:
+    if (is_infinite := np.isinf(loss) & (weight > 0)).any():
+        raise SolveError(
+            f"row {is_infinite.argmax()} of toward has an infinite loss, so any weight on it makes the model "
+            "jump, with no derivative; give it smaller error bars, or refit with it"
+        )
 
 
 def _read_toward(model: Any, toward: Any, per_row: dict[str, Any]) -> Sample:
@@ -279,7 +314,8 @@ def influential_rows(
     squares = np.zeros(len(sample))
     for local in training.linearised():
         root: Any = np.linalg.qr(local.design(features) * np.sqrt(share / share.sum())[:, None], mode="r")
-        squares[block.index] += ((local.removals() @ root.T) ** 2).sum(axis=1) / len(training.solved)
+        moves = (local.removals() @ root.T).reshape(len(block), -1)
+        squares[block.index] += (moves**2).sum(axis=1) / len(training.plan.places)
     size = np.sqrt(squares)
     size[size < 1e-9 * max(size.max(), 1e-3 * local.objective.unit)] = 0  # rounding must not rank rows
     if not size.any():

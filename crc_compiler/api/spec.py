@@ -29,7 +29,8 @@ class Program:
     problem : cvxpy.Problem
         It is not solved yet.
     w : cvxpy expression
-        The weights. With a kernel, they are in the coordinates of K's factor.
+        The weights, with a row for each class of a joint loss. With a kernel, they are in the coordinates of
+        K's factor.
     b : cvxpy expression
         The intercept.
 
@@ -335,7 +336,8 @@ class Spec:
         Raises
         ------
         DataError
-            If the data or a value is faulty, y has more than two classes, or the rows are in Dask.
+            If the data or a value is faulty, many classes are each set against the rest, or the rows are in
+            Dask.
         SolveError
             If a function of the spec has no cone form.
 
@@ -357,7 +359,8 @@ class Spec:
         plan = explicit(reduce(Plan.of(*arguments)))
         if len(plan.positives) > 1 or plan.rows.distributed:
             raise DataError(
-                "one program takes two classes, in memory; build one for each class against the rest"
+                "one program takes rows in memory, and two classes or a joint loss; "
+                "build one for each class against the rest"
             )
         with blaming_values():
             return Program(*program(plan.task, plan.rows_for(plan.positives[0]).whole))

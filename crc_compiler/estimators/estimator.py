@@ -213,8 +213,9 @@ class CRCEstimator(SpecParameters):
         Returns
         -------
         ndarray of shape (2, n_draws)
-            Row 0 is for scores pushed down, by g(w), and row 1 for scores pushed up, by g(−w). With more
-            than two classes there is a leading axis by class.
+            Row 0 is for scores pushed down, by g(w), and row 1 for scores pushed up, by g(−w). Classes that
+            are each set against the rest add a leading axis. A joint model has the shape (n_classes,
+            n_classes, n_draws), where [y, k] is for g(w_y − w_k).
 
         Raises
         ------

@@ -197,8 +197,9 @@ def _has_logistic_loss(classifier: CRCClassifier) -> bool:
 class CRCClassifier(ClassifierMixin, CRCEstimator):
     r"""A classifier that holds up under the noise that its spec describes.
 
-    More than two classes are fitted one against the rest; `objective_` is then their sum and `gap_`
-    their largest.
+    A linear model with the hinge or the logistic loss fits more than two classes jointly. With `per class`,
+    a kernel or another loss, each is set against the rest; `objective_` is then their sum and `gap_` their
+    largest.
 
     Parameters
     ----------

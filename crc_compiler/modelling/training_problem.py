@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from crc_compiler.arrays import Array, filled
 from crc_compiler.data.rows import Block, distinct
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.derivation.derivations import SCALE, derive
+from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.modelling.native import Use, spelled
 from crc_compiler.modelling.objects import Objects, reserve_ids
 from crc_compiler.modelling.quantity import Quantity
@@ -55,13 +57,19 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
 
     varying = [own[s.name] for s in sorted(symbols(g.term), key=str) if s.name in own]
 
-    def regularizer_at(w: Any, signs: Array | None) -> Any:
+    def of_rows(w: Any, rows: Array) -> Any:
+        """g(w) on some rows."""
         if not varying:
             return value("regularizer", g, of_g, {g.x: Quantity(w, 1)}, None)
-        first, group = distinct(
-            varying if signs is None else [signs, *varying]
-        )  # equal rows share their cones
-        s = Quantity(w, 1) if signs is None else Quantity(signs[first, None] @ w[None], 1, True)
+        first, group = distinct([values[rows] for values in varying])  # equal rows share their cones
+        found = value("regularizer", g, of_g, {g.x: Quantity(w, 1)}, rows[first])
+        return cp.Expression.cast_to_const(found)[group]
+
+    def regularizer_at(w: Any, signs: Array | None) -> Any:
+        if signs is None:
+            return of_rows(w, np.arange(len(block)))
+        first, group = distinct([signs, *varying])
+        s = Quantity(signs[first, None] @ w[None], 1, True)
         return cp.Expression.cast_to_const(value("regularizer", g, of_g, {g.x: s}, first))[group]
 
     def risk(row_losses: Any) -> Any:
@@ -84,6 +92,39 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
         target, spec.loss_argument, spec.intercept, robust, loss, penalty, risk if spec.over else None
     )
     y = block.offset if spec.regression else block.sign
-    problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
+    if task.joint_classes:
+        labels = np.searchsorted(task.joint_classes, block.label)
+        w, b, loss_by_row = _joint_losses(target, spec, block.X, labels, of_rows if robust else None)
+        penalties_by_class = sum(penalty(w[k], b[k]) for k in range(len(task.joint_classes)))
+        problem = training.problem(loss_by_row, penalties_by_class, block.weight, task.values["C"].item())
+    else:
+        problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
     reserve_ids(problem.objective.expr, problem.constraints)
     return problem, w, b
+
+
+def _joint_losses(
+    target: Objects, spec: CheckedSpec, X: Any, labels: Array, g: Callable[[Any, Array], Any] | None
+) -> tuple[Any, Any, Any]:
+    """w, b, and each row's loss of the leads z_k − z_y + g(w_y − w_k)."""
+    classes = labels.max() + 1
+    w, b = target.variable("w", (classes, X.shape[1])), target.variable("b", (classes,))
+    if not spec.intercept:
+        target.require(b == 0)
+    losses = []
+    for own in range(classes):
+        rows = np.flatnonzero(labels == own)
+        leads = [np.zeros(len(rows))]
+        for rival in np.delete(range(classes), own):
+            difference = w[own] - w[rival]
+            leads.append(b[rival] - b[own] - X[rows] @ difference)
+            if g:
+                reach = cp.Expression.cast_to_const(g(difference, rows))
+                above = target.variable("reach", reach.shape)
+                target.require(reach <= above)
+                leads[-1] += above
+        if spec.joint_loss == "hinge":
+            losses.append(cp.pos(1 + cp.max(cp.vstack(leads[1:]), axis=0)))
+        else:
+            losses.append(cp.log_sum_exp(cp.vstack(leads), axis=0))
+    return w, b, cp.hstack(losses)[np.argsort(np.argsort(labels, kind="stable"))]

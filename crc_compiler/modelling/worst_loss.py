@@ -65,9 +65,13 @@ class TrainingTerms:
             observed = target.named("margin", cp.multiply(y, X @ w + b))
         ends = [self.loss(end) for end in self._ends(observed, y, w)]
         loss = target.named("loss", cp.maximum(*ends) if len(ends) > 1 else ends[0])
-        penalty = target.named("penalty", self.penalty(w, b))
+        return self.problem(loss, target.named("penalty", self.penalty(w, b)), weight, C), w, b
+
+    def problem(self, loss: Any, penalty: Any, weight: Any, C: Any) -> Any:
+        """From the rows' losses."""
+        target, cp = self.target, self.target.cp
         total = weight @ loss if self.risk is None else weight.sum() * target.named("risk", self.risk(loss))
-        return cp.Problem(cp.Minimize(penalty + C * total), target.constraints), w, b
+        return cp.Problem(cp.Minimize(penalty + C * total), target.constraints)
 
     def _ends(self, observed: Any, y: Any, w: Any) -> list[Any]:
         if (regularizer := self.regularizer) is None:

@@ -139,11 +139,19 @@ def _require_attained(certificate: Certificate) -> None:
     assert best
     if problem.objective.datafit.attained or not best.w.any():
         return
+    if isinstance(problem, JointProblem) and certificate.gap > certificate.tol:
+        is_free = problem.objective.point(_FAR * best.model).penalty <= best.penalty
+        if is_free and problem.falls_apart(best):
+            raise _separable("some classes are separable from the others")
     left = (
         certificate.upper - best.penalty - problem.objective.datafit.floor * problem.objective.aggregator.mass
     )
     if left < 1e-3 * certificate.at_zero and _far_value(certificate) <= certificate.upper:
-        raise SolveError(
-            "the problem has no optimum: the classes are separable, so this loss keeps falling as w grows; "
-            "use a penalty that grows with w, such as norm(w)^2 / 2"
-        )
+        raise _separable("the classes are separable")
+
+
+def _separable(cause: str) -> SolveError:
+    return SolveError(
+        f"the problem has no optimum: {cause}, so this loss keeps falling as w grows; "
+        "use a penalty that grows with w, such as norm(w)^2 / 2"
+    )

@@ -27,7 +27,8 @@ def worst_case_weights(model: FittedModel, one_row: dict[str, Any]) -> Array:
     evaluator, law = bound.evaluator(), bound.derived.under_law.law
     draws = evaluator.value(law.draws)[0]
     chances = np.broadcast_to(evaluator.value(law.probabilities), (1, len(draws)))
-    outcomes = np.stack([w @ draws.T, -w @ draws.T], axis=1)
+    moves = w @ draws.T
+    outcomes = moves[:, None] - moves if model.is_joint else np.stack([moves, -moves], axis=1)
     weights = measures.evaluate(
         bound.derived.measure.primal, evaluator.parameters, outcomes.reshape(-1, len(draws)), chances
     )[1]

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import crc_compiler as crc
 from crc_compiler import analysis
+from crc_compiler.analysis.row_losses import row_losses
 from crc_compiler.analysis.scoring import baseline, score
 from crc_compiler.analysis.validation import FoldTrial
 from crc_compiler.api.evidence import write_report
@@ -157,9 +158,8 @@ def test_the_baseline_is_the_best_constant(loss, t, best):
     model = crc.CRCRegressor(f"param t: real per row\nlet L(r) = {loss}\nregress L").fit(X, Y, t=t)
     model = fitted_model(model)
     rows = model.read(X, Y, None, {"t": t})
-    losses = analysis.scoring.loss_function(model, rows)
     found = score(model, rows, "loss", baseline(model, rows, "loss"))
-    assert found == pytest.approx(losses(Y - best - 1e-12).mean())
+    assert found == pytest.approx(row_losses(model, rows, best + 1e-12).mean())
 
 
 def test_the_baseline_is_the_best_constant_by_another_score():

@@ -249,6 +249,18 @@ def _objective(spec: CheckedSpec, loss: Convex, g: str | None) -> Display:
     )
 
 
+def _joint_step(loss: str, g: str) -> Step:
+    lead = "zₖ − z_y" + (f" + {g}(w_y − wₖ)" if g else "")
+    typeset = lead.translate(str.maketrans({"ᵢ": "_i", "ₖ": "_k", "−": "-"}))
+    words = "With more than two classes, each has its own w, b and penalty, and a row of class y pays"
+    if loss == "hinge":
+        formula = Display(f"max over k ≠ y of pos(1 + {lead})", rf"\max_{{k \ne y}} \, (1 + {typeset})_+")
+        return Step(words, gives=formula)
+    formula = Display(f"log Σₖ exp({lead})", rf"\log \sum_k \exp({typeset})")
+    bound = " this bound on its worst loss, in which each rival has its own disturbance" if g else ""
+    return Step(words + bound, gives=formula)
+
+
 def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
     loss, penalty = (cases.at(values).derived for cases in (derive(spec).losses, derive(spec).penalties))
     own = any(symbol.name in spec.varying for symbol in symbols(g.term))
@@ -277,6 +289,8 @@ def _program(spec: CheckedSpec, g: Convex, values: Values) -> Section:
                 "W."
             )
         )
+    if spec.joint_loss:
+        steps.append(_joint_step(spec.joint_loss, "" if g.term == 0 else name))
     if spec.link == "log":
         steps.append(Step("The score z is the logarithm of the target's mean, so the prediction is exp(z)."))
     if spec.kernel:

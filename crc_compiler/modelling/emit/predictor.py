@@ -109,7 +109,8 @@ class _PredictorModule:
                 )
             )
         if self.spec.link == "logit":
-            body = f"rows = rows_of({arguments})", "return probabilities(scores_of(rows), rows.unknown)"
+            body = [f"rows = rows_of({arguments})", "return probabilities(scores_of(rows), rows.unknown)"]
+            body = [f"return softmax({scores})"] if model.is_joint else body
             found.append(_function(f"predict_proba({arguments})", "Each class's probability.", *body))
         if self.population:
             found.append(
@@ -162,7 +163,7 @@ class _PredictorModule:
             offsets += " + rows.gaps @ GAP_OFFSETS.T + OFFSET"
         return _function(
             "scores_of(rows)",
-            "One column for each binary problem.",
+            "A column for each of a row's scores.",
             *lines,
             f"return {features} @ COEF.T + {offsets}",
         )

@@ -138,6 +138,10 @@ def logistic(x: Any) -> Any:
     return np.exp(-np.logaddexp(0, -x))
 
 
+def softmax(scores: Any) -> Any:
+    return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+
+
 def probabilities(scores: Any, variances: Any) -> Any:
     """The logistic function, averaged over each score's Gaussian error by the trapezoid rule."""
     if scores.shape[1] == 1:

@@ -22,7 +22,7 @@ def read_rows(table: Any, given: Any, X: Any, y: Any, sample_weight: Any) -> Val
 
 
 def signs(y: Any) -> Any:
-    check(np.all(y == y) and len(set(y)) == 2, "y must hold two classes; for more, fit each against the rest")
+    check(np.all(y == y) and len(set(y)) == 2, "y must hold two classes; for more, use spec.program")
     return np.where(y == max(y), 1.0, -1.0)
 
 

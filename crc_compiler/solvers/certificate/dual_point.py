@@ -181,7 +181,7 @@ class Part:
 
     @property
     def floor(self) -> float:
-        """A penalty counts once for each class of a joint model. A hoisted part's is counted with the rows'."""
+        """A penalty's counts once for each class of a joint model, and a hoisted part's with the rows'."""
         return self.function.floor * len(np.atleast_2d(self.slope)) if self.additive else 0.0
 
     @property

@@ -189,7 +189,7 @@ class Certificate:
         return not best.w.any() or self._take_if_as_good(flat)
 
     def prefer_centred(self) -> None:
-        """Only differences between the classes of a joint model count, so let them add up to 0 if they may."""
+        """Only the differences of a joint model's classes count, so let them add up to 0 if they may."""
         if self.best is None or self.best.model.ndim == 1:
             return
         model = self.best.model

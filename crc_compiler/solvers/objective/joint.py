@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
@@ -30,6 +31,7 @@ from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, design, 
 
 FORWARD = 1  # the side of a row's interval at which g is taken at +w
 _CELLS_AT_ONCE = 1 << 21
+_UNFELT = -16.0  # a lead at which a rival has a probability of 1e-7
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ class JointObjective(Objective):
     def losses(self, block: Block, point: Point, terms: Any = None, scores: Any = None) -> Array:
         rows = JointRows(self, block)
         with np.errstate(invalid="ignore"):
-            values = [values_at(term.function, term.pair.differences(point.w)) for term in rows.terms]
-            leads = rows.leads(point.x, values)
+            leads = rows.exact_leads(point)
             return np.where(np.isfinite(leads).all(axis=0), self.loss.value(leads, rows.own), np.inf)
 
 
@@ -71,6 +72,17 @@ class JointProblem(Problem):
         if not regularizer.by_row:
             return []
         return [function for function, _ in regularizer.on(self.rows.sample(2), (FORWARD,)).own]
+
+    def falls_apart(self, point: Point) -> bool:
+        """Whether some classes are so far from all others that no row feels a rival among those."""
+
+        def felt(block: Block) -> Array:
+            rows, found = JointRows(self.objective, block), np.zeros((self.objective.scores,) * 2, dtype=bool)
+            rivals, near = np.nonzero(rows.exact_leads(point) > _UNFELT)
+            found[rows.labels[near], rivals] = True
+            return found
+
+        return bool(connected_components(self.rows.total(felt), directed=False)[0] > 1)
 
 
 @dataclass(frozen=True)
@@ -140,6 +152,10 @@ class JointRows:
                 np.atleast_2d(term.mix.apply(value.T)), term.pair.label, 0, 1
             ).T
         return leads
+
+    def exact_leads(self, point: Point) -> Array:
+        values = [values_at(term.function, term.pair.differences(point.w)) for term in self.terms]
+        return self.leads(point.x, values)
 
     def adjoint(self, slopes: Array) -> tuple[Array, list[Array]]:
         """That of `leads`: the slopes in the unknowns, and in each term's values."""

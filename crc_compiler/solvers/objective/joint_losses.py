@@ -46,6 +46,10 @@ class JointLoss(ABC):
         """The augmented Lagrangian."""
 
     @abstractmethod
+    def subgradient(self, leads: Array, own: Own) -> Array:
+        """A θ that attains the maximum."""
+
+    @abstractmethod
     def intercept(self, shares: Array) -> Array:
         """α, from the rivals' shares; the own class's entry is 0."""
 
@@ -80,6 +84,9 @@ class JointHinge(JointLoss):
         value = mixed - mu / 2 * np.einsum("kr,kr->r", moved, moved)
         return SmoothedRows(value, shares, exact, np.maximum(exact - mixed, 0), curvature, shares)
 
+    def subgradient(self, leads: Array, own: Own) -> Array:
+        return np.eye(len(leads))[:, self._branches(leads, own).argmax(axis=0)]
+
     def intercept(self, shares: Array) -> Array:
         return shares.sum(axis=0)
 
@@ -105,6 +112,9 @@ class Softmax(JointLoss):
         value = top + np.log1p(excess)
         return SmoothedRows(value, shares, value, np.zeros(len(value)), lambda: shares)
 
+    def subgradient(self, leads: Array, own: Own) -> Array:
+        return self.smooth(leads, own, None, 1.0).shares
+
     def intercept(self, shares: Array) -> Array:
         lost = np.minimum(shares.sum(axis=0), 1)
         return special.entr(shares).sum(axis=0) - special.xlog1py(1 - lost, -lost)
@@ -116,3 +126,6 @@ class Softmax(JointLoss):
         program.require(Kind.EXPONENTIAL, leads - losses, one, of_rivals)
         program.require(Kind.NONNEGATIVE, one - of_own - of_rivals.sum())
         return losses, leads
+
+
+JOINT_LOSSES: dict[str, JointLoss] = {"hinge": JointHinge(), "logistic": Softmax()}

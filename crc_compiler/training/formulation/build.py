@@ -10,7 +10,7 @@ from crc_compiler.data.rows import Block, Rows
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.solvers.objective.basis import conditioned
 from crc_compiler.solvers.objective.joint import FORWARD, JointObjective, JointProblem
-from crc_compiler.solvers.objective.joint_losses import JointHinge, Softmax
+from crc_compiler.solvers.objective.joint_losses import JOINT_LOSSES
 from crc_compiler.solvers.objective.problem import Objective, Problem
 from crc_compiler.solvers.objective.regularizer import Regularizer
 from crc_compiler.solvers.objective.span import in_span
@@ -71,7 +71,7 @@ def _joint(
         for label in labels if builder.per else [None]:
             rows, regularizer = builder.build(rows, (FORWARD,), sizes, objective.unit, own_cones, label)
             by_class.append(regularizer)
-    loss = JointHinge() if task.spec.joint_loss == "hinge" else Softmax()
+    loss = JOINT_LOSSES[str(task.spec.joint_loss)]
     regularizers = tuple(by_class * (len(labels) // len(by_class)))
     return JointProblem(
         JointObjective(**vars(objective), loss=loss, classes=np.array(labels), by_class=regularizers), rows
