@@ -2,12 +2,13 @@
 
 Once the multipliers have converged, the augmented Lagrangian has the optimum's active set at any smoothing μ,
 and holds it with a stiffness of 1/μ. So the response −H⁻¹·∇ of the unknowns is right to first order in μ.
-Two smoothings extrapolate to μ = 0, and their difference is the check.
+Two smoothings extrapolate to μ = 0, and a third gives the error of that.
 """
 
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,11 +22,12 @@ from crc_compiler.solvers.objective.problem import Point
 from crc_compiler.solvers.objective.unknowns import design
 from crc_compiler.solvers.solver import Iterate
 
-_START, _SMOOTHINGS = 0.02, (1e-4, 1e-5)
+_START, _RATIO = 0.02, 10
+_SMOOTHINGS = [1e-4 / _RATIO**k for k in range(3)]
 _ACCURACY = 1e-11
 _SINGULAR = 1e-13  # of the largest eigenvalue
-_AGREEMENT = 0.02  # between the two smoothings
-_SMALL = 1e-2  # typical sizes
+_AGREEMENT = 0.02  # between the two extrapolations
+_SMALL, _ROUNDING = 1e-2, 1e-7  # typical sizes
 
 
 class _Recording(JointSpace):
@@ -67,11 +69,13 @@ class JointLinearised:
         return root @ root.T
 
     def _responses(self, gradients: Array) -> Array:
-        rough, fine = (-gradients @ inverse for inverse in self.inverses)
+        responses = [-gradients @ inverse for inverse in self.inverses]
+        rough, found = (fine + (fine - coarse) / (_RATIO - 1) for coarse, fine in pairwise(responses))
         typical = np.where(self.sizes > 0, self.sizes, 1.0)
-        if np.abs((fine - rough) / typical).max() > _AGREEMENT * max(np.abs(fine / typical).max(), _SMALL):
+        sizes, errors = (np.abs(part / typical).max(axis=1) for part in (found, found - rough))
+        if errors.max() > _AGREEMENT * max(sizes.max(), _SMALL):
             raise unsettled()
-        found = fine + (fine - rough) / (_SMOOTHINGS[0] / _SMOOTHINGS[1] - 1)
+        found[sizes <= _RATIO * errors + _ROUNDING] = 0  # kinks hold the model
         return found.reshape(len(gradients), *self.objective.shape)
 
     @cached_property

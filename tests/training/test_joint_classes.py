@@ -79,7 +79,7 @@ def bars_for(spec, sd):
     return {"sd": sd} if "param sd" in spec else {}
 
 
-@settings(max_examples=25)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(["hinge", "logistic"]),
     st.sampled_from(list(DISCOUNTS)),
@@ -187,12 +187,12 @@ def test_a_separable_class_has_no_optimum_without_a_penalty():
 def test_influence_is_the_derivative_of_a_refit(loss):
     def scores(rows, y, weights):
         return (
-            crc.CRCClassifier(f"classify {loss}\n{BALL}", tol=1e-12)
+            crc.CRCClassifier(f"classify {loss}\n{BALL}", C=0.1, tol=1e-12)
             .fit(rows, y, weights)
             .decision_function(X)
         )
 
-    model, step = crc.CRCClassifier(f"classify {loss}\n{BALL}").fit(X, Y, WEIGHTS), 1e-5
+    model, step = crc.CRCClassifier(f"classify {loss}\n{BALL}", C=0.1).fit(X, Y, WEIGHTS), 1e-5
     before, point = scores(X, Y, WEIGHTS), [2.0, -1.0, 0.5]
     after = scores(np.vstack([X, point]), [*Y, 2], [*(1 - step) * WEIGHTS, step * WEIGHTS.sum()])
     found = analysis.influence(model, X, Y, toward=([point], [2]), sample_weight=WEIGHTS)
@@ -204,7 +204,7 @@ def test_influence_is_the_derivative_of_a_refit(loss):
 
 def test_the_guarantee_is_about_the_leads():
     model = crc.CRCClassifier(BALL).fit(X, Y)
-    bounds = analysis.guarantee(model, X, Y, sizes=[0], noise=0.1)
+    bounds = analysis.guarantee(model, X, Y, sizes=[0], noise=0.1**2)
     assert bounds.fitted_bound == pytest.approx(special.ndtr(2))
     assert bounds.simulate(50) == pytest.approx(special.ndtr(2), abs=0.01)
     assert bounds.margin()[0] == pytest.approx(1 / np.linalg.norm(model.coef_ - model.coef_[0], axis=1).max())

@@ -135,7 +135,7 @@ class JointRowState:
         return self.aggregate.coupling()
 
     def curved_rows(self) -> int:
-        return np.count_nonzero(self._curvature[1]) + (len(self._coupling.rows) if self._coupling else 0)
+        return int(np.count_nonzero(self._curvature[1])) + (len(self._coupling.rows) if self._coupling else 0)
 
     def times(self, step: Array) -> Array:
         """H·step."""

@@ -182,7 +182,7 @@ class JointRows:
         The gradients have the shape (rivals, rows, entries). Without `jacobians`, they leave g out.
         """
         basis = self.objective.basis
-        count = max(_CELLS_AT_ONCE // np.prod(self.objective.shape), 1)
+        count = max(_CELLS_AT_ONCE // int(np.prod(self.objective.shape)), 1)
         for pair in self.pairs:
             within = np.flatnonzero(chosen[pair.rows])
             own = [(term, j) for term, j in zip(self.terms, jacobians, strict=False) if term.pair is pair]
