@@ -159,7 +159,7 @@ def tables():
 def million():
     X, y, Sigma = classes(1_000_000, 50)
     w, mine = np.ones(50), ours(PAPER, X, y, Sigma=Sigma)
-    report("hinge, 1,000,000 × 50", mine, "one `X @ w`", Timed(timed(lambda: X @ w, 10).seconds, "–"), 60)
+    report("hinge, 1,000,000 × 50", mine, "one `X @ w`", Timed(timed(lambda: X @ w, 10).seconds, "–"), 25)
     tracemalloc.start()
     mine.result.fit(X, y)
     peak = 1 + tracemalloc.get_traced_memory()[1] / X.nbytes
@@ -338,6 +338,41 @@ def letters():
         report(work, ours(spec, *data), "SVC", theirs, 3)
 
 
+def joint():
+    if SETTINGS.tables is not None:
+        table = pd.read_csv(SETTINGS.tables / "letter.csv.gz")[:15_000]
+        X, y, ball = (
+            scale(table.iloc[:, :-1].to_numpy(float)),
+            table.label.to_numpy(str),
+            BALL.replace("0.1", "0.25"),
+        )
+        peer = linear_model.LogisticRegression(tol=1e-6, max_iter=10_000)
+        theirs = timed(lambda: peer.fit(X, y) and "tol 1e-6")
+        report("softmax, 15,000 letters", ours("classify logistic", X, y), "LogisticRegression", theirs, 2)
+        report(
+            "the same, with a ball", ours(ball + "classify logistic", X, y), "LogisticRegression", theirs, 5
+        )
+        theirs = timed(lambda: svm.LinearSVC(multi_class="crammer_singer").fit(X, y) and "its defaults")
+        report(
+            "joint hinge with a ball, 15,000 letters",
+            ours(ball, X, y),
+            "LinearSVC, Crammer–Singer",
+            theirs,
+            1,
+        )
+    random = np.random.default_rng(0)
+    y = np.arange(26_000) % 260
+    X = 0.3 * (random.normal(size=(26, 50))[y % 26] + random.normal(size=(260, 50))[y]) + random.normal(
+        size=(len(y), 50)
+    )
+    for loss in ("logistic", "hinge"):
+        few = ours(f"classify {loss}", X, y % 26)
+        theirs = Timed(few.seconds, f"{few.result.objective_:.7g}")
+        report(
+            f"{loss}, 260 classes, 26,000 × 50", ours(f"classify {loss}", X, y), "our 26 classes", theirs, 20
+        )
+
+
 def path():
     X, y, Sigma = classes(100_000, 50)
     alphas, estimator = np.linspace(0.01, 0.3, 20), crc.CRCClassifier(PAPER, Sigma=Sigma)
@@ -442,7 +477,7 @@ def larger():
 
 
 WORK = [losses, tables, million, small, hoisted, error_bars, wide, thin, kernel, path, samples]
-WORK += [sparsity, neighbours, letters, constant, risks, counts, auto, larger]
+WORK += [sparsity, neighbours, letters, joint, constant, risks, counts, auto, larger]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -169,11 +169,13 @@ class Spec:
         with blaming_values():
             return explain(self.compiled, values)
 
-    def emit(self, **values: Any) -> str:
+    def emit(self, *, many_classes: bool = False, **values: Any) -> str:
         """A Python module that builds this model with only numpy, scipy and cvxpy.
 
         Parameters
         ----------
+        many_classes : bool, default=False
+            Write the joint program, which takes more than two classes.
         **values
             They become the module's defaults, and choose the case where the form depends on them.
 
@@ -200,7 +202,7 @@ class Spec:
         from crc_compiler.modelling.emit.module import emit
 
         with blaming_values():
-            return emit(self.compiled, values)
+            return emit(self.compiled, values, many_classes)
 
     @cached_property
     def risk_measure(self) -> RiskMeasure:

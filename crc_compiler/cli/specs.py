@@ -183,6 +183,9 @@ def _show(function: "crc.ConvexFunction", format: Format) -> None:
 def emit(
     path: Annotated[str, typer.Argument(metavar="SPEC|MODEL", help="A .crc file, or a saved model.")],
     out: OutFile = None,
+    many_classes: Annotated[
+        bool, typer.Option("--many-classes", help="Write a spec's joint program, for more than two classes.")
+    ] = False,
 ) -> None:
     """Write a stand-alone Python module: a spec's cvxpy program, or a model's predictor in numpy.
 
@@ -192,4 +195,4 @@ def emit(
     if settings.is_model_file(path):
         console.write(crc.emit_predictor(crc.load_model(path)), out)
     else:
-        console.write(settings.load_spec(path).emit(), out)
+        console.write(settings.load_spec(path).emit(many_classes=many_classes), out)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cvxpy as cp
@@ -13,10 +13,10 @@ from crc_compiler.arrays import Array, filled
 from crc_compiler.data.rows import Block, distinct
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.derivation.derivations import SCALE, derive
-from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.modelling.native import Use, spelled
 from crc_compiler.modelling.objects import Objects, reserve_ids
 from crc_compiler.modelling.quantity import Quantity
+from crc_compiler.modelling.runtime.operations import joint_losses
 from crc_compiler.modelling.translation import translate
 from crc_compiler.modelling.worst_loss import RegularizerAt, TrainingTerms, no_cone_form, sides_of
 from crc_compiler.symbolic.atoms.symbols import Var, symbols
@@ -50,6 +50,8 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
         return value("loss", function, losses, {function.x: Quantity(x, 0, True)}, np.arange(len(block)))
 
     def penalty(w: Any, b: Any) -> Any:
+        if w.ndim == 2:
+            return sum(penalty(w[k], b[k]) for k in range(b.size))
         if task.scaling:  # it is on the model of the standardised features
             w, b = cp.multiply(task.scaling[1], w), b + task.scaling[0] @ w
         point = {penalties.derived.x: Quantity(w, 1), spec.b: Quantity(b)}
@@ -94,37 +96,12 @@ def program(task: Task, block: Block) -> tuple[Any, Any, Any]:
     y = block.offset if spec.regression else block.sign
     if task.joint_classes:
         labels = np.searchsorted(task.joint_classes, block.label)
-        w, b, loss_by_row = _joint_losses(target, spec, block.X, labels, of_rows if robust else None)
-        penalties_by_class = sum(penalty(w[k], b[k]) for k in range(len(task.joint_classes)))
-        problem = training.problem(loss_by_row, penalties_by_class, block.weight, task.values["C"].item())
+        losses_of = partial(
+            joint_losses, str(spec.joint_loss), block.X, labels, g=of_rows, constraints=target.constraints
+        )
+        size = len(task.joint_classes), block.X.shape[1]
+        problem, w, b = training.joint_program(size, losses_of, block.weight, task.values["C"].item())
     else:
         problem, w, b = training.program(block.X, y, block.weight, task.values["C"].item())
     reserve_ids(problem.objective.expr, problem.constraints)
     return problem, w, b
-
-
-def _joint_losses(
-    target: Objects, spec: CheckedSpec, X: Any, labels: Array, g: Callable[[Any, Array], Any] | None
-) -> tuple[Any, Any, Any]:
-    """w, b, and each row's loss of the leads z_k − z_y + g(w_y − w_k)."""
-    classes = labels.max() + 1
-    w, b = target.variable("w", (classes, X.shape[1])), target.variable("b", (classes,))
-    if not spec.intercept:
-        target.require(b == 0)
-    losses = []
-    for own in range(classes):
-        rows = np.flatnonzero(labels == own)
-        leads = [np.zeros(len(rows))]
-        for rival in np.delete(range(classes), own):
-            difference = w[own] - w[rival]
-            leads.append(b[rival] - b[own] - X[rows] @ difference)
-            if g:
-                reach = cp.Expression.cast_to_const(g(difference, rows))
-                above = target.variable("reach", reach.shape)
-                target.require(reach <= above)
-                leads[-1] += above
-        if spec.joint_loss == "hinge":
-            losses.append(cp.pos(1 + cp.max(cp.vstack(leads[1:]), axis=0)))
-        else:
-            losses.append(cp.log_sum_exp(cp.vstack(leads), axis=0))
-    return w, b, cp.hstack(losses)[np.argsort(np.argsort(labels, kind="stable"))]

@@ -65,9 +65,20 @@ class TrainingTerms:
             observed = target.named("margin", cp.multiply(y, X @ w + b))
         ends = [self.loss(end) for end in self._ends(observed, y, w)]
         loss = target.named("loss", cp.maximum(*ends) if len(ends) > 1 else ends[0])
-        return self.problem(loss, target.named("penalty", self.penalty(w, b)), weight, C), w, b
+        return self._problem(loss, target.named("penalty", self.penalty(w, b)), weight, C), w, b
 
-    def problem(self, loss: Any, penalty: Any, weight: Any, C: Any) -> Any:
+    def joint_program(
+        self, size: tuple[Any, Any], losses_of: Callable[[Any, Any], Any], weight: Any, C: Any
+    ) -> tuple[Any, Any, Any]:
+        """The same with a row of w for each class. `losses_of` and `penalty` take all of w and b."""
+        target = self.target
+        w, b = target.variable("w", size), target.variable("b", size[:1])
+        if not self.intercept:
+            target.require(b == 0)
+        loss = target.named("loss", losses_of(w, b))
+        return self._problem(loss, target.named("penalty", self.penalty(w, b)), weight, C), w, b
+
+    def _problem(self, loss: Any, penalty: Any, weight: Any, C: Any) -> Any:
         """From the rows' losses."""
         target, cp = self.target, self.target.cp
         total = weight @ loss if self.risk is None else weight.sum() * target.named("risk", self.risk(loss))

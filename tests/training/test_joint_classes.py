@@ -111,6 +111,23 @@ def test_the_program_and_a_fit_with_no_penalty(loss, discount):
     assert program.problem.solve("CLARABEL") == pytest.approx(best, rel=2e-6) and program.w.shape == (4, 3)
 
 
+@pytest.mark.parametrize(
+    ("loss", "discount", "penalty"),
+    [(("hinge", "logistic")[i % 2], discount, [*PENALTIES][i % 5]) for i, discount in enumerate(DISCOUNTS)],
+)
+def test_the_emitted_modules(loss, discount, penalty):
+    discount = discount.replace("1: 0,", "1: 0.4,")  # a module holds one case
+    spec, module, predictor = crc.compile(f"classify {loss}\n{discount}\n{penalty}"), {}, {}
+    model = spec.estimator().fit(X, Y, WEIGHTS, **bars_for(discount, SD))
+    exec(spec.emit(many_classes=True), module)
+    fit = module["fit"](X, Y, WEIGHTS, **bars_for(discount, SD))
+    assert fit.objective == pytest.approx(model.objective_, rel=2e-6)
+    assert np.mean(fit.predict(X) == model.predict(X)) > 0.9
+    exec(crc.emit_predictor(model), predictor)
+    method = "predict_proba" if loss == "logistic" else "decision_function"
+    np.testing.assert_allclose(predictor[method](X), getattr(model, method)(X), atol=1e-12)
+
+
 def test_they_agree_with_scikit_learn():
     peer = LogisticRegression(tol=1e-10, max_iter=1000).fit(X, Y, WEIGHTS)
     model = crc.CRCClassifier("classify logistic", tol=1e-10).fit(X, Y, WEIGHTS)

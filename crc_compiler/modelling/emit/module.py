@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from crc_compiler.derivation.cases import Bound
 from crc_compiler.derivation.derivations import derive
 from crc_compiler.derivation.example_values import derivable
-from crc_compiler.errors import SolveError
+from crc_compiler.errors import SolveError, option
 from crc_compiler.language.binding import Values
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.modelling.emit import bundling
@@ -46,8 +47,13 @@ _PREDICTIONS = {
 _ORDINARY = 0.7  # stands for a per-row value whose default is 0
 
 
-def emit(spec: CheckedSpec, given: Mapping[str, Any]) -> str:
+def emit(spec: CheckedSpec, given: Mapping[str, Any], joint: bool = False) -> str:
     """The module's source. `given` holds its defaults, which also choose the case of the derivation."""
+    if joint and not spec.joint_loss:
+        raise SolveError(
+            "this spec has no joint loss, so there is no one program for many classes; "
+            f"leave out {option('many_classes', True)}, and fit each class against the rest"
+        )
     if spec.measured:
         raise SolveError(
             "'measured' estimates the true rows before any program is posed, so it cannot be written as a "
@@ -61,7 +67,7 @@ def emit(spec: CheckedSpec, given: Mapping[str, Any]) -> str:
     # Shared derivations also hold the conditions of whatever else was derived from them.
     spec = spec.with_statements(spec.declarations.statements)
     try:
-        return _Module(spec, given).source()
+        return _Module(spec, given, joint).source()
     except Unprintable as fault:
         raise SolveError(
             f"{text(fault.args[0])} has no formula in numpy, so it cannot be written as a stand-alone "
@@ -70,13 +76,13 @@ def emit(spec: CheckedSpec, given: Mapping[str, Any]) -> str:
 
 
 class _Module:
-    def __init__(self, spec: CheckedSpec, given: Mapping[str, Any]):
-        self.spec, self.table = spec, ParameterTable(spec, given)
+    def __init__(self, spec: CheckedSpec, given: Mapping[str, Any], joint: bool):
+        self.spec, self.table, self.joint = spec, ParameterTable(spec, given), joint
         self.values = self._widest(dict(derivable(spec, given)))
         task = Task(spec, self.values, {}, lifted=spec.lifts_discount)
         self.g, self.of_g = task.regularizer(id)
         self.by_row = any(symbol.name in self.table.by_row for symbol in symbols(self.g.term))
-        self.takes_rows = self.by_row and not (spec.regression or is_even(self.g))  # of g's argument
+        self.takes_rows = self.by_row and not (spec.regression or joint or is_even(self.g))  # of g's argument
         self.spelled_g = self._spelled("regularizer", self.g, self.of_g, self.by_row)
         self.checks = Checks(self.table)
 
@@ -100,13 +106,13 @@ class _Module:
         ]
         return bundling.assembled(_DOCSTRING, self.spec.text, "\n\n\n".join(functions), self.table.source())
 
-    def _script(self, rows: PythonSource, width: PythonSource) -> Script:
+    def _script(self, rows: PythonSource, width: PythonSource, *taken: str) -> Script:
         def length_of(symbol: Var) -> PythonSource | None:
             if symbol == _OUTCOMES:
                 return PythonSource("means.shape[0]")
             return width if symbol == DIMENSION else self.table.length_of(symbol)
 
-        return Script(length_of, self.table.by_row, rows)
+        return Script(length_of, self.table.by_row, rows, [*taken, *["r"] * self.joint])
 
     def _spelled(self, role: str, function: Convex, bound: Bound[Any], by_row: bool) -> Spelled:
         use = Use(self.table.by_row, by_row, other_values=True)
@@ -155,7 +161,7 @@ class _Module:
             script.remark(f"L({function.x.name}) = {text(function.term)}{where}")
             return translate(of_loss, {function.x: Quantity(x, 0, True)}, script, True).code
 
-        def penalty(w: PythonSource, b: PythonSource) -> Any:
+        def penalty(w: PythonSource, b: PythonSource, script: Script = script) -> Any:
             function = penalties.derived
             script.remark(f"r({function.x.name}, {spec.b.name}) = {text(function.term)}")
             point = {function.x: Quantity(w, 1), spec.b: Quantity(b)}
@@ -187,14 +193,23 @@ class _Module:
         training = TrainingTerms(
             script, spec.loss_argument, spec.intercept, robust, loss, penalty, risk if spec.over else None
         )
-        result = training.program(X, y, weight, VALUES["C"])
+        written = []
+        if self.joint:
+            own = self._script(PythonSource("1"), PythonSource("w").shape[0], "w", "b")
+            value = source(penalty(PythonSource("w"), PythonSource("b"), own))
+            written.append(
+                own.function("r(w, b, values, constraints)", "One class's penalty.", [], [], value)
+            )
+            result = self._joint_program(training, is_constrained)
+        else:
+            result = training.program(X, y, weight, VALUES["C"])
         checks = [
             *of_risk,
             *self.checks.of_case(script.printer, penalties, of_penalty, derive(spec).penalties.inputs),
             *self.checks.of_case(script.printer, losses, of_loss, spec.inputs),
             *(self.checks.of_sides(script, losses.derived, sides) if self.g.term != 0 else ()),
         ]
-        labels = "targets" if spec.regression else "signs"
+        labels = "targets" if spec.regression else "positions" if self.joint else "signs"
         features = "embed(values)(values.X)" if not spec.is_linear else "values.X"
         opening = [
             *self._without_bars(),
@@ -206,8 +221,23 @@ class _Module:
         summary = "The cvxpy problem, w and b."
         if not spec.is_linear:
             summary += " Here w multiplies a factor of K."
-        return script.function(
-            "build(X, y, sample_weight=None, **params)", summary, opening, checks, ", ".join(map(str, result))
+        head = "build(X, y, sample_weight=None, **params)"
+        written.append(script.function(head, summary, opening, checks, ", ".join(map(str, result))))
+        return "\n\n\n".join(written)
+
+    def _joint_program(self, training: TrainingTerms, is_constrained: bool) -> tuple[Any, Any, Any]:
+        of_rows = f"OnRows(values, {source(sorted(self.table.by_row))}, rows)" if self.by_row else "values"
+        g = f"lambda s, rows: g(s, {of_rows}{', constraints' * is_constrained})"
+
+        def losses_of(w: PythonSource, b: PythonSource) -> PythonSource:
+            return PythonSource(f"joint_losses({self.spec.joint_loss!r}, X, y, {w}, {b}, {g}, constraints)")
+
+        def penalty(w: PythonSource, b: PythonSource) -> PythonSource:
+            return PythonSource(f"sum(r({w}[k], {b}[k], values, constraints) for k in range({b}.size))")
+
+        size = PythonSource("y.max() + 1"), PythonSource("X.shape[1]")
+        return replace(training, penalty=penalty).joint_program(
+            size, losses_of, PythonSource("weight"), VALUES["C"]
         )
 
     def _without_bars(self) -> list[str]:
@@ -256,7 +286,10 @@ class _Module:
     def _fit(self) -> str:
         spec, rows = self.spec, "read_features(X, values.names)"
         predict = _PREDICTIONS[spec.loss_argument]
-        fields = f"w=w.value, b={'float(b.value)' if spec.intercept else 0.0}, objective=problem.value"
+        w, b = "fit.w", "float(b.value)" if spec.intercept else "0.0"
+        if self.joint:
+            w, b, predict = "fit.w.T", "b.value", "lambda X: fit.classes[score(X).argmax(axis=1)]"
+        fields = f"w=w.value, b={b}, objective=problem.value"
         return "\n    ".join([
             'def fit(X, y, sample_weight=None, solver="CLARABEL", **params):',
             "problem, w, b = build(X, y, sample_weight, **params)",
@@ -268,7 +301,7 @@ class _Module:
             *([] if spec.is_linear else ["features = embed(values)"]),
             f"fit = SimpleNamespace({fields}, "
             f"classes={'None' if spec.regression else 'np.unique(values.y)'})",
-            f"score = lambda X: {rows if spec.is_linear else f'features({rows})'} @ fit.w + fit.b",
+            f"score = lambda X: {rows if spec.is_linear else f'features({rows})'} @ {w} + fit.b",
             f"fit.decision_function, fit.predict = score, {predict}",
             "return fit",
         ])  # fmt: skip

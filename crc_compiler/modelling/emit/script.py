@@ -47,14 +47,18 @@ class Script:
     cp, np, helpers = PythonSource("cp"), PythonSource("np"), _Helpers()
 
     def __init__(
-        self, length_of: Callable[[Var], PythonSource | None], by_row: frozenset[str], rows: PythonSource
+        self,
+        length_of: Callable[[Var], PythonSource | None],
+        by_row: frozenset[str],
+        rows: PythonSource,
+        taken: Iterable[str] = (),
     ):
         self.length_of, self.by_row, self.rows = length_of, by_row, rows
         self.lines: list[str] = []
         self.is_constrained = self.divides_by_zero = False
         self.printer = Printer(self._symbol)
         self._locals: dict[str, PythonSource] = {}  # of the parameters
-        self._taken = {*_TAKEN, *bundling.reserved_names(), *keyword.kwlist, *dir(builtins)}
+        self._taken = {*_TAKEN, *taken, *bundling.reserved_names(), *keyword.kwlist, *dir(builtins)}
 
     def _identifier(self, name: str) -> PythonSource:
         """A user's name only if Python reads it as that very name."""

@@ -103,3 +103,19 @@ def log_sinhc(x: Any) -> Any:
 def lambert_w(x: Any, branch: int = 0) -> Any:
     w = special.lambertw(x, branch, tol=1e-15)
     return np.where(np.abs(w.imag) < 1e-7, w.real, np.nan)
+
+
+def joint_losses(loss: str, X: Any, labels: Any, w: Any, b: Any, g: Any, constraints: list[Any]) -> Any:
+    """Each row's loss of the leads z_k − z_y + g(w_y − w_k). `g(s, rows)` is that of some rows."""
+    classes, losses = range(labels.max() + 1), []
+    for own in classes:
+        rows, leads = np.flatnonzero(labels == own), []
+        for rival in (k for k in classes if k != own):
+            gain = cp.Expression.cast_to_const(g(w[own] - w[rival], rows))
+            constraints.append(gain <= (reach := cp.Variable(gain.shape)))
+            leads.append(X[rows] @ (w[rival] - w[own]) + b[rival] - b[own] + reach)
+        if loss == "hinge":
+            losses.append(cp.pos(1 + cp.max(cp.vstack(leads), axis=0)))
+        else:
+            losses.append(cp.log_sum_exp(cp.vstack([np.zeros(len(rows)), *leads]), axis=0))
+    return cp.hstack(losses)[np.argsort(np.argsort(labels, kind="stable"))]

@@ -22,8 +22,23 @@ def read_rows(table: Any, given: Any, X: Any, y: Any, sample_weight: Any) -> Val
 
 
 def signs(y: Any) -> Any:
-    check(np.all(y == y) and len(set(y)) == 2, "y must hold two classes; for more, use spec.program")
+    check(np.all(y == y) and len(set(y)) == 2, "y must hold two classes; for more, emit with --many-classes")
     return np.where(y == max(y), 1.0, -1.0)
+
+
+def positions(y: Any) -> Any:
+    check(np.all(y == y) and len(set(y)) > 2, "y needs three classes or more, or another module")
+    return np.unique(y, return_inverse=True)[1]
+
+
+class OnRows(dict[str, Any]):
+    """The values of some of the rows."""
+
+    def __init__(self, values: Any, by_row: Any, rows: Any):
+        vars(self).update(vars(values), every=values, by_row=by_row, rows=rows, kept=np.ones(len(rows)))
+
+    def __missing__(self: Any, name: str) -> Any:
+        return self.every[name][self.rows] if name in self.by_row else self.every[name]
 
 
 def targets(y: Any) -> Any:
