@@ -128,9 +128,9 @@ def test_the_callers_arrays_stay_as_they_are():
     ).coef_.any()
 
 
-def test_more_classes_are_one_against_the_rest():
+def test_per_class_is_one_against_the_rest():
     X, y = load_iris(return_X_y=True)
-    spec = PAPER + "classify logistic"
+    spec = PAPER + "classify logistic per class"
     model = fit(spec, X, y)
     assert model.coef_[2] == pytest.approx(fit(spec, X, y == 2).coef_[0], abs=1e-4)
     assert model.predict_proba(X).argmax(axis=1).tolist() == model.predict(X).tolist()

@@ -133,7 +133,9 @@ def test_they_agree_with_scikit_learn():
     model = crc.CRCClassifier("classify logistic", tol=1e-10).fit(X, Y, WEIGHTS)
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(X), atol=1e-5)
     np.testing.assert_allclose(model.intercept_, peer.intercept_, atol=1e-4)
-    peer = LinearSVC(multi_class="crammer_singer", fit_intercept=False, tol=1e-9, random_state=0).fit(X, Y)
+    peer = LinearSVC(
+        multi_class="crammer_singer", fit_intercept=False, tol=1e-7, max_iter=10**6, random_state=0
+    ).fit(X, Y)
     model = crc.CRCClassifier("intercept false", tol=1e-9).fit(X, Y)
     np.testing.assert_allclose(model.coef_, peer.coef_, atol=1e-3)
 

@@ -185,10 +185,11 @@ def test_what_cannot_work_is_refused_by_name():
         ((X, y), {}, "pass groups="),
         ((X, y), {"groups": groups[1:]}, "each of the 80 rows"),
         ((X, y), {"groups": [None, *groups[1:]]}, "row 0 .*has no group"),
-        ((X, np.arange(80) % 3), {"groups": groups}, "or two classes"),
     ]:
         with pytest.raises(crc.DataError, match=message):
             model.fit(*arguments, **keywords)
+    with pytest.raises(crc.DataError, match="each of 3 classes against the rest"):
+        crc.CRCClassifier(f"{WORST} over rows\nclassify hinge per class").fit(X, np.arange(80) % 3)
     with pytest.raises(crc.DataError, match="not monotone where an outcome is as rare"):
         crc.CRCClassifier("risk rho(X) = E[X] + 0.03 * stdev(X) over rows").fit(*table(3000)[:2])
     with pytest.raises(crc.CRCError, match="risk over classes"):

@@ -195,7 +195,7 @@ class Part:
 
 def parts_of(dual: Dual, objective: Objective, rows: AffineMinorant) -> list[Part]:
     """The additive parts, and then the hoisted ones with the weights that the rows put on them."""
-    shape, regularizer = objective.shape, objective.regularizer
+    shape, regularizer = (*objective.shape[:-1], len(objective.basis.fixed)), objective.regularizer
     weights = regularizer.separate(rows.in_hoisted + np.zeros(regularizer.count))
     additive = [Part.of(function, minorant, None, shape) for function, minorant in dual.additive]
     hoisted = zip(regularizer.hoisted, dual.hoisted, weights, strict=True)
