@@ -23,17 +23,16 @@ _WHOLE: Array = np.ones((1, 1, 1))  # the dual variable of a single branch
 def project_on_simplex(y: Array) -> Array:
     """The projection along the first axis (Michelot's algorithm)."""
     y = y - y.max(axis=0)
-    flat = y.reshape(len(y), -1)
-    active = flat > -1
-    level, unsettled = np.full(flat.shape[1], -1.0), np.flatnonzero(active.sum(axis=0) > 1)
-    values, active = flat[:, unsettled], active[:, unsettled]
+    count = y[0].size
+    candidates = np.flatnonzero(y > -1)
+    values, columns = y.ravel()[candidates], candidates % count
     while True:
-        level[unsettled] = own = (np.where(active, values, 0).sum(axis=0) - 1) / active.sum(axis=0)
-        remaining = active & (values > own)
-        if np.count_nonzero(remaining) == np.count_nonzero(active):
+        with np.errstate(divide="ignore"):  # a column of NaN has no candidate
+            level = (np.bincount(columns, values, count) - 1) / np.bincount(columns, minlength=count)
+        if (remaining := values > level[columns]).all():
             y -= level.reshape(y.shape[1:])
             return np.maximum(y, 0, out=y)
-        active = remaining
+        values, columns = values[remaining], columns[remaining]
 
 
 class SmoothedMaximum:

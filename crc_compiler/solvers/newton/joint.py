@@ -193,13 +193,16 @@ class JointSpace(Space[JointState]):
 
     def _affordable_iterations(self, state: JointState) -> int:
         """How many take as long as a factor."""
-        rows, (classes, _), size = self.problem.rows, state.x.shape, state.x.size
+        rows, classes, size, own = self.problem.rows, len(state.x), state.x.size, state.rows
         if _BYTES_A_CELL * size**2 > usable_memory():
             return _MOST_ITERATIONS
-        a_cell = linalg.CELL if state.rows and sparse.issparse(rows.whole.X) else 4 * linalg.FLOP
-        iteration = classes * (2 * rows.cells * a_cell + 15 * rows.count * linalg.CELL)
-        iteration += linalg.CALL * (1 + len(state.rows.parts)) if state.rows else _PASS + iteration
-        curved = state.rows.curved_rows() if state.rows else rows.count
+        a_cell = linalg.CELL if own and sparse.issparse(rows.whole.X) else 2 * linalg.FLOP
+        iteration = classes * (2 * rows.cells * a_cell + 8 * rows.count * linalg.CELL)
+        if own and own.curved_entries:
+            iteration = 5 * linalg.CELL * len(own.curved_entries[0]) * (rows.cells / rows.count + 5)
+        iteration += linalg.CALL * (1 + len(own.parts)) if own else _PASS + iteration
+        iteration += linalg.CELL * size**2 * (self.factor is not None)
+        curved = own.curved_rows() if own else rows.count
         return int(min(linalg.factoring_seconds(size, curved) / iteration, _MOST_ITERATIONS))
 
     def trial(self, state: JointState, step: NewtonStep, length: float) -> Trial[JointState]:

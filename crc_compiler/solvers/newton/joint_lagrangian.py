@@ -27,6 +27,8 @@ from crc_compiler.solvers.objective.basis import Basis
 from crc_compiler.solvers.objective.joint import JointObjective, JointRows, Pairs, combined
 from crc_compiler.solvers.objective.unknowns import WEIGHTS, joined
 
+_FEW = 0.1  # of the leads
+
 
 class JointRowLagrangian:
     """A block's terms continued past their boundaries, and then the indicators of their domains."""
@@ -137,22 +139,56 @@ class JointRowState:
     def curved_rows(self) -> int:
         return int(np.count_nonzero(self._curvature[1])) + (len(self._coupling.rows) if self._coupling else 0)
 
+    @cached_property
+    def curved_entries(self) -> tuple[Array, Array] | None:
+        """Those at which h is positive, if they are few, as they are under the hinge."""
+        h = self._curvature[0]
+        if self._coupling or np.count_nonzero(h) > _FEW * h.size:
+            return None
+        classes, rows = np.nonzero(h)
+        return classes, rows
+
+    @cached_property
+    def _on_entries(self) -> tuple[Any, Array]:
+        assert self.curved_entries
+        return self.rows.score_matrix(*self.curved_entries), self._curvature[0][self.curved_entries]
+
     def times(self, step: Array) -> Array:
         """H·step."""
-        (h, inverse), moves = self._curvature, self.objective.basis.step(step)[WEIGHTS]
+        moves = self.objective.basis.step(step)[WEIGHTS]
         differences = [part.pair.differences(moves) for part in self.parts]
-        leads = self.rows.leads(step, [j.apply(d) for j, d in zip(self.jacobians, differences, strict=False)])
-        slopes = h * (leads - np.einsum("kr,kr->r", h, leads) * inverse)
-        if coupling := self._coupling:
-            shares = self.loss.shares[:, coupling.rows] * coupling.scales
-            slopes[:, coupling.rows] += shares * coupling.gram_times(
-                (shares * leads[:, coupling.rows]).sum(axis=0)
-            )
-        product, weights = self.rows.adjoint(slopes)
+        values = [jacobians.apply(d) for jacobians, d in zip(self.jacobians, differences, strict=False)]
+        product, weights = (self._few_times if self.curved_entries else self._all_times)(step, values)
         by_rival = [curvature.times(d) for curvature, d in zip(self._curvatures, differences, strict=True)]
         for own, jacobians, weight in zip(by_rival, self.jacobians, weights, strict=False):
             own += jacobians.adjoint(weight)
         return product + self._in_unknowns(by_rival)
+
+    def _all_times(self, step: Array, values: list[Array]) -> tuple[Array, list[Array]]:
+        """The losses' Hessian times a change in the unknowns and in the terms' values."""
+        (h, inverse), rows = self._curvature, self.rows
+        slopes = rows.moved(rows.scores(step), values)
+        if coupling := self._coupling:
+            gradients = rows.in_scores(self.loss.shares.copy())[:, coupling.rows] * coupling.scales
+            coupled = gradients * coupling.gram_times((gradients * slopes[:, coupling.rows]).sum(axis=0))
+        slopes -= np.einsum("kr,kr->r", h, slopes) * inverse
+        slopes *= h
+        if coupling:
+            slopes[:, coupling.rows] += coupled
+        return rows.in_unknowns(slopes), rows.in_values(slopes)
+
+    def _few_times(self, step: Array, values: list[Array]) -> tuple[Array, list[Array]]:
+        """The same, on the `curved_entries` alone."""
+        assert self.curved_entries
+        (matrix, h), entries, inverse = self._on_entries, self.curved_entries, self._curvature[1]
+        changes, every = matrix @ step.ravel(), np.zeros(self.loss.shares.shape if values else 0)
+        if values:
+            changes += self.rows.moved(every, values)[entries]
+        slopes = h * (changes - (np.bincount(entries[1], h * changes, len(inverse)) * inverse)[entries[1]])
+        if values:
+            every.fill(0)
+            every[entries] = slopes
+        return (slopes @ matrix).reshape(step.shape), self.rows.in_values(every)
 
     def diagonal(self) -> Array:
         """That of H, less the terms of low rank in g."""

@@ -138,34 +138,51 @@ class JointRows:
             ]
         return found
 
-    def leads(self, x: Array, values: list[Array]) -> Array:
-        """From the unknowns and each term's values; or their change, from a change in those."""
-        leads = (
-            np.ascontiguousarray((self.block.X @ x[WEIGHTS].T).T)
-            if self._is_sparse
-            else x[WEIGHTS] @ self.block.X.T
-        )
-        leads += x[INTERCEPT][:, None]
-        leads -= leads[self.own]
+    def scores(self, x: Array) -> Array:
+        X = self.block.X
+        scores = np.ascontiguousarray((X @ x[WEIGHTS].T).T) if sparse.issparse(X) else x[WEIGHTS] @ X.T
+        scores += x[INTERCEPT][:, None]
+        return scores
+
+    def in_unknowns(self, in_scores: Array) -> Array:
+        """The adjoint of `scores`."""
+        return joined(in_scores @ self.block.X, in_scores.sum(axis=1))
+
+    def score_matrix(self, classes: Array, rows: Array) -> Any:
+        """The sparse matrix that takes the flat unknowns to just these scores."""
+        own = sparse.hstack([sparse.csr_array(self.block.X[rows]), np.ones((len(rows), 1))], format="csr")
+        columns = own.indices + np.repeat(classes * own.shape[1], np.diff(own.indptr))
+        return sparse.csr_array((own.data, columns, own.indptr), (len(rows), np.prod(self.objective.shape)))
+
+    def moved(self, scores: Array, values: list[Array]) -> Array:
+        """The scores, to which each rival's g is added in place."""
         for term, value in zip(self.terms, values, strict=True):
-            leads[:, _run(term.pair.rows)] += np.insert(
-                np.atleast_2d(term.mix.apply(value.T)), term.pair.label, 0, 1
-            ).T
+            by_rival = np.atleast_2d(term.mix.apply(value.T))
+            scores[:, _run(term.pair.rows)] += np.insert(by_rival, term.pair.label, 0, axis=1).T
+        return scores
+
+    def in_values(self, slopes: Array) -> list[Array]:
+        """The adjoint of `moved`, in each term's values."""
+        return [t.mix.adjoint(slopes[:, _run(t.pair.rows)].T).T[t.pair.rivals] for t in self.terms]
+
+    def leads(self, x: Array, values: list[Array]) -> Array:
+        leads = self.moved(self.scores(x), values)
+        leads -= leads[self.own]
         return leads
 
     def exact_leads(self, point: Point) -> Array:
         values = [values_at(term.function, term.pair.differences(point.w)) for term in self.terms]
         return self.leads(point.x, values)
 
+    def in_scores(self, slopes: Array) -> Array:
+        """Slopes in the leads, changed in place to those in the scores."""
+        slopes[self.own] = 0
+        slopes[self.own] = -slopes.sum(axis=0)
+        return slopes
+
     def adjoint(self, slopes: Array) -> tuple[Array, list[Array]]:
-        """That of `leads`: the slopes in the unknowns, and in each term's values."""
-        in_scores = slopes.copy()
-        in_scores[self.own] = 0
-        in_scores[self.own] = -in_scores.sum(axis=0)
-        in_values = [
-            term.mix.adjoint(slopes[:, _run(term.pair.rows)].T).T[term.pair.rivals] for term in self.terms
-        ]
-        return joined(in_scores @ self.block.X, in_scores.sum(axis=1)), in_values
+        """That of `leads`, in the unknowns and in each term's values. It overwrites the slopes."""
+        return self.in_unknowns(self.in_scores(slopes)), self.in_values(slopes)
 
     def in_weights(self, jacobians: list[Jacobians], in_values: list[Array]) -> Array:
         """The slopes in each class's weights, through the terms."""
@@ -201,10 +218,6 @@ class JointRows:
                 pair, slopes[pair.rivals][:, some, None] * gradients
             )
         return found
-
-    @property
-    def _is_sparse(self) -> bool:
-        return sparse.issparse(self.block.X)
 
 
 def combined(pair: Pairs, by_rival: Array) -> Array:
