@@ -82,8 +82,7 @@ class JointLinearised:
     def _row_gradients(self) -> Array:
         state = self.optimum.rows
         assert state
-        every = np.arange(len(state.weight))
-        return state.rows.row_gradients(state.jacobians, state.weight * state.loss.shares, every)
+        return state.weight[:, None] * state.row_gradients(np.arange(len(state.weight)))
 
     def design(self, features: Array) -> Array:
         """The rows whose product with a class's unknowns is its score."""

@@ -62,17 +62,17 @@ class Dataset:
             y, sides["y"] = split_limits(y)
         limits = {subject: found for subject, found in sides.items() if found is not None}
         X, features = inputs.read_features(X, like, gaps="x" in spec.measured)
-        if inputs.is_dask(X):
-            return cls(X, features, y, weights, per_row, limits=limits)
         rows = X.shape[0]
+        if risk_groups is not None:
+            risk_groups = np.asarray(inputs.in_memory(risk_groups), dtype=object)
+            if risk_groups.shape != (rows,):
+                raise DataError(f"groups must have one label for each of the {rows} rows")
+        if inputs.is_dask(X):
+            return cls(X, features, y, weights, per_row, limits=limits, risk_groups=risk_groups)
         if y is not None and len(y := inputs.read_target(y, spec.regression)) != rows:
             raise DataError(f"X has {rows} rows but y has {len(y)}: found inconsistent numbers of samples")
         if weights is not None:
             weights = inputs.read_weights(weights, rows)
-        if risk_groups is not None and (risk_groups := np.asarray(risk_groups, dtype=object)).shape != (
-            rows,
-        ):
-            raise DataError(f"groups must have one label for each of the {rows} rows")
         return cls(X, features, y, weights, per_row, limits=limits, risk_groups=risk_groups)
 
     def group_positions(self, spec: CheckedSpec) -> Array:

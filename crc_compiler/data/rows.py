@@ -158,6 +158,10 @@ class Rows:
     def changed(self, change: Callable[[Block], Block]) -> Rows:
         return Rows(change(self.whole))
 
+    def outline(self, *names: str) -> Block:
+        """All rows, without their features. Of their values, it has at least those named."""
+        return join(self.map(partial(_outline, names))) if self.distributed else self.whole
+
     def canonical(self) -> Rows:
         """Few rows in a form in which a weight gives the very same fit as repeated rows."""
         if self.distributed or self.count * self.features > _MOST_MERGED:
@@ -203,6 +207,11 @@ class DaskRows(Rows):
         if self._pool is None:  # one pass serves all later samples
             self._pool = join(self.map(partial(_thinned, share=max(count, self.enough) / self.count)))
         return _thinned(self._pool, count / len(self._pool))
+
+
+def _outline(names: tuple[str, ...], block: Block) -> Block:
+    values = {name: block.values[name] for name in names if name in block.values}
+    return replace(block, X=np.zeros((len(block), 0)), values=values)
 
 
 def _run(changes: list[Callable[[Block], Block]], work: Callable[[Block], T], chunk: Block) -> T | None:

@@ -18,6 +18,7 @@ from crc_compiler.solvers.newton.kernel_span import KernelNewton
 from crc_compiler.solvers.newton.primal import Newton
 from crc_compiler.solvers.objective.joint import JointProblem
 from crc_compiler.solvers.objective.problem import Problem
+from crc_compiler.solvers.screening.risk_by_passes import RiskByPasses
 from crc_compiler.solvers.screening.screened import MOST_FEATURES, Screened
 from crc_compiler.solvers.solver import Solver, Start
 
@@ -57,28 +58,27 @@ def solvers_for(problem: Problem, options: Options) -> list[Solver]:
     direct = Direct(options.backend)
     known: list[Solver] = [direct, Screened(direct)]
     if direct.is_default or options.method == "newton":  # a cone solver that was named is meant to be used
-        known += [KernelNewton(), Newton()]
+        known += [KernelNewton(), Newton(), RiskByPasses()]
     found = [solver for solver in known if solver.accepts(problem)]
-    if problem.rows.distributed and isinstance(problem, JointProblem):
-        return _on_dask(found, options)
-    if problem.rows.distributed and (not found or options.method in ("direct", "newton")):
-        raise DataError(
-            "this fit needs all rows at once, which Dask data cannot give; use method='auto' with at most "
-            f"{MOST_FEATURES:,} features, a loss that is finite everywhere, and a per-row regularizer that "
-            "is finite or a function of one norm, or load the data into memory"
-        )
+    if problem.rows.distributed and (not found or options.method not in ("auto", "screened", found[0].name)):
+        raise DataError(f"this fit needs all rows at once, which Dask data cannot give; {_for_dask(problem)}")
     if not found:
         raise NoSolver("no solver takes this model without explicit features")
     return sorted(found, key=lambda solver: (solver.name != options.method, solver.cost(problem)))
 
 
-def _on_dask(found: list[Solver], options: Options) -> list[Solver]:
-    if not found or options.method == "direct":
-        raise DataError(
-            "on Dask data, a joint loss takes method='auto', and a regularizer that goes by entry or is a "
-            "function of one 2-norm; add 'per class' to the classify statement, or load the data into memory"
+def _for_dask(problem: Problem) -> str:
+    if not problem.objective.aggregator.expands:
+        return "use a risk such as cvar, entropic or a divergence ball, or load the data into memory"
+    if isinstance(problem, JointProblem):
+        return (
+            "use method='auto' with a regularizer that goes by entry or is a function of one 2-norm, "
+            "add 'per class' to the classify statement, or load the data into memory"
         )
-    return found
+    return (
+        f"use method='auto' with at most {MOST_FEATURES:,} features, a loss that is finite everywhere, and a "
+        "per-row regularizer that is finite or a function of one norm, or load the data into memory"
+    )
 
 
 def solve(problem: Problem, options: Options, start: Start | None = None) -> Result:

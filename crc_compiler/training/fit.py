@@ -99,7 +99,7 @@ def solve(plan: Plan) -> FittedModel:
         ).with_fits(fits)  # fmt: skip
         if fits[0].density is not None:
             model = replace(
-                model, row_weights=np.bincount(plan.rows.whole.index, fits[0].density, len(dataset))
+                model, row_weights=np.bincount(plan.rows.outline().index, fits[0].density, len(dataset))
             )
         for reduction in reversed(plan.reductions):
             model = reduction.invert(plan, model)

@@ -212,10 +212,6 @@ def signed(positive: int | None, block: Block) -> Block:
 
 def _for_risk(spec: CheckedSpec, dataset: Dataset, rows: Rows, classes: Array | None) -> Rows:
     """With each row's group, if the risk is over groups."""
-    if rows.distributed:
-        raise DataError(
-            f"a risk over {spec.over} needs its rows in memory; call .compute(), or give one file"
-        )
     if classes is not None and len(classes) > 2 and not spec.joint_loss:
         raise DataError(
             f"a risk over {spec.over} needs one loss for each row, but this spec sets each of {len(classes)} "
@@ -223,9 +219,11 @@ def _for_risk(spec: CheckedSpec, dataset: Dataset, rows: Rows, classes: Array | 
         )
     if spec.over != "groups":
         return rows
-    return Rows(
-        replace(rows.whole, values=rows.whole.values | {RISK_GROUP: dataset.group_positions(spec)[:, None]})
-    )
+    return rows.changed(partial(_with_groups, dataset.group_positions(spec)))
+
+
+def _with_groups(positions: Array, block: Block) -> Block:
+    return replace(block, values=block.values | {RISK_GROUP: positions[block.index, None]})
 
 
 def _with_targets(block: Block) -> Block:

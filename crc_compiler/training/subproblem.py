@@ -68,7 +68,7 @@ def train(task: Task, rows: Rows, options: Options, start: tuple[Array, Any] | N
         passes=certificate.passes,
         contradicted=certificate.contradicted,
         constant_because=_why_constant(task, rows, result, options) if result.constant else None,
-        density=_density(certificate.row_weights, rows.whole.weight) if task.spec.over else None,
+        density=_density(certificate.row_weights, rows.outline().weight) if task.spec.over else None,
     )
 
 

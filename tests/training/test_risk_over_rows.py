@@ -3,6 +3,8 @@
 import warnings
 
 import cvxpy as cp
+import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -194,8 +196,37 @@ def test_what_cannot_work_is_refused_by_name():
         crc.CRCClassifier("risk rho(X) = E[X] + 0.03 * stdev(X) over rows").fit(*table(3000)[:2])
     with pytest.raises(crc.CRCError, match="risk over classes"):
         analysis.influential_rows(crc.CRCClassifier(f"{WORST} over classes").fit(X, y), X, y)
-    with pytest.raises(crc.DataError, match="in memory"):
-        crc.CRCClassifier(f"{WORST} over rows").fit(pytest.importorskip("dask.array").from_array(X), y)
+    with pytest.raises(crc.DataError, match="use a risk such as cvar"):
+        crc.CRCClassifier("risk rho(X) = E[X] + 0.5 * E[pos(X - E[X])] over rows").fit(da.from_array(X), y)
+
+
+@pytest.mark.parametrize(
+    ("risk", "model", "classes"),
+    [
+        ("risk rho(X) = cvar(X, 0.3) over rows", "discount f(d) = indicator(norm(d) <= 0.1)", 2),
+        ("divergence a(Q) = indicator(kl(Q) <= 0.05) over rows", "regress huber(1)\npenalty r(w) = 0", 0),
+        (
+            f'{WORST} over groups from "site"',
+            "regress absolute\ndiscount f(d) = indicator(abs(d) <= 0.1 * abs(row.x))",
+            0,
+        ),
+        (f"{WORST} over classes", "classify logistic\ndiscount f(d) = indicator(norm(d) <= 0.1)", 3),
+    ],
+)
+def test_dask_gives_the_same_fit(risk, model, classes):
+    X, y, weights, groups = table(loss="regress")
+    frame = pd.DataFrame(X, columns=list("uvw"))
+    frame, y = (
+        frame.assign(site=groups) if "site" in risk else frame,
+        pd.qcut(y, classes, False) if classes else y,
+    )
+    weights = weights * (np.arange(len(y)) % 9 > 0)
+    estimator = crc.compile(f"{risk}\n{model}").estimator
+    near = estimator().fit(frame, y, weights)
+    far = estimator().fit(dd.from_pandas(frame, npartitions=3), y, weights)
+    assert far.gap_ <= 1e-6 and far.objective_ == pytest.approx(near.objective_, rel=2e-6)
+    plain = crc.compile(model).estimator().fit(X, y, weights * far.row_weights_)
+    assert plain.objective_ == pytest.approx(far.objective_, rel=1e-4)
 
 
 @pytest.mark.parametrize(("over", "flag"), [("groups", "--group site"), ('groups from "site"', "")])

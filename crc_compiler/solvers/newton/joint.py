@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,14 @@ from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
-from crc_compiler.resources import usable_memory
+from crc_compiler.resources import require_memory, usable_memory
 from crc_compiler.solvers import linalg
 from crc_compiler.solvers.certificate.joint_dual import JointDual
 from crc_compiler.solvers.functions.stacks import Each
 from crc_compiler.solvers.newton.joint_lagrangian import JointRowLagrangian, JointRowState, chained
 from crc_compiler.solvers.newton.line_search import Trial
 from crc_compiler.solvers.newton.multipliers import NewtonStep, Space, damping_for, residual_of
+from crc_compiler.solvers.objective.gathered_risk import GatheredRisk, as_sum
 from crc_compiler.solvers.objective.joint import JointObjective, JointProblem
 from crc_compiler.solvers.objective.unknowns import WEIGHTS
 from crc_compiler.solvers.solver import Iterate
@@ -42,6 +43,10 @@ def _on_block(
 ) -> Any:
     with np.errstate(all="ignore"):
         return work(JointRowState(JointRowLagrangian(objective, block), x, {}, mu))
+
+
+def _gradients(objective: JointObjective, x: Array, mu: float, block: Block, rows: Array) -> Array:
+    return _on_block(objective, x, mu, methodcaller("row_gradients", rows), block)
 
 
 def _on_dual(work: Callable[[Any], Any], rows: JointRowState) -> Any:
@@ -62,7 +67,15 @@ class JointState:
             in_model[:, penalty.columns] += stack.jacobians.adjoint(np.ones(stack.value.shape))
             self.penalties.append((penalty, stack))
         self.rows = space.lagrangian and JointRowState(space.lagrangian, x, multipliers, mu)
+        self.risk = None
+        if not self.rows and not objective.aggregator.is_sum:
+            self.objective = as_sum(objective)
+            losses = partial(_on_block, self.objective, x, mu, attrgetter("loss.value"))
+            self.risk = GatheredRisk(self.problem, losses, multipliers.get("risk"), mu)
         value, exact, self.loss_slack, gradient = self.total(JointRowState.sums)
+        if self.risk:
+            value, exact = value + self.risk.offset, exact + self.risk.offset
+            self.loss_slack += self.risk.aggregate.slack
         of_penalties = sum(float(stack.value.sum()) for _, stack in self.penalties)
         self.value, self.size = value + of_penalties, abs(exact + of_penalties)
         self.gradient = (gradient + objective.basis.slope_in_unknowns(in_model)) * space.free
@@ -71,7 +84,9 @@ class JointState:
         """The sum of some work over the blocks' states."""
         if self.rows:
             return work(self.rows)
-        return self.problem.rows.total(partial(_on_block, self.objective, self.x, self.mu, work))
+        return (self.risk or self.problem).rows.total(
+            partial(_on_block, self.objective, self.x, self.mu, work)
+        )
 
     def _slack(self, with_prox: bool) -> float:
         found = sum(float(stack.slack.sum()) for r, stack in self.penalties if r.has_prox == with_prox)
@@ -87,11 +102,15 @@ class JointState:
 
     @property
     def multipliers(self) -> dict[Any, Any]:
-        found = {("penalty", i): stack.multipliers for i, (_, stack) in enumerate(self.penalties)}
+        found: dict[Any, Any] = {
+            ("penalty", i): stack.multipliers for i, (_, stack) in enumerate(self.penalties)
+        }
+        if self.risk:
+            found["risk"] = self.risk.aggregate.multipliers
         return found | (self.rows.multipliers if self.rows else {})
 
     def dual(self) -> JointDual:
-        minorant = self.rows.aggregate.minorant if self.rows else None
+        minorant = owner.aggregate.minorant if (owner := self.rows or self.risk) else None
         return JointDual.of(
             self.x,
             lambda work: self.total(partial(_on_dual, work)),
@@ -121,6 +140,8 @@ class JointState:
 
     def matrix(self) -> Array:
         matrix, every = self.total(JointRowState.matrix), np.arange(len(self.x))
+        if self.risk:
+            matrix += self.risk.hessian(partial(_gradients, self.objective, self.x, self.mu))
         for penalty, curvature in self._curvatures:
             blocks = chained(self.objective.basis, curvature.matrices(), penalty)
             matrix.reshape(self.x.shape * 2)[every, :, every] += blocks
@@ -194,6 +215,11 @@ class JointSpace(Space[JointState]):
     def _affordable_iterations(self, state: JointState) -> int:
         """How many take as long as a factor."""
         rows, classes, size, own = self.problem.rows, len(state.x), state.x.size, state.rows
+        if state.risk:  # whose curvature is known only as a matrix
+            require_memory(
+                _BYTES_A_CELL * size**2, f"a risk over Dask rows, with {size:,} weights,", "use fewer"
+            )
+            return 0
         if _BYTES_A_CELL * size**2 > usable_memory():
             return _MOST_ITERATIONS
         a_cell = linalg.CELL if own and sparse.issparse(rows.whole.X) else 2 * linalg.FLOP

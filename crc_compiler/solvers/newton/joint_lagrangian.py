@@ -136,6 +136,10 @@ class JointRowState:
     def _coupling(self) -> Any:
         return self.aggregate.coupling()
 
+    def row_gradients(self, rows: Array) -> Array:
+        """Of these rows' losses, in the flat unknowns."""
+        return self.rows.row_gradients(self.jacobians, self.loss.shares, rows)
+
     def curved_rows(self) -> int:
         return int(np.count_nonzero(self._curvature[1])) + (len(self._coupling.rows) if self._coupling else 0)
 
@@ -215,7 +219,7 @@ class JointRowState:
         if roots:
             matrix -= linalg.gram(np.vstack(roots))
         if coupling := self._coupling:
-            gradients = self.rows.row_gradients(self.jacobians, self.loss.shares, coupling.rows)
+            gradients = self.row_gradients(coupling.rows)
             matrix += linalg.gram(coupling.root_times(coupling.scales[:, None] * gradients))
         for part, curvature in zip(self.parts, self._curvatures, strict=True):
             _add_by_rival(

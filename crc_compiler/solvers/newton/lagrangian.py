@@ -199,7 +199,7 @@ class State:
     @cached_property
     def rough_slack(self) -> float:
         """The same, without the functions that would have to be evaluated."""
-        return self.rows.loss.slack + sum(part.slack for part in self.parts if part.function.has_prox)
+        return self.loss_slack + sum(part.slack for part in self.parts if part.function.has_prox)
 
     @property
     def multipliers(self) -> Multipliers:

@@ -58,7 +58,7 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class RiskOverRows(Aggregator):
-    """For the one block of rows that gave its `outcomes`. `formula` makes ρ as a function of those."""
+    """For the rows that gave its `outcomes`. `formula` makes ρ as a function of those."""
 
     C: float
     outcomes: Outcomes
@@ -88,7 +88,7 @@ class RiskOverRows(Aggregator):
     def expand(self, block: Block, losses: Array, multipliers: Any, mu: float) -> Aggregate:
         assert self.equivalent
         if not np.isfinite(outcomes := self.outcomes.of_losses(losses)).all():
-            return Aggregate(np.inf, Reweighting(self.C * block.weight))
+            return Aggregate(np.inf, Reweighting(self.C * self.outcomes.weights))
         tilt = self.equivalent.tilted(outcomes, self.outcomes.chances, multipliers, mu)
         slopes = self.outcomes.in_rows(self.mass * tilt.chances * tilt.density)
         smoothed = tilt.smoothed

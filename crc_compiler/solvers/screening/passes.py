@@ -19,6 +19,7 @@ from crc_compiler.solvers.functions.function import Jacobian
 from crc_compiler.solvers.newton.hessian import WorkingColumns, hessian_root
 from crc_compiler.solvers.newton.lagrangian import RowLagrangian, RowState
 from crc_compiler.solvers.objective.problem import Objective, Point, Quadratic
+from crc_compiler.solvers.objective.smoothed_loss import CurvatureFactors
 from crc_compiler.solvers.objective.unknowns import scores_of
 
 
@@ -109,6 +110,21 @@ def on_rest(
     return work(at.state(objective, block).dual(~among(block.index, kept)))
 
 
+def root(state: RowState, at: Position, factors: CurvatureFactors) -> list[Array]:
+    """The factors in (x, v): their columns for x, and then those for each hoisted term."""
+    columns = WorkingColumns.of(state.part.objective.basis, state.block, np.ones(len(at.x), dtype=bool))
+    jacobians = [None] * len(at.hoisted) + [own.jacobian for own in state.own]
+    A = [hessian_root(state, factors, columns, jacobians)]
+    for mixes, v in zip(state.part.terms.hoisted, at.hoisted, strict=True):
+        identity = Jacobian(np.ones(len(v)))
+        by_side = [
+            side * factors.coefficients[side][:, None] * mix.times(identity, factors.rows)
+            for side, mix in mixes.items()
+        ]
+        A.append(np.sum(by_side, axis=0))
+    return A
+
+
 def quadratic(state: RowState, at: Position, counted: Array, minorants: RowMinorants) -> Quadratic:
     """The counted rows, whose tangents are `minorants`, to second order in (x, v)."""
     objective, size = state.part.objective, len(at.x)
@@ -119,17 +135,7 @@ def quadratic(state: RowState, at: Position, counted: Array, minorants: RowMinor
     in_unknowns = tangent.in_unknowns + columns.chained(tangent.in_weights + np.zeros(size - 1), weights)
     gradient = np.concatenate([in_unknowns, tangent.in_hoisted])
 
-    factors = state.loss.curvature_factors().among(counted)
-    jacobians = [None] * len(at.hoisted) + [own.jacobian for own in state.own]
-    A = [hessian_root(state, factors, columns, jacobians)]
-    for mixes, v in zip(state.part.terms.hoisted, at.hoisted, strict=True):
-        identity = Jacobian(np.ones(len(v)))
-        by_side = [
-            side * factors.coefficients[side][:, None] * mix.times(identity, factors.rows)
-            for side, mix in mixes.items()
-        ]
-        A.append(np.sum(by_side, axis=0))
-    hessian = linalg.gram_of_columns(A)
+    hessian = linalg.gram_of_columns(root(state, at, state.loss.curvature_factors().among(counted)))
     if state.own:
         slopes = [*state.weights(counted)[len(at.hoisted) :], *[counted * 1.0] * len(state.boundaries)]
         for expansion, slope in zip([*state.own, *state.boundaries], slopes, strict=True):

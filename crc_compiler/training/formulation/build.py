@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from crc_compiler.data.dataset import RISK_GROUP
 from crc_compiler.data.rows import Block, Rows
 from crc_compiler.language.checked import CheckedSpec
 from crc_compiler.solvers.objective.basis import conditioned
@@ -40,7 +41,7 @@ def build(task: Task, rows: Rows, *, own_cones: bool = False) -> Problem:
     features = rows.features if rows.explicit else 1
     rows, builder = RegularizerBuilder.of(task, rows, features)
     datafit = loss_of(task, unit, -(level or 0) * (spec.loss_argument == "score"), robust=builder is not None)
-    aggregator = aggregator_of(task, sample, datafit.height)
+    aggregator = aggregator_of(task, rows.outline(RISK_GROUP) if spec.over else sample, datafit.height)
     height = datafit.height * aggregator.mass
     if rows.explicit:
         fixed = builder.fixed if builder else np.zeros(features, dtype=bool)
