@@ -84,7 +84,7 @@ class Dataset:
             if spec.group_column:
                 how = f"give the rows the column {spec.group_column!r}"
             raise DataError(f"the risk is over groups, and these rows name none; {how}")
-        positions = pd.factorize(self.risk_groups)[0]
+        positions = pd.factorize(inputs.in_memory(self.risk_groups))[0]
         if (positions < 0).any():
             raise DataError(
                 f"row {positions.argmin()} (counting from 0) has no group; name it, or drop the row"

@@ -255,6 +255,17 @@ def test_the_commands_score_the_risk_and_each_group(run, tmp_path, monkeypatch, 
     assert "mean loss in" in (tmp_path / "report.html").read_text()
 
 
+def test_a_folder_names_its_groups(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y, _, groups = table(loss="regress")
+    frame, spec = pd.DataFrame(X, columns=list("uvw")).assign(site=groups), f'{WORST} over groups from "site"'
+    for k in range(2):
+        frame.assign(y=y)[k::2].to_csv(f"part{k}.csv", index=False)
+    (tmp_path / "m.crc").write_text(spec := f"{spec}\nregress squared")
+    found = run("fit m.crc part*.csv --target y --json").json
+    assert found["objective"] == pytest.approx(crc.CRCRegressor(spec).fit(frame, y).objective_, rel=2e-6)
+
+
 def test_a_classifier_s_report(tmp_path):
     X, y, _, groups = table()
     model = crc.CRCClassifier(f"{WORST} over groups\nclassify logistic").fit(X, y, groups=groups)

@@ -73,6 +73,7 @@ def folder_data(source: StrPath, roles: Roles, options: ReadOptions | None = Non
         y=lazy("y", float if layout.labels is None else np.array(list(layout.labels.values())).dtype),
         weights=lazy("weights", float) if layout.weight else None,
         groups=lazy("groups", object) if layout.group else None,
+        risk_groups=lazy("risk_groups", object) if layout.risk_group else None,
         ids=lazy("ids", object) if layout.id else None,
         per_row={
             name: lazy(f"={name}", float, width) if isinstance(used, dict) else lazy(f"={name}", float)
