@@ -35,7 +35,8 @@ _FORCING = 0.03  # the relative residual at which conjugate gradients stop
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 4, 1000
 _BYTES_A_CELL = 48  # of the Hessian, at the peak of forming and factoring it
 _PASS = 0.05  # seconds of overhead, on Dask
-_ARMIJO = 0.01
+_ARMIJO = 1e-4
+_BACKTRACKING = 0.25 ** np.arange(6)  # lengths of a step that stops at kinks
 
 
 def _on_block(
@@ -236,16 +237,23 @@ class JointSpace(Space[JointState]):
         return Trial(length, there.value, float(np.vdot(there.gradient, step.x)), there)
 
     def search(self, state: JointState, step: NewtonStep) -> Trial[JointState]:
-        """First try the step with each weight stopped at its next kink, which lets many reach one at once."""
-        stopped = step.x.copy()
-        for penalty, stack in state.penalties:
-            if penalty.kinks_by_entry and self.objective.basis.keeps_weights:
+        """First try steps with each weight stopped at its next kink, which lets many reach one at once.
+
+        The loss is flat where all classes move alike, so the whole step is often much too long.
+        """
+        basis = self.objective.basis
+        kinked = [(penalty, stack) for penalty, stack in state.penalties if penalty.kinks_by_entry]
+        for length in _BACKTRACKING if kinked else ():
+            stopped = (whole := basis.step(length * step.x)).copy()
+            for penalty, stack in kinked:
                 own = zip(stack.expansions, stopped[:, penalty.columns], strict=True)
                 stopped[:, penalty.columns] = [expansion.stopped(moves) for expansion, moves in own]
-        if np.count_nonzero(np.abs(stopped - step.x) > 1e-6 * np.abs(step.x)) > 1:
-            found = self.trial(state, NewtonStep(stopped, step.scores, step.slope), 1.0)
-            if found.value < state.value + _ARMIJO * step.slope and np.isfinite(found.slope):
-                return found
+            if np.count_nonzero(np.abs(stopped - whole) > 1e-6 * np.abs(whole)) <= 1:
+                break
+            model = basis.with_scores_of(state.model + stopped, state.x + length * step.x)
+            found = JointState(self, basis.unknowns(model) * self.free, state.before, state.mu)
+            if found.value < state.value + _ARMIJO * length * step.slope:
+                return Trial(length, found.value, 0.0, found)
         return super().search(state, step)
 
     def iterate(self, state: JointState, error: float) -> Iterate:

@@ -72,7 +72,9 @@ class JointHinge(JointLoss):
 
     def smooth(self, leads: Array, own: Own, multipliers: Any, mu: float) -> SmoothedRows:
         branches = self._branches(leads, own)
-        before = np.full(leads.shape, 1 / len(leads)) if multipliers is None else multipliers
+        if (before := multipliers) is None:  # as for a row with no loss, which most have
+            before = np.zeros(leads.shape)
+            before[own] = 1
         shares = project_on_simplex(before + branches / mu)
         moved, mixed = shares - before, np.einsum("kr,kr->r", shares, branches)
         exact = branches.max(axis=0)
