@@ -5,6 +5,9 @@ Dask, each sum is a pass that keeps nothing, so the smoothing alone closes the g
 
 A Newton system is solved by conjugate gradients for as long as a factor of it would take. They are
 preconditioned by the last factor, or before there is one by the diagonal.
+
+The loss is flat where all classes move alike. Under a penalty such as the 1-norm, only its kinks hold those
+directions, so they are smoothed more widely, and a cold start begins at a much larger μ.
 """
 
 from __future__ import annotations
@@ -35,6 +38,7 @@ _FORCING = 0.03  # the relative residual at which conjugate gradients stop
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 4, 1000
 _BYTES_A_CELL = 48  # of the Hessian, at the peak of forming and factoring it
 _PASS = 0.05  # seconds of overhead, on Dask
+_SOFTER, _KINKED_MU = 100.0, 1e4
 _ARMIJO = 1e-4
 _BACKTRACKING = 0.25 ** np.arange(6)  # lengths of a step that stops at kinks
 
@@ -63,7 +67,8 @@ class JointState:
         self.model, in_model = objective.basis.model(x), np.zeros(x.shape)
         self.penalties = []
         for i, penalty in enumerate(objective.penalties):
-            stack = Each(penalty, self.model[:, penalty.columns], multipliers.get(("penalty", i)), mu)
+            own_mu = mu * _SOFTER if penalty.kinks_by_entry else mu
+            stack = Each(penalty, self.model[:, penalty.columns], multipliers.get(("penalty", i)), own_mu)
             multipliers["penalty", i] = stack.before
             in_model[:, penalty.columns] += stack.jacobians.adjoint(np.ones(stack.value.shape))
             self.penalties.append((penalty, stack))
@@ -160,6 +165,8 @@ class JointSpace(Space[JointState]):
         )
         self.sizes = np.broadcast_to(objective.basis.sizes, objective.shape)
         self.free, self.modulus = self.sizes > 0, objective.modulus
+        if any(penalty.kinks_by_entry for penalty in objective.penalties):
+            self.cold_mu = _KINKED_MU
         self.factor: linalg.Operator | None = None
         self.iterating = True  # whether conjugate gradients served for the last step, or may do so now
 
@@ -237,10 +244,7 @@ class JointSpace(Space[JointState]):
         return Trial(length, there.value, float(np.vdot(there.gradient, step.x)), there)
 
     def search(self, state: JointState, step: NewtonStep) -> Trial[JointState]:
-        """First try steps with each weight stopped at its next kink, which lets many reach one at once.
-
-        The loss is flat where all classes move alike, so the whole step is often much too long.
-        """
+        """First try steps with each weight stopped at its next kink, which lets many reach one at once."""
         basis = self.objective.basis
         kinked = [(penalty, stack) for penalty, stack in state.penalties if penalty.kinks_by_entry]
         for length in _BACKTRACKING if kinked else ():

@@ -71,6 +71,7 @@ class NewtonStep:
 class Space(ABC, Generic[State]):
     """The unknowns of a problem, and the working set among them."""
 
+    cold_mu = COLD_MU  # of a start from nothing
     growing_mu = 0.15  # while the working set grows
     growing_steps = 4  # in such a round, whose solution will soon be out of date
 

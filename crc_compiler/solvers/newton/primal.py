@@ -23,7 +23,6 @@ from crc_compiler.solvers.newton.joint import JointSpace
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, State
 from crc_compiler.solvers.newton.line_search import Trial
 from crc_compiler.solvers.newton.multipliers import (
-    COLD_MU,
     NewtonStep,
     Space,
     damping_for,
@@ -70,11 +69,11 @@ class Newton(IterativeSolver):
         return True  # it gives up by itself once it gains nothing
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(np.zeros(problem.objective.shape), COLD_MU)
-        mu = min(start.distance, COLD_MU)
         space: Space[Any] = (
             JointSpace(problem) if isinstance(problem, JointProblem) else ExplicitFeatures(problem)
         )
+        start = start or Start(np.zeros(problem.objective.shape), space.cold_mu)
+        mu = min(start.distance, space.cold_mu)
         return method_of_multipliers(space, start.x, dict(start.memory), mu, accuracy)
 
 
