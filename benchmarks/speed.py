@@ -368,9 +368,8 @@ def joint():
     for loss in ("logistic", "hinge"):
         few = ours(f"classify {loss}", X, y % 26)
         theirs = Timed(few.seconds, f"{few.result.objective_:.7g}")
-        report(
-            f"{loss}, 260 classes, 26,000 × 50", ours(f"classify {loss}", X, y), "our 26 classes", theirs, 20
-        )
+        mine = ours(f"classify {loss}", X, y, max_time=25 * few.seconds)
+        report(f"{loss}, 260 classes, 26,000 × 50", mine, "our 26 classes", theirs, 20)
 
 
 def path():
