@@ -23,6 +23,8 @@ FLOP = 2e-11  # seconds, within a matrix product
 CELL = 5e-10  # seconds to read one number of an array
 CALL = 1e-4  # seconds of overhead in one step
 
+FORCING = 0.03  # the relative residual at which conjugate gradients stop, in a Newton step
+
 _PANEL = 1024
 _WORK_AT_ONCE = 1e10  # operations
 _WORTH_SHARING = 2e9

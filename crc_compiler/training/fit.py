@@ -110,7 +110,7 @@ def solve(plan: Plan) -> FittedModel:
 def _solutions(plan: Plan) -> tuple[list[Fit], bool]:
     """Each subproblem's, and whether the time ran out in any."""
     positives, starts, feature_map = plan.positives, plan.starts, plan.find(FeatureMap)
-    shape = (*[len(plan.places)] * bool(plan.task.joint_classes), plan.rows.features)
+    shape = (len(plan.places), plan.rows.features) if plan.task.joint_classes else (plan.rows.features,)
     if starts and (len(starts) != len(positives) or starts[0][0].shape != shape):
         starts = None
     fits, out_of_time = [], False

@@ -16,6 +16,8 @@ from crc_compiler.arrays import Array, filled
 from crc_compiler.conic.affine import Affine
 from crc_compiler.conic.program import ConeProgram
 
+INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
+
 
 class Formula(Protocol):
     """The compiler's side of a convex function. Arguments and values have a leading axis of rows."""

@@ -18,6 +18,7 @@ from scipy import sparse
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.function import (
+    INSIDE,
     Curvature,
     Curvatures,
     Expansion,
@@ -28,7 +29,6 @@ from crc_compiler.solvers.functions.function import (
 from crc_compiler.solvers.functions.scalar import Piecewise
 from crc_compiler.solvers.functions.tabulated import Tabulated
 
-_INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
 _APEX = 0.1  # ε, in units of μ²; the apex has no multiplier, so it must shrink faster than the rest
 _LEAST_APEX = 1e-12
 _IN_RANGE = 1e-13  # the relative distance from the range of Fᵀ that is only rounding error
@@ -155,7 +155,7 @@ class Radial(Function):
 
     def admissible_share(self, y: Array) -> float:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return float(np.fmin(_INSIDE * np.min(self.scalar.slopes[1] / self.metric.dual_norms(y)), 1))
+            return float(np.fmin(INSIDE * np.min(self.scalar.slopes[1] / self.metric.dual_norms(y)), 1))
 
 
 class _RadialExpansion(Expansion):
@@ -216,7 +216,7 @@ class _RadialExpansion(Expansion):
         if np.isinf(boundaries).all():
             return w
         with np.errstate(divide="ignore", invalid="ignore"):
-            return w * np.fmin(np.fmin.reduce(_INSIDE * boundaries / self.function.metric.norms(w)), 1)
+            return w * np.fmin(np.fmin.reduce(INSIDE * boundaries / self.function.metric.norms(w)), 1)
 
     def _spans(self) -> bool:
         """Whether every weight counts in some norm."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from crc_compiler.arrays import Array
 from crc_compiler.solvers.functions.function import (
+    INSIDE,
     Curvature,
     Curvatures,
     Expansion,
@@ -18,8 +19,6 @@ from crc_compiler.solvers.functions.function import (
     Minorant,
 )
 from crc_compiler.solvers.functions.scalar import Piecewise
-
-_INSIDE = 1 - 8e-16  # a factor that takes a point from a domain boundary to just inside it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +63,7 @@ class Separable(Function):
         slopes, (least, most) = y / self.factor, self.scalar.slopes
         with np.errstate(divide="ignore", invalid="ignore"):
             shares = np.where(slopes > most, most / slopes, np.where(slopes < least, least / slopes, np.inf))
-        return float(np.clip(_INSIDE * shares.min(), 0, 1))
+        return float(np.clip(INSIDE * shares.min(), 0, 1))
 
     @property
     def modulus(self) -> Any:

@@ -36,7 +36,6 @@ _WOODBURY_ITERATIONS = 6  # typically, for the terms of low rank that it leaves 
 _ALWAYS_FACTORED = 500  # unknowns, if the basis mixes them; the diagonal is a poor preconditioner then
 _BYTES_A_CELL = 24
 _WORTH_GATHERING = 0.75  # the share of curved rows below which a copy of them pays
-_FORCING = 0.03  # the relative residual at which conjugate gradients stop
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ class Hessian:
         limit = int(min(seconds / iteration, _MOST_ITERATIONS))
         must_iterate = limit == _MOST_ITERATIONS or _BYTES_A_CELL * stored > usable_memory()
         if must_iterate or (try_iterating and limit > _FEWEST_ITERATIONS):
-            found, reached = linalg.conjugate_gradients(self.times, b, self._diagonal, _FORCING, limit)
+            found, reached = linalg.conjugate_gradients(self.times, b, self._diagonal, linalg.FORCING, limit)
             if reached or must_iterate:
                 return found, True
             try_iterating = False
@@ -179,7 +178,7 @@ class Hessian:
         def preconditioner(v: Array) -> Array:
             return scale * (scale * v - solve(A @ (scale * v)) @ A)
 
-        return linalg.conjugate_gradients(self.times, b, base, _FORCING**2, 100, preconditioner)[0]
+        return linalg.conjugate_gradients(self.times, b, base, linalg.FORCING**2, 100, preconditioner)[0]
 
     def _gram(self) -> Array:
         """AᵀA, which stays the same from step to step under a squared loss with no regularizer."""

@@ -34,7 +34,6 @@ from crc_compiler.solvers.objective.joint import JointObjective, JointProblem
 from crc_compiler.solvers.objective.unknowns import WEIGHTS
 from crc_compiler.solvers.solver import Iterate
 
-_FORCING = 0.03  # the relative residual at which conjugate gradients stop
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 4, 1000
 _BYTES_A_CELL = 48  # of the Hessian, at the peak of forming and factoring it
 _PASS = 0.05  # seconds of overhead, on Dask
@@ -210,7 +209,9 @@ class JointSpace(Space[JointState]):
                 return state.times((step * free).reshape(state.x.shape)).ravel() * free + damping * step
 
             diagonal = state.diagonal().ravel() + damping
-            step, reached = linalg.conjugate_gradients(product, b, diagonal, _FORCING, limit, self.factor)
+            step, reached = linalg.conjugate_gradients(
+                product, b, diagonal, linalg.FORCING, limit, self.factor
+            )
             if reached or must_iterate:
                 return step
             self.iterating = self.factor is None  # a factor that fails once is out of date at each step

@@ -22,7 +22,7 @@ from crc_compiler.solvers import linalg
 from crc_compiler.solvers.certificate.dual_point import Dual, RowDual
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, RowLagrangian, RowState, State
 from crc_compiler.solvers.newton.line_search import Trial
-from crc_compiler.solvers.newton.multipliers import NewtonStep, Space, method_of_multipliers
+from crc_compiler.solvers.newton.multipliers import NewtonStep, Space
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.objective.smoothed_loss import LossMinorant
 from crc_compiler.solvers.objective.span import KernelMatrix
@@ -31,7 +31,6 @@ from crc_compiler.solvers.solver import Iterate, IterativeSolver, Start
 
 _FIRST_ROWS = 200
 _GROWTH = 0.5  # entering rows for each support row
-_COLD_MU = 0.15  # a larger μ would give most support rows a curvature, and they must be factored
 _DAMPING = 1e-2  # of the slope in b; so no step in b is longer than 100 typical errors
 _LEAST_CURVATURE = 1e-12  # of the problem's height
 
@@ -53,14 +52,13 @@ class KernelNewton(IterativeSolver):
         return 50 * linalg.factoring_seconds(problem.rows.count // 8)
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(np.zeros(problem.features + 1), _COLD_MU)
-        return method_of_multipliers(
-            SupportRows(problem), start.x, {}, min(start.distance, _COLD_MU), accuracy
-        )
+        return SupportRows(problem).iterates(start, accuracy)
 
 
 class SupportRows(Space[State]):
     """A state's x is (α, Kα, b). Carrying Kα along, a step reads only the rows of K whose slopes change."""
+
+    cold_mu = 0.15  # a larger μ would give most support rows a curvature, and they must be factored
 
     def __init__(self, problem: Problem):
         super().__init__(problem)

@@ -21,9 +21,8 @@ from crc_compiler.solvers.newton.lagrangian import Multipliers
 from crc_compiler.solvers.newton.line_search import Trial, line_search
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS
-from crc_compiler.solvers.solver import Iterate
+from crc_compiler.solvers.solver import Iterate, Start
 
-COLD_MU = 1.0  # typical errors
 _LEAST_MU = 1e-13
 _ROUNDS, _STEPS = 200, 100
 _IDLE_STEPS, _ROUNDING = 3, 1e-15
@@ -71,7 +70,7 @@ class NewtonStep:
 class Space(ABC, Generic[State]):
     """The unknowns of a problem, and the working set among them."""
 
-    cold_mu = COLD_MU  # of a start from nothing
+    cold_mu = 1.0  # of a start from nothing, in typical errors
     growing_mu = 0.15  # while the working set grows
     growing_steps = 4  # in such a round, whose solution will soon be out of date
 
@@ -107,6 +106,12 @@ class Space(ABC, Generic[State]):
     @abstractmethod
     def advance(self, state: State, mu: float) -> State:
         """The state with which the next round starts: new multipliers, and a new working set."""
+
+    def iterates(self, start: Start | None, accuracy: float) -> Iterator[Iterate]:
+        """The method of multipliers in this space, from w = 0 unless a start is given."""
+        start = start or Start(np.zeros(self.problem.objective.shape), self.cold_mu)
+        mu = min(start.distance, self.cold_mu)
+        return method_of_multipliers(self, start.x, dict(start.memory), mu, accuracy)
 
     def search(self, state: State, step: NewtonStep) -> Trial[State]:
         """A good point along a step."""

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -22,13 +21,7 @@ from crc_compiler.solvers.newton.hessian import Hessian, WorkingColumns
 from crc_compiler.solvers.newton.joint import JointSpace
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, State
 from crc_compiler.solvers.newton.line_search import Trial
-from crc_compiler.solvers.newton.multipliers import (
-    NewtonStep,
-    Space,
-    damping_for,
-    method_of_multipliers,
-    residual_of,
-)
+from crc_compiler.solvers.newton.multipliers import NewtonStep, Space, damping_for, residual_of
 from crc_compiler.solvers.objective.joint import JointProblem
 from crc_compiler.solvers.objective.problem import Problem
 from crc_compiler.solvers.objective.unknowns import INTERCEPT, WEIGHTS, adjoint, joined, scores_of
@@ -69,12 +62,9 @@ class Newton(IterativeSolver):
         return True  # it gives up by itself once it gains nothing
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        space: Space[Any] = (
-            JointSpace(problem) if isinstance(problem, JointProblem) else ExplicitFeatures(problem)
-        )
-        start = start or Start(np.zeros(problem.objective.shape), space.cold_mu)
-        mu = min(start.distance, space.cold_mu)
-        return method_of_multipliers(space, start.x, dict(start.memory), mu, accuracy)
+        if isinstance(problem, JointProblem):
+            return JointSpace(problem).iterates(start, accuracy)
+        return ExplicitFeatures(problem).iterates(start, accuracy)
 
 
 class ExplicitFeatures(Space[State]):

@@ -17,7 +17,7 @@ from crc_compiler.arrays import Array
 from crc_compiler.data.rows import Block
 from crc_compiler.solvers.certificate.dual_point import Dual, RowMinorants
 from crc_compiler.solvers.newton.lagrangian import Lagrangian, Multipliers, State
-from crc_compiler.solvers.newton.multipliers import COLD_MU, NewtonStep, method_of_multipliers
+from crc_compiler.solvers.newton.multipliers import NewtonStep
 from crc_compiler.solvers.newton.primal import ExplicitFeatures
 from crc_compiler.solvers.objective.gathered_risk import GatheredRisk, as_sum
 from crc_compiler.solvers.objective.problem import Objective, Problem, Quadratic
@@ -42,8 +42,7 @@ class RiskByPasses(IterativeSolver):
         return 0.0  # no other solver applies
 
     def iterates(self, problem: Problem, start: Start | None, accuracy: float) -> Iterator[Iterate]:
-        start = start or Start(problem.zero.x, COLD_MU)
-        return method_of_multipliers(_Passes(problem), start.x, {}, min(start.distance, COLD_MU), accuracy)
+        return _Passes(problem).iterates(start, accuracy)
 
 
 def _losses(objective: Objective, at: Position, block: Block) -> Array:
